@@ -1,0 +1,201 @@
+"""What Python and compiled kernels agree on: pointers, argument records and the call table.
+
+A kernel is `kernel(args, first, last, scratch, *constants)`. It does tasks `first` to `last` of
+its call, and may use the calling thread's `scratch` memory.
+"""
+
+import struct
+from typing import TYPE_CHECKING, Any, Generic, NamedTuple, Self, TypeVar
+
+import numpy as np
+from numpy.typing import NDArray
+
+from spmd.kernels.formats import BLOCK
+
+Item = TypeVar("Item")
+
+
+class Pointer(Generic[Item]):
+    """An address. As in C, adding to it moves by whole items."""
+
+    if TYPE_CHECKING:
+
+        def __add__(self, items: int) -> Self: ...
+        def __getitem__(self, index: int) -> Item: ...
+        def __setitem__(self, index: int, value: Item) -> None: ...
+
+
+class BytePtr(Pointer[int]): ...
+
+
+class HalfPtr(Pointer[int]): ...
+
+
+class IntPtr(Pointer[int]): ...
+
+
+class LongPtr(Pointer[int]): ...
+
+
+class FloatPtr(Pointer[float]): ...
+
+
+def pointer(array: NDArray[Any]) -> Any:
+    """The address of an array, for a pointer field. The caller keeps the array alive."""
+    return array.ctypes.data
+
+
+def record(fields: tuple[Any, ...]) -> NDArray[np.int64]:
+    """A NamedTuple laid out for a kernel: eight bytes a field."""
+    kinds = "".join("d" if kind is float else "q" for kind in type(fields).__annotations__.values())
+    return np.frombuffer(struct.pack(kinds, *fields), np.int64)
+
+
+class Kernel(NamedTuple):
+    """A kernel, specialised for some constants: integers, or NamedTuples of them."""
+
+    function: str  # "module:name"
+    constants: tuple[Any, ...] = ()
+
+
+class Call(NamedTuple):
+    """A row of the call table. It has ceil(count[0] / grain) * units tasks."""
+
+    function: int
+    args: BytePtr
+    count: LongPtr
+    grain: int
+    units: int
+    overlaps: int  # whether the next call may start before this one has ended
+
+
+class PoolArgs(NamedTuple):
+    calls: BytePtr
+    call_count: int
+    clock: LongPtr  # nanoseconds at the start of each call, and at the end of the step
+    state: LongPtr  # STATE_WORDS for the whole pool, then as many for each thread
+    threads: int
+
+
+STATE_WORDS = 16  # two cache lines, since processors fetch them in pairs
+
+
+class TileCode(NamedTuple):
+    """A weight format as kernel constants."""
+
+    tile_bytes: int
+    bits: int  # of an integer code, or 0
+    float_kind: int
+
+
+HALF, BRAIN_HALF = 1, 2  # float kinds
+ROUNDED_BYTES = BLOCK + 8  # 32 activations as int8, an f32 scale, and an i32 of -zero * their sum
+MATMUL_SCRATCH_BYTES = 1 << 16
+
+
+class MatmulArgs(NamedTuple):
+    rows: LongPtr
+    x: BytePtr  # rounded blocks for integer weights, else floats
+    weights: BytePtr
+    out: FloatPtr
+    panels: int
+    strips: int
+    run_tiles: int
+
+
+class RoundArgs(NamedTuple):
+    rows: LongPtr
+    x: FloatPtr
+    out: BytePtr
+    width: int
+    zero: int
+
+
+class EmbedArgs(NamedTuple):
+    rows: LongPtr
+    tokens: LongPtr
+    table: BytePtr
+    first_token: int
+    token_count: int
+    out: FloatPtr
+    width: int
+
+
+class AddNormArgs(NamedTuple):
+    rows: LongPtr
+    residual: FloatPtr
+    branch: FloatPtr
+    has_branch: int
+    weight: FloatPtr
+    epsilon: float
+    out: FloatPtr
+    width: int
+
+
+class GateArgs(NamedTuple):
+    rows: LongPtr
+    gate: FloatPtr
+    up: FloatPtr  # also the result
+    width: int
+
+
+class CopyArgs(NamedTuple):
+    rows: LongPtr
+    x: FloatPtr
+    sources: LongPtr  # the row of x for each row of out
+    out: FloatPtr
+    width: int
+
+
+class ClearArgs(NamedTuple):
+    rows: LongPtr
+    out: FloatPtr
+    width: int
+
+
+ROW_GRAIN = 4  # rows in a task of the kernels that work row by row
+
+
+class RopeStoreArgs(NamedTuple):
+    rows: LongPtr
+    slots: LongPtr  # each row's page * PAGE + place in the page
+    turns: FloatPtr  # each row's cosines, then its sines
+    queries: FloatPtr
+    keys: FloatPtr
+    values: FloatPtr
+    cache: HalfPtr  # [page, head, keys as [width, PAGE] then values as [PAGE, width]]
+    query_heads: int
+    cache_heads: int
+    head_width: int
+
+
+class Span(NamedTuple):
+    """Up to SPAN_ROWS consecutive rows of one sequence, which attend together."""
+
+    row: int
+    rows: int
+    position: int
+    pages: LongPtr
+
+
+SPAN_ROWS = 24
+SCORE_CHUNK = 128  # positions scored between two updates of the running softmax
+
+
+class AttendArgs(NamedTuple):
+    span_count: LongPtr
+    spans: BytePtr
+    queries: FloatPtr
+    cache: HalfPtr
+    out: FloatPtr
+    query_heads: int
+    cache_heads: int
+    head_width: int
+    group: int
+    skew: int
+    scale: float
+
+
+def attend_scratch_bytes(group: int, head_width: int) -> int:
+    """Per query: itself, its result, a chunk of scores, and two vectors of softmax state."""
+    return 4 * SPAN_ROWS * group * (2 * head_width + SCORE_CHUNK + 32)

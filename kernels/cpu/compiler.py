@@ -1,0 +1,87 @@
+"""Loading kernels from a cache of object files, which is filled on first use."""
+
+import hashlib
+import importlib.util
+import logging
+import os
+import pickle
+import platform
+import subprocess
+import sys
+from collections.abc import Iterable
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import llvmlite
+import llvmlite.binding as llvm
+
+from spmd.kernels.cpu.abi import Kernel
+from spmd.kernels.cpu.isa import PORTABLE, InstructionSet
+
+log = logging.getLogger(__name__)
+
+
+class Compiler:
+    def __init__(self, isa: InstructionSet, cache_folder: Path) -> None:
+        self.isa = isa
+        self._folder = cache_folder
+
+    def load(self, kernels: Iterable[Kernel]) -> dict[Kernel, int]:
+        """The address of each kernel's machine code."""
+        paths = {kernel: self.object_file(kernel) for kernel in dict.fromkeys(kernels)}
+        if not all(path.exists() for path in paths.values()):
+            self.compile(paths)
+        return {kernel: _link(path) for kernel, path in paths.items()}
+
+    def object_file(self, kernel: Kernel) -> Path:
+        module, name = kernel.function.split(":")
+        key = repr((kernel, self.isa, platform.machine(), llvmlite.__version__, _sources(module)))
+        return self._folder / f"{name}_{hashlib.sha256(key.encode()).hexdigest()[:24]}.o"
+
+    def compile(self, kernels: Iterable[Kernel]) -> None:
+        """Fills the cache. Of the ranks that start together, one compiles while the others wait."""
+        from filelock import FileLock  # slow to import, and a warm start has no use for it
+
+        self._folder.mkdir(parents=True, exist_ok=True)
+        paths = {kernel: self.object_file(kernel) for kernel in kernels}
+        with FileLock(self._folder / f"{self.isa.name}.lock"):
+            if missing := {kernel: path for kernel, path in paths.items() if not path.exists()}:
+                log.info("Compiling kernels for %s; later starts will reuse them.", self.isa.name)
+                self._run_codegen(missing)
+
+    def _run_codegen(self, outputs: dict[Kernel, Path]) -> None:
+        settings = {"NUMBA_OPT": "0", "PYTHONPATH": os.pathsep.join(sys.path)}
+        with subprocess.Popen(
+            [sys.executable, "-P", "-m", "spmd.kernels.cpu.codegen"],
+            stdin=subprocess.PIPE,  # held open: the compiler exits when this process does
+            stderr=subprocess.PIPE,
+            env=os.environ | settings,
+        ) as process:
+            assert process.stdin and process.stderr
+            pickle.dump((self.isa, outputs), process.stdin)
+            process.stdin.flush()
+            errors = process.stderr.read().decode()
+            if process.wait():
+                raise RuntimeError(f"the kernels did not compile:\n{errors}")
+
+
+@cache
+def _sources(module: str) -> str:
+    """A digest of all the code that a kernel of this module could be built from."""
+    found = importlib.util.find_spec(module)
+    assert found and found.origin
+    files = [Path(found.origin), *sorted(Path(__file__).parents[1].rglob("*.py"))]
+    return hashlib.sha256(b"".join(file.read_bytes() for file in files)).hexdigest()
+
+
+@cache
+def _linker() -> Any:
+    return llvm.create_mcjit_compiler(llvm.parse_assembly(""), PORTABLE.target_machine())
+
+
+@cache
+def _link(path: Path) -> int:
+    _linker().add_object_file(str(path))
+    _linker().finalize_object()
+    return int(_linker().get_function_address(path.stem))

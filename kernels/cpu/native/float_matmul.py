@@ -1,0 +1,92 @@
+"""16-bit float weights times f32 activations: unquantised layers, and both halves of attention."""
+
+from typing import NamedTuple
+
+from spmd.kernels.cpu.abi import HALF, BytePtr, FloatPtr, HalfPtr, MatmulArgs, TileCode
+from spmd.kernels.cpu.native.language import Floats, inline
+from spmd.kernels.cpu.native.memory import as_floats, as_halves, float_registers, prefetch
+from spmd.kernels.cpu.native.target import ISA
+from spmd.kernels.cpu.native.vector import fma, load, load_brain_half, load_half, splat, store
+from spmd.kernels.formats import BLOCK, LANES
+
+ACCUMULATORS = ISA.vectors * 3 // 4
+TALLEST = min(ACCUMULATORS, 12)
+DEPTH = 256  # columns multiplied at a time when there are several rows, to keep them in cache
+
+
+class Product(NamedTuple):
+    """out[row, lane] (+)= sum over k < depth of x[row, k] * weights[k, lane]"""
+
+    out: FloatPtr
+    out_step: int
+    x: FloatPtr
+    x_step: int
+    weights: HalfPtr
+    weights_step: int
+    upcoming: HalfPtr  # weights to prefetch, laid out like these
+    depth: int
+    resume: bool
+
+
+@inline
+def load_weights(address: HalfPtr, kind: int) -> Floats:
+    return load_half(address) if kind == HALF else load_brain_half(address)
+
+
+@inline
+def register_block(p: Product, row: int, height: int, lane: int, vectors: int, kind: int) -> None:
+    totals, weights = float_registers(), float_registers()
+    out, x = p.out + row * p.out_step + lane, p.x + row * p.x_step
+    for r in range(height):
+        for v in range(vectors):
+            totals[r * vectors + v] = load(out + r * p.out_step + v * LANES) if p.resume else splat(0)
+    for k in range(p.depth):
+        prefetch(p.upcoming + k * p.weights_step + lane)
+        for v in range(vectors):
+            weights[v] = load_weights(p.weights + k * p.weights_step + lane + v * LANES, kind)
+        for r in range(height):
+            factor = splat(x[r * p.x_step + k])
+            for v in range(vectors):
+                totals[r * vectors + v] = fma(factor, weights[v], totals[r * vectors + v])
+    for r in range(height):
+        for v in range(vectors):
+            store(out + r * p.out_step + v * LANES, totals[r * vectors + v])
+
+
+@inline
+def multiply(p: Product, rows: int, lanes: int, widest: int, kind: int) -> None:
+    """`lanes` is a multiple of `widest` vectors, the most that one register block may span."""
+    row = 0
+    for halvings in range(4):
+        height = TALLEST if halvings == 0 else 8 >> halvings
+        vectors = widest if height * widest <= ACCUMULATORS else 1
+        while height <= TALLEST and row + height <= rows:
+            for block in range(lanes // (vectors * LANES)):
+                register_block(p, row, height, block * vectors * LANES, vectors, kind)
+            row += height
+
+
+@inline
+def matmul(args: MatmulArgs, first: int, last: int, scratch: BytePtr, code: TileCode) -> None:
+    """A task is one strip of 16 weight rows."""
+    rows, panel_width = args.rows[0], args.run_tiles * BLOCK
+    depth = panel_width if rows == 1 else min(DEPTH, panel_width)
+    ahead = 128 if depth == panel_width else panel_width
+    for panel in range(args.panels):
+        for chunk in range((panel_width + depth - 1) // depth):
+            column = panel * panel_width + chunk * depth
+            for strip in range(first, last):
+                offset = (panel * args.strips + strip) * panel_width + chunk * depth
+                weights = as_halves(args.weights) + offset * LANES
+                product = Product(
+                    args.out + strip * LANES,
+                    args.strips * LANES,
+                    as_floats(args.x) + column,
+                    args.panels * panel_width,
+                    weights,
+                    LANES,
+                    weights + ahead * LANES,
+                    min(depth, panel_width - chunk * depth),
+                    column > 0,
+                )
+                multiply(product, rows, LANES, 1, code.float_kind)

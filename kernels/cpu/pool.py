@@ -1,0 +1,69 @@
+"""Persistent threads that run a call table, with no Python inside a step."""
+
+import ctypes
+import mmap
+import threading
+from collections.abc import Sequence
+from math import prod
+from typing import Any
+
+import numpy as np
+from numpy.typing import DTypeLike, NDArray
+
+from spmd.kernels.cpu.abi import STATE_WORDS, Call, Kernel, PoolArgs, pointer, record
+
+LEAD = Kernel("spmd.kernels.cpu.native.schedule:lead")
+FOLLOW = Kernel("spmd.kernels.cpu.native.schedule:follow")
+
+# Calling through CFUNCTYPE releases the GIL.
+KernelFunction = ctypes.CFUNCTYPE(
+    None, ctypes.c_void_p, ctypes.c_int64, ctypes.c_int64, ctypes.c_void_p
+)
+
+
+def allocate(shape: Sequence[int], dtype: DTypeLike) -> NDArray[Any]:
+    """Page-aligned zeros, which take no memory until they are touched."""
+    memory = mmap.mmap(-1, max(prod(shape) * np.dtype(dtype).itemsize, 1), mmap.MAP_PRIVATE)
+    return np.ndarray(tuple(shape), dtype, memory)
+
+
+class Pool:
+    def __init__(
+        self, calls: Sequence[Call], addresses: dict[Kernel, int], threads: int, scratch_bytes: int
+    ) -> None:
+        self.clock = np.zeros(len(calls) + 1, np.int64)
+        self._table = np.array(calls, np.int64)
+        self._state = allocate((1 + threads, STATE_WORDS), np.int64)
+        self._scratch = [allocate((scratch_bytes,), np.uint8) for _ in range(threads)]
+        self._args = record(
+            PoolArgs(
+                pointer(self._table), len(calls), pointer(self.clock), pointer(self._state), threads
+            )
+        )
+        self._lead, self._follow = (KernelFunction(addresses[role]) for role in (LEAD, FOLLOW))
+        self._closed = False
+        self._wake = [threading.Event() for _ in range(1, threads)]
+        self._followers = [
+            threading.Thread(target=self._serve, args=(thread, wake), daemon=True)
+            for thread, wake in enumerate(self._wake, start=1)
+        ]
+        for follower in self._followers:
+            follower.start()
+
+    def step(self) -> None:
+        for wake in self._wake:
+            wake.set()
+        self._lead(pointer(self._args), 0, 0, pointer(self._scratch[0]))
+
+    def close(self) -> None:
+        self._closed = True
+        for wake, follower in zip(self._wake, self._followers, strict=True):
+            wake.set()
+            follower.join()
+
+    def _serve(self, thread: int, wake: threading.Event) -> None:
+        while wake.wait() and not self._closed:
+            self._follow(pointer(self._args), thread, 0, pointer(self._scratch[thread]))
+            wake.clear()
+            if self._closed:
+                return

@@ -1,0 +1,105 @@
+"""The ops in plain NumPy, on one rank: slow, and the definition that backends are held to."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+
+import numpy as np
+
+from spmd.kernels import ops
+from spmd.kernels.backend import PAGE, Segment, Weights
+from spmd.kernels.formats import BLOCK, Floats, IntegerFormat, Matrix
+
+
+class Reference:
+    def __init__(self, program: ops.Program, weights: Weights) -> None:
+        self.program = program
+        self.weights = weights
+        self.buffers: dict[ops.Buffer, Floats] = {}
+        self._slots: dict[ops.Cache, dict[int, Floats]] = defaultdict(dict)
+
+    def run(self, batch: Sequence[Segment]) -> Floats:
+        self._rows = [(s, s.start + i) for s in batch for i in range(len(s.tokens))]
+        self._wanted = [at >= s.start + len(s.tokens) - s.outputs for s, at in self._rows]
+        for op in self.program.ops:
+            self._apply(op)
+        return self.buffers[self.program.result]
+
+    def _apply(self, op: ops.Op) -> None:
+        buffers = self.buffers
+        match op:
+            case ops.Embed():
+                table = self._matrix(op.table).decode()
+                ids = np.array([s.tokens[at - s.start] for s, at in self._rows]) - op.first_token
+                held = (ids >= 0) & (ids < len(table))
+                buffers[op.out] = table[np.where(held, ids, 0)] * held[:, None]
+            case ops.Clear():
+                rows = len(self._rows) if op.out.rows is ops.Rows.TOKENS else sum(self._wanted)
+                buffers[op.out] = np.zeros((rows, op.out.width), np.float32)
+            case ops.AddNorm():
+                x = buffers[op.residual] + (buffers[op.branch] if op.branch else 0)
+                size = np.sqrt(np.mean(x * x, -1, keepdims=True) + op.epsilon)
+                buffers[op.residual] = x
+                buffers[op.out] = x / size * np.asarray(self.weights[op.weight])
+            case ops.Matmul():
+                buffers[op.out] = self._multiply(op.x, op.weight)
+            case ops.GatedMatmul():
+                gate = self._multiply(op.x, op.gate)
+                sigmoid = np.exp(-np.logaddexp(0, -gate))
+                buffers[op.out] = gate * sigmoid * self._multiply(op.x, op.up)
+            case ops.RopeStore():
+                self._rope_store(op)
+            case ops.Attend():
+                buffers[op.out] = np.stack([self._attend(op, n) for n in range(len(self._rows))])
+            case ops.KeepOutputs():
+                buffers[op.out] = buffers[op.x][self._wanted]
+            case _:
+                raise ValueError(f"the reference runs on one rank, so it has no {op}")
+
+    def _matrix(self, name: str) -> Matrix:
+        matrix = self.weights[name]
+        assert isinstance(matrix, Matrix)
+        return matrix
+
+    def _multiply(self, buffer: ops.Buffer, name: str) -> Floats:
+        x, matrix = self.buffers[buffer], self._matrix(name)
+        if isinstance(matrix.format, IntegerFormat):
+            x = round_activations(x)
+        return x @ matrix.decode().T
+
+    def _rope_store(self, op: ops.RopeStore) -> None:
+        angles = np.outer([at for _, at in self._rows], self.program.frequencies)[:, None]
+        cos, sin = np.cos(angles), np.sin(angles)
+
+        def rotate(x: Floats) -> Floats:
+            a, b = np.split(x.reshape(len(x), -1, op.cache.head_width), 2, axis=-1)
+            turned = np.concatenate([a * cos - b * sin, b * cos + a * sin], axis=-1)
+            return turned.reshape(x.shape).astype(np.float32)
+
+        self.buffers[op.queries] = rotate(self.buffers[op.queries])
+        entries = np.stack([rotate(self.buffers[op.keys]), self.buffers[op.values]], axis=1)
+        stored = entries.clip(-65504, 65504).astype(np.float16).astype(np.float32)
+        for (segment, at), entry in zip(self._rows, stored, strict=True):
+            self._slots[op.cache][_slot(segment, at)] = entry.reshape(2, op.cache.heads, -1)
+
+    def _attend(self, op: ops.Attend, row: int) -> Floats:
+        segment, position = self._rows[row]
+        queries = self.buffers[op.queries][row].reshape(-1, op.cache.head_width)
+        heads = (np.arange(len(queries)) + op.skew) // op.group
+        seen = [self._slots[op.cache][_slot(segment, at)] for at in range(position + 1)]
+        keys, values = np.stack(seen, axis=1)[:, :, heads]
+        scores = np.einsum("hd,thd->ht", queries, keys) * op.scale
+        weights = np.exp(scores - scores.max(-1, keepdims=True))
+        mixed: Floats = np.einsum("ht,thd->hd", weights / weights.sum(-1, keepdims=True), values)
+        return mixed.ravel()
+
+
+def round_activations(x: Floats) -> Floats:
+    """What integer weights are multiplied by: int8 steps, with a scale for each 32 columns."""
+    blocks = x.reshape(-1, BLOCK)
+    scales = np.maximum(np.abs(blocks).max(-1, keepdims=True), 1e-30) / 127
+    rounded: Floats = np.rint(blocks / scales) * scales
+    return rounded.reshape(x.shape)
+
+
+def _slot(segment: Segment, position: int) -> int:
+    return segment.pages[position // PAGE] * PAGE + position % PAGE

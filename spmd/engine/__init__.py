@@ -1,0 +1,1 @@
+"""Loading a model on every rank, stepping it, and turning logits into text."""

@@ -1,0 +1,1 @@
+"""Which rank holds what, and the program that each one runs."""
