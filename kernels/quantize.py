@@ -15,8 +15,6 @@ from spmd.kernels.formats import (
 
 def encode(weights: Floats, format: WeightFormat) -> Bytes:
     """[rows, columns] as [strips, bytes]. Raises FloatingPointError if a weight does not fit."""
-    if not np.isfinite(weights).all():
-        raise FloatingPointError("weights are not finite")
     with np.errstate(over="raise"):
         if isinstance(format, FloatFormat):
             return format.pack(weights)

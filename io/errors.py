@@ -1,0 +1,22 @@
+"""The one exception that users are meant to see."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+
+class UserError(Exception):
+    """A problem that the user can fix. Its message names the cause and the fix."""
+
+
+@contextmanager
+def reading(path: Path, what: str, *errors: type[Exception]) -> Iterator[None]:
+    """Reports a parser's complaints as a problem with the file."""
+    try:
+        yield
+    except FileNotFoundError:
+        raise UserError(f"{path} does not exist") from None
+    except PermissionError:
+        raise UserError(f"{path} is not readable by this user") from None
+    except (OSError, ValueError, RecursionError, *errors) as error:
+        raise UserError(f"{path} is not a valid {what}: {error}") from error

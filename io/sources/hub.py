@@ -1,0 +1,48 @@
+"""Models on the Hugging Face Hub."""
+
+import re
+from pathlib import Path
+
+from spmd.io.errors import UserError
+
+
+def is_hub_id(name: str) -> bool:
+    """`owner/model`, unless it reads better as a path to something that is missing."""
+    path = Path(name)
+    return bool(
+        re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", name)
+        and not path.parent.exists()
+        and path.suffix.lower() not in (".h5", ".gguf", ".safetensors")
+    )
+
+
+def cached_revision(repo: str) -> str | None:
+    """The commit that was last downloaded. Asks no server, so a warm start works offline."""
+    from huggingface_hub.constants import HF_HUB_CACHE
+
+    ref = Path(HF_HUB_CACHE, f"models--{repo.replace('/', '--')}", "refs", "main")
+    return ref.read_text().strip() if ref.exists() else None
+
+
+def download(repo: str) -> Path:
+    """The checkpoint's folder, named after its commit. Weights come last: the config may be refused."""
+    from spmd.io.sources.checkpoint import INDEX, read_spec, weight_files
+    from spmd.io.sources.text_files import TEXT_FILES
+
+    folder = _fetch(repo, ["config.json", INDEX, *TEXT_FILES])
+    read_spec(folder)
+    return _fetch(repo, weight_files(folder), revision=folder.name)
+
+
+def _fetch(repo: str, names: list[str], revision: str | None = None) -> Path:
+    from huggingface_hub import errors, snapshot_download
+
+    try:
+        return Path(snapshot_download(repo, revision=revision, allow_patterns=names))
+    except errors.GatedRepoError:
+        raise UserError(f"{repo} is gated: accept its terms, then run `hf auth login`") from None
+    except errors.RepositoryNotFoundError:
+        raise UserError(f"{repo} is neither a path here nor a model on the Hub") from None
+    except Exception as error:
+        cause = " ".join(str(error).split())
+        raise UserError(f"{repo} is no path here, and could not be downloaded: {cause}") from error

@@ -1,0 +1,52 @@
+"""Parsing a command line so that help and mistakes are printed once, however many ranks run."""
+
+import logging
+import os
+import sys
+from collections.abc import Callable
+
+import cyclopts
+
+from spmd.comm.environment import launch_rank
+
+
+def command(name: str, help: str | None = None) -> cyclopts.App:
+    return cyclopts.App(
+        name=name,
+        help=help,
+        usage=f"Usage: {name} [OPTIONS]",
+        default_parameter=cyclopts.Parameter(negative=()),
+        version=_version,
+    )
+
+
+def execute(app: cyclopts.App) -> None:
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # its idle threads would spin on our cores
+    logger = logging.getLogger("spmd")
+    logger.addHandler(logging.StreamHandler())
+    logger.setLevel(logging.INFO)
+    # The other ranks leave quietly and with success, or mpirun might kill rank 0 before it speaks.
+    speaks = not launch_rank()
+    try:
+        function, arguments, _ = app.parse_args(exit_on_error=False, print_error=False)
+    except cyclopts.CycloptsError as error:
+        if speaks:
+            print_error(f"{error} See --help.")
+        sys.exit(2 if speaks else 0)
+    if speaks or not _only_prints(app, function):
+        function(*arguments.args, **arguments.kwargs)
+
+
+def print_error(message: str) -> None:
+    sys.stderr.write(f"spmd: error: {message}\n")
+    sys.stderr.flush()
+
+
+def _only_prints(app: cyclopts.App, function: Callable[..., object]) -> bool:
+    return getattr(function, "__name__", "") in (app.help_print.__name__, app.version_print.__name__)
+
+
+def _version() -> str:
+    from importlib.metadata import version
+
+    return version("spmd")

@@ -1,0 +1,41 @@
+"""Tables and status lines. They go to standard error, which leaves standard output to results."""
+
+import sys
+from collections.abc import Iterable, Sequence
+from typing import TextIO
+
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from spmd.engine.runner import Cost, Runner
+
+
+def say(line: str, end: str = "\n") -> None:
+    print(line + end, end="", file=sys.stderr, flush=True)
+
+
+def print_table(header: Sequence[str], rows: Iterable[Sequence[object]], file: TextIO) -> None:
+    table = Table(box=None, pad_edge=False)
+    for name in header:
+        table.add_column(name, justify="right")
+    for row in rows:
+        table.add_row(*(Text(str(cell)) for cell in row))
+    # Under mpirun a pipe looks like a terminal, so colour is never safe.
+    Console(file=file, color_system=None, width=200).print(table)
+
+
+def print_ranks(runner: Runner) -> None:
+    say(f"{runner.manifest.path.name}: {runner.manifest.header.quant}, context {runner.context}")
+    rows = [
+        (rank, info.host, info.threads, info.kernels, f"{info.mapped_bytes / 1e6:.0f}")
+        for rank, info in enumerate(runner.ranks)
+    ]
+    print_table(("rank", "host", "threads", "kernels", "MB"), rows, sys.stderr)
+
+
+def describe_cost(cost: Cost) -> str:
+    return (
+        f"compute {cost.compute_ms:7.2f} ms  sync {cost.sync_ms:7.2f} ms  "
+        f"sent {cost.sent_bytes / 1e3:7.1f} kB  received {cost.recv_bytes / 1e3:7.1f} kB"
+    )

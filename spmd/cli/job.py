@@ -1,0 +1,72 @@
+"""Running a command on every rank, so that any failure ends all of them with one message."""
+
+import os
+import signal
+import socket
+import sys
+import threading
+import traceback
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+from spmd.cli.command import print_error
+from spmd.cli.display import print_ranks
+from spmd.comm.world import JobError, World, describe
+from spmd.engine.runner import Runner
+from spmd.engine.settings import ModelSettings
+
+
+@contextmanager
+def job() -> Iterator[World]:
+    world = World()
+    _exit_on_signals(world)
+    try:
+        yield world
+    except JobError as error:
+        _debug()
+        if world.is_root:
+            print_error(str(error))
+        world.comm.Barrier()  # mpirun kills all ranks once one has failed
+        sys.exit(1)
+    except BrokenPipeError:  # whoever read our output has seen enough
+        world.abort()
+    except Exception as error:
+        _debug()
+        print_error(f"{world.label}: {describe(error)}" if world.size > 1 else describe(error))
+        world.abort()
+
+
+def lead(world: World, settings: ModelSettings, work: Callable[[Runner], None]) -> None:
+    """Loads the model on every rank, and has rank 0 do `work` with it."""
+    runner = Runner(world, settings)
+    if world.is_root:
+        print_ranks(runner)
+        with runner.leading():
+            work(runner)
+    else:
+        runner.follow()
+
+
+def _exit_on_signals(world: World) -> None:
+    """A thread does it, since Python's own handlers wait for a step or an MPI call to return."""
+    if not world.is_root:
+        signal.signal(signal.SIGINT, signal.SIG_DFL)
+        return
+    ours, signals = socket.socketpair()
+    signals.setblocking(False)
+    signal.set_wakeup_fd(signals.detach())
+    for number in (signal.SIGINT, signal.SIGTERM):  # mpirun passes Ctrl-C on as SIGTERM
+        signal.signal(number, lambda *_: None)
+
+    def watch() -> None:
+        number = ours.recv(1)[0]
+        if not world.is_aborting():
+            os.write(sys.stderr.fileno(), b"\nspmd: interrupted\n")
+        os._exit(128 + number)
+
+    threading.Thread(target=watch, daemon=True).start()
+
+
+def _debug() -> None:
+    if os.environ.get("SPMD_DEBUG"):
+        traceback.print_exc()

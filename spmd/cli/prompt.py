@@ -1,0 +1,64 @@
+"""The flags that say what to answer."""
+
+import json
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated, Any
+
+from cyclopts import Parameter
+
+from spmd.io.errors import UserError, reading
+
+MOST_CHARACTERS = 1 << 24
+FreeText = Annotated[str | None, Parameter(allow_leading_hyphen=True)]
+
+
+@Parameter(name="*", group="Prompt")
+@dataclass(frozen=True, kw_only=True)
+class PromptSettings:
+    prompt: FreeText = None
+    """Answer this and exit. With no prompt, each line of standard input is a turn of a chat."""
+    prompt_file: Path | None = None
+    """Read the prompt from a UTF-8 file."""
+    system: FreeText = None
+    """The system message."""
+    raw: bool = False
+    """Continue the text as it is, with no chat template."""
+    template_arg: tuple[str, ...] = ()
+    """KEY=VALUE for the chat template, such as enable_thinking=false. May be repeated."""
+
+    def read(self) -> str | None:
+        """The single prompt, or None for a chat."""
+        if self.prompt is not None and self.prompt_file:
+            raise UserError("give --prompt or --prompt-file, not both")
+        if self.raw and (self.system is not None or self.template_arg):
+            raise UserError("--raw uses no chat template, so it has no --system or --template-arg")
+        if not self.prompt_file:
+            return self.prompt
+        with reading(self.prompt_file, "UTF-8 text file"):
+            with self.prompt_file.open(encoding="utf-8-sig") as file:
+                text = file.read(MOST_CHARACTERS + 1)
+            check_text(text)
+        return text if self.raw else text.strip("\n")
+
+    def template_variables(self) -> dict[str, Any]:
+        variables = {}
+        for argument in self.template_arg:
+            key, equals, value = argument.partition("=")
+            if not equals:
+                raise UserError(f"--template-arg {argument} is not of the form KEY=VALUE")
+            try:
+                is_word = value.lower() in ("true", "false", "null")
+                variables[key] = json.loads(value.lower() if is_word else value)
+            except ValueError:
+                variables[key] = value
+        return variables
+
+
+def check_text(text: str) -> None:
+    if len(text) > MOST_CHARACTERS:
+        raise UserError(f"a prompt may have at most {MOST_CHARACTERS} characters")
+    try:
+        text.encode()
+    except UnicodeError:
+        raise UserError("the prompt is not UTF-8 text") from None

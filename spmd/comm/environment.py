@@ -1,0 +1,28 @@
+"""What can be known and set before MPI starts."""
+
+import os
+import sys
+
+RANK_VARIABLES = ("OMPI_COMM_WORLD_RANK", "PMIX_RANK", "PMI_RANK", "SLURM_PROCID")
+
+
+def launch_rank() -> int | None:
+    """This process's rank, if a launcher started it."""
+    return next((int(os.environ[name]) for name in RANK_VARIABLES if name in os.environ), None)
+
+
+def under_open_mpi() -> bool:
+    return "OMPI_COMM_WORLD_RANK" in os.environ
+
+
+def tune_open_mpi() -> None:
+    """Defaults for Open MPI. A user's own settings win, and other MPIs ignore these."""
+    # Without yielding, ranks that share a core spin away a whole time slice per collective.
+    settings = {"mpi_yield_when_idle": "1"}
+    # The wheel spends a second looking for fabrics. A site's own MPI may really have them.
+    if launch_rank() is None:
+        settings |= {"btl": "self", "osc": "^ucx"}
+    elif os.environ.get("OMPI_LIBDIR_LOC") == f"{sys.prefix}/lib":
+        settings |= {"btl": "^ofi", "osc": "^ucx"}
+    for name, value in settings.items():
+        os.environ.setdefault(f"OMPI_MCA_{name}", value)

@@ -1,0 +1,95 @@
+"""The ranks of a job: how they talk between steps, and how they fail together."""
+
+import os
+import socket
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cached_property
+from typing import NoReturn, TypeVar, cast
+
+from spmd.comm.environment import tune_open_mpi, under_open_mpi
+from spmd.io.errors import UserError
+
+tune_open_mpi()
+
+from mpi4py import MPI  # noqa: E402  (importing it starts MPI)
+
+T = TypeVar("T")
+ABORTING = 1  # the tag of a failing rank's last message to rank 0
+SPIN_SECONDS = 0.005
+
+
+class JobError(UserError):
+    """Raised on every rank at once, with the same message."""
+
+
+class World:
+    def __init__(self) -> None:
+        self.comm = MPI.COMM_WORLD
+        self.rank, self.size = self.comm.rank, self.comm.size
+        self.host = socket.gethostname()
+        self.is_root = self.rank == 0
+
+    @cached_property
+    def neighbours(self) -> MPI.Comm:
+        """The ranks on this host. All ranks must ask for it together."""
+        return self.comm.Split_type(MPI.COMM_TYPE_SHARED)
+
+    def share(self, value: T | None) -> T:
+        """Rank 0's value, however long rank 0 takes to have it."""
+        if self.size > 1:
+            _wait(self.comm.Ibcast(bytearray(1)))
+            value = self.comm.bcast(value)
+        return cast(T, value)
+
+    def collect(self, value: T) -> list[T]:
+        """Every rank's value, however long the slowest takes."""
+        _wait(self.comm.Ibarrier())
+        return self.comm.allgather(value)
+
+    @contextmanager
+    def together(self) -> Iterator[None]:
+        """Work with no messages inside. If it fails on any rank, all raise one JobError."""
+        problem = cause = None
+        try:
+            yield
+        except Exception as error:
+            problem, cause = describe(error), error
+        reports = self.collect((self.label, problem))
+        if failed := [(label, problem) for label, problem in reports if problem]:
+            label, problem = failed[0]
+            # Rank 0 is where the user is; another rank's trouble needs an address.
+            raise JobError(problem if reports[0][1] else f"{label}: {problem}") from cause
+
+    @property
+    def label(self) -> str:
+        return f"rank {self.rank} on {self.host}"
+
+    def abort(self) -> NoReturn:
+        """Ends the job from one rank, which has told the user why."""
+        if not self.is_root:
+            self.comm.Send(b"", dest=0, tag=ABORTING)
+        if self.size > 1 and not under_open_mpi():
+            self.comm.Abort(1)
+        os._exit(1)  # Open MPI ends the other ranks for this too, and says less about it
+
+    def is_aborting(self) -> bool:
+        """On rank 0: whether another rank has called `abort`."""
+        return not MPI.Is_finalized() and any(self.comm.Iprobe(tag=ABORTING) for _ in range(100))
+
+
+def describe(error: BaseException) -> str:
+    if isinstance(error, UserError):
+        return str(error)
+    if isinstance(error, OSError) and error.filename:
+        return f"{error.filename}: {error.strerror}"
+    return f"{type(error).__name__}: {error} (set SPMD_DEBUG=1 for a traceback)"
+
+
+def _wait(request: MPI.Request) -> None:
+    """MPI's own waits burn a core. This one does so only for as long as a step's gap lasts."""
+    start = time.monotonic()
+    while not request.Test():
+        if (waited := time.monotonic() - start) > SPIN_SECONDS:
+            time.sleep(min(waited / 20, 0.005))

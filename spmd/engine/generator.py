@@ -1,0 +1,109 @@
+"""From a prompt to a stream of text, on rank 0."""
+
+import secrets
+import time
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal, NamedTuple
+
+from msgspec.structs import asdict
+
+from spmd.engine.runner import Cost, RankReport, Runner
+from spmd.engine.sampling import Sampler
+from spmd.engine.sequence import CachedSequence
+from spmd.engine.settings import SamplingSettings
+from spmd.io.errors import UserError
+from spmd.io.text.stream import TextStream
+from spmd.io.text.template import ChatTemplate
+from spmd.io.text.tokenizer import Message, Tokenizer
+
+
+class Piece(NamedTuple):
+    """A generated token, the text that it completes, and rank 0's cost for its step."""
+
+    token: int
+    text: str
+    cost: Cost
+
+
+@dataclass(frozen=True)
+class Completion:
+    text: str
+    token_ids: list[int]  # with the stop token, if one ended the answer
+    prompt_token_ids: list[int]
+    cached_tokens: int
+    finish_reason: Literal["stop", "length"]
+    prefill_tok_s: float
+    decode_tok_s: float
+    ranks: list[RankReport]  # over the decoding steps
+
+
+class Generator:
+    def __init__(self, runner: Runner) -> None:
+        self.tokenizer = Tokenizer(runner.manifest.read_tokenizer())
+        self._runner, self._text = runner, runner.manifest.header.text
+        self._sequence = CachedSequence(runner)
+
+    def chat_encoder(self, variables: Mapping[str, Any]) -> Callable[[Sequence[Message]], list[int]]:
+        if self._text.chat_template is None:
+            raise UserError("this model has no chat template; use --raw to continue plain text")
+        template = ChatTemplate(self._text.chat_template, {**self._text.named_tokens, **variables})
+        return lambda messages: self.tokenizer.encode_chat(messages, template.render)
+
+    def generate(
+        self,
+        prompt: list[int],
+        settings: SamplingSettings,
+        emit: Callable[[Piece], None],
+        continues_text: bool = False,
+    ) -> Completion:
+        """What the cache holds of the prompt, such as a chat's earlier turns, is not run again."""
+        self._check(prompt)
+        runner, sampler = self._runner, self._sampler(settings)
+        limit = min(settings.max_tokens or runner.context, runner.context - len(prompt))
+        stream = TextStream(self.tokenizer, settings.stop, prompt if continues_text else ())
+        stop_ids = () if settings.ignore_eos else self._text.stop_ids
+
+        started, fresh = time.perf_counter(), self._sequence.rewind(prompt)
+        logits = self._sequence.extend(fresh)
+        prefilled = time.perf_counter()
+        runner.report()
+        pieces: list[Piece] = []
+        while True:
+            token = sampler.choose(logits[: self.tokenizer.size], len(self._sequence.tokens))
+            text = "" if token in stop_ids else stream.push(token)
+            done = token in stop_ids or stream.stopped or len(pieces) + 1 == limit
+            pieces.append(Piece(token, text + (stream.finish() if done else ""), runner.last_step))
+            emit(pieces[-1])
+            if done:
+                break
+            logits = self._sequence.extend([token])
+
+        return Completion(
+            text="".join(piece.text for piece in pieces),
+            token_ids=[piece.token for piece in pieces],
+            prompt_token_ids=prompt,
+            cached_tokens=len(prompt) - len(fresh),
+            finish_reason="stop" if token in stop_ids or stream.stopped else "length",
+            prefill_tok_s=len(fresh) / (prefilled - started),
+            decode_tok_s=(len(pieces) - 1) / (time.perf_counter() - prefilled),
+            ranks=runner.report(),
+        )
+
+    def _check(self, prompt: list[int]) -> None:
+        context, spec = self._runner.context, self._runner.manifest.spec
+        if not prompt:
+            raise UserError("the prompt is empty")
+        if len(prompt) >= context:
+            fix = f"raise --context (up to {spec.context})" if context < spec.context else "split it"
+            raise UserError(
+                f"the prompt has {len(prompt)} tokens, and the context of {context} must hold it "
+                f"and the answer; shorten it or {fix}"
+            )
+        if max(prompt) >= spec.vocabulary:
+            raise UserError(f"the tokenizer gave id {max(prompt)}, which the model has no row for")
+
+    def _sampler(self, settings: SamplingSettings) -> Sampler:
+        defaults = asdict(self._text.sampling) | {"seed": secrets.randbits(63)}
+        given = {name: getattr(settings, name) for name in defaults}
+        return Sampler(**defaults | {name: v for name, v in given.items() if v is not None})

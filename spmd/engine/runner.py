@@ -1,0 +1,174 @@
+"""A model loaded on every rank. Rank 0 orders the steps, and the others follow."""
+
+import logging
+import os
+import resource
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Literal, NamedTuple
+
+import numpy as np
+
+from spmd.comm.collectives import MpiLink, traffic_per_row
+from spmd.comm.world import World
+from spmd.engine import host
+from spmd.engine.settings import ModelSettings
+from spmd.io.cache import cache_folder, resolve
+from spmd.io.errors import UserError
+from spmd.io.mapping import map_parts
+from spmd.io.model_file import Manifest
+from spmd.kernels.backend import PAGE, Capacity, Segment, pages_for
+from spmd.kernels.cpu import isa
+from spmd.kernels.cpu.compiler import Compiler
+from spmd.kernels.cpu.executable import CpuExecutable
+from spmd.kernels.formats import Floats
+from spmd.kernels.ops import Program, Rows
+from spmd.planning.forward import forward
+from spmd.planning.shard import tensor_parallel
+
+log = logging.getLogger(__name__)
+STEP_ROWS = 256  # the most tokens in one step
+RESERVED_BYTES = 200 << 20  # for each rank's activations and Python
+
+
+class Cost(NamedTuple):
+    """What steps took on one rank."""
+
+    compute_ms: float = 0
+    sync_ms: float = 0
+    sent_bytes: float = 0
+    recv_bytes: float = 0
+
+
+class RankInfo(NamedTuple):
+    host: str
+    device: str
+    kernels: str
+    threads: int
+    mapped_bytes: int
+
+
+class RankReport(NamedTuple):
+    peak_rss_bytes: int
+    mean_step: Cost  # since the last report
+
+
+Order = Sequence[Segment] | Literal["report", "stop"]
+
+
+class Runner:
+    def __init__(self, world: World, settings: ModelSettings) -> None:
+        """All ranks call this together."""
+        self.world = world
+        threads = host.claim_threads(world, settings.threads)
+        self.manifest = _share_manifest(world, settings)
+        spec = self.manifest.spec
+        shard = tensor_parallel(spec, world.rank, world.size)
+        program, parts = forward(spec, shard), shard.parts(spec)
+        mapped_bytes = sum(part.locate(self.manifest)[0].size for part in parts)
+        self.context = self._choose_context(settings.context, program, mapped_bytes)
+        link = MpiLink(world)
+        with world.together():
+            if not world.is_root:
+                self.manifest.check_local_copy()
+            compiler = Compiler(_instruction_set(settings.kernels), cache_folder() / "kernels")
+            capacity = Capacity(STEP_ROWS, pages_for(self.context))
+            weights = map_parts(self.manifest, parts)
+            self._executable = CpuExecutable(program, weights, capacity, compiler, threads, link)
+        self.ranks = world.collect(
+            RankInfo(world.host, "cpu", compiler.isa.name, threads, mapped_bytes)
+        )
+        self.last_step = Cost()
+        self._traffic = traffic_per_row(program)
+        self._total, self._steps = np.zeros(len(Cost._fields)), 0
+
+    @contextmanager
+    def leading(self) -> Iterator[None]:
+        """On rank 0, around its calls to `step` and `report`."""
+        problem = None
+        try:
+            yield
+        except UserError as error:  # raised between steps, so the others are listening
+            problem = error
+        self.world.share("stop")
+        with self.world.together():
+            self._executable.close()
+            if problem:
+                raise problem
+
+    def follow(self) -> None:
+        """On the other ranks: does what rank 0 orders, until it is done."""
+        while (order := self.world.share(None)) != "stop":
+            if order == "report":
+                self._report()
+            else:
+                self._run(order)
+        with self.world.together():
+            self._executable.close()
+
+    def step(self, batch: Sequence[Segment]) -> Floats:
+        """The wanted rows' logits, valid until the next step."""
+        return self._run(self.world.share(batch))[:, : self.manifest.spec.vocabulary]
+
+    def report(self) -> list[RankReport]:
+        self.world.share("report")
+        return self._report()
+
+    def _run(self, batch: Sequence[Segment]) -> Floats:
+        logits = self._executable.run(batch)
+        tokens = sum(len(segment.tokens) for segment in batch)
+        each_token, each_output = self._traffic[Rows.TOKENS], self._traffic[Rows.OUTPUTS]
+        self.last_step = Cost(
+            *self._executable.timing(),
+            tokens * each_token.sent + len(logits) * each_output.sent,
+            tokens * each_token.received + len(logits) * each_output.received,
+        )
+        self._total += self.last_step
+        self._steps += 1
+        return logits
+
+    def _report(self) -> list[RankReport]:
+        peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
+        mean = Cost(*(self._total / max(self._steps, 1)).tolist())
+        self._total[:], self._steps = 0, 0
+        return self.world.collect(RankReport(peak, mean))
+
+    def _choose_context(self, wanted: int | None, program: Program, mapped_bytes: int) -> int:
+        world, trained = self.world, self.manifest.spec.context
+        per_token = world.neighbours.allreduce(sum(c.bytes_per_token for c in program.caches))
+        spare = host.free_memory() - world.neighbours.allreduce(mapped_bytes + RESERVED_BYTES)
+        fits, tightest = min(world.collect((spare // max(per_token, 1) // PAGE * PAGE, world.host)))
+        with world.together():
+            if wanted and wanted > trained:
+                raise UserError(f"--context {wanted} is more than the model's limit of {trained}")
+            if fits < (wanted or PAGE):
+                raise UserError(
+                    f"{tightest} has memory for its weights and {max(fits, 0)} tokens of context; "
+                    "use more hosts, a smaller --quant or a smaller --context"
+                )
+        if not wanted and fits < trained and world.is_root:
+            log.info("Context cut from %d to %d tokens to fit %s's memory.", trained, fits, tightest)
+        return int(wanted or min(trained, fits))
+
+
+def _share_manifest(world: World, settings: ModelSettings) -> Manifest:
+    manifest = None
+    with world.together():
+        if world.is_root:
+            bound = os.sched_getaffinity(0)
+            os.sched_setaffinity(0, host.granted_cpus())  # a repack may use the idle ranks' cores
+            manifest = Manifest.read(resolve(settings.model, settings.quant))
+            os.sched_setaffinity(0, bound)
+            if settings.quant not in (None, manifest.header.quant):
+                raise UserError(
+                    f"{manifest.path} is already {manifest.header.quant}; "
+                    f"for --quant {settings.quant}, give the model that it was made from"
+                )
+    return world.share(manifest)
+
+
+def _instruction_set(name: str | None) -> isa.InstructionSet:
+    usable = {each.name: each for each in isa.available()}
+    if name and name not in usable:
+        raise UserError(f"this processor cannot run --kernels {name}; use {' or '.join(usable)}")
+    return usable[name] if name else isa.available()[0]
