@@ -12,11 +12,12 @@ class UserError(Exception):
 @contextmanager
 def reading(path: Path, what: str, *errors: type[Exception]) -> Iterator[None]:
     """Reports a parser's complaints as a problem with the file."""
+    complaints: tuple[type[Exception], ...] = (OSError, ValueError, RecursionError, *errors)
     try:
         yield
     except FileNotFoundError:
         raise UserError(f"{path} does not exist") from None
     except PermissionError:
         raise UserError(f"{path} is not readable by this user") from None
-    except (OSError, ValueError, RecursionError, *errors) as error:
+    except complaints as error:
         raise UserError(f"{path} is not a valid {what}: {error}") from error

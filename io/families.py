@@ -90,5 +90,6 @@ def spec_from_config(raw: dict[str, Any]) -> ModelSpec:
         epsilon=config.rms_norm_eps,
         tied=config.tie_word_embeddings,
         frequencies=frequencies(head_dim, scaling.rope_theta or config.rope_theta, scaling),
-        layers=(Layer(attention, FeedForward(config.intermediate_size)),) * config.num_hidden_layers,
+        layers=(Layer(attention, FeedForward(config.intermediate_size)),)
+        * config.num_hidden_layers,
     )

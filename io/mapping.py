@@ -66,7 +66,7 @@ def _map(descriptor: int, extent: Extent, load: bool) -> Bytes:
         raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
     memory = (ctypes.c_uint8 * length).from_address(address)
     weakref.finalize(memory, _libc.munmap, address, length).atexit = False
-    data = np.frombuffer(memory, np.uint8)
+    data: Bytes = np.frombuffer(memoryview(memory), np.uint8)
     data.flags.writeable = False
     # The kernel's own read-ahead would run on into the next rank's bytes.
     _libc.madvise(address, length, mmap.MADV_RANDOM)

@@ -21,7 +21,7 @@ from spmd.io.model_file import Extent, Header
 from spmd.io.sources.source import Source
 from spmd.io.spec import round_up
 from spmd.io.tensors import Tensor, inventory
-from spmd.kernels.formats import FORMATS, LANES, Floats, Matrix
+from spmd.kernels.formats import FORMATS, LANES, Bytes, Floats, Matrix
 from spmd.kernels.quantize import encode
 
 CHUNK_WEIGHTS = 1 << 19  # in one thread's hands at a time
@@ -72,13 +72,17 @@ def _lay_out(path: Path, header: Header, tokenizer_json: str) -> dict[str, Exten
         return model_file.find_extents(file, header)
 
 
-def _write_tensors(path: Path, source: Source, header: Header, extents: dict[str, Extent]) -> list[int]:
+def _write_tensors(
+    path: Path, source: Source, header: Header, extents: dict[str, Extent]
+) -> list[int]:
     def write(tensor: Tensor, rows: range) -> int:
         weights, (offset, size) = _padded_rows(source, tensor, rows), extents[tensor.name]
         try:
             panels = _encode(weights, tensor, header)
         except FloatingPointError:
-            problem = f"{tensor.name} has values that {header.quant} cannot hold (NaN, or too large)"
+            problem = (
+                f"{tensor.name} has values that {header.quant} cannot hold (NaN, or too large)"
+            )
             raise UserError(f"{source.path}: {problem}") from None
         panel_bytes = size // len(panels)
         start = offset + panel_bytes * rows.start // tensor.rows.length
@@ -125,7 +129,7 @@ def _padded_rows(source: Source, tensor: Tensor, rows: range) -> Floats:
     return padded
 
 
-def _encode(weights: Floats, tensor: Tensor, header: Header) -> Floats:
+def _encode(weights: Floats, tensor: Tensor, header: Header) -> Floats | Bytes:
     """An array with an entry for each panel."""
     if not np.isfinite(weights).all():
         raise FloatingPointError

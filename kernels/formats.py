@@ -8,7 +8,6 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple
 
-import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
@@ -32,7 +31,7 @@ class FloatFormat:
     """Plain floating-point weights, column by column within a tile."""
 
     name: str
-    dtype: np.dtype[Any]
+    dtype: np.dtype[Any]  # NumPy has no bf16, so that is kept as its bits
 
     @property
     def tile_bytes(self) -> int:
@@ -40,12 +39,20 @@ class FloatFormat:
 
     def pack(self, weights: Floats) -> Bytes:
         """[rows, columns] as [strips, bytes of that strip's tiles]."""
-        strips = weights.astype(self.dtype).reshape(-1, LANES, weights.shape[1])
-        return np.ascontiguousarray(strips.transpose(0, 2, 1)).view(np.uint8).reshape(len(strips), -1)
+        values: NDArray[Any] = weights
+        if self.dtype.kind == "u":
+            bits = weights.view(np.uint32)
+            values = (bits + 0x7FFF + (bits >> 16 & 1)) >> 16  # to nearest, ties to even
+        strips = values.astype(self.dtype).reshape(-1, LANES, weights.shape[1])
+        return (
+            np.ascontiguousarray(strips.transpose(0, 2, 1)).view(np.uint8).reshape(len(strips), -1)
+        )
 
     def decode(self, strips: Bytes) -> Floats:
-        values = strips.view(self.dtype).reshape(len(strips), -1, LANES).astype(np.float32)
-        return values.transpose(0, 2, 1).reshape(len(strips) * LANES, -1)
+        stored = strips.view(self.dtype).reshape(len(strips), -1, LANES).transpose(0, 2, 1)
+        if self.dtype.kind == "u":
+            stored = (stored.astype(np.uint32) << 16).view(np.float32)
+        return stored.astype(np.float32).reshape(len(strips) * LANES, -1)
 
 
 @dataclass(frozen=True)
@@ -91,7 +98,7 @@ class IntegerFormat:
 WeightFormat = FloatFormat | IntegerFormat
 
 F16 = FloatFormat("f16", np.dtype("<f2"))
-BF16 = FloatFormat("bf16", np.dtype(ml_dtypes.bfloat16))
+BF16 = FloatFormat("bf16", np.dtype("<u2"))
 Q4_0 = IntegerFormat("q4_0", bits=4)
 Q8_0 = IntegerFormat("q8_0", bits=8)
 FORMATS: dict[str, WeightFormat] = {each.name: each for each in (Q4_0, Q8_0, F16, BF16)}

@@ -26,7 +26,7 @@ class Checkpoint:
         self._files: dict[str, Any] = {}
         for name in weight_files(folder):
             with reading(folder / name, "safetensors file", SafetensorError):
-                file = safe_open(folder / name, "numpy")
+                file: Any = safe_open(folder / name, "numpy")
             self._files |= dict.fromkeys(file.keys(), file)
         self._check_tensors()
 
@@ -70,4 +70,6 @@ def weight_files(folder: Path) -> list[str]:
     if not (folder / INDEX).exists():
         return ["model.safetensors"]
     with reading(folder / INDEX, "index", KeyError, AttributeError, TypeError):
-        return sorted({Path(name).name for name in read_json(folder / INDEX)["weight_map"].values()})
+        return sorted(
+            {Path(name).name for name in read_json(folder / INDEX)["weight_map"].values()}
+        )

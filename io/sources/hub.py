@@ -25,7 +25,7 @@ def cached_revision(repo: str) -> str | None:
 
 
 def download(repo: str) -> Path:
-    """The checkpoint's folder, named after its commit. Weights come last: the config may be refused."""
+    """The checkpoint's folder, named after its commit. A refused config costs no weights."""
     from spmd.io.sources.checkpoint import INDEX, read_spec, weight_files
     from spmd.io.sources.text_files import TEXT_FILES
 

@@ -49,6 +49,8 @@ class TextStream:
             self.stopped, self._held = True, ""
             return text[: min(ends)]
         starts = range(len(text))
-        safe = next((i for i in starts if any(s.startswith(text[i:]) for s in self._stops)), len(text))
+        safe = next(
+            (i for i in starts if any(s.startswith(text[i:]) for s in self._stops)), len(text)
+        )
         self._held = text[safe:]
         return text[:safe]

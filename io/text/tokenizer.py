@@ -51,7 +51,9 @@ class Tokenizer:
         # Swap the two kinds, for a tokenizer that knows only the aliases as special.
         swapped = _replace(rendered, aliases | {alias: text for text, alias in aliases.items()})
         literal, real_ids = self._literal
-        return [real_ids.get(id, id) for id in literal.encode(swapped, add_special_tokens=False).ids]
+        return [
+            real_ids.get(id, id) for id in literal.encode(swapped, add_special_tokens=False).ids
+        ]
 
     def _load(self) -> tokenizers.Tokenizer:
         tokenizer = tokenizers.Tokenizer.from_str(self._json)

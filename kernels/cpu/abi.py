@@ -59,11 +59,11 @@ class Kernel(NamedTuple):
 
 
 class Call(NamedTuple):
-    """A row of the call table. It has ceil(count[0] / grain) * units tasks."""
+    """A row of the call table. It has ceil(rows[0] / grain) * units tasks."""
 
     function: int
     args: BytePtr
-    count: LongPtr
+    rows: LongPtr
     grain: int
     units: int
     overlaps: int  # whether the next call may start before this one has ended

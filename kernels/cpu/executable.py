@@ -27,7 +27,7 @@ class CpuExecutable:
         self._lowering = lowering = Lowering(program, weights, capacity, link)
         addresses = compiler.load([LEAD, FOLLOW, *(call.kernel for call in lowering.calls)])
         table = [
-            Call(addresses[c.kernel], pointer(c.args), c.count, c.grain, c.units, c.overlaps)
+            Call(addresses[c.kernel], pointer(c.args), c.rows, c.grain, c.units, c.overlaps)
             for c in lowering.calls
         ]
         self._is_sync = np.array([isinstance(call.op, ops.Collective) for call in lowering.calls])

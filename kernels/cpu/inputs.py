@@ -36,10 +36,13 @@ class Inputs:
             self.turns[rows, 0], self.turns[rows, 1] = np.cos(angles), np.sin(angles)
             for done in range(0, count, SPAN_ROWS):
                 length = min(SPAN_ROWS, count - done)
-                self.spans[spans] = Span(row + done, length, segment.start + done, pointer(pages))
+                span = Span(row + done, length, segment.start + done, pointer(pages))
+                self.spans[spans] = np.array(span)
                 spans += 1
             row += count
-            self.output_rows[outputs : outputs + segment.outputs] = range(row - segment.outputs, row)
+            self.output_rows[outputs : outputs + segment.outputs] = range(
+                row - segment.outputs, row
+            )
             outputs += segment.outputs
         self.counts[Rows.TOKENS], self.counts[Rows.OUTPUTS] = row, outputs
         self.span_count[0] = spans

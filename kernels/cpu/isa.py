@@ -45,6 +45,4 @@ PORTABLE = (
 def available() -> tuple[InstructionSet, ...]:
     """What this processor can run, fastest first."""
     host = llvm.get_host_cpu_features() if _X86 else {}
-    return tuple(
-        isa for isa in (AVX512_VNNI, AVX2, PORTABLE) if all(map(host.get, isa.features))
-    )
+    return tuple(isa for isa in (AVX512_VNNI, AVX2, PORTABLE) if all(map(host.get, isa.features)))

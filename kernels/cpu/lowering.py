@@ -12,7 +12,16 @@ from spmd.kernels.cpu import abi
 from spmd.kernels.cpu.abi import Kernel, pointer
 from spmd.kernels.cpu.inputs import Inputs
 from spmd.kernels.cpu.pool import allocate
-from spmd.kernels.formats import BF16, BLOCK, F16, LANES, Floats, IntegerFormat, Matrix, WeightFormat
+from spmd.kernels.formats import (
+    BF16,
+    BLOCK,
+    F16,
+    LANES,
+    Floats,
+    IntegerFormat,
+    Matrix,
+    WeightFormat,
+)
 
 ALL_ROWS = 1 << 40  # as a grain: the call has `units` tasks if it has any rows
 
@@ -29,7 +38,7 @@ class Planned(NamedTuple):
     op: ops.Op
     kernel: Kernel
     args: NDArray[np.int64]
-    count: abi.LongPtr
+    rows: abi.LongPtr
     grain: int
     units: int
     overlaps: bool = False
@@ -98,14 +107,19 @@ class Lowering:
                 gates = ops.Buffer("gates", out.width, out.rows)
                 self._matmul(x, gate, gates)
                 self._matmul(x, up, out)
-                self._add(native("rowwise:gate"), abi.GateArgs(rows(out), at(gates), at(out), out.width))
+                self._add(
+                    native("rowwise:gate"), abi.GateArgs(rows(out), at(gates), at(out), out.width)
+                )
             case ops.RopeStore():
                 self._rope_store(op)
             case ops.Attend():
                 self._attend(op)
             case ops.KeepOutputs(x, out):
                 sources = pointer(self.inputs.output_rows)
-                self._add(native("rowwise:copy"), abi.CopyArgs(rows(out), at(x), sources, at(out), out.width))
+                self._add(
+                    native("rowwise:copy"),
+                    abi.CopyArgs(rows(out), at(x), sources, at(out), out.width),
+                )
             case ops.AllReduce(x) | ops.AllGather(x):
                 assert self._link, "a program with collectives needs a link"
                 self._add(*self._link(op, rows(x), at), grain=ALL_ROWS)
@@ -118,7 +132,7 @@ class Lowering:
 
     def _vector(self, name: str, width: int) -> Any:
         vector = self._weights[name]
-        if isinstance(vector, Matrix) or (vector.shape, vector.dtype) != ((width,), np.float32):
+        if isinstance(vector, Matrix) or vector.shape != (width,) or vector.dtype != np.float32:
             raise ValueError(f"{name} is not a vector of {width} floats")
         return pointer(vector)
 
@@ -153,7 +167,11 @@ class Lowering:
         if matrix.rows != out.width:
             raise ValueError(f"{weight} does not have {out.width} rows")
         if isinstance(matrix.format, IntegerFormat):
-            module, source, rounded = "integer_matmul", self._round(x, matrix.format), self._last_rounded
+            module, source, rounded = (
+                "integer_matmul",
+                self._round(x, matrix.format),
+                self._last_rounded,
+            )
         else:
             module, source, rounded = "float_matmul", self._at(x), None
         panels, strips, _ = matrix.data.shape

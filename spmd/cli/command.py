@@ -43,7 +43,10 @@ def print_error(message: str) -> None:
 
 
 def _only_prints(app: cyclopts.App, function: Callable[..., object]) -> bool:
-    return getattr(function, "__name__", "") in (app.help_print.__name__, app.version_print.__name__)
+    return getattr(function, "__name__", "") in (
+        app.help_print.__name__,
+        app.version_print.__name__,
+    )
 
 
 def _version() -> str:

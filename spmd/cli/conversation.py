@@ -45,7 +45,9 @@ class Conversation:
     def _finish(self, runner: Runner, done: Completion) -> None:
         if self.as_json:
             ranks = [
-                info._asdict() | {"peak_rss_bytes": report.peak_rss_bytes} | report.mean_step._asdict()
+                info._asdict()
+                | {"peak_rss_bytes": report.peak_rss_bytes}
+                | report.mean_step._asdict()
                 for info, report in zip(runner.ranks, done.ranks, strict=True)
             ]
             print(json.dumps(vars(done) | {"ranks": ranks}), flush=True)
@@ -56,7 +58,7 @@ class Conversation:
         if self.stats:
             for rank, report in enumerate(done.ranks):
                 say(f"rank  {rank:4}  {describe_cost(report.mean_step)}  per decoded token")
-            say(f"prefill {done.prefill_tok_s:.1f} tokens/s, decode {done.decode_tok_s:.1f} tokens/s")
+            say(f"tokens/s: prefill {done.prefill_tok_s:.1f}, decode {done.decode_tok_s:.1f}")
 
 
 def _typed_lines() -> Iterator[str]:
@@ -65,7 +67,7 @@ def _typed_lines() -> Iterator[str]:
         while True:
             say("> ", end="")
             if not (line := lines.readline(MOST_CHARACTERS + 2)):
-                say("")
+                say("\nspmd: chat ended")  # by Ctrl-D, or by Ctrl-C, on which mpirun closes it
                 return
             if line.strip():
                 yield line.removesuffix("\n")

@@ -5,12 +5,14 @@ import signal
 import socket
 import sys
 import threading
+import time
 import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 from spmd.cli.command import print_error
 from spmd.cli.display import print_ranks
+from spmd.cli.streams import bypass_mpirun
 from spmd.comm.world import JobError, World, describe
 from spmd.engine.runner import Runner
 from spmd.engine.settings import ModelSettings
@@ -19,6 +21,8 @@ from spmd.engine.settings import ModelSettings
 @contextmanager
 def job() -> Iterator[World]:
     world = World()
+    if world.is_root:
+        bypass_mpirun()
     _exit_on_signals(world)
     try:
         yield world
@@ -49,9 +53,6 @@ def lead(world: World, settings: ModelSettings, work: Callable[[Runner], None]) 
 
 def _exit_on_signals(world: World) -> None:
     """A thread does it, since Python's own handlers wait for a step or an MPI call to return."""
-    if not world.is_root:
-        signal.signal(signal.SIGINT, signal.SIG_DFL)
-        return
     ours, signals = socket.socketpair()
     signals.setblocking(False)
     signal.set_wakeup_fd(signals.detach())
@@ -60,7 +61,9 @@ def _exit_on_signals(world: World) -> None:
 
     def watch() -> None:
         number = ours.recv(1)[0]
-        if not world.is_aborting():
+        if not world.is_root:
+            time.sleep(0.2)  # mpirun kills the rest as soon as one rank is gone
+        elif not world.is_aborting():
             os.write(sys.stderr.fileno(), b"\nspmd: interrupted\n")
         os._exit(128 + number)
 

@@ -37,7 +37,7 @@ class PromptSettings:
             return self.prompt
         with reading(self.prompt_file, "UTF-8 text file"):
             with self.prompt_file.open(encoding="utf-8-sig") as file:
-                text = file.read(MOST_CHARACTERS + 1)
+                text: str = file.read(MOST_CHARACTERS + 1)
             check_text(text)
         return text if self.raw else text.strip("\n")
 

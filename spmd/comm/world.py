@@ -15,6 +15,8 @@ tune_open_mpi()
 
 from mpi4py import MPI  # noqa: E402  (importing it starts MPI)
 
+__all__ = ["MPI", "JobError", "World", "describe"]
+
 T = TypeVar("T")
 ABORTING = 1  # the tag of a failing rank's last message to rank 0
 SPIN_SECONDS = 0.005

@@ -44,7 +44,9 @@ class Generator:
         self._runner, self._text = runner, runner.manifest.header.text
         self._sequence = CachedSequence(runner)
 
-    def chat_encoder(self, variables: Mapping[str, Any]) -> Callable[[Sequence[Message]], list[int]]:
+    def chat_encoder(
+        self, variables: Mapping[str, Any]
+    ) -> Callable[[Sequence[Message]], list[int]]:
         if self._text.chat_template is None:
             raise UserError("this model has no chat template; use --raw to continue plain text")
         template = ChatTemplate(self._text.chat_template, {**self._text.named_tokens, **variables})
@@ -95,7 +97,9 @@ class Generator:
         if not prompt:
             raise UserError("the prompt is empty")
         if len(prompt) >= context:
-            fix = f"raise --context (up to {spec.context})" if context < spec.context else "split it"
+            fix = (
+                f"raise --context (up to {spec.context})" if context < spec.context else "split it"
+            )
             raise UserError(
                 f"the prompt has {len(prompt)} tokens, and the context of {context} must hold it "
                 f"and the answer; shorten it or {fix}"

@@ -15,7 +15,7 @@ CGROUPS = Path("/sys/fs/cgroup")
 
 
 def granted_cpus() -> set[int]:
-    """Open MPI binds a rank to one core unasked. What the job was really given, mpirun still has."""
+    """Open MPI binds a rank to one core unasked. What the job was given, mpirun still has."""
     cpus = os.sched_getaffinity(0)
     if under_open_mpi():
         with suppress(OSError):
@@ -36,7 +36,9 @@ def claim_threads(world: World, wanted: int | None) -> int:
 
 def free_memory() -> int:
     """Bytes that this host, or the job's control group, can still give."""
-    return min([psutil.virtual_memory().available, *(int(n) for n, in _cgroup_limits("memory.max"))])
+    return min(
+        [psutil.virtual_memory().available, *(int(n) for (n,) in _cgroup_limits("memory.max"))]
+    )
 
 
 def _cores(cpus: set[int]) -> int:

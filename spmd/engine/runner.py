@@ -98,6 +98,7 @@ class Runner:
 
     def follow(self) -> None:
         """On the other ranks: does what rank 0 orders, until it is done."""
+        order: Order
         while (order := self.world.share(None)) != "stop":
             if order == "report":
                 self._report()
@@ -147,7 +148,9 @@ class Runner:
                     "use more hosts, a smaller --quant or a smaller --context"
                 )
         if not wanted and fits < trained and world.is_root:
-            log.info("Context cut from %d to %d tokens to fit %s's memory.", trained, fits, tightest)
+            log.info(
+                "Context cut from %d to %d tokens to fit %s's memory.", trained, fits, tightest
+            )
         return int(wanted or min(trained, fits))
 
 

@@ -54,7 +54,7 @@ def _nucleus_floor(scores: Floats, mass: float) -> float:
     bound = np.log((1 - mass) * total / len(scores))
     ranked = np.sort(scores[scores >= min(bound, 0)])[::-1]
     reached = np.searchsorted(np.cumsum(np.exp(ranked), dtype=np.float64), mass * total)
-    return float(ranked[min(reached, len(ranked) - 1)])
+    return float(ranked[min(int(reached), len(ranked) - 1)])
 
 
 def gumbel_noise(seed: int, position: int, ids: Ids) -> Floats:

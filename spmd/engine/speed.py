@@ -21,7 +21,9 @@ def measure(runner: Runner, prefill: int, decode: int, depth: int, repeats: int)
     """The median of `repeats` runs, after a warm-up. Both tests start `depth` tokens in."""
     if (needed := depth + max(prefill, decode)) > runner.context:
         raise UserError(f"this test needs {needed} tokens, but the context is {runner.context}")
-    tokens = np.random.default_rng(0).integers(runner.manifest.spec.vocabulary, size=needed).tolist()
+    tokens = (
+        np.random.default_rng(0).integers(runner.manifest.spec.vocabulary, size=needed).tolist()
+    )
     sequence = CachedSequence(runner)
     sequence.extend(tokens[: depth + min(prefill, 32)])
 

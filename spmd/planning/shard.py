@@ -26,7 +26,11 @@ class Shard:
             split = tensor.rows.split or (tensor.columns and tensor.columns.split)
             if not split:
                 parts.append(Part(tensor))
-            elif units := self.vocabulary if tensor.layer is None else self.layers[tensor.layer][split]:
+            elif (
+                units := self.vocabulary
+                if tensor.layer is None
+                else self.layers[tensor.layer][split]
+            ):
                 parts.append(Part(tensor, units))
         return parts
 

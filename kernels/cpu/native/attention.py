@@ -72,14 +72,14 @@ def rope_store(args: RopeStoreArgs, first: int, last: int, scratch: BytePtr) -> 
 
 
 class Softmax(NamedTuple):
-    """The running state of `count` queries, in scratch memory."""
+    """The running state of `size` queries, in scratch memory."""
 
-    count: int
-    queries: FloatPtr  # [count, width]
-    mixed: FloatPtr  # [count, width]: values so far, weighted by exp(score - peak)
-    scores: FloatPtr  # [count, SCORE_CHUNK]
-    peaks: FloatPtr  # [count, LANES]
-    totals: FloatPtr  # [count, LANES]: the weights so far, lane by lane
+    size: int
+    queries: FloatPtr  # [size, width]
+    mixed: FloatPtr  # [size, width]: values so far, weighted by exp(score - peak)
+    scores: FloatPtr  # [size, SCORE_CHUNK]
+    peaks: FloatPtr  # [size, LANES]
+    totals: FloatPtr  # [size, LANES]: the weights so far, lane by lane
 
 
 @inline
@@ -115,17 +115,19 @@ def attend_chunk(args: AttendArgs, span: Span, head: int, start: int, state: Sof
     for n in range(pages):
         keys = page_keys(args, span, head, first_page + n)
         scores, values = state.scores + n * PAGE, keys + PAGE * width
-        product = Product(scores, SCORE_CHUNK, state.queries, width, keys, PAGE, values, width, False)
-        multiply(product, state.count, PAGE, 2, HALF)
-    for query in range(state.count):
-        position = span.position + query * span.rows // state.count
+        product = Product(
+            scores, SCORE_CHUNK, state.queries, width, keys, PAGE, values, width, False
+        )
+        multiply(product, state.size, PAGE, 2, HALF)
+    for query in range(state.size):
+        position = span.position + query * span.rows // state.size
         weigh(state, query, position + 1 - start, pages * PAGE, width)
     for n in range(pages):
         values = page_keys(args, span, head, first_page + n) + PAGE * width
         keys = page_keys(args, span, head, first_page + n + SCORE_CHUNK // PAGE)
         weights = state.scores + n * PAGE
         product = Product(state.mixed, width, weights, SCORE_CHUNK, values, width, keys, PAGE, True)
-        multiply(product, state.count, width, 2, HALF)
+        multiply(product, state.size, width, 2, HALF)
 
 
 @inline
@@ -141,16 +143,23 @@ def attend_span(args: AttendArgs, span: Span, head: int, scratch: FloatPtr) -> N
     fill_zeros(state.mixed, count * width)
     fill_zeros(state.totals, count * LANES)
     for query in range(count):
-        place = ((span.row + query // heads) * args.query_heads + first_head + query % heads) * width
+        place = (
+            (span.row + query // heads) * args.query_heads + first_head + query % heads
+        ) * width
         store(state.peaks + query * LANES, splat(LOWEST_SCORE))
         for i in range(0, width, LANES):
-            store(state.queries + query * width + i, load(args.queries + place + i) * splat(args.scale))
+            store(
+                state.queries + query * width + i,
+                load(args.queries + place + i) * splat(args.scale),
+            )
 
     for start in range(0, span.position + span.rows, SCORE_CHUNK):
         attend_chunk(args, span, head, start, state)
 
     for query in range(count):
-        place = ((span.row + query // heads) * args.query_heads + first_head + query % heads) * width
+        place = (
+            (span.row + query // heads) * args.query_heads + first_head + query % heads
+        ) * width
         factor = splat(1.0) / splat(lane_sum(load(state.totals + query * LANES)))
         for i in range(0, width, LANES):
             store(args.out + place + i, load(state.mixed + query * width + i) * factor)

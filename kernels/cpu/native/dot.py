@@ -47,7 +47,6 @@ def _by_halves(b: Builder, assembly: str, *operands: Value) -> Value:
     return lanes_of(b, low, range(LANES), high)
 
 
-
 def _wide_dot(b: Builder, sums: Value, codes: Value, activations: Value) -> Value:
     if ISA.dot == "vpdpbusd":
         unsigned, signed = b.bitcast(codes, OCTETS), b.bitcast(activations, OCTETS)
@@ -61,7 +60,9 @@ def _plain_dot(b: Builder, codes: Value, activations: Value) -> Value:
     even = b.and_(codes, SHORTS(0xFF)), b.ashr(b.shl(activations, eight), eight)
     odd = b.lshr(codes, eight), b.ashr(activations, eight)
     products = [b.mul(b.sext(x, wide), b.sext(y, wide)) for x, y in (even, odd)]
-    pairs = [b.add(lanes_of(b, p, range(0, 32, 2)), lanes_of(b, p, range(1, 32, 2))) for p in products]
+    pairs = [
+        b.add(lanes_of(b, p, range(0, 32, 2)), lanes_of(b, p, range(1, 32, 2))) for p in products
+    ]
     return b.add(*pairs)
 
 

@@ -5,7 +5,14 @@ bits depend neither on the number of rows in the step nor on how the work is blo
 """
 
 from spmd.kernels.cpu.abi import ROUNDED_BYTES, BytePtr, FloatPtr, MatmulArgs, TileCode
-from spmd.kernels.cpu.native.dot import NARROW, begin_dots, code_parts, dot, dots_before_overflow, end_dots
+from spmd.kernels.cpu.native.dot import (
+    NARROW,
+    begin_dots,
+    code_parts,
+    dot,
+    dots_before_overflow,
+    end_dots,
+)
 from spmd.kernels.cpu.native.language import FloatsPtr, Ints, IntsPtr, inline
 from spmd.kernels.cpu.native.memory import (
     as_floats,
@@ -65,7 +72,7 @@ def accumulate(
     run = dots_before_overflow(code.bits)
     for row in range(height):
         exact[row] = splat_int(0) if NARROW else zero_offset(x + row * x_step)
-    for start in range(0, QUADS * code_parts(code.bits) // run):
+    for start in range(QUADS * code_parts(code.bits) // run):
         for step in range(run):
             quad = start * run + step
             codes = tile[1 + quad]

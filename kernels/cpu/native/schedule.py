@@ -63,7 +63,7 @@ def lead(pool: PoolArgs, thread: int, _: int, scratch: BytePtr) -> None:
     for index in range(pool.call_count):
         pool.clock[index] = nanoseconds()
         call = read_call(pool.calls + index * CALL_BYTES)
-        tasks = (call.count[0] + call.grain - 1) // call.grain * call.units
+        tasks = (call.rows[0] + call.grain - 1) // call.grain * call.units
         if tasks > 1 and pool.threads > 1:
             atomic_add(pool.state + UNFINISHED, tasks)
             for owner in range(pool.threads):

@@ -1,0 +1,35 @@
+PYTHON ?= python3
+VENV ?= .venv
+RANKS ?= 2
+PROMPT ?= Why is the sky blue? Answer in a few sentences.
+BIN := $(abspath $(VENV))/bin
+export PROMPT
+
+ifeq ($(shell id -u),0)
+export OMPI_ALLOW_RUN_AS_ROOT := 1
+export OMPI_ALLOW_RUN_AS_ROOT_CONFIRM := 1
+endif
+
+.PHONY: run test lint
+
+run: $(VENV)/installed
+	"$(BIN)/mpirun" -np $(RANKS) --oversubscribe "$(BIN)/python" -m spmd.infer \
+		--max-tokens 400 --prompt "$$PROMPT"
+
+test: $(VENV)/installed-test
+	"$(BIN)/pytest"
+
+lint: $(VENV)/installed-lint
+	"$(BIN)/ruff" check .
+	"$(BIN)/ruff" format --check .
+	"$(BIN)/mypy"
+	"$(BIN)/lint-imports" --no-logo
+
+$(VENV)/installed: setup.cfg
+	$(PYTHON) -m venv "$(VENV)"
+	"$(BIN)/python" -m pip install -e .
+	touch $@
+
+$(VENV)/installed-%: $(VENV)/installed
+	"$(BIN)/python" -m pip install -q -e ".[$*]"
+	touch $@

@@ -1,0 +1,49 @@
+import os
+from functools import cache
+
+import pytest
+from hypothesis import settings
+
+from spmd.io.cache import open_source
+from spmd.io.errors import UserError
+from spmd.io.repack import repack
+from support import tiny
+
+settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def spmd_cache(request, tmp_path_factory):
+    """Apart from the user's. Compiled kernels are kept from run to run, and models are not."""
+    folder = tmp_path_factory.mktemp("cache")
+    (folder / "kernels").symlink_to(request.config.cache.mkdir("kernels"))
+    os.environ["SPMD_CACHE"] = str(folder)
+    os.environ.pop("SPMD_MODEL", None)
+    return folder
+
+
+@pytest.fixture(scope="session")
+def checkpoint(tmp_path_factory):
+    @cache
+    def make(name="llama"):
+        return tiny.write_checkpoint(tmp_path_factory.mktemp("source") / name, tiny.CONFIGS[name])
+
+    return make
+
+
+@pytest.fixture(scope="session")
+def model_file(checkpoint, tmp_path_factory):
+    @cache
+    def make(name="llama", quant="f16"):
+        try:
+            source = open_source(str(checkpoint(name)) if name in tiny.CONFIGS else name)
+        except UserError as error:
+            if name in tiny.CONFIGS or os.environ.get("CI"):
+                raise
+            pytest.skip(f"the Hub is out of reach: {error}")
+        path = tmp_path_factory.mktemp("model") / "model.h5"
+        repack(source, path, quant)
+        return path
+
+    return make

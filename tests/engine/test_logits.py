@@ -1,0 +1,116 @@
+"""Whole models against transformers, on any number of ranks and hosts."""
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+
+from spmd.io.cache import resolve
+from spmd.io.mapping import map_parts
+from spmd.io.model_file import Manifest
+from spmd.kernels import reference
+from spmd.kernels.backend import Segment
+from spmd.planning.forward import forward
+from spmd.planning.shard import tensor_parallel
+from support import jobs, tiny
+
+# Logits of the tiny models are about 1 in size. The f16 KV cache is the only rounding we add.
+TOLERANCE = 5e-3
+REAL_TOLERANCE = 0.05  # for real logits, of about 20
+SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+def error(logits, name):
+    return np.abs(logits[tiny.KEPT] - np.load(jobs.GOLDEN / f"{name}.npy"))
+
+
+def check_tiny_models(model_file, **launch):
+    found = jobs.logits([(model_file(name), tiny.TOKENS) for name in tiny.CONFIGS], **launch)
+    errors = {
+        name: error(logits, name).max() for name, logits in zip(tiny.CONFIGS, found, strict=True)
+    }
+    assert max(errors.values()) < TOLERANCE, errors
+
+
+@pytest.mark.parametrize("ranks", [None, 1, 2, 3, 5, 8])
+def test_tiny_models_agree_with_transformers(model_file, ranks):
+    check_tiny_models(model_file, ranks=ranks)
+
+
+def test_ranks_with_no_share_at_all_still_take_part(tmp_path):
+    narrow = {"num_attention_heads": 2, "intermediate_size": 32, "vocab_size": 32}
+    model = resolve(str(tiny.write_checkpoint(tmp_path / "model", tiny.BASE | narrow)), "f16")
+    (alone,), (split,) = (jobs.logits([(model, list(range(32)))], ranks=n) for n in (1, 3))
+    np.testing.assert_allclose(split, alone, atol=TOLERANCE)
+
+
+@pytest.mark.skipif(os.geteuid() != 0 or not shutil.which("ip"), reason="needs root and iproute2")
+@pytest.mark.parametrize("hosts", [2, 3, 5, 8])
+def test_tiny_models_agree_across_hosts(model_file, tmp_path, hosts):
+    def launch(*arguments):
+        options = ["-np", str(hosts), "--hostfile", tmp_path / "hosts", "-x", "SPMD_CACHE"]
+        return [jobs.TESTNET, "mpirun", *options, sys.executable, *arguments]
+
+    up = subprocess.run([jobs.TESTNET, "up", str(hosts)], capture_output=True, text=True)
+    if up.returncode and not os.environ.get("CI"):
+        pytest.skip(f"no test network: {up.stderr}")
+    try:
+        (tmp_path / "hosts").write_bytes(subprocess.check_output([jobs.TESTNET, "hostfile"]))
+        check_tiny_models(model_file, launch=launch)
+    finally:
+        subprocess.run([jobs.TESTNET, "down"], check=True)
+
+
+@pytest.mark.parametrize("quant", ["bf16", "q8_0", "q4_0"])
+def test_other_formats_agree_with_the_numpy_reference(model_file, monkeypatch, quant):
+    manifest = Manifest.read(model_file("llama", quant))
+    spec, shard = manifest.spec, tensor_parallel(manifest.spec, 0, 1)
+    model = reference.Reference(forward(spec, shard), map_parts(manifest, shard.parts(spec)))
+    batch = [Segment(tiny.TOKENS, 0, range(5), 150)]
+    expected = model.run(batch)[:, : spec.vocabulary]
+    monkeypatch.setattr(reference, "round_activations", lambda x: x)
+    rounding = np.abs(model.run(batch)[:, : spec.vocabulary] - expected).mean()
+
+    (logits,) = jobs.logits([(manifest.path, tiny.TOKENS)], ranks=3)
+    # Once one activation rounds the other way, later ones differ by up to the rounding itself.
+    assert np.abs(logits - expected)[0].max() < TOLERANCE
+    assert np.abs(logits - expected).mean() < max(rounding, TOLERANCE)
+    if quant != "q4_0":
+        assert error(logits, "llama").mean() < 0.03
+
+
+def test_the_tolerance_catches_a_wrong_rope_and_swapped_heads(tmp_path):
+    config, name = tiny.CONFIGS["llama3"], "model.layers.1.self_attn.q_proj.weight"
+    weights = tiny.weights(config)
+    heads = weights[name].reshape(6, 2, 32, -1)
+    mistakes = [
+        (config | {"rope_scaling": None}, weights),
+        (config | {"rope_theta": 11000.0}, weights),
+        (config, weights | {name: heads.transpose(0, 2, 1, 3).reshape(384, -1)}),  # adjacent pairs
+        (config, weights | {name: heads[[1, 0, 2, 3, 4, 5]].reshape(384, -1)}),
+    ]
+    folders = [tiny.write_checkpoint(tmp_path / str(n), *each) for n, each in enumerate(mistakes)]
+    for logits in jobs.logits([(resolve(str(folder), "f16"), tiny.TOKENS) for folder in folders]):
+        assert error(logits, "llama3").max() > 20 * TOLERANCE
+
+
+@pytest.mark.parametrize("ranks", [1, 2, 5])
+def test_a_real_model_agrees_with_transformers(model_file, ranks):
+    model = model_file(SMOLLM2)
+    answers = list(map(json.loads, (jobs.GOLDEN / "smollm2.jsonl").read_text().splitlines()))
+    cases = [(model, a["prompt_ids"] + [best[0] for best in a["best_ids"][:-1]]) for a in answers]
+    for golden, logits in zip(answers, jobs.logits(cases, ranks=ranks), strict=True):
+        ids, expected = np.array(golden["best_ids"]), np.array(golden["best_logits"])
+        found = np.take_along_axis(logits[-len(ids) :], ids, axis=1)
+        np.testing.assert_allclose(found, expected, rtol=0, atol=REAL_TOLERANCE)
+
+        greedy = ("--temperature", 0, "--max-tokens", 48, "--prompt", golden["prompt"])
+        (answer,) = jobs.infer(model, *greedy, ranks=ranks)
+        assert answer["prompt_token_ids"] == golden["prompt_ids"]
+        if answer["text"] != golden["text"]:
+            at = next(n for n, id in enumerate(answer["token_ids"]) if id != ids[n, 0])
+            assert expected[at, 0] - expected[at, 1] < 2 * REAL_TOLERANCE

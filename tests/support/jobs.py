@@ -1,0 +1,79 @@
+"""Starting real jobs, and checking that they leave nothing behind."""
+
+import json
+import subprocess
+import sys
+import tempfile
+import time
+import uuid
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+import numpy as np
+import psutil
+
+from spmd.launch import mpirun
+
+HERE = Path(__file__).parent
+GOLDEN = HERE.parent / "golden"
+TESTNET = str(HERE.parent / "tools" / "testnet")
+
+
+def python(*arguments, ranks=None):
+    """A command line: alone, or under mpirun."""
+    arguments = [str(argument) for argument in arguments]
+    return mpirun.local_command(ranks, *arguments) if ranks else [sys.executable, *arguments]
+
+
+@contextmanager
+def started(command, **environment):
+    """On leaving, waits a moment for every process of the job to be gone."""
+    mark = uuid.uuid4().hex
+    pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
+    env = mpirun.environment() | environment | {"SPMD_TEST_JOB": mark}
+    with subprocess.Popen(command, env=env, encoding="utf-8", **pipes) as process:
+        try:
+            yield process
+            deadline = time.monotonic() + 5
+            while _members(mark) and time.monotonic() < deadline:
+                time.sleep(0.05)
+            assert not _members(mark), "the job left processes behind"
+        finally:
+            for member in _members(mark):
+                with suppress(psutil.Error):
+                    member.kill()
+
+
+def _members(mark):
+    everyone = psutil.process_iter(["environ"])
+    return [each for each in everyone if (each.info["environ"] or {}).get("SPMD_TEST_JOB") == mark]
+
+
+def run(command, stdin="", check=True, **environment):
+    with started(command, **environment) as process:
+        out, err = process.communicate(stdin, timeout=300)
+    assert not check or process.returncode == 0, err
+    return subprocess.CompletedProcess(command, process.returncode, out, err)
+
+
+def infer(model, *flags, ranks=None, stdin=""):
+    """The JSON object of each answer."""
+    done = run(python("-m", "spmd.infer", "--model", model, "--json", *flags, ranks=ranks), stdin)
+    return [json.loads(line) for line in done.stdout.splitlines()]
+
+
+def refusal(command, **options):
+    """The one message of a job that must fail."""
+    done = run(command, check=False, **options)
+    messages = [line for line in done.stderr.splitlines() if line.startswith("spmd:")]
+    assert done.returncode != 0 and len(messages) == 1, done.stderr
+    assert "Traceback" not in done.stderr
+    return messages[0]
+
+
+def logits(cases, launch=python, **options):
+    """Every position's logits for each (model file, tokens), from one job."""
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, "cases.json").write_text(json.dumps(cases, default=str))
+        run(launch(HERE / "write_logits.py", folder, **options))
+        return [np.load(Path(folder, f"{n}.npy")) for n in range(len(cases))]
