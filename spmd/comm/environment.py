@@ -2,6 +2,8 @@
 
 import os
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 RANK_VARIABLES = ("OMPI_COMM_WORLD_RANK", "PMIX_RANK", "PMI_RANK", "SLURM_PROCID")
 
@@ -15,8 +17,9 @@ def under_open_mpi() -> bool:
     return "OMPI_COMM_WORLD_RANK" in os.environ
 
 
-def tune_open_mpi() -> None:
-    """Defaults for Open MPI. A user's own settings win, and other MPIs ignore these."""
+@contextmanager
+def open_mpi_defaults() -> Iterator[None]:
+    """Around MPI's start. A user's own settings win, and other MPIs ignore these."""
     # Without yielding, ranks that share a core spin away a whole time slice per collective.
     settings = {"mpi_yield_when_idle": "1"}
     # The wheel spends a second looking for fabrics. A site's own MPI may really have them.
@@ -24,5 +27,9 @@ def tune_open_mpi() -> None:
         settings |= {"btl": "self", "osc": "^ucx"}
     elif os.environ.get("OMPI_LIBDIR_LOC") == f"{sys.prefix}/lib":
         settings |= {"btl": "^ofi", "osc": "^ucx"}
-    for name, value in settings.items():
-        os.environ.setdefault(f"OMPI_MCA_{name}", value)
+    named = {f"OMPI_MCA_{name}": value for name, value in settings.items()}
+    added = {name: value for name, value in named.items() if name not in os.environ}
+    os.environ.update(added)
+    yield
+    for name in added:  # they would mislead an mpirun that this process starts
+        del os.environ[name]

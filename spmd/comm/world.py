@@ -8,12 +8,14 @@ from contextlib import contextmanager
 from functools import cached_property
 from typing import NoReturn, TypeVar, cast
 
-from spmd.comm.environment import tune_open_mpi, under_open_mpi
+import mpi4py
+
+from spmd.comm.environment import open_mpi_defaults, under_open_mpi
 from spmd.io.errors import UserError
 
-tune_open_mpi()
+mpi4py.rc(initialize=False, finalize=True)  # World starts MPI
 
-from mpi4py import MPI  # noqa: E402  (importing it starts MPI)
+from mpi4py import MPI  # noqa: E402
 
 __all__ = ["MPI", "JobError", "World", "describe"]
 
@@ -28,7 +30,11 @@ class JobError(UserError):
 
 class World:
     def __init__(self) -> None:
+        if not MPI.Is_initialized():
+            with open_mpi_defaults():
+                MPI.Init_thread(MPI.THREAD_MULTIPLE)
         self.comm = MPI.COMM_WORLD
+        self.comm.Set_errhandler(MPI.ERRORS_RETURN)  # as exceptions
         self.rank, self.size = self.comm.rank, self.comm.size
         self.host = socket.gethostname()
         self.is_root = self.rank == 0
