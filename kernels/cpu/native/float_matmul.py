@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from spmd.kernels.cpu.abi import HALF, BytePtr, FloatPtr, HalfPtr, MatmulArgs, TileCode
 from spmd.kernels.cpu.native.language import Floats, inline
-from spmd.kernels.cpu.native.memory import as_floats, as_halves, float_registers, prefetch
+from spmd.kernels.cpu.native.memory import as_floats, as_halves, float_registers, opaque, prefetch
 from spmd.kernels.cpu.native.target import ISA
 from spmd.kernels.cpu.native.vector import fma, load, load_brain_half, load_half, splat, store
 from spmd.kernels.formats import BLOCK, LANES
@@ -42,7 +42,7 @@ def register_block(p: Product, row: int, height: int, lane: int, vectors: int, k
             totals[r * vectors + v] = (
                 load(out + r * p.out_step + v * LANES) if p.resume else splat(0)
             )
-    for k in range(p.depth):
+    for k in range(opaque(p.depth)):
         prefetch(p.upcoming + k * p.weights_step + lane)
         for v in range(vectors):
             weights[v] = load_weights(p.weights + k * p.weights_step + lane + v * LANES, kind)

@@ -96,8 +96,9 @@ def int_registers(b: Builder) -> IntsPtr:
 
 
 @instruction
-def address_of(b: Builder, address: Pointer[Any]) -> int:
-    return cast(int, b.ptrtoint(address, I64))
+def opaque(b: Builder, value: int) -> int:
+    """Hides a constant from LLVM, so that a loop of that length is not unrolled."""
+    return cast(int, b.asm(ir.FunctionType(I64, [I64]), "", "=r,0", [value], side_effect=False))
 
 
 @instruction
