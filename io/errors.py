@@ -21,3 +21,13 @@ def reading(path: Path, what: str, *errors: type[Exception]) -> Iterator[None]:
         raise UserError(f"{path} is not readable by this user") from None
     except complaints as error:
         raise UserError(f"{path} is not a valid {what}: {error}") from error
+
+
+@contextmanager
+def about(path: Path, what: str) -> Iterator[None]:
+    """As `reading`, around code whose own refusals do not know the file's name."""
+    with reading(path, what):
+        try:
+            yield
+        except UserError as error:
+            raise UserError(f"{path}: {error}") from None

@@ -10,9 +10,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from spmd.io.model_file import Extent, Manifest
+from spmd.io.model_file import SUPERS, Extent, Manifest
 from spmd.io.tensors import Tensor
-from spmd.kernels.formats import FORMATS, LANES, Bytes, Floats, Matrix
+from spmd.kernels.formats import BLOCK, FORMATS, SUPER_TILES, Bytes, Floats, Matrix
 
 READ_AHEAD = 1 << 17  # the kernel cuts a longer request down to its read-ahead limit
 
@@ -30,32 +30,63 @@ class Part(NamedTuple):
     tensor: Tensor
     units: range | None = None
 
-    def locate(self, manifest: Manifest) -> tuple[Extent, tuple[int, ...]]:
-        """The part's bytes in the file, and their shape."""
-        tensor, shape = self.tensor, manifest.header.stored_shape(self.tensor)
-        offset, size = manifest.extents[tensor.name]
-        if self.units is not None:
-            if tensor.rows.split:
-                offset += size // tensor.rows.units * self.units.start
-                shape = (1, len(self.units) * tensor.rows.unit // LANES, shape[2])
-            else:
-                offset += size // shape[0] * self.units.start
-                shape = (len(self.units), *shape[1:])
-        return Extent(offset, prod(shape)), shape
+    @property
+    def tiles(self) -> range:
+        """Of a matrix: the columns held, in tiles."""
+        assert self.tensor.columns
+        if self.units is None or not self.tensor.columns.split:
+            return range(self.tensor.columns.length // BLOCK)
+        each = self.tensor.columns.unit // BLOCK
+        return range(self.units.start * each, self.units.stop * each)
+
+    def locate(self, manifest: Manifest) -> dict[str, tuple[Extent, tuple[int, ...]]]:
+        """The part's bytes in each of the tensor's datasets, and their shape."""
+        found = {}
+        for name, shape in manifest.header.datasets(self.tensor).items():
+            axis, held = self._range(name, shape)
+            offset = manifest.extents[name].offset + held.start * prod(shape[axis + 1 :])
+            shape = (*shape[:axis], len(held), *shape[axis + 1 :])
+            found[name] = Extent(offset, prod(shape)), shape
+        return found
+
+    def size(self, manifest: Manifest) -> int:
+        return sum(extent.size for extent, _ in self.locate(manifest).values())
+
+    def is_read_whole(self, manifest: Manifest) -> bool:
+        """A step reads only a few rows of an embedding that is not also the output matrix."""
+        return self.tensor.role != "embedding" or manifest.spec.tied
+
+    def _range(self, name: str, shape: tuple[int, ...]) -> tuple[int, range]:
+        """A dataset's outermost axis that is longer than 1, and the part's range of it."""
+        tensor, is_supers = self.tensor, name.endswith(SUPERS)
+        if self.units is None:
+            return 0, range(shape[0])
+        if tensor.rows.split:
+            axis = 0 if is_supers or not tensor.columns else 1
+            each = shape[axis] // tensor.rows.units
+            return axis, range(self.units.start * each, self.units.stop * each)
+        if is_supers:  # neighbours share the super-scales that span their border
+            return 0, range(self.tiles.start // SUPER_TILES, -(-self.tiles.stop // SUPER_TILES))
+        return 0, self.units
 
 
 def map_parts(manifest: Manifest, parts: Iterable[Part]) -> dict[str, Matrix | Floats]:
-    weights: dict[str, Matrix | Floats] = {}
     with manifest.path.open("rb") as file:
-        for part in parts:
-            name, (extent, shape) = part.tensor.name, part.locate(manifest)
-            # A step reads only a few rows of an embedding that is not also the output matrix.
-            data = _map(file.fileno(), extent, load=name != "embedding" or manifest.spec.tied)
-            if format := manifest.header.formats.get(name):
-                weights[name] = Matrix(FORMATS[format], data.reshape(shape))
-            else:
-                weights[name] = data.view(np.float32)
-    return weights
+        return {part.tensor.name: _map_part(file.fileno(), manifest, part) for part in parts}
+
+
+def _map_part(descriptor: int, manifest: Manifest, part: Part) -> Matrix | Floats:
+    data, *supers = (
+        _map(descriptor, extent, part.is_read_whole(manifest)).reshape(shape)
+        for extent, shape in part.locate(manifest).values()
+    )
+    if not part.tensor.columns:
+        return data.view(np.float32)
+    format = FORMATS[manifest.header.formats[part.tensor.name]]
+    if not supers:
+        return Matrix(format, data)
+    by_strip = supers[0].swapaxes(0, 1) if part.tensor.columns.split else supers[0]
+    return Matrix(format, data, by_strip, part.tiles.start % SUPER_TILES)
 
 
 def _map(descriptor: int, extent: Extent, load: bool) -> Bytes:

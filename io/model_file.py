@@ -1,6 +1,8 @@
 """Reading the HDF5 model file. docs/file-format.md is its specification."""
 
+import os
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass
 from math import prod
@@ -14,12 +16,13 @@ import xxhash
 from spmd.io.errors import UserError, reading
 from spmd.io.spec import ModelSpec, Record, TextSpec
 from spmd.io.tensors import Tensor, inventory
-from spmd.kernels.formats import BLOCK, FORMATS, LANES
+from spmd.kernels.formats import BLOCK, FORMATS, LANES, SUPER_TILES
 
 FORMAT_NAME = "spmd-model"
 FORMAT_VERSION = 1
 ALIGNMENT = 4096
 CHECKSUM_BYTES = 1 << 20
+SUPERS = ".supers"  # ends the name of a matrix's second dataset
 IDENTITY = ("header", "tokenizer", "checksums")  # the datasets that the content id is a hash of
 
 
@@ -29,13 +32,19 @@ class Header(Record, frozen=True):
     quant: str
     formats: dict[str, str]  # of each matrix; vectors are f32
 
-    def stored_shape(self, tensor: Tensor) -> tuple[int, ...]:
-        """In bytes: [panels, strips, run] for a matrix."""
+    def datasets(self, tensor: Tensor) -> dict[str, tuple[int, ...]]:
+        """A tensor's datasets, and their shapes in bytes."""
         if tensor.columns is None:
-            return (4 * tensor.rows.length,)
-        panels, tile_bytes = tensor.columns.units, FORMATS[self.formats[tensor.name]].tile_bytes
-        run_tiles = tensor.columns.length // panels // BLOCK
-        return (panels, tensor.rows.length // LANES, run_tiles * tile_bytes)
+            return {tensor.name: (4 * tensor.rows.length,)}
+        format, panels = FORMATS[self.formats[tensor.name]], tensor.columns.units
+        strips, tiles = tensor.experts * tensor.rows.length // LANES, tensor.columns.length // BLOCK
+        shapes = {tensor.name: (panels, strips, tiles // panels * format.tile_bytes)}
+        if format.super_bytes:
+            # Like the tiles, they are ordered so that a rank's share is contiguous.
+            columns = -(-tiles // SUPER_TILES)
+            order = (columns, strips) if tensor.columns.split else (strips, columns)
+            shapes[tensor.name + SUPERS] = (*order, format.super_bytes)
+        return dict(shapes)
 
 
 class Extent(NamedTuple):
@@ -104,11 +113,11 @@ def content_id(file: Any) -> str:
 def find_extents(file: Any, header: Header) -> dict[str, Extent]:
     extents, group = {}, file["tensors"].id
     for tensor in inventory(header.spec):
-        dataset = h5py.h5d.open(group, tensor.name.encode())
-        offset, size = dataset.get_offset(), prod(header.stored_shape(tensor))
-        if offset is None or dataset.get_storage_size() != size:
-            raise ValueError(f"{tensor.name} is not stored whole and in one piece")
-        extents[tensor.name] = Extent(offset, size)
+        for name, shape in header.datasets(tensor).items():
+            dataset = h5py.h5d.open(group, name.encode())
+            if dataset.get_offset() is None or dataset.get_storage_size() != prod(shape):
+                raise ValueError(f"{name} is not stored whole and in one piece")
+            extents[name] = Extent(dataset.get_offset(), prod(shape))
     return extents
 
 
@@ -118,3 +127,24 @@ def checksummed_pieces(extents: dict[str, Extent]) -> list[tuple[str, Extent]]:
         for name, (offset, size) in extents.items()
         for start in range(0, size, CHECKSUM_BYTES)
     ]
+
+
+def checksums(path: Path, extents: dict[str, Extent]) -> list[int]:
+    def digest(piece: tuple[str, Extent]) -> int:
+        return xxhash.xxh3_64_intdigest(os.pread(file.fileno(), piece[1].size, piece[1].offset))
+
+    with path.open("rb") as file, ThreadPoolExecutor(4) as pool:
+        return list(pool.map(digest, checksummed_pieces(extents)))
+
+
+def verify(path: Path) -> None:
+    manifest = Manifest.read(path)
+    with open_model(path) as file:
+        sums = zip(file["checksums"][()].tolist(), checksums(path, manifest.extents), strict=True)
+        pieces = zip(checksummed_pieces(manifest.extents), sums, strict=True)
+        damaged = [name for (name, _), (stored, found) in pieces if stored != found]
+    if damaged:
+        names = ", ".join(list(dict.fromkeys(damaged))[:5])
+        raise UserError(
+            f"{path} is damaged in {len(damaged)} places ({names}); copy or repack it again"
+        )

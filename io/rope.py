@@ -1,13 +1,15 @@
 """Rotary frequencies, with the scalings that stretch a model's context."""
 
-from typing import Annotated
+import math
+from typing import Annotated, NamedTuple
 
 import numpy as np
 from msgspec import Meta, Struct
+from numpy.typing import NDArray
 
 from spmd.io.errors import UserError
 
-Positive = Annotated[float, Meta(gt=0, lt=1e30)]
+Positive = Annotated[float, Meta(gt=1e-30, lt=1e15)]
 
 
 class RopeScaling(Struct):
@@ -18,9 +20,15 @@ class RopeScaling(Struct):
     rope_theta: Positive | None = None
     partial_rotary_factor: float = 1.0
     factor: Positive | None = None
+    original_max_position_embeddings: Positive | None = None
     low_freq_factor: Positive | None = None
     high_freq_factor: Positive | None = None
-    original_max_position_embeddings: Positive | None = None
+    attention_factor: Positive | None = None
+    mscale: Positive | None = None
+    mscale_all_dim: Positive | None = None
+    beta_fast: Positive | None = None
+    beta_slow: Positive | None = None
+    truncate: bool = True
 
     def need(self, name: str) -> float:
         if (value := getattr(self, name)) is None:
@@ -28,17 +36,59 @@ class RopeScaling(Struct):
         return float(value)
 
 
-def frequencies(head_dim: int, theta: float, scaling: RopeScaling) -> tuple[float, ...]:
+class Rope(NamedTuple):
+    frequencies: tuple[float, ...]
+    context: int
+    gain: float = 1.0  # of both queries and keys
+
+
+def make_rope(head_dim: int, theta: float, context: int, scaling: RopeScaling) -> Rope:
     if scaling.partial_rotary_factor != 1:
         raise UserError(f"partial_rotary_factor={scaling.partial_rotary_factor} is not supported")
+    if theta <= 1:
+        raise UserError(f"the rope base {theta} is not above 1")
     plain = theta ** -(np.arange(0, head_dim, 2) / head_dim)
-    match scaling.rope_type or scaling.type or "default":
+    kind = scaling.rope_type or scaling.type or "default"
+    original, gain = scaling.original_max_position_embeddings or context, 1.0
+    # Each scaling divides the slow frequencies by its factor. They differ in which ones they keep.
+    match kind:
         case "default":
-            return tuple(plain.tolist())
+            return Rope(tuple(plain.tolist()), context)
+        case "linear":
+            kept = np.zeros_like(plain)
         case "llama3":
-            low, high = scaling.need("low_freq_factor"), scaling.need("high_freq_factor")
-            turns = plain * scaling.need("original_max_position_embeddings") / (2 * np.pi)
-            kept = np.interp(turns, [low, high], [0, 1])
-        case other:
-            raise UserError(f"rope type {other!r} is not supported (default and llama3 are)")
-    return tuple((plain * (kept + (1 - kept) / scaling.need("factor"))).tolist())
+            band = [scaling.need("low_freq_factor"), scaling.need("high_freq_factor")]
+            kept = np.interp(plain * original / (2 * np.pi), band, [0, 1])
+        case "yarn":
+            kept, gain = _yarn_kept(head_dim, theta, original, scaling), _yarn_gain(scaling)
+        case _:
+            raise UserError(f"rope type {kind!r} is not supported (linear, llama3 and yarn are)")
+    factor = scaling.need("factor")
+    if kind != "llama3":  # these configs often keep the unscaled length
+        context = min(max(context, int(original * factor)), 1 << 30)
+    return Rope(tuple((plain * (kept + (1 - kept) / factor)).tolist()), context, gain)
+
+
+def _yarn_kept(
+    head_dim: int, theta: float, original: float, scaling: RopeScaling
+) -> NDArray[np.float64]:
+    def pair_that_turns(times: float) -> float:
+        return head_dim / 2 * math.log(original / (2 * math.pi * times), theta)
+
+    low, high = pair_that_turns(scaling.beta_fast or 32), pair_that_turns(scaling.beta_slow or 1)
+    if scaling.truncate:
+        low, high = math.floor(low), math.ceil(high)
+    low, high = max(low, 0), min(high, head_dim - 1)
+    kept: NDArray[np.float64] = 1 - (np.arange(head_dim // 2) - low) / (high - low or 1e-3)
+    return kept.clip(0, 1)
+
+
+def _yarn_gain(scaling: RopeScaling) -> float:
+    def gain(weight: float) -> float:
+        return 1 + 0.1 * weight * math.log(max(scaling.need("factor"), 1))
+
+    if scaling.attention_factor:
+        return scaling.attention_factor
+    if scaling.mscale and scaling.mscale_all_dim:
+        return gain(scaling.mscale) / gain(scaling.mscale_all_dim)
+    return gain(1)

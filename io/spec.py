@@ -9,9 +9,10 @@ class Record(Struct, frozen=True, forbid_unknown_fields=True):
     """Plain data that a model file stores as JSON."""
 
 
-class Attention(Record, frozen=True):
+class Attention(Record, frozen=True, tag="attention"):
     heads: int
     kv_heads: int
+    window: int | None = None  # how many positions a token sees, its own included
 
     @property
     def group(self) -> int:
@@ -19,13 +20,24 @@ class Attention(Record, frozen=True):
         return self.heads // self.kv_heads
 
 
-class FeedForward(Record, frozen=True):
+class FeedForward(Record, frozen=True, tag="gated"):
     width: int
 
 
+class Mixture(Record, frozen=True, tag="mixture"):
+    width: int  # of each expert
+    experts: int
+    active: int
+    renormalise: bool  # whether the active experts' shares are scaled to sum to 1
+
+
+class Linear(Record, frozen=True, tag="linear"):
+    """Half a layer that is one square matrix."""
+
+
 class Layer(Record, frozen=True):
-    attention: Attention
-    ffn: FeedForward
+    attention: Attention | Linear | None
+    ffn: FeedForward | Mixture | Linear | None
 
 
 class ModelSpec(Record, frozen=True):
@@ -38,6 +50,12 @@ class ModelSpec(Record, frozen=True):
     tied: bool  # whether the embedding is also the output matrix
     frequencies: tuple[float, ...]  # rope's radians per position, for pairs (i, i + head_dim / 2)
     layers: tuple[Layer, ...]
+    attention_scale: float  # of the scores
+    embedding_scale: float = 1.0
+    branch_scale: float = 1.0  # of what each half of a layer adds to the residual
+    logit_scale: float = 1.0
+    has_biases: bool = False  # on queries, keys and values
+    has_head_norms: bool = False  # on queries and keys
 
     @property
     def head_width(self) -> int:

@@ -1,13 +1,14 @@
 """The tensors that a spec implies, and how each is padded and cut into panels."""
 
+from collections.abc import Iterator
 from enum import Enum, auto
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from spmd.io.spec import Layer, ModelSpec, round_up
-from spmd.kernels.formats import BLOCK, LANES
+from spmd.io.spec import Attention, FeedForward, Linear, Mixture, ModelSpec, round_up
+from spmd.kernels.formats import BLOCK, LANES, Floats
 
 
 class Split(Enum):
@@ -16,6 +17,7 @@ class Split(Enum):
     HEADS = auto()
     KV_HEADS = auto()
     FFN = auto()
+    HIDDEN = auto()
     VOCABULARY = auto()
 
 
@@ -44,6 +46,16 @@ class Axis(NamedTuple):
         """Where each of the source's values is stored."""
         return (np.arange(self.parts)[:, None] * self.padded + np.arange(self.size)).ravel()
 
+    def values_before(self, place: int) -> int:
+        return place // self.padded * self.size + min(place % self.padded, self.size)
+
+    def pad_columns(self, matrix: Floats) -> Floats:
+        if self.length == self.source_length:
+            return matrix
+        padded = np.zeros((len(matrix), self.length), np.float32)
+        padded[:, self.places()] = matrix
+        return padded
+
 
 class Tensor(NamedTuple):
     """A matrix [rows, columns], or a vector, which has no columns."""
@@ -52,6 +64,19 @@ class Tensor(NamedTuple):
     layer: int | None
     rows: Axis
     columns: Axis | None = None
+    experts: int = 1  # each has `rows`
+
+    @property
+    def split_axis(self) -> Axis | None:
+        return next((axis for axis in (self.rows, self.columns) if axis and axis.split), None)
+
+    @property
+    def turn(self) -> int:
+        """Rows of one expert that are stored together, so that a rank's rows are contiguous."""
+        return self.rows.unit if self.experts > 1 and self.rows.split else self.rows.length
+
+    def stored_row(self, expert: int, row: int) -> int:
+        return (row // self.turn * self.experts + expert) * self.turn + row % self.turn
 
     @property
     def name(self) -> str:
@@ -70,41 +95,60 @@ def vocabulary_axis(spec: ModelSpec) -> Axis:
     return Axis(spec.vocabulary, round_up(spec.vocabulary, LANES), 1, Split.VOCABULARY, LANES)
 
 
-def ffn_axis(width: int) -> Axis:
+def panelled_axis(width: int, split: Split) -> Axis:
     """Wide panels read faster, and many panels divide more evenly among ranks."""
     padded = round_up(width, BLOCK)
     unit = next((n for n in (256, 128, 64) if padded % n == 0 and padded // n >= 48), BLOCK)
-    return Axis(width, padded, 1, Split.FFN, unit)
+    return Axis(width, padded, 1, split, unit)
 
 
-def inventory(spec: ModelSpec) -> list[Tensor]:
+def inventory(spec: ModelSpec) -> Iterator[Tensor]:
     """Every tensor, in the order that a forward pass reads them."""
     hidden, vocabulary = Axis(spec.hidden, spec.hidden), vocabulary_axis(spec)
-    tensors = [Tensor("embedding", None, vocabulary, hidden)]
-    for index, layer in enumerate(spec.layers):
-        tensors += [Tensor(role, index, *axes) for role, axes in _layer_axes(spec, layer).items()]
-    tensors.append(Tensor("final_norm", None, hidden))
+    yield Tensor("embedding", None, vocabulary, hidden)
+    for index in range(len(spec.layers)):
+        yield from layer_tensors(spec, index)
+    yield Tensor("final_norm", None, hidden)
     if not spec.tied:
-        tensors.append(Tensor("output", None, vocabulary, hidden))
-    return tensors
+        yield Tensor("output", None, vocabulary, hidden)
 
 
-def _layer_axes(spec: ModelSpec, layer: Layer) -> dict[str, tuple[Axis, Axis | None]]:
-    def heads(count: int, split: Split) -> Axis:
+def layer_tensors(spec: ModelSpec, index: int) -> Iterator[Tensor]:
+    layer, hidden = spec.layers[index], Axis(spec.hidden, spec.hidden)
+    for name, half in (("attention", layer.attention), ("ffn", layer.ffn)):
+        if half:
+            yield Tensor(f"{name}_norm", index, hidden)
+        match half:
+            case Linear():
+                yield Tensor(
+                    f"{name}_linear", index, hidden, panelled_axis(spec.hidden, Split.HIDDEN)
+                )
+            case Attention():
+                yield from _attention_tensors(spec, half, index, hidden)
+            case FeedForward():
+                inner = panelled_axis(half.width, Split.FFN)
+                yield from (Tensor(role, index, inner, hidden) for role in ("gate", "up"))
+                yield Tensor("down", index, hidden, inner)
+            case Mixture(width, experts):
+                inner = panelled_axis(width, Split.FFN)
+                yield Tensor("router", index, Axis(experts, round_up(experts, LANES)), hidden)
+                yield Tensor("expert_gate", index, inner, hidden, experts)
+                yield Tensor("expert_up", index, inner, hidden, experts)
+                yield Tensor("expert_down", index, hidden, inner, experts)
+
+
+def _attention_tensors(
+    spec: ModelSpec, half: Attention, index: int, hidden: Axis
+) -> Iterator[Tensor]:
+    def heads(count: int, split: Split | None) -> Axis:
         # Each half of a head is padded by itself, so that rope's pairs stay half a head apart.
         return Axis(spec.head_dim // 2, spec.head_width // 2, 2 * count, split, spec.head_width)
 
-    hidden, inner = Axis(spec.hidden, spec.hidden), ffn_axis(layer.ffn.width)
-    queries = heads(layer.attention.heads, Split.HEADS)
-    keys = heads(layer.attention.kv_heads, Split.KV_HEADS)
-    return {
-        "attention_norm": (hidden, None),
-        "query": (queries, hidden),
-        "key": (keys, hidden),
-        "value": (keys, hidden),
-        "attention_output": (hidden, queries),
-        "ffn_norm": (hidden, None),
-        "gate": (inner, hidden),
-        "up": (inner, hidden),
-        "down": (hidden, inner),
-    }
+    queries, keys = heads(half.heads, Split.HEADS), heads(half.kv_heads, Split.KV_HEADS)
+    for role, rows in (("query", queries), ("key", keys), ("value", keys)):
+        yield Tensor(role, index, rows, hidden)
+        if spec.has_biases:
+            yield Tensor(f"{role}_bias", index, rows)
+    if spec.has_head_norms:
+        yield from (Tensor(role, index, heads(1, None)) for role in ("query_norm", "key_norm"))
+    yield Tensor("attention_output", index, hidden, queries)

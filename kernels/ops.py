@@ -43,6 +43,7 @@ class Embed:
     table: str
     first_token: int
     out: Buffer
+    scale: float = 1.0
 
 
 @dataclass(frozen=True)
@@ -54,13 +55,15 @@ class Clear:
 
 @dataclass(frozen=True)
 class AddNorm:
-    """residual += branch, then out = rmsnorm(residual) * weight."""
+    """residual += branch * branch_scale, then out = rmsnorm(residual) * weight * gain."""
 
     residual: Buffer
     branch: Buffer | None
     weight: str
     epsilon: float
     out: Buffer
+    branch_scale: float = 1.0
+    gain: float = 1.0
 
 
 @dataclass(frozen=True)
@@ -83,13 +86,46 @@ class GatedMatmul:
 
 
 @dataclass(frozen=True)
+class Experts:
+    """Each row's `active` best-scoring gated FFNs, mixed by the softmax of their scores.
+
+    `gate` and `up` hold `turn` rows of each expert in turn, so that ranks can split them.
+    `down` holds each expert's rows together. The op may overwrite `scores`.
+    """
+
+    x: Buffer
+    scores: Buffer
+    count: int
+    active: int
+    renormalise: bool  # whether the softmax is over the active experts alone
+    gate: str
+    up: str
+    down: str
+    width: int
+    turn: int
+    out: Buffer
+
+
+@dataclass(frozen=True)
+class HeadNorm:
+    """An RMS norm of each query head and each key head."""
+
+    queries: str
+    keys: str
+    size: int  # of a head without its padding
+    epsilon: float
+
+
+@dataclass(frozen=True)
 class RopeStore:
-    """Rotates queries and keys by their position, and stores keys and values in the cache."""
+    """Adds biases, normalises heads, rotates them by position, and caches keys and values."""
 
     queries: Buffer
     keys: Buffer
     values: Buffer
     cache: Cache
+    biases: tuple[str, str, str] | None = None
+    head_norm: HeadNorm | None = None
 
 
 @dataclass(frozen=True)
@@ -102,14 +138,16 @@ class Attend:
     skew: int
     scale: float
     out: Buffer
+    window: int | None = None  # how many positions a row sees, its own included
 
 
 @dataclass(frozen=True)
-class KeepOutputs:
-    """Copies the rows whose logits are wanted."""
+class Copy:
+    """Copies as many of the rows and columns of `x` as `out` holds."""
 
     x: Buffer
     out: Buffer
+    first_column: int = 0
 
 
 @dataclass(frozen=True)
@@ -129,7 +167,18 @@ class AllGather:
 
 
 Collective = AllReduce | AllGather
-Op = Embed | Clear | AddNorm | Matmul | GatedMatmul | RopeStore | Attend | KeepOutputs | Collective
+Op = (
+    Embed
+    | Clear
+    | Copy
+    | AddNorm
+    | Matmul
+    | GatedMatmul
+    | Experts
+    | RopeStore
+    | Attend
+    | Collective
+)
 
 
 @dataclass(frozen=True)

@@ -1,31 +1,68 @@
-"""Rounding float weights into a weight format."""
+"""Rounding float weights into a weight format, with each block's scale found by search."""
+
+import threading
+from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
+from spmd.kernels.cpu.abi import Kernel, KernelFunction, ScaleSearchArgs, pointer, record
+from spmd.kernels.cpu.compiler import Compiler
 from spmd.kernels.formats import (
     BLOCK,
-    Bytes,
+    LANES,
+    SUPER_TILES,
     Codes,
     FloatFormat,
     Floats,
     IntegerFormat,
+    Matrix,
     WeightFormat,
 )
 
-
-def encode(weights: Floats, format: WeightFormat) -> Bytes:
-    """[rows, columns] as [strips, bytes]. Raises FloatingPointError if a weight does not fit."""
-    with np.errstate(over="raise"):
-        if isinstance(format, FloatFormat):
-            return format.pack(weights)
-        return format.pack(_round_to_nearest(weights, format))
+SEARCH = Kernel("spmd.kernels.cpu.native.scale_search:search")
 
 
-def _round_to_nearest(weights: Floats, format: IntegerFormat) -> Codes:
-    blocks = weights.reshape(len(weights), -1, BLOCK)
-    peak = np.take_along_axis(blocks, np.abs(blocks).argmax(-1, keepdims=True), -1)
-    # Codes reach one step further below zero than above, so the peak is given that end.
-    scales = (peak / -format.zero).astype(np.float16)
-    steps = np.where(scales == 0, 1, scales).astype(np.float32)
-    codes = np.rint(blocks / steps + format.zero).clip(0, 2**format.bits - 1)
-    return Codes(codes.astype(np.uint8).reshape(weights.shape), scales[..., 0])
+class Quantizer:
+    """Threads may share one. Its kernel is loaded only if some weights need it."""
+
+    def __init__(self, compiler: Compiler) -> None:
+        self._compiler, self._lock = compiler, threading.Lock()
+        self._kernel: Any = None
+
+    def encode(self, weights: Floats, format: WeightFormat, panels: int = 1) -> Matrix:
+        """Raises FloatingPointError if a weight is too large for the format."""
+        with np.errstate(over="raise"):
+            if isinstance(format, FloatFormat):
+                return Matrix.pack(format, weights, panels)
+            return Matrix.pack(format, self._round(weights, format), panels)
+
+    def _round(self, weights: Floats, format: IntegerFormat) -> Codes:
+        assert not format.has_minimum and format.scales == 1, "we only read these from GGUF"
+        blocks = np.ascontiguousarray(weights).reshape(len(weights), -1, BLOCK)
+        best = np.empty((*blocks.shape[:2], 1), np.float32)
+        args = record(ScaleSearchArgs(pointer(blocks), pointer(best), format.zero))
+        scratch = np.empty((BLOCK, LANES), np.float32)
+        with self._lock:
+            self._kernel = self._kernel or KernelFunction(self._compiler.load([SEARCH])[SEARCH])
+        self._kernel(pointer(args), 0, best.size // LANES, pointer(scratch))
+
+        if format.has_supers:
+            supers = _super_scales(best)
+            units = supers.repeat(SUPER_TILES, axis=1)[:, : best.shape[1]].astype(np.float32)
+            factors, scales = np.rint(best / units).astype(np.int8), np.rint(best / units) * units
+        else:
+            supers, factors = None, best.astype(np.float16)
+            scales = factors.astype(np.float32)
+        codes = blocks / np.where(scales == 0, np.inf, scales).astype(np.float32)
+        codes += format.zero + 0.5
+        codes.clip(0, 2**format.bits - 1, out=codes)
+        return Codes(codes.astype(np.uint8).reshape(weights.shape), factors, supers)
+
+
+def _super_scales(scales: Floats) -> NDArray[np.float16]:
+    starts = range(0, scales.shape[1], SUPER_TILES)
+    smallest = np.maximum.reduceat(np.abs(scales), starts, axis=1) / 127
+    # Rounded up, so that every scale still fits in an int8 and none is divided by zero.
+    supers: NDArray[np.float16] = np.nextafter(smallest.astype(np.float16), np.float16(np.inf))
+    return supers

@@ -31,27 +31,29 @@ class Reference:
                 table = self._matrix(op.table).decode()
                 ids = np.array([s.tokens[at - s.start] for s, at in self._rows]) - op.first_token
                 held = (ids >= 0) & (ids < len(table))
-                buffers[op.out] = table[np.where(held, ids, 0)] * held[:, None]
+                buffers[op.out] = table[np.where(held, ids, 0)] * held[:, None] * op.scale
             case ops.Clear():
                 rows = len(self._rows) if op.out.rows is ops.Rows.TOKENS else sum(self._wanted)
                 buffers[op.out] = np.zeros((rows, op.out.width), np.float32)
             case ops.AddNorm():
-                x = buffers[op.residual] + (buffers[op.branch] if op.branch else 0)
-                size = np.sqrt(np.mean(x * x, -1, keepdims=True) + op.epsilon)
-                buffers[op.residual] = x
-                buffers[op.out] = x / size * np.asarray(self.weights[op.weight])
+                if op.branch:
+                    buffers[op.residual] = (
+                        buffers[op.residual] + buffers[op.branch] * op.branch_scale
+                    )
+                buffers[op.out] = self._norm(buffers[op.residual], op.weight, op.epsilon) * op.gain
             case ops.Matmul():
-                buffers[op.out] = self._multiply(op.x, op.weight)
+                buffers[op.out] = self._multiply(buffers[op.x], op.weight)
             case ops.GatedMatmul():
-                gate = self._multiply(op.x, op.gate)
-                sigmoid = np.exp(-np.logaddexp(0, -gate))
-                buffers[op.out] = gate * sigmoid * self._multiply(op.x, op.up)
+                buffers[op.out] = self._gated(buffers[op.x], op.gate, op.up)
+            case ops.Experts():
+                buffers[op.out] = self._experts(op)
             case ops.RopeStore():
                 self._rope_store(op)
             case ops.Attend():
                 buffers[op.out] = np.stack([self._attend(op, n) for n in range(len(self._rows))])
-            case ops.KeepOutputs():
-                buffers[op.out] = buffers[op.x][self._wanted]
+            case ops.Copy():
+                x = buffers[op.x] if op.x.rows is op.out.rows else buffers[op.x][self._wanted]
+                buffers[op.out] = x[:, op.first_column :][:, : op.out.width]
             case _:
                 raise ValueError(f"the reference runs on one rank, so it has no {op}")
 
@@ -60,23 +62,53 @@ class Reference:
         assert isinstance(matrix, Matrix)
         return matrix
 
-    def _multiply(self, buffer: ops.Buffer, name: str) -> Floats:
-        x, matrix = self.buffers[buffer], self._matrix(name)
+    def _norm(self, x: Floats, weight: str, epsilon: float, size: int | None = None) -> Floats:
+        mean = np.sum(x * x, -1, keepdims=True) / (size or x.shape[-1])
+        normed: Floats = x / np.sqrt(mean + epsilon) * np.asarray(self.weights[weight])
+        return normed
+
+    def _multiply(self, x: Floats, name: str) -> Floats:
+        matrix = self._matrix(name)
         if isinstance(matrix.format, IntegerFormat):
             x = round_activations(x)
         return x @ matrix.decode().T
 
+    def _gated(self, x: Floats, gate: str, up: str) -> Floats:
+        gates = self._multiply(x, gate)
+        gated: Floats = gates * np.exp(-np.logaddexp(0, -gates)) * self._multiply(x, up)
+        return gated
+
+    def _experts(self, op: ops.Experts) -> Floats:
+        """Runs every expert on every row, and gives the unchosen ones no share."""
+        x, scores = self.buffers[op.x], self.buffers[op.scores][:, : op.count]
+        chosen = np.argsort(np.argsort(-scores, kind="stable")) < op.active
+        shares = np.exp(scores - scores.max(-1, keepdims=True))
+        shares *= chosen / np.sum(shares * chosen if op.renormalise else shares, -1, keepdims=True)
+        inner = self._gated(x, op.gate, op.up).reshape(len(x), -1, op.count, op.turn)
+        out = np.zeros((len(x), op.out.width), np.float32)
+        for expert in range(op.count):
+            results = self._multiply(inner[:, :, expert].reshape(len(x), -1), op.down)
+            out += shares[:, expert, None] * np.split(results, op.count, axis=1)[expert]
+        return out
+
     def _rope_store(self, op: ops.RopeStore) -> None:
         angles = np.outer([at for _, at in self._rows], self.program.frequencies)[:, None]
-        cos, sin = np.cos(angles), np.sin(angles)
+        cos, sin, norm = np.cos(angles), np.sin(angles), op.head_norm
 
-        def rotate(x: Floats) -> Floats:
-            a, b = np.split(x.reshape(len(x), -1, op.cache.head_width), 2, axis=-1)
+        def rotate(x: Floats, norm_weight: str) -> Floats:
+            heads = x.reshape(len(x), -1, op.cache.head_width)
+            if norm:
+                heads = self._norm(heads, norm_weight, norm.epsilon, norm.size)
+            a, b = np.split(heads, 2, axis=-1)
             turned = np.concatenate([a * cos - b * sin, b * cos + a * sin], axis=-1)
             return turned.reshape(x.shape).astype(np.float32)
 
-        self.buffers[op.queries] = rotate(self.buffers[op.queries])
-        entries = np.stack([rotate(self.buffers[op.keys]), self.buffers[op.values]], axis=1)
+        inputs = [self.buffers[each] for each in (op.queries, op.keys, op.values)]
+        for n, bias in enumerate(op.biases or ()):
+            inputs[n] = inputs[n] + np.asarray(self.weights[bias])
+        queries, keys, values = inputs
+        self.buffers[op.queries] = rotate(queries, norm.queries if norm else "")
+        entries = np.stack([rotate(keys, norm.keys if norm else ""), values], axis=1)
         stored = entries.clip(-65504, 65504).astype(np.float16).astype(np.float32)
         for (segment, at), entry in zip(self._rows, stored, strict=True):
             self._slots[op.cache][_slot(segment, at)] = entry.reshape(2, op.cache.heads, -1)
@@ -86,7 +118,7 @@ class Reference:
         queries = self.buffers[op.queries][row].reshape(-1, op.cache.head_width)
         heads = (np.arange(len(queries)) + op.skew) // op.group
         seen = [self._slots[op.cache][_slot(segment, at)] for at in range(position + 1)]
-        keys, values = np.stack(seen, axis=1)[:, :, heads]
+        keys, values = np.stack(seen[-(op.window or 0) :], axis=1)[:, :, heads]
         scores = np.einsum("hd,thd->ht", queries, keys) * op.scale
         weights = np.exp(scores - scores.max(-1, keepdims=True))
         mixed: Floats = np.einsum("ht,thd->hd", weights / weights.sum(-1, keepdims=True), values)

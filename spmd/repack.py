@@ -6,38 +6,64 @@ from pathlib import Path
 
 from spmd.cli.command import command, execute, print_error
 from spmd.comm.environment import launch_rank
-from spmd.engine.settings import Quant
+from spmd.engine.settings import RepackSettings
 from spmd.io.errors import UserError
 
 app = command("spmd-repack")
-app.usage = "Usage: spmd-repack SOURCE OUT.h5 [OPTIONS]"
+app.usage = "Usage: spmd-repack SOURCE OUT.h5 [OPTIONS] | --info FILE | --verify FILE"
 
 
 @app.default
-def repack(source: str, out: Path, /, *, quant: Quant | None = None) -> None:
+def repack(
+    source: str | None = None,
+    out: Path | None = None,
+    /,
+    *,
+    settings: RepackSettings = RepackSettings(),
+    info: Path | None = None,
+    verify: Path | None = None,
+) -> None:
     """Convert a model, once, for any number of ranks.
 
     ```
-    spmd-repack HuggingFaceTB/SmolLM2-1.7B-Instruct smol.h5 --quant q4_0
-    spmd-repack ./checkpoint model.h5
+    spmd-repack HuggingFaceTB/SmolLM2-1.7B-Instruct smol.h5 --quant q4
+    spmd-repack Qwen3-8B-Q4_K_M.gguf qwen.h5
+    spmd-repack llama.m llama.h5 --tokenizer llama.t
     ```
 
     Parameters
     ----------
     source
-        A hub id, or a folder of safetensors files.
+        A hub id, a folder of safetensors files, a .gguf file or a .m file.
     out
         The model file to write.
-    quant
-        The weight format. Default: q8_0.
+    info
+        Describe a model file.
+    verify
+        Check a model file against its checksums.
     """
-    from spmd.io import repack
-    from spmd.io.cache import DEFAULT_QUANT, open_source
+    if (source or not (info or verify)) and not (source and out):
+        raise UserError("give SOURCE and OUT.h5, or --info FILE, or --verify FILE. See --help.")
+    from spmd.io import model_file, summary
+
+    if source and out:
+        _convert(source, out, settings)
+    if info:
+        for label, text in summary.summarise(model_file.Manifest.read(info)).items():
+            print(f"{label:16}{text}")
+    if verify:
+        model_file.verify(verify)
+        print(f"{verify} is intact.")
+
+
+def _convert(source: str, out: Path, settings: RepackSettings) -> None:
+    from spmd.io.repack import repack
+    from spmd.io.sources.opening import open_source
 
     # A slip of the hand must not replace a folder or one of the source's own files.
     if out.exists() and (out.suffix.lower() != ".h5" or not out.is_file()):
         raise UserError(f"{out} exists and is not a .h5 file; choose another name")
-    repack.repack(open_source(source), out, quant or DEFAULT_QUANT)
+    repack(open_source(source, settings.tokenizer, settings.rope_theta), out, settings.quant)
     print(f"Wrote {out} ({out.stat().st_size / 1e6:.0f} MB).", file=sys.stderr)
 
 

@@ -4,9 +4,9 @@ from functools import cache
 import pytest
 from hypothesis import settings
 
-from spmd.io.cache import open_source
 from spmd.io.errors import UserError
 from spmd.io.repack import repack
+from spmd.io.sources.opening import open_source
 from support import tiny
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)

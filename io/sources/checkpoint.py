@@ -1,75 +1,99 @@
 """A Hugging Face checkpoint folder: config.json, safetensors files and a tokenizer."""
 
 from pathlib import Path
-from typing import Any
 
-import ml_dtypes  # noqa: F401  (lets safetensors return bf16 to NumPy)
-import numpy as np
+import msgspec
+from gguf import GGMLQuantizationType as Kind
 from safetensors import SafetensorError, safe_open
 
-from spmd.io.errors import UserError, reading
-from spmd.io.families import FAMILIES, spec_from_config
-from spmd.io.sources.text_files import read_json, read_text_spec, read_tokenizer
+from spmd.io.errors import UserError, about, reading
+from spmd.io.families import spec_from_config
+from spmd.io.sources.source import Names, Source, Text, find_tensors
+from spmd.io.sources.stored import Stored
+from spmd.io.sources.text_files import read_json, read_text
 from spmd.io.spec import ModelSpec
-from spmd.io.tensors import Tensor, inventory
-from spmd.kernels.formats import Floats
 
 INDEX = "model.safetensors.index.json"
 
 
-class Checkpoint:
-    def __init__(self, folder: Path) -> None:
-        self.path = folder
-        self.spec = read_spec(folder)
-        self.tokenizer_json = read_tokenizer(folder)
-        self.text = read_text_spec(folder, self.tokenizer_json)
-        self._files: dict[str, Any] = {}
-        for name in weight_files(folder):
-            with reading(folder / name, "safetensors file", SafetensorError):
-                file: Any = safe_open(folder / name, "numpy")
-            self._files |= dict.fromkeys(file.keys(), file)
-        self._check_tensors()
-
-    def read(self, tensor: Tensor, rows: slice) -> Floats:
-        return np.asarray(self._stored(tensor)[rows], np.float32)
-
-    def _name(self, tensor: Tensor) -> str:
-        return FAMILIES[self.spec.family].tensors[tensor.role].format(tensor.layer)
-
-    def _stored(self, tensor: Tensor) -> Any:
-        name = self._name(tensor)
-        if name not in self._files:
-            raise UserError(f"{self.path} has no tensor {name}, which its config.json calls for")
-        return self._files[name].get_slice(name)
-
-    def _check_tensors(self) -> None:
-        tensors = inventory(self.spec)
-        for tensor in tensors:
-            stored, where = self._stored(tensor), f"{self.path}: {self._name(tensor)}"
-            if (shape := tuple(stored.get_shape())) != tensor.source_shape:
-                raise UserError(f"{where} is {shape}, but config.json says {tensor.source_shape}")
-            if stored.get_dtype() not in ("F32", "F16", "BF16"):
-                raise UserError(f"{where} is {stored.get_dtype()}; use an f32, f16 or bf16 model")
-        # A tensor that we would skip means arithmetic that we would skip.
-        for name in sorted(self._files.keys() - map(self._name, tensors)):
-            if not name.endswith(("rotary_emb.inv_freq", "lm_head.weight")):
-                raise UserError(f"{self.path}: {name} has no place in a {self.spec.family} model")
+def _in_layer(*names: str) -> tuple[str, ...]:
+    return tuple(f"model.layers.{{layer}}.{name}" for name in names)
 
 
-def read_spec(folder: Path) -> ModelSpec:
-    path = folder / "config.json"
-    config = read_json(path)
-    with reading(path, "model config"):
-        try:
-            return spec_from_config(config)
-        except UserError as error:
-            raise UserError(f"{path}: {error}") from None
+def _expert(qwen: str, mixtral: str, granite: str, stacked: str) -> tuple[str, ...]:
+    return _in_layer(
+        f"mlp.experts.{{expert}}.{qwen}_proj.weight",
+        f"block_sparse_moe.experts.{{expert}}.{mixtral}.weight",
+        f"block_sparse_moe.{granite}_linear.weight",
+        f"mlp.experts.{stacked}_proj",
+    )
+
+
+NAMES: Names = {
+    "embedding": ("model.embed_tokens.weight",),
+    "attention_norm": _in_layer("input_layernorm.weight"),
+    "attention_linear": _in_layer("self_attn.linear_attn.weight"),
+    "query": _in_layer("self_attn.q_proj.weight"),
+    "key": _in_layer("self_attn.k_proj.weight"),
+    "value": _in_layer("self_attn.v_proj.weight"),
+    "query_bias": _in_layer("self_attn.q_proj.bias"),
+    "key_bias": _in_layer("self_attn.k_proj.bias"),
+    "value_bias": _in_layer("self_attn.v_proj.bias"),
+    "query_norm": _in_layer("self_attn.q_norm.weight"),
+    "key_norm": _in_layer("self_attn.k_norm.weight"),
+    "attention_output": _in_layer("self_attn.o_proj.weight"),
+    "ffn_norm": _in_layer("post_attention_layernorm.weight"),
+    "ffn_linear": _in_layer("mlp.linear_mlp.weight"),
+    "gate": _in_layer("mlp.gate_proj.weight"),
+    "up": _in_layer("mlp.up_proj.weight"),
+    "down": _in_layer("mlp.down_proj.weight"),
+    "router": _in_layer(
+        "mlp.gate.weight", "block_sparse_moe.gate.weight", "block_sparse_moe.router.layer.weight"
+    ),
+    "expert_gate": _expert("gate", "w1", "input", "gate_up"),
+    "expert_up": _expert("up", "w3", "input", "gate_up"),
+    "expert_down": _expert("down", "w2", "output", "down"),
+    "final_norm": ("model.norm.weight",),
+    "output": ("lm_head.weight",),
+}
+
+
+def open_checkpoint(folder: Path, text: Text | None, rope_theta: float | None) -> Source:
+    spec = read_spec(folder, rope_theta)
+    stored: dict[str, Stored] = {}
+    for name in weight_files(folder):
+        stored |= _list_tensors(folder / name)
+    with about(folder, "checkpoint"):
+        tensors = find_tensors(spec, NAMES, stored, ("rotary_emb.inv_freq", "lm_head.weight"))
+    text = text or read_text(folder / "tokenizer.json")
+    return Source(folder, spec, tensors, text, is_converted=False)
+
+
+def read_spec(folder: Path, rope_theta: float | None = None) -> ModelSpec:
+    config = read_json(folder / "config.json")
+    with about(folder / "config.json", "model config"):
+        return spec_from_config(config, rope_theta)
 
 
 def weight_files(folder: Path) -> list[str]:
     if not (folder / INDEX).exists():
         return ["model.safetensors"]
     with reading(folder / INDEX, "index", KeyError, AttributeError, TypeError):
-        return sorted(
-            {Path(name).name for name in read_json(folder / INDEX)["weight_map"].values()}
-        )
+        names = read_json(folder / INDEX)["weight_map"].values()
+        return sorted({Path(name).name for name in names})
+
+
+def _list_tensors(path: Path) -> dict[str, Stored]:
+    """The library checks the header. It would also map the whole file, so we do the reading."""
+    with reading(path, "safetensors file", SafetensorError), path.open("rb") as file:
+        safe_open(path, "numpy")
+        header_bytes = int.from_bytes(file.read(8), "little")
+        entries = msgspec.json.decode(file.read(header_bytes))
+    entries.pop("__metadata__", None)
+    stored = {}
+    for name, entry in entries.items():
+        if entry["dtype"] not in ("F32", "F16", "BF16"):
+            raise UserError(f"{path}: {name} is {entry['dtype']}; use an f32, f16 or bf16 model")
+        offset = 8 + header_bytes + entry["data_offsets"][0]
+        stored[name] = Stored(path, offset, Kind[entry["dtype"]], tuple(entry["shape"]))
+    return stored

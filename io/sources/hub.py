@@ -12,7 +12,7 @@ def is_hub_id(name: str) -> bool:
     return bool(
         re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", name)
         and not path.parent.exists()
-        and path.suffix.lower() not in (".h5", ".gguf", ".safetensors")
+        and path.suffix.lower() not in (".h5", ".gguf", ".safetensors", ".m", ".t", ".json")
     )
 
 
@@ -32,6 +32,12 @@ def download(repo: str) -> Path:
     folder = _fetch(repo, ["config.json", INDEX, *TEXT_FILES])
     read_spec(folder)
     return _fetch(repo, weight_files(folder), revision=folder.name)
+
+
+def download_tokenizer(repo: str) -> Path:
+    from spmd.io.sources.text_files import TEXT_FILES
+
+    return _fetch(repo, ["config.json", *TEXT_FILES])
 
 
 def _fetch(repo: str, names: list[str], revision: str | None = None) -> Path:

@@ -7,7 +7,8 @@ import msgspec
 from msgspec import Meta, Struct
 from tokenizers import Tokenizer
 
-from spmd.io.errors import reading
+from spmd.io.errors import UserError, reading
+from spmd.io.sources.source import Text
 from spmd.io.spec import SamplingDefaults, TextSpec
 
 TEXT_FILES = [
@@ -51,17 +52,18 @@ def read_json(path: Path) -> dict[str, Any]:
         return msgspec.json.decode(path.read_text("utf-8-sig"), type=dict[str, Any])
 
 
-def read_tokenizer(folder: Path) -> str:
-    with reading(folder / "tokenizer.json", "tokenizer"):
-        return (folder / "tokenizer.json").read_text("utf-8-sig")
+def read_text(path: Path) -> Text:
+    """From a tokenizer.json, and whichever of its companions lie beside it."""
+    folder = path.parent
 
-
-def read_text_spec(folder: Path, tokenizer_json: str) -> TextSpec:
     def merged(*names: str) -> dict[str, Any]:
         files = [read_json(folder / name) for name in names if (folder / name).exists()]
         return {key: value for file in files for key, value in file.items() if value is not None}
 
-    with reading(folder / "tokenizer.json", "tokenizer", Exception):  # all that tokenizers raises
+    if not path.exists():
+        raise UserError(f"{path} does not exist; give the model's tokenizer with --tokenizer")
+    with reading(path, "tokenizer", Exception):  # all that tokenizers raises
+        tokenizer_json = path.read_text("utf-8-sig")
         tokenizer = Tokenizer.from_str(tokenizer_json)
     with reading(folder / "tokenizer_config.json", "tokenizer config"):
         fields = merged("special_tokens_map.json", "tokenizer_config.json")
@@ -79,7 +81,8 @@ def read_text_spec(folder: Path, tokenizer_json: str) -> TextSpec:
     stops = [*(ends if isinstance(ends, list) else [ends])]
     stops.append(tokenizer.token_to_id(named.get("eos_token", "")))
     stop_ids = tuple(sorted({stop for stop in stops if stop is not None}))
-    return TextSpec(_template(folder, config), named, stop_ids, _sampling(generation))
+    spec = TextSpec(_template(folder, config), named, stop_ids, sampling_defaults(fields))
+    return Text(tokenizer_json, spec)
 
 
 def _template(folder: Path, config: _TokenizerConfig) -> str | None:
@@ -91,7 +94,8 @@ def _template(folder: Path, config: _TokenizerConfig) -> str | None:
     return config.chat_template
 
 
-def _sampling(config: _GenerationConfig) -> SamplingDefaults:
+def sampling_defaults(generation_config: dict[str, Any]) -> SamplingDefaults:
+    config = msgspec.convert(generation_config, _GenerationConfig)
     if config.do_sample is False:
         return SamplingDefaults(temperature=0.0)
     given = {name: getattr(config, name) for name in SamplingDefaults.__struct_fields__}

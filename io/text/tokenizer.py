@@ -28,7 +28,10 @@ class Tokenizer:
     def encode(self, text: str, add_bos: bool = True) -> list[int]:
         """Special-token strings become those tokens, and a BOS in the text is not doubled."""
         ids: list[int] = self._inner.encode(text, add_special_tokens=False).ids
-        return ids if not add_bos or ids[: len(self._bos)] == self._bos else self._bos + ids
+        return self._with_bos(ids) if add_bos else ids
+
+    def _with_bos(self, ids: list[int]) -> list[int]:
+        return ids if ids[: len(self._bos)] == self._bos else self._bos + ids
 
     @cached_property
     def _bos(self) -> list[int]:
@@ -47,13 +50,12 @@ class Tokenizer:
         hidden = [{key: _replace(text, aliases) for key, text in each.items()} for each in messages]
         rendered = render(hidden)
         if self._nonce not in rendered:
-            return self.encode(rendered, add_bos=False)
+            return self.encode(rendered)
         # Swap the two kinds, for a tokenizer that knows only the aliases as special.
         swapped = _replace(rendered, aliases | {alias: text for text, alias in aliases.items()})
         literal, real_ids = self._literal
-        return [
-            real_ids.get(id, id) for id in literal.encode(swapped, add_special_tokens=False).ids
-        ]
+        ids = literal.encode(swapped, add_special_tokens=False).ids
+        return self._with_bos([real_ids.get(id, id) for id in ids])
 
     def _load(self) -> tokenizers.Tokenizer:
         tokenizer = tokenizers.Tokenizer.from_str(self._json)

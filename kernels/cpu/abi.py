@@ -4,6 +4,7 @@ A kernel is `kernel(args, first, last, scratch, *constants)`. It does tasks `fir
 its call, and may use the calling thread's `scratch` memory.
 """
 
+import ctypes
 import struct
 from typing import TYPE_CHECKING, Any, Generic, NamedTuple, Self, TypeVar
 
@@ -51,6 +52,12 @@ def record(fields: tuple[Any, ...]) -> NDArray[np.int64]:
     return np.frombuffer(struct.pack(kinds, *fields), np.int64)
 
 
+# Calling through CFUNCTYPE releases the GIL.
+KernelFunction = ctypes.CFUNCTYPE(
+    None, ctypes.c_void_p, ctypes.c_int64, ctypes.c_int64, ctypes.c_void_p
+)
+
+
 class Kernel(NamedTuple):
     """A kernel, specialised for some constants: integers, or NamedTuples of them."""
 
@@ -84,23 +91,44 @@ class TileCode(NamedTuple):
     """A weight format as kernel constants."""
 
     tile_bytes: int
-    bits: int  # of an integer code, or 0
-    float_kind: int
+    float_kind: int  # or 0 for integer codes
+    bits: int
+    has_minimum: int
+    has_supers: int
+    scales: int
 
 
-HALF, BRAIN_HALF = 1, 2  # float kinds
-ROUNDED_BYTES = BLOCK + 8  # 32 activations as int8, an f32 scale, and an i32 of -zero * their sum
-MATMUL_SCRATCH_BYTES = 1 << 16
+HALF, BRAIN_HALF, SINGLE = 1, 2, 3  # float kinds
+LEAST_SCRATCH_BYTES = 1 << 16
+
+# 32 activations as int8, and an f32 scale. Then for each of the weights' scales an i32 of
+# -zero * the sum of its activations; or, for weights with a minimum, an f32 of minus their sum.
+ROUNDED_BYTES = BLOCK + 12
+
+
+class Group(NamedTuple):
+    """Consecutive rows that one expert multiplies."""
+
+    expert: int
+    first_row: int
+    rows: int
 
 
 class MatmulArgs(NamedTuple):
-    rows: LongPtr
+    group_count: LongPtr
+    groups: BytePtr
     x: BytePtr  # rounded blocks for integer weights, else floats
-    weights: BytePtr
     out: FloatPtr
+    weights: BytePtr
+    supers: BytePtr
+    supers_strip_step: int
+    supers_column_step: int
+    skew: int
     panels: int
-    strips: int
     run_tiles: int
+    strips: int  # of one expert
+    experts: int
+    turn_strips: int  # of one expert, stored before the next one's turn
 
 
 class RoundArgs(NamedTuple):
@@ -109,14 +137,25 @@ class RoundArgs(NamedTuple):
     out: BytePtr
     width: int
     zero: int
+    scales: int
+
+
+class ScaleSearchArgs(NamedTuple):
+    weights: FloatPtr
+    scales: FloatPtr
+    zero: int
 
 
 class EmbedArgs(NamedTuple):
     rows: LongPtr
     tokens: LongPtr
     table: BytePtr
+    supers: BytePtr
+    supers_strip_step: int
+    supers_column_step: int
     first_token: int
     token_count: int
+    scale: float
     out: FloatPtr
     width: int
 
@@ -125,9 +164,35 @@ class AddNormArgs(NamedTuple):
     rows: LongPtr
     residual: FloatPtr
     branch: FloatPtr
-    has_branch: int
+    branch_scale: float  # 0 if there is no branch
     weight: FloatPtr
     epsilon: float
+    gain: float
+    out: FloatPtr
+    width: int
+
+
+class RouteArgs(NamedTuple):
+    rows: LongPtr
+    scores: FloatPtr
+    width: int
+    experts: int
+    active: int
+    renormalise: int
+    slots: LongPtr  # [row, active]: where that choice's result will be
+    shares: FloatPtr  # [row, active]
+    sources: LongPtr  # each slot's row
+    slot_count: LongPtr
+    groups: LongPtr
+    group_count: LongPtr
+
+
+class CombineArgs(NamedTuple):
+    rows: LongPtr
+    x: FloatPtr
+    slots: LongPtr
+    shares: FloatPtr
+    active: int
     out: FloatPtr
     width: int
 
@@ -142,7 +207,9 @@ class GateArgs(NamedTuple):
 class CopyArgs(NamedTuple):
     rows: LongPtr
     x: FloatPtr
+    x_width: int
     sources: LongPtr  # the row of x for each row of out
+    first_column: int
     out: FloatPtr
     width: int
 
@@ -167,6 +234,14 @@ class RopeStoreArgs(NamedTuple):
     query_heads: int
     cache_heads: int
     head_width: int
+    has_biases: int
+    query_bias: FloatPtr
+    key_bias: FloatPtr
+    value_bias: FloatPtr
+    norm_size: int  # 0 if heads are not normalised
+    query_norm: FloatPtr
+    key_norm: FloatPtr
+    epsilon: float
 
 
 class Span(NamedTuple):
@@ -194,6 +269,7 @@ class AttendArgs(NamedTuple):
     group: int
     skew: int
     scale: float
+    window: int
 
 
 def attend_scratch_bytes(group: int, head_width: int) -> int:

@@ -10,6 +10,7 @@ from spmd.kernels.cpu.abi import Call, pointer
 from spmd.kernels.cpu.compiler import Compiler
 from spmd.kernels.cpu.lowering import Link, Lowering
 from spmd.kernels.cpu.pool import FOLLOW, LEAD, Pool
+from spmd.kernels.cpu.workspace import Workspace
 from spmd.kernels.formats import Floats
 
 
@@ -24,7 +25,8 @@ class CpuExecutable:
         link: Link | None = None,
     ) -> None:
         self._result = program.result
-        self._lowering = lowering = Lowering(program, weights, capacity, link)
+        self._workspace = Workspace(program, weights, capacity)
+        self._lowering = lowering = Lowering(program, self._workspace, link)
         addresses = compiler.load([LEAD, FOLLOW, *(call.kernel for call in lowering.calls)])
         table = [
             Call(addresses[c.kernel], pointer(c.args), c.rows, c.grain, c.units, c.overlaps)
@@ -34,10 +36,10 @@ class CpuExecutable:
         self._pool = Pool(table, addresses, threads, lowering.scratch_bytes)
 
     def memory(self, buffer: ops.Buffer) -> Floats:
-        return self._lowering.memory(buffer)
+        return self._workspace.memory(buffer)
 
     def run(self, batch: Sequence[Segment]) -> Floats:
-        inputs = self._lowering.inputs
+        inputs = self._workspace.inputs
         inputs.fill(batch)
         self._pool.step()
         return self.memory(self._result)[: inputs.counts[self._result.rows]]

@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from spmd.kernels.backend import PAGE, Capacity, Segment, pages_for
-from spmd.kernels.cpu.abi import SPAN_ROWS, Span, pointer
+from spmd.kernels.cpu.abi import SPAN_ROWS, Group, Span, pointer
 from spmd.kernels.ops import Rows
 
 
@@ -14,7 +14,14 @@ class Inputs:
     def __init__(self, capacity: Capacity, frequencies: NDArray[np.float64]) -> None:
         self._capacity = capacity
         self._frequencies = frequencies
-        self.counts = np.zeros(len(Rows), np.int64)
+        # For each kind of row: all of them as one group, and whether there are any.
+        self.groups = np.zeros((len(Rows), len(Group._fields)), np.int64)
+        self.group_counts = np.zeros(len(Rows), np.int64)
+        self.counts = self.groups[:, Group._fields.index("rows")]
+        self.routed = np.zeros(
+            (len(Rows), 2), np.int64
+        )  # slots and groups, once experts are chosen
+        self.every_row = np.arange(capacity.rows, dtype=np.int64)
         self.tokens, self.slots, self.output_rows = np.zeros((3, capacity.rows), np.int64)
         self.turns = np.zeros((capacity.rows, 2, len(frequencies)), np.float32)
         self.spans = np.zeros((capacity.rows, len(Span._fields)), np.int64)
@@ -45,6 +52,7 @@ class Inputs:
             )
             outputs += segment.outputs
         self.counts[Rows.TOKENS], self.counts[Rows.OUTPUTS] = row, outputs
+        self.group_counts[:], self.routed[:] = self.counts > 0, 0
         self.span_count[0] = spans
 
     def _page_table(self, segment: Segment) -> NDArray[np.int64]:

@@ -1,4 +1,4 @@
-"""Turning ops into kernel calls over allocated memory."""
+"""Turning ops into kernel calls."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -7,23 +7,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from spmd.kernels import ops
-from spmd.kernels.backend import PAGE, Capacity, Weights
 from spmd.kernels.cpu import abi
 from spmd.kernels.cpu.abi import Kernel, pointer
-from spmd.kernels.cpu.inputs import Inputs
-from spmd.kernels.cpu.pool import allocate
-from spmd.kernels.formats import (
-    BF16,
-    BLOCK,
-    F16,
-    LANES,
-    Floats,
-    IntegerFormat,
-    Matrix,
-    WeightFormat,
-)
+from spmd.kernels.cpu.workspace import Activations, Grouping, Workspace
+from spmd.kernels.formats import BLOCK, LANES, IntegerFormat, Matrix, WeightFormat
 
-ALL_ROWS = 1 << 40  # as a grain: the call has `units` tasks if it has any rows
+ALL_ROWS = 1 << 40  # as a grain: the call has one task if it has any rows
 
 # Gives the kernel and arguments of a collective, from its row count and its buffers' memory.
 Link = Callable[
@@ -50,186 +39,215 @@ def native(function: str, *constants: Any) -> Kernel:
 
 def tile_code(format: WeightFormat) -> abi.TileCode:
     if isinstance(format, IntegerFormat):
-        return abi.TileCode(format.tile_bytes, format.bits, 0)
-    return abi.TileCode(format.tile_bytes, 0, {F16: abi.HALF, BF16: abi.BRAIN_HALF}[format])
+        options = int(format.has_minimum), int(format.has_supers), format.scales
+        return abi.TileCode(format.tile_bytes, 0, format.bits, *options)
+    kinds = {"f16": abi.HALF, "bf16": abi.BRAIN_HALF, "f32": abi.SINGLE}
+    return abi.TileCode(format.tile_bytes, kinds[format.name], 0, 0, 0, 1)
 
 
 class Lowering:
-    """The calls of a program, and the owner of all the memory that they point into."""
-
-    def __init__(
-        self, program: ops.Program, weights: Weights, capacity: Capacity, link: Link | None
-    ) -> None:
-        self.inputs = Inputs(capacity, program.frequencies)
+    def __init__(self, program: ops.Program, workspace: Workspace, link: Link | None) -> None:
         self.calls: list[Planned] = []
-        self.scratch_bytes = abi.MATMUL_SCRATCH_BYTES
-        self._weights, self._capacity, self._link = weights, capacity, link
-        self._buffers: dict[ops.Buffer, Floats] = {}
-        self._rounded: dict[int, NDArray[np.uint8]] = {}
-        self._last_rounded: tuple[ops.Buffer, int] | None = None
-        self._caches = {
-            cache: allocate((capacity.pages, PAGE, cache.bytes_per_token), np.uint8)
-            for cache in program.caches
-        }
+        self.scratch_bytes = abi.LEAST_SCRATCH_BYTES
+        self._workspace, self._inputs, self._link = workspace, workspace.inputs, link
+        self._rounded: abi.RoundArgs | None = None  # as long as only its matmuls have followed it
         for self._op in program.ops:
             self._lower(self._op)
-
-    def memory(self, buffer: ops.Buffer) -> Floats:
-        if buffer not in self._buffers:
-            if buffer.width % LANES:
-                raise ValueError(f"{buffer} is not a whole number of vectors wide")
-            self._buffers[buffer] = allocate((self._capacity.rows, buffer.width), np.float32)
-        return self._buffers[buffer]
-
-    def _at(self, buffer: ops.Buffer) -> Any:
-        return pointer(self.memory(buffer))
-
-    def _rows(self, buffer: ops.Buffer) -> Any:
-        return pointer(self.inputs.counts[buffer.rows :])
 
     def _add(self, kernel: Kernel, args: Any, grain: int = abi.ROW_GRAIN, units: int = 1) -> None:
         """Every argument record starts with the count that its tasks are cut from."""
         self.calls.append(Planned(self._op, kernel, abi.record(args), args[0], grain, units))
-        self._last_rounded = None
+        self._rounded = None
 
     def _lower(self, op: ops.Op) -> None:
-        at, rows = self._at, self._rows
+        held = self._workspace.buffer
         match op:
             case ops.Embed():
-                self._embed(op)
-            case ops.Clear(out):
-                self._add(native("rowwise:clear"), abi.ClearArgs(rows(out), at(out), out.width))
+                self._embed(op, held(op.out))
+            case ops.Clear():
+                out = held(op.out)
+                self._add(native("rowwise:clear"), abi.ClearArgs(out.rows, out.at, out.width))
             case ops.AddNorm():
-                self._add_norm(op)
-            case ops.Matmul(x, weight, out):
-                self._matmul(x, weight, out)
-            case ops.GatedMatmul(x, gate, up, out):
-                gates = ops.Buffer("gates", out.width, out.rows)
-                self._matmul(x, gate, gates)
-                self._matmul(x, up, out)
-                self._add(
-                    native("rowwise:gate"), abi.GateArgs(rows(out), at(gates), at(out), out.width)
-                )
+                self._add_norm(op, held(op.out))
+            case ops.Matmul():
+                self._matmul(held(op.x), op.weight, held(op.out))
+            case ops.GatedMatmul():
+                self._gated_matmul(held(op.x), op.gate, op.up, held(op.out))
+            case ops.Experts():
+                self._experts(op, held(op.x), held(op.out))
             case ops.RopeStore():
-                self._rope_store(op)
+                self._rope_store(op, held(op.queries))
             case ops.Attend():
                 self._attend(op)
-            case ops.KeepOutputs(x, out):
-                sources = pointer(self.inputs.output_rows)
-                self._add(
-                    native("rowwise:copy"),
-                    abi.CopyArgs(rows(out), at(x), sources, at(out), out.width),
-                )
-            case ops.AllReduce(x) | ops.AllGather(x):
+            case ops.Copy():
+                same_rows = op.x.rows is op.out.rows
+                sources = self._inputs.every_row if same_rows else self._inputs.output_rows
+                self._copy(held(op.x), pointer(sources), held(op.out), op.first_column)
+            case ops.AllReduce() | ops.AllGather():
                 assert self._link, "a program with collectives needs a link"
-                self._add(*self._link(op, rows(x), at), grain=ALL_ROWS)
+                self._add(*self._link(op, held(op.x).rows, lambda each: held(each).at), ALL_ROWS)
 
-    def _matrix(self, name: str, columns: int) -> Matrix:
-        matrix = self._weights[name]
-        if not isinstance(matrix, Matrix) or matrix.columns != columns:
-            raise ValueError(f"{name} is not a matrix of {columns} columns")
-        return matrix
-
-    def _vector(self, name: str, width: int) -> Any:
-        vector = self._weights[name]
-        if isinstance(vector, Matrix) or vector.shape != (width,) or vector.dtype != np.float32:
-            raise ValueError(f"{name} is not a vector of {width} floats")
-        return pointer(vector)
-
-    def _embed(self, op: ops.Embed) -> None:
-        table = self._matrix(op.table, op.out.width)
+    def _embed(self, op: ops.Embed, out: Activations) -> None:
+        table = self._workspace.matrix(op.table, out.width)
         args = abi.EmbedArgs(
-            rows=self._rows(op.out),
-            tokens=pointer(self.inputs.tokens),
+            rows=out.rows,
+            tokens=pointer(self._inputs.tokens),
             table=pointer(table.data),
+            supers=_supers(table)[0],
+            supers_strip_step=_supers(table)[1],
+            supers_column_step=_supers(table)[2],
             first_token=op.first_token,
             token_count=table.rows,
-            out=self._at(op.out),
-            width=op.out.width,
+            scale=op.scale,
+            out=out.at,
+            width=out.width,
         )
         self._add(native("rowwise:embed", tile_code(table.format)), args)
 
-    def _add_norm(self, op: ops.AddNorm) -> None:
+    def _add_norm(self, op: ops.AddNorm, out: Activations) -> None:
         args = abi.AddNormArgs(
-            rows=self._rows(op.out),
-            residual=self._at(op.residual),
-            branch=self._at(op.branch or op.residual),
-            has_branch=op.branch is not None,
-            weight=self._vector(op.weight, op.out.width),
+            rows=out.rows,
+            residual=self._workspace.buffer(op.residual).at,
+            branch=self._workspace.buffer(op.branch or op.residual).at,
+            branch_scale=op.branch_scale if op.branch else 0,
+            weight=self._workspace.vector(op.weight, out.width),
             epsilon=op.epsilon,
-            out=self._at(op.out),
-            width=op.out.width,
+            gain=op.gain,
+            out=out.at,
+            width=out.width,
         )
         self._add(native("rowwise:add_norm"), args)
 
-    def _matmul(self, x: ops.Buffer, weight: str, out: ops.Buffer) -> None:
-        matrix = self._matrix(weight, x.width)
-        if matrix.rows != out.width:
-            raise ValueError(f"{weight} does not have {out.width} rows")
-        if isinstance(matrix.format, IntegerFormat):
-            module, source, rounded = (
-                "integer_matmul",
-                self._round(x, matrix.format),
-                self._last_rounded,
-            )
-        else:
-            module, source, rounded = "float_matmul", self._at(x), None
-        panels, strips, _ = matrix.data.shape
-        args = abi.MatmulArgs(
-            rows=self._rows(out),
-            x=source,
-            weights=pointer(matrix.data),
-            out=self._at(out),
-            panels=panels,
-            strips=strips,
-            run_tiles=matrix.panel_width // BLOCK,
-        )
-        self._add(native(f"{module}:matmul", tile_code(matrix.format)), args, ALL_ROWS, strips)
-        self._last_rounded = rounded
+    def _copy(self, x: Activations, sources: abi.LongPtr, out: Activations, first: int = 0) -> None:
+        if first + out.width > x.width:
+            raise ValueError("a copy reaches past its source")
+        args = abi.CopyArgs(out.rows, x.at, x.width, sources, first, out.at, out.width)
+        self._add(native("rowwise:copy"), args)
 
-    def _round(self, x: ops.Buffer, format: IntegerFormat) -> Any:
+    def _matmul(self, x: Activations, weight: str, out: Activations, turn: int = 0) -> None:
+        grouping, strips = x.grouping, out.width // LANES
+        matrix = self._workspace.matrix(weight, x.width, out.width * grouping.experts)
+        rounded = (
+            self._round(x, matrix.format) if isinstance(matrix.format, IntegerFormat) else None
+        )
+        source: Any = rounded.out if rounded else x.at
+        args = abi.MatmulArgs(
+            grouping.group_count,
+            grouping.groups,
+            source,
+            out.at,
+            pointer(matrix.data),
+            *_supers(matrix),
+            skew=matrix.skew,
+            panels=len(matrix.data),
+            run_tiles=matrix.panel_width // BLOCK,
+            strips=strips,
+            experts=grouping.experts,
+            turn_strips=turn // LANES or strips,
+        )
+        module = "integer_matmul" if rounded else "float_matmul"
+        self._add(native(f"{module}:matmul", tile_code(matrix.format)), args, grain=1, units=strips)
+        self._rounded = rounded
+
+    def _round(self, x: Activations, format: IntegerFormat) -> abi.RoundArgs:
         """Matmuls that follow each other on one input share its rounding, and need no barrier."""
-        if x.width not in self._rounded:
-            shape = (self._capacity.rows, x.width // BLOCK, abi.ROUNDED_BYTES)
-            self._rounded[x.width] = allocate(shape, np.uint8)
-        rounded = pointer(self._rounded[x.width])
-        if self._last_rounded == (x, format.zero):
+        shape = (x.grouping.most_rows, x.width // BLOCK, abi.ROUNDED_BYTES)
+        out = pointer(self._workspace.array("rounded", shape, np.uint8))
+        args = abi.RoundArgs(x.rows, x.at, out, x.width, format.zero, format.scales)
+        if args == self._rounded:
             self.calls[-1] = self.calls[-1]._replace(overlaps=True)
         else:
-            args = abi.RoundArgs(self._rows(x), self._at(x), rounded, x.width, format.zero)
             self._add(native("rowwise:round_blocks"), args)
-            self._last_rounded = (x, format.zero)
-        return rounded
+        return args
 
-    def _rope_store(self, op: ops.RopeStore) -> None:
-        args = abi.RopeStoreArgs(
-            rows=self._rows(op.queries),
-            slots=pointer(self.inputs.slots),
-            turns=pointer(self.inputs.turns),
-            queries=self._at(op.queries),
-            keys=self._at(op.keys),
-            values=self._at(op.values),
-            cache=pointer(self._caches[op.cache]),
-            query_heads=op.queries.width // op.cache.head_width,
-            cache_heads=op.cache.heads,
-            head_width=op.cache.head_width,
+    def _gated_matmul(
+        self, x: Activations, gate: str, up: str, out: Activations, turn: int = 0
+    ) -> None:
+        gates = self._workspace.temporary("gates", out.width, out.grouping)
+        self._matmul(x, gate, gates, turn)
+        self._matmul(x, up, out, turn)
+        self._add(native("rowwise:gate"), abi.GateArgs(out.rows, gates.at, out.at, out.width))
+
+    def _experts(self, op: ops.Experts, x: Activations, out: Activations) -> None:
+        """Works on slots: a row's copy for each of its experts, sorted by expert."""
+        workspace, most = self._workspace, x.grouping.most_rows * op.active
+        counts = self._inputs.routed[op.x.rows]
+        slots, sources = map(pointer, workspace.array("slots", (2, most), np.int64))
+        shares = pointer(workspace.array("shares", (most,), np.float32))
+        groups = pointer(workspace.array("groups", (op.count, len(abi.Group._fields)), np.int64))
+        grouping = Grouping(pointer(counts[0:]), most, pointer(counts[1:]), groups, op.count)
+        route = abi.RouteArgs(
+            rows=x.rows,
+            scores=workspace.buffer(op.scores).at,
+            width=op.scores.width,
+            experts=op.count,
+            active=op.active,
+            renormalise=op.renormalise,
+            slots=slots,
+            shares=shares,
+            sources=sources,
+            slot_count=grouping.rows,
+            groups=groups,
+            group_count=grouping.group_count,
         )
-        self._add(native("attention:rope_store"), args)
+        self._add(native("experts:route"), route, ALL_ROWS)
+        routed = workspace.temporary("routed", x.width, grouping)
+        inner = workspace.temporary("inner", op.width, grouping)
+        results = workspace.temporary("routed", out.width, grouping)
+        self._copy(x, sources, routed)
+        self._gated_matmul(routed, op.gate, op.up, inner, op.turn)
+        self._matmul(inner, op.down, results)
+        args = abi.CombineArgs(out.rows, results.at, slots, shares, op.active, out.at, out.width)
+        self._add(native("experts:combine"), args)
+
+    def _rope_store(self, op: ops.RopeStore, queries: Activations) -> None:
+        workspace, width = self._workspace, op.cache.head_width
+        query_bias, key_bias, value_bias = op.biases or (None, None, None)
+        norm = op.head_norm
+        args = abi.RopeStoreArgs(
+            rows=queries.rows,
+            slots=pointer(self._inputs.slots),
+            turns=pointer(self._inputs.turns),
+            queries=queries.at,
+            keys=workspace.buffer(op.keys).at,
+            values=workspace.buffer(op.values).at,
+            cache=workspace.cache(op.cache),
+            query_heads=queries.width // width,
+            cache_heads=op.cache.heads,
+            head_width=width,
+            has_biases=op.biases is not None,
+            query_bias=workspace.vector(query_bias, op.queries.width),
+            key_bias=workspace.vector(key_bias, op.keys.width),
+            value_bias=workspace.vector(value_bias, op.values.width),
+            norm_size=norm.size if norm else 0,
+            query_norm=workspace.vector(norm.queries if norm else None, width),
+            key_norm=workspace.vector(norm.keys if norm else None, width),
+            epsilon=norm.epsilon if norm else 0,
+        )
+        self._add(native("rope:rope_store"), args)
 
     def _attend(self, op: ops.Attend) -> None:
         args = abi.AttendArgs(
-            span_count=pointer(self.inputs.span_count),
-            spans=pointer(self.inputs.spans),
-            queries=self._at(op.queries),
-            cache=pointer(self._caches[op.cache]),
-            out=self._at(op.out),
+            span_count=pointer(self._inputs.span_count),
+            spans=pointer(self._inputs.spans),
+            queries=self._workspace.buffer(op.queries).at,
+            cache=self._workspace.cache(op.cache),
+            out=self._workspace.buffer(op.out).at,
             query_heads=op.queries.width // op.cache.head_width,
             cache_heads=op.cache.heads,
             head_width=op.cache.head_width,
             group=op.group,
             skew=op.skew,
             scale=op.scale,
+            window=op.window or 1 << 30,
         )
         self._add(native("attention:attend"), args, grain=1, units=op.cache.heads)
         needed = abi.attend_scratch_bytes(op.group, op.cache.head_width)
         self.scratch_bytes = max(self.scratch_bytes, needed)
+
+
+def _supers(matrix: Matrix) -> tuple[Any, int, int]:
+    """Their address, and the bytes from one strip's to the next and one column's to the next."""
+    if matrix.supers is None:
+        return 0, 0, 0
+    return pointer(matrix.supers), matrix.supers.strides[0], matrix.supers.strides[1]

@@ -1,6 +1,5 @@
 """Persistent threads that run a call table, with no Python inside a step."""
 
-import ctypes
 import mmap
 import threading
 from collections.abc import Sequence
@@ -10,15 +9,18 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
-from spmd.kernels.cpu.abi import STATE_WORDS, Call, Kernel, PoolArgs, pointer, record
+from spmd.kernels.cpu.abi import (
+    STATE_WORDS,
+    Call,
+    Kernel,
+    KernelFunction,
+    PoolArgs,
+    pointer,
+    record,
+)
 
 LEAD = Kernel("spmd.kernels.cpu.native.schedule:lead")
 FOLLOW = Kernel("spmd.kernels.cpu.native.schedule:follow")
-
-# Calling through CFUNCTYPE releases the GIL.
-KernelFunction = ctypes.CFUNCTYPE(
-    None, ctypes.c_void_p, ctypes.c_int64, ctypes.c_int64, ctypes.c_void_p
-)
 
 
 def allocate(shape: Sequence[int], dtype: DTypeLike) -> NDArray[Any]:

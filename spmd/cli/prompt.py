@@ -35,10 +35,7 @@ class PromptSettings:
             raise UserError("--raw uses no chat template, so it has no --system or --template-arg")
         if not self.prompt_file:
             return self.prompt
-        with reading(self.prompt_file, "UTF-8 text file"):
-            with self.prompt_file.open(encoding="utf-8-sig") as file:
-                text: str = file.read(MOST_CHARACTERS + 1)
-            check_text(text)
+        text = read_text_file(self.prompt_file)
         return text if self.raw else text.strip("\n")
 
     def template_variables(self) -> dict[str, Any]:
@@ -55,9 +52,16 @@ class PromptSettings:
         return variables
 
 
+def read_text_file(path: Path) -> str:
+    with reading(path, "UTF-8 text file"), path.open(encoding="utf-8-sig") as file:
+        text: str = file.read(MOST_CHARACTERS + 1)
+    check_text(text)
+    return text
+
+
 def check_text(text: str) -> None:
     if len(text) > MOST_CHARACTERS:
-        raise UserError(f"a prompt may have at most {MOST_CHARACTERS} characters")
+        raise UserError(f"a text may have at most {MOST_CHARACTERS} characters")
     try:
         text.encode()
     except UnicodeError:

@@ -104,8 +104,7 @@ class Generator:
                 f"the prompt has {len(prompt)} tokens, and the context of {context} must hold it "
                 f"and the answer; shorten it or {fix}"
             )
-        if max(prompt) >= spec.vocabulary:
-            raise UserError(f"the tokenizer gave id {max(prompt)}, which the model has no row for")
+        self._runner.check_tokens(prompt)
 
     def _sampler(self, settings: SamplingSettings) -> Sampler:
         defaults = asdict(self._text.sampling) | {"seed": secrets.randbits(63)}

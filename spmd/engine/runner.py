@@ -5,6 +5,7 @@ import os
 import resource
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Literal, NamedTuple
 
 import numpy as np
@@ -13,16 +14,17 @@ from spmd.comm.collectives import MpiLink, traffic_per_row
 from spmd.comm.world import World
 from spmd.engine import host
 from spmd.engine.settings import ModelSettings
-from spmd.io.cache import cache_folder, resolve
+from spmd.io.cache_folder import cache_folder
 from spmd.io.errors import UserError
 from spmd.io.mapping import map_parts
 from spmd.io.model_file import Manifest
+from spmd.io.resolve import resolve
 from spmd.kernels.backend import PAGE, Capacity, Segment, pages_for
 from spmd.kernels.cpu import isa
 from spmd.kernels.cpu.compiler import Compiler
 from spmd.kernels.cpu.executable import CpuExecutable
 from spmd.kernels.formats import Floats
-from spmd.kernels.ops import Program, Rows
+from spmd.kernels.ops import Experts, Program, Rows
 from spmd.planning.forward import forward
 from spmd.planning.shard import tensor_parallel
 
@@ -65,19 +67,21 @@ class Runner:
         spec = self.manifest.spec
         shard = tensor_parallel(spec, world.rank, world.size)
         program, parts = forward(spec, shard), shard.parts(spec)
-        mapped_bytes = sum(part.locate(self.manifest)[0].size for part in parts)
-        self.context = self._choose_context(settings.context, program, mapped_bytes)
+        mapped_bytes = sum(part.size(self.manifest) for part in parts)
+        resident = sum(p.size(self.manifest) for p in parts if p.is_read_whole(self.manifest))
+        self.context = self._choose_context(settings.context, program, resident)
         link = MpiLink(world)
         with world.together():
             if not world.is_root:
                 self.manifest.check_local_copy()
-            compiler = Compiler(_instruction_set(settings.kernels), cache_folder() / "kernels")
+            compiler = Compiler(_instruction_set(settings.kernels), cache_folder("kernels"))
             capacity = Capacity(STEP_ROWS, pages_for(self.context))
             weights = map_parts(self.manifest, parts)
             self._executable = CpuExecutable(program, weights, capacity, compiler, threads, link)
         self.ranks = world.collect(
             RankInfo(world.host, "cpu", compiler.isa.name, threads, mapped_bytes)
         )
+        self._check_routing(program, compiler.isa)
         self.last_step = Cost()
         self._traffic = traffic_per_row(program)
         self._total, self._steps = np.zeros(len(Cost._fields)), 0
@@ -111,6 +115,10 @@ class Runner:
         """The wanted rows' logits, valid until the next step."""
         return self._run(self.world.share(batch))[:, : self.manifest.spec.vocabulary]
 
+    def check_tokens(self, tokens: Sequence[int]) -> None:
+        if (highest := max(tokens, default=0)) >= self.manifest.spec.vocabulary:
+            raise UserError(f"the tokenizer gave id {highest}, which the model has no row for")
+
     def report(self) -> list[RankReport]:
         self.world.share("report")
         return self._report()
@@ -134,10 +142,20 @@ class Runner:
         self._total[:], self._steps = 0, 0
         return self.world.collect(RankReport(peak, mean))
 
-    def _choose_context(self, wanted: int | None, program: Program, mapped_bytes: int) -> int:
+    def _check_routing(self, program: Program, own: isa.InstructionSet) -> None:
+        """Every rank picks the experts by itself, so all must round alike."""
+        roundings = set(self.world.collect(own.has_fma_and_f16))
+        with self.world.together():
+            if len(roundings) > 1 and any(isinstance(op, Experts) for op in program.ops):
+                raise UserError(
+                    "ranks with and without fused multiply-add could pick different experts; "
+                    "leave out the processors without AVX2, or give --kernels portable"
+                )
+
+    def _choose_context(self, wanted: int | None, program: Program, weight_bytes: int) -> int:
         world, trained = self.world, self.manifest.spec.context
         per_token = world.neighbours.allreduce(sum(c.bytes_per_token for c in program.caches))
-        spare = host.free_memory() - world.neighbours.allreduce(mapped_bytes + RESERVED_BYTES)
+        spare = host.free_memory() - world.neighbours.allreduce(weight_bytes + RESERVED_BYTES)
         fits, tightest = min(world.collect((spare // max(per_token, 1) // PAGE * PAGE, world.host)))
         with world.together():
             if wanted and wanted > trained:
@@ -160,9 +178,11 @@ def _share_manifest(world: World, settings: ModelSettings) -> Manifest:
         if world.is_root:
             bound = os.sched_getaffinity(0)
             os.sched_setaffinity(0, host.granted_cpus())  # a repack may use the idle ranks' cores
-            manifest = Manifest.read(resolve(settings.model, settings.quant))
+            path = resolve(settings.model, settings.quant, settings.tokenizer, settings.rope_theta)
+            manifest = Manifest.read(path)
             os.sched_setaffinity(0, bound)
-            if settings.quant not in (None, manifest.header.quant):
+            is_given = path == Path(settings.model).expanduser()
+            if is_given and settings.quant not in (None, manifest.header.quant):
                 raise UserError(
                     f"{manifest.path} is already {manifest.header.quant}; "
                     f"for --quant {settings.quant}, give the model that it was made from"

@@ -7,17 +7,26 @@ from cyclopts import Parameter
 from cyclopts.validators import Number
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
-Quant = Literal["q4_0", "q8_0", "f16", "bf16"]
+Quant = Literal["q4", "q5", "q6", "q4_0", "q8_0", "f16", "bf16"]
 Count = Annotated[int | None, Parameter(validator=Number(gte=1))]
 
 
 @Parameter(name="*", group="Model")
 @dataclass(frozen=True, kw_only=True)
-class ModelSettings:
-    model: Annotated[str, Parameter(env_var="SPMD_MODEL")] = DEFAULT_MODEL
-    """A .h5 file; or a hub id or checkpoint folder, repacked once into $SPMD_CACHE."""
+class RepackSettings:
     quant: Quant | None = None
-    """The weight format when repacking. Default: q8_0."""
+    """The weight format. Default: by the model's size; a .gguf or .m file keeps its own."""
+    tokenizer: str | None = None
+    """A .t file, tokenizer.json or hub id, in place of the source's own."""
+    rope_theta: Annotated[float | None, Parameter(validator=Number(gt=1, lt=1e15))] = None
+    """The rope base, for a file that lacks it."""
+
+
+@Parameter(name="*", group="Model")
+@dataclass(frozen=True, kw_only=True)
+class ModelSettings(RepackSettings):
+    model: Annotated[str, Parameter(env_var="SPMD_MODEL")] = DEFAULT_MODEL
+    """A .h5 file; or a hub id, checkpoint folder, .gguf or .m, repacked once into $SPMD_CACHE."""
     context: Count = None
     """Tokens per sequence. Default: the model's, cut to what memory holds."""
     threads: Annotated[int | None, Parameter(validator=Number(gte=1, lte=1024))] = None

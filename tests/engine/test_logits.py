@@ -9,9 +9,9 @@ import sys
 import numpy as np
 import pytest
 
-from spmd.io.cache import resolve
 from spmd.io.mapping import map_parts
 from spmd.io.model_file import Manifest
+from spmd.io.resolve import resolve
 from spmd.kernels import reference
 from spmd.kernels.backend import Segment
 from spmd.planning.forward import forward

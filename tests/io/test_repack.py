@@ -10,11 +10,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from spmd.io import repack as repacking
-from spmd.io.cache import open_source, resolve
 from spmd.io.errors import UserError
 from spmd.io.mapping import Part, map_parts
 from spmd.io.model_file import Manifest, checksummed_pieces
 from spmd.io.repack import repack
+from spmd.io.resolve import resolve
+from spmd.io.sources.opening import open_source
 from spmd.io.tensors import inventory
 from support import tiny
 

@@ -1,4 +1,4 @@
-"""Rotary positions, and attention over the paged f16 cache.
+"""Attention over the paged f16 cache.
 
 A page holds a head's keys transposed, so that both scoring and mixing are matrix products.
 The softmax runs over chunks at fixed positions, so a row's bits do not depend on its span.
@@ -13,62 +13,27 @@ from spmd.kernels.cpu.abi import (
     AttendArgs,
     BytePtr,
     FloatPtr,
-    HalfPtr,
-    RopeStoreArgs,
     Span,
 )
 from spmd.kernels.cpu.native.float_matmul import Product, multiply
 from spmd.kernels.cpu.native.language import inline
-from spmd.kernels.cpu.native.memory import as_floats, as_halves, reader
-from spmd.kernels.cpu.native.rowwise import fill_zeros, task_rows
+from spmd.kernels.cpu.native.memory import as_bytes, as_floats, reader
+from spmd.kernels.cpu.native.rowwise import fill_zeros
 from spmd.kernels.cpu.native.vector import (
-    clamp,
     exp,
-    first_lanes,
     lane_max,
     lane_sum,
+    lanes_between,
     load,
     maximum,
     splat,
     store,
-    store_half,
 )
 from spmd.kernels.formats import LANES
 
-LARGEST_HALF = 65504.0
 LOWEST_SCORE = -1e30
 SPAN_BYTES = 8 * len(Span._fields)
 read_span = reader(Span)
-
-
-@inline
-def rotate(head: FloatPtr, turns: FloatPtr, width: int) -> None:
-    half = width // 2
-    for i in range(0, half, LANES):
-        a, b = load(head + i), load(head + half + i)
-        cos, sin = load(turns + i), load(turns + half + i)
-        store(head + i, a * cos - b * sin)
-        store(head + half + i, b * cos + a * sin)
-
-
-@inline
-def rope_store(args: RopeStoreArgs, first: int, last: int, scratch: BytePtr) -> None:
-    width, rounded = args.head_width, as_halves(scratch)
-    for row in task_rows(args.rows, first, last):
-        turns = args.turns + row * width
-        for head in range(args.query_heads):
-            rotate(args.queries + (row * args.query_heads + head) * width, turns, width)
-        page, place = divmod(args.slots[row], PAGE)
-        for head in range(args.cache_heads):
-            start = (row * args.cache_heads + head) * width
-            keys = args.cache + (page * args.cache_heads + head) * 2 * PAGE * width
-            values = keys + (PAGE + place) * width
-            rotate(args.keys + start, turns, width)
-            for i in range(0, width, LANES):
-                store_half(rounded + i, clamp(load(args.keys + start + i), LARGEST_HALF))
-                store_half(values + i, clamp(load(args.values + start + i), LARGEST_HALF))
-            for i in range(width):
-                keys[i * PAGE + place] = rounded[i]
 
 
 class Softmax(NamedTuple):
@@ -83,17 +48,17 @@ class Softmax(NamedTuple):
 
 
 @inline
-def weigh(state: Softmax, query: int, visible: int, scored: int, width: int) -> None:
-    """Turns a query's first `visible` scores into weights, and the rest of `scored` into zeros."""
+def weigh(state: Softmax, query: int, first: int, last: int, scored: int, width: int) -> None:
+    """Turns a query's scores from `first` up to `last` into weights, and the others into zeros."""
     scores, zeros = state.scores + query * SCORE_CHUNK, splat(0.0)
     peak = old_peak = load(state.peaks + query * LANES)
-    for i in range(0, min(visible, scored), LANES):
-        peak = maximum(peak, first_lanes(visible - i, load(scores + i), peak))
+    for i in range(0, min(last, scored), LANES):
+        peak = maximum(peak, lanes_between(first - i, last - i, load(scores + i), peak))
     peak = splat(lane_max(peak))
     fade = exp(old_peak - peak)
     total = load(state.totals + query * LANES) * fade
     for i in range(0, scored, LANES):
-        weights = first_lanes(visible - i, exp(load(scores + i) - peak), zeros)
+        weights = lanes_between(first - i, last - i, exp(load(scores + i) - peak), zeros)
         store(scores + i, weights)
         total = total + weights
     store(state.peaks + query * LANES, peak)
@@ -103,27 +68,28 @@ def weigh(state: Softmax, query: int, visible: int, scored: int, width: int) -> 
 
 
 @inline
-def page_keys(args: AttendArgs, span: Span, head: int, page: int) -> HalfPtr:
+def page_keys(args: AttendArgs, span: Span, head: int, page: int) -> BytePtr:
     held = span.pages[min(page, (span.position + span.rows - 1) // PAGE)]
-    return args.cache + (held * args.cache_heads + head) * 2 * PAGE * args.head_width
+    return as_bytes(args.cache + (held * args.cache_heads + head) * 2 * PAGE * args.head_width)
 
 
 @inline
 def attend_chunk(args: AttendArgs, span: Span, head: int, start: int, state: Softmax) -> None:
     width, first_page = args.head_width, start // PAGE
+    values_offset = 2 * PAGE * width  # in bytes
     pages = (min(SCORE_CHUNK, span.position + span.rows - start) + PAGE - 1) // PAGE
     for n in range(pages):
         keys = page_keys(args, span, head, first_page + n)
-        scores, values = state.scores + n * PAGE, keys + PAGE * width
+        scores, values = state.scores + n * PAGE, keys + values_offset
         product = Product(
             scores, SCORE_CHUNK, state.queries, width, keys, PAGE, values, width, False
         )
         multiply(product, state.size, PAGE, 2, HALF)
     for query in range(state.size):
-        position = span.position + query * span.rows // state.size
-        weigh(state, query, position + 1 - start, pages * PAGE, width)
+        last = span.position + query * span.rows // state.size + 1 - start
+        weigh(state, query, last - args.window, last, pages * PAGE, width)
     for n in range(pages):
-        values = page_keys(args, span, head, first_page + n) + PAGE * width
+        values = page_keys(args, span, head, first_page + n) + values_offset
         keys = page_keys(args, span, head, first_page + n + SCORE_CHUNK // PAGE)
         weights = state.scores + n * PAGE
         product = Product(state.mixed, width, weights, SCORE_CHUNK, values, width, keys, PAGE, True)
@@ -153,7 +119,8 @@ def attend_span(args: AttendArgs, span: Span, head: int, scratch: FloatPtr) -> N
                 load(args.queries + place + i) * splat(args.scale),
             )
 
-    for start in range(0, span.position + span.rows, SCORE_CHUNK):
+    oldest = max(span.position + 1 - args.window, 0)
+    for start in range(oldest - oldest % SCORE_CHUNK, span.position + span.rows, SCORE_CHUNK):
         attend_chunk(args, span, head, start, state)
 
     for query in range(count):

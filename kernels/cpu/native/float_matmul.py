@@ -1,12 +1,14 @@
-"""16-bit float weights times f32 activations: unquantised layers, and both halves of attention."""
+"""Float weights times f32 activations: unquantised layers, and both halves of attention."""
 
 from typing import NamedTuple
 
-from spmd.kernels.cpu.abi import HALF, BytePtr, FloatPtr, HalfPtr, MatmulArgs, TileCode
-from spmd.kernels.cpu.native.language import Floats, inline
-from spmd.kernels.cpu.native.memory import as_floats, as_halves, float_registers, opaque, prefetch
+from spmd.kernels.cpu.abi import BytePtr, FloatPtr, MatmulArgs, TileCode
+from spmd.kernels.cpu.native.language import inline
+from spmd.kernels.cpu.native.memory import as_floats, float_registers, opaque, prefetch
+from spmd.kernels.cpu.native.pieces import Piece, piece_at, run_at
 from spmd.kernels.cpu.native.target import ISA
-from spmd.kernels.cpu.native.vector import fma, load, load_brain_half, load_half, splat, store
+from spmd.kernels.cpu.native.tiles import float_bytes, load_floats
+from spmd.kernels.cpu.native.vector import fma, load, splat, store
 from spmd.kernels.formats import BLOCK, LANES
 
 ACCUMULATORS = ISA.vectors * 3 // 4
@@ -21,16 +23,11 @@ class Product(NamedTuple):
     out_step: int
     x: FloatPtr
     x_step: int
-    weights: HalfPtr
-    weights_step: int
-    upcoming: HalfPtr  # weights to prefetch, laid out like these
+    weights: BytePtr
+    weights_step: int  # in weights
+    upcoming: BytePtr  # weights to prefetch, laid out like these
     depth: int
     resume: bool
-
-
-@inline
-def load_weights(address: HalfPtr, kind: int) -> Floats:
-    return load_half(address) if kind == HALF else load_brain_half(address)
 
 
 @inline
@@ -43,9 +40,9 @@ def register_block(p: Product, row: int, height: int, lane: int, vectors: int, k
                 load(out + r * p.out_step + v * LANES) if p.resume else splat(0)
             )
     for k in range(opaque(p.depth)):
-        prefetch(p.upcoming + k * p.weights_step + lane)
+        prefetch(p.upcoming + (k * p.weights_step + lane) * float_bytes(kind))
         for v in range(vectors):
-            weights[v] = load_weights(p.weights + k * p.weights_step + lane + v * LANES, kind)
+            weights[v] = load_floats(p.weights, k * p.weights_step + lane + v * LANES, kind)
         for r in range(height):
             factor = splat(x[r * p.x_step + k])
             for v in range(vectors):
@@ -69,26 +66,33 @@ def multiply(p: Product, rows: int, lanes: int, widest: int, kind: int) -> None:
 
 
 @inline
-def matmul(args: MatmulArgs, first: int, last: int, scratch: BytePtr, code: TileCode) -> None:
-    """A task is one strip of 16 weight rows."""
-    rows, panel_width = args.rows[0], args.run_tiles * BLOCK
-    depth = panel_width if rows == 1 else min(DEPTH, panel_width)
+def multiply_piece(args: MatmulArgs, piece: Piece, code: TileCode) -> None:
+    panel_width, column_bytes = args.run_tiles * BLOCK, code.tile_bytes // BLOCK
+    x = as_floats(args.x) + piece.first_row * args.panels * panel_width
+    depth = panel_width if piece.rows == 1 else min(DEPTH, panel_width)
     ahead = 128 if depth == panel_width else panel_width
     for panel in range(args.panels):
         for chunk in range((panel_width + depth - 1) // depth):
             column = panel * panel_width + chunk * depth
-            for strip in range(first, last):
-                offset = (panel * args.strips + strip) * panel_width + chunk * depth
-                weights = as_halves(args.weights) + offset * LANES
+            for strip in range(piece.strips):
+                run = run_at(args, panel, piece.first_strip + strip, code.tile_bytes)
                 product = Product(
-                    args.out + strip * LANES,
+                    piece.out + strip * LANES,
                     args.strips * LANES,
-                    as_floats(args.x) + column,
+                    x + column,
                     args.panels * panel_width,
-                    weights,
+                    run + chunk * depth * column_bytes,
                     LANES,
-                    weights + ahead * LANES,
+                    run + (chunk * depth + ahead) * column_bytes,
                     min(depth, panel_width - chunk * depth),
                     column > 0,
                 )
-                multiply(product, rows, LANES, 1, code.float_kind)
+                multiply(product, piece.rows, LANES, 1, code.float_kind)
+
+
+@inline
+def matmul(args: MatmulArgs, first: int, last: int, scratch: BytePtr, code: TileCode) -> None:
+    while first < last:
+        piece = piece_at(args, first, last)
+        multiply_piece(args, piece, code)
+        first += piece.strips

@@ -1,126 +1,57 @@
-"""Integer weights times activations rounded to int8. A task is one strip of 16 weight rows.
+"""Integer weights times activations rounded to int8.
 
 Each output is one chain of multiply-adds over the tiles of its row, in column order, so its
 bits depend neither on the number of rows in the step nor on how the work is blocked.
 """
 
 from spmd.kernels.cpu.abi import ROUNDED_BYTES, BytePtr, FloatPtr, MatmulArgs, TileCode
-from spmd.kernels.cpu.native.dot import (
-    NARROW,
-    begin_dots,
-    code_parts,
-    dot,
-    dots_before_overflow,
-    end_dots,
-)
-from spmd.kernels.cpu.native.language import FloatsPtr, Ints, IntsPtr, inline
-from spmd.kernels.cpu.native.memory import (
-    as_floats,
-    as_int_vectors,
-    as_ints,
-    float_registers,
-    int_registers,
-    prefetch,
-)
+from spmd.kernels.cpu.native.integer_tile import accumulate, unpack, unpacked_vectors
+from spmd.kernels.cpu.native.language import IntsPtr, inline
+from spmd.kernels.cpu.native.memory import as_int_vectors, float_registers, int_registers, prefetch
+from spmd.kernels.cpu.native.pieces import Piece, piece_at, run_at, supers_at
 from spmd.kernels.cpu.native.target import ISA
-from spmd.kernels.cpu.native.tiles import bit_field, tile_quad, tile_scales
-from spmd.kernels.cpu.native.vector import (
-    float_bits,
-    fma,
-    from_bits,
-    load,
-    splat,
-    splat_int,
-    store,
-    to_floats,
-)
-from spmd.kernels.formats import BLOCK, LANES, QUADS
+from spmd.kernels.cpu.native.vector import load, splat, store
+from spmd.kernels.formats import LANES
 
 TALLEST = min(ISA.vectors // 2, 8)  # rows that share each load of a weight
-DEPTH = 32  # tiles unpacked at a time; they stay in L1 and their activations in L2
+UNPACKED = 320  # vectors unpacked at a time; they stay in L1 and their activations in L2
 AHEAD = 2304  # bytes between a prefetch and its use
 
 
 @inline
-def unpacked_vectors(code: TileCode) -> int:
-    return 1 + QUADS * code_parts(code.bits)
-
-
-@inline
-def unpack(tile: BytePtr, into: IntsPtr, code: TileCode) -> None:
-    """The scales, then each part of each quad, ready for `dot`."""
-    parts = code_parts(code.bits)
-    width = code.bits // parts
-    into[0] = float_bits(tile_scales(tile))
-    for part in range(parts):
-        for quad in range(QUADS):
-            codes = tile_quad(tile, quad, code)
-            into[1 + part * QUADS + quad] = bit_field(codes, part * width, width)
-
-
-@inline
-def zero_offset(block: BytePtr) -> Ints:
-    return splat_int(as_ints(block + BLOCK)[1])
-
-
-@inline
-def accumulate(
-    totals: FloatsPtr, height: int, tile: IntsPtr, x: BytePtr, x_step: int, code: TileCode
-) -> None:
-    """Adds an unpacked tile's product with one block from each of `height` rows."""
-    exact, sums = int_registers(), int_registers()
-    run = dots_before_overflow(code.bits)
-    for row in range(height):
-        exact[row] = splat_int(0) if NARROW else zero_offset(x + row * x_step)
-    for start in range(QUADS * code_parts(code.bits) // run):
-        for step in range(run):
-            quad = start * run + step
-            codes = tile[1 + quad]
-            for row in range(height):
-                activations = splat_int(as_ints(x + row * x_step)[quad % QUADS])
-                if step == 0:
-                    sums[row] = begin_dots(exact[row], codes, activations)
-                else:
-                    sums[row] = dot(sums[row], codes, activations)
-        for row in range(height):
-            exact[row] = end_dots(exact[row], sums[row], start * run // QUADS)
-    for row in range(height):
-        if NARROW:  # wide sums start from the offset for free; narrow ones would spill it
-            exact[row] = exact[row] + zero_offset(x + row * x_step)
-        scale = from_bits(tile[0]) * splat(as_floats(x + row * x_step + BLOCK)[0])
-        totals[row] = fma(to_floats(exact[row]), scale, totals[row])
-
-
-@inline
-def prefetch_tile(tile: BytePtr, code: TileCode) -> None:
+def prefetch_tile(tile: BytePtr, supers: BytePtr, code: TileCode) -> None:
     for line in range((code.tile_bytes + 63) // 64):
         prefetch(tile + 64 * line)
+    if code.has_supers:
+        prefetch(supers)
 
 
 @inline
-def one_row(args: MatmulArgs, first: int, last: int, code: TileCode) -> None:
+def one_row(args: MatmulArgs, piece: Piece, x: BytePtr, code: TileCode) -> None:
     """Decoding is bound by memory: unpack in registers, and keep the reads coming."""
     tile, total = int_registers(), float_registers()
     run_bytes = args.run_tiles * code.tile_bytes
-    panel_bytes, task_bytes = args.strips * run_bytes, (last - first) * run_bytes
-    panels_ahead, bytes_ahead = divmod(AHEAD, task_bytes)
-    near = panels_ahead * panel_bytes + bytes_ahead
-    far = near + panel_bytes - task_bytes  # past these strips, on into the next panel
-    if args.panels == 1:
-        near = far = AHEAD
+    piece_bytes = piece.strips * run_bytes
+    # What is read after these strips: the same ones of the next panel, or the next piece.
+    next_strips = args.strips * args.experts if args.panels > 1 else piece.strips + piece.skipped
+    pieces_ahead, bytes_ahead = divmod(AHEAD, piece_bytes)
+    near = pieces_ahead * next_strips * run_bytes + bytes_ahead
+    far = near + next_strips * run_bytes - piece_bytes
+    supers_ahead = (1 + AHEAD // run_bytes) * args.supers_strip_step
     for panel in range(args.panels):
-        at = args.weights + panel * panel_bytes + first * run_bytes
-        left = task_bytes
-        for strip in range(first, last):
-            out, x = args.out + strip * LANES, args.x + panel * args.run_tiles * ROUNDED_BYTES
-            total[0] = load(out) if panel > 0 else splat(0.0)
-            for k in range(args.run_tiles):
-                prefetch_tile(at + (near if left > bytes_ahead else far), code)
-                unpack(at, tile, code)
+        at, left = run_at(args, panel, piece.first_strip, code.tile_bytes), piece_bytes
+        for strip in range(piece.strips):
+            total[0] = load(piece.out + strip * LANES) if panel > 0 else splat(0.0)
+            for k in range(panel * args.run_tiles, (panel + 1) * args.run_tiles):
+                supers = supers_at(args, piece.first_strip + strip, k)
+                prefetch_tile(
+                    at + (near if left > bytes_ahead else far), supers + supers_ahead, code
+                )
+                unpack(at, supers, tile, code)
                 accumulate(total, 1, tile, x + k * ROUNDED_BYTES, 0, code)
                 at += code.tile_bytes
                 left -= code.tile_bytes
-            store(out, total[0])
+            store(piece.out + strip * LANES, total[0])
 
 
 @inline
@@ -147,36 +78,49 @@ def row_block(
 
 
 @inline
-def many_rows(args: MatmulArgs, first: int, last: int, tiles: IntsPtr, code: TileCode) -> None:
+def unpack_strip(
+    args: MatmulArgs, strip: int, ahead: int, start: int, depth: int, into: IntsPtr, code: TileCode
+) -> None:
+    """Unpacks `depth` tiles, and prefetches the same ones of the strip `ahead` further on."""
+    panel, within = divmod(start, args.run_tiles)
+    for k in range(depth):
+        tile = run_at(args, panel, strip, code.tile_bytes) + within * code.tile_bytes
+        supers = supers_at(args, strip, start + k)
+        upcoming = tile + ahead * args.run_tiles * code.tile_bytes
+        prefetch_tile(upcoming, supers + ahead * args.supers_strip_step, code)
+        unpack(tile, supers, into + k * unpacked_vectors(code), code)
+        within += 1
+        if within == args.run_tiles:
+            panel, within = panel + 1, 0
+
+
+@inline
+def many_rows(args: MatmulArgs, piece: Piece, x: BytePtr, tiles: IntsPtr, code: TileCode) -> None:
     """Prefill is bound by arithmetic: unpack each tile once, for all rows."""
-    rows, blocks = args.rows[0], args.panels * args.run_tiles
+    blocks, most = args.panels * args.run_tiles, UNPACKED // unpacked_vectors(code) // 8 * 8
     x_step, out_step = blocks * ROUNDED_BYTES, args.strips * LANES
-    run_bytes = args.run_tiles * code.tile_bytes
-    for start in range(0, blocks, DEPTH):
-        depth = min(DEPTH, blocks - start)
-        for strip in range(first, last):
-            panel, within = divmod(start, args.run_tiles)
-            for k in range(depth):
-                run = args.weights + (panel * args.strips + strip) * run_bytes
-                tile = run + within * code.tile_bytes
-                prefetch_tile(tile + run_bytes, code)
-                unpack(tile, tiles + k * unpacked_vectors(code), code)
-                within += 1
-                if within == args.run_tiles:
-                    panel, within = panel + 1, 0
+    for chunk in range((blocks + most - 1) // most):
+        depth = min(most, blocks - chunk * most)
+        for strip in range(piece.strips):
+            ahead = 1 if strip + 1 < piece.strips else 1 + piece.skipped
+            unpack_strip(args, piece.first_strip + strip, ahead, chunk * most, depth, tiles, code)
             row = 0
             for halvings in range(4):
                 height = TALLEST >> halvings
-                while height > 0 and row + height <= rows:
-                    x = args.x + row * x_step + start * ROUNDED_BYTES
-                    out = args.out + row * out_step + strip * LANES
-                    row_block(height, tiles, depth, x, x_step, out, out_step, start > 0, code)
+                while height > 0 and row + height <= piece.rows:
+                    block = x + row * x_step + chunk * most * ROUNDED_BYTES
+                    out = piece.out + row * out_step + strip * LANES
+                    row_block(height, tiles, depth, block, x_step, out, out_step, chunk > 0, code)
                     row += height
 
 
 @inline
 def matmul(args: MatmulArgs, first: int, last: int, scratch: BytePtr, code: TileCode) -> None:
-    if args.rows[0] == 1:
-        one_row(args, first, last, code)
-    else:
-        many_rows(args, first, last, as_int_vectors(scratch), code)
+    while first < last:
+        piece = piece_at(args, first, last)
+        x = args.x + piece.first_row * args.panels * args.run_tiles * ROUNDED_BYTES
+        if piece.rows == 1:
+            one_row(args, piece, x, code)
+        else:
+            many_rows(args, piece, x, as_int_vectors(scratch), code)
+        first += piece.strips

@@ -14,10 +14,9 @@ from spmd.kernels.cpu.abi import (
     RoundArgs,
     TileCode,
 )
-from spmd.kernels.cpu.native.float_matmul import load_weights
-from spmd.kernels.cpu.native.language import inline
-from spmd.kernels.cpu.native.memory import as_floats, as_halves, as_ints
-from spmd.kernels.cpu.native.tiles import tile_quad, tile_scales
+from spmd.kernels.cpu.native.language import Floats, inline
+from spmd.kernels.cpu.native.memory import as_floats, as_ints
+from spmd.kernels.cpu.native.tiles import load_floats, tile_factor, tile_quad
 from spmd.kernels.cpu.native.vector import (
     ROUNDER,
     absolute,
@@ -36,7 +35,7 @@ from spmd.kernels.cpu.native.vector import (
     store_low_bytes,
     to_floats,
 )
-from spmd.kernels.formats import BLOCK, LANES
+from spmd.kernels.formats import BLOCK, LANES, SUPER_TILES
 
 
 @inline
@@ -59,17 +58,21 @@ def clear(args: ClearArgs, first: int, last: int, scratch: BytePtr) -> None:
 @inline
 def copy(args: CopyArgs, first: int, last: int, scratch: BytePtr) -> None:
     for row in task_rows(args.rows, first, last):
-        x, out = args.x + args.sources[row] * args.width, args.out + row * args.width
+        x = args.x + args.sources[row] * args.x_width + args.first_column
+        out = args.out + row * args.width
         for i in range(0, args.width, LANES):
             store(out + i, load(x + i))
 
 
 @inline
-def tile_weight(tile: BytePtr, row: int, column: int, code: TileCode) -> float:
-    if code.bits == 0:
-        return lane(load_weights(as_halves(tile) + column * LANES, code.float_kind), row)
+def tile_column(tile: BytePtr, supers: BytePtr, column: int, code: TileCode) -> Floats:
+    if code.float_kind:
+        return load_floats(tile, column * LANES, code.float_kind)
     codes = (tile_quad(tile, column // 4, code) >> column % 4 * 8) & splat_int(0xFF)
-    return lane(to_floats(codes + splat_int(-1 << code.bits - 1)) * tile_scales(tile), row)
+    scale = tile_factor(tile, supers, column * code.scales // BLOCK, code)
+    if code.has_minimum:
+        return to_floats(codes) * scale - tile_factor(tile, supers, 1, code)
+    return to_floats(codes + splat_int(-1 << code.bits - 1)) * scale
 
 
 @inline
@@ -80,27 +83,41 @@ def embed(args: EmbedArgs, first: int, last: int, scratch: BytePtr, code: TileCo
         if not 0 <= token < args.token_count:
             fill_zeros(out, args.width)
             continue
+        strip, place = divmod(token, LANES)
         for column in range(args.width):
-            tile = args.table + (token // LANES * blocks + column // BLOCK) * code.tile_bytes
-            out[column] = tile_weight(tile, token % LANES, column % BLOCK, code)
+            tile = args.table + (strip * blocks + column // BLOCK) * code.tile_bytes
+            supers = args.supers + strip * args.supers_strip_step
+            supers += column // (BLOCK * SUPER_TILES) * args.supers_column_step
+            weights = tile_column(tile, supers, column % BLOCK, code)
+            out[column] = lane(weights * splat(args.scale), place)
+
+
+@inline
+def add_scaled(x: FloatPtr, addend: FloatPtr, scale: float, width: int) -> None:
+    for i in range(0, width, LANES):
+        store(x + i, fma(load(addend + i), splat(scale), load(x + i)))
+
+
+@inline
+def normalise(
+    x: FloatPtr, weight: FloatPtr, out: FloatPtr, width: int, size: int, epsilon: float, gain: float
+) -> None:
+    """RMS norm. `size` is the width without its padding."""
+    squares = splat(0.0)
+    for i in range(0, width, LANES):
+        squares = fma(load(x + i), load(x + i), squares)
+    factor = splat(gain) / square_root(splat(lane_sum(squares)) / splat(size) + splat(epsilon))
+    for i in range(0, width, LANES):
+        store(out + i, load(x + i) * factor * load(weight + i))
 
 
 @inline
 def add_norm(args: AddNormArgs, first: int, last: int, scratch: BytePtr) -> None:
     for row in task_rows(args.rows, first, last):
-        start = row * args.width
-        squares = splat(0.0)
-        for i in range(start, start + args.width, LANES):
-            x = load(args.residual + i)
-            if args.has_branch:
-                x = x + load(args.branch + i)
-                store(args.residual + i, x)
-            squares = fma(x, x, squares)
-        mean = splat(lane_sum(squares)) / splat(args.width)
-        factor = splat(1.0) / square_root(mean + splat(args.epsilon))
-        for i in range(0, args.width, LANES):
-            x = load(args.residual + start + i)
-            store(args.out + start + i, x * factor * load(args.weight + i))
+        x, out = args.residual + row * args.width, args.out + row * args.width
+        if args.branch_scale != 0:
+            add_scaled(x, args.branch + row * args.width, args.branch_scale, args.width)
+        normalise(x, args.weight, out, args.width, args.width, args.epsilon, args.gain)
 
 
 @inline
@@ -125,4 +142,11 @@ def round_blocks(args: RoundArgs, first: int, last: int, scratch: BytePtr) -> No
             store_low_bytes(out, float_bits(low))
             store_low_bytes(out + LANES, float_bits(high))
             as_floats(out + BLOCK)[0] = lane(scale, 0)
-            as_ints(out + BLOCK)[1] = -args.zero * int(lane_sum((low - rounder) + (high - rounder)))
+            low, high = low - rounder, high - rounder
+            if args.zero == 0:
+                as_floats(out + BLOCK)[1] = -lane_sum(low + high) * lane(scale, 0)
+            elif args.scales == 1:
+                as_ints(out + BLOCK)[1] = -args.zero * int(lane_sum(low + high))
+            else:
+                as_ints(out + BLOCK)[1] = -args.zero * int(lane_sum(low))
+                as_ints(out + BLOCK)[2] = -args.zero * int(lane_sum(high))

@@ -1,27 +1,62 @@
-"""Reading the tiles of integer weight formats."""
+"""Reading the tiles of every weight format. The format is a constant, so its tests cost nothing."""
 
-from spmd.kernels.cpu.abi import BytePtr, TileCode
+from spmd.kernels.cpu.abi import BRAIN_HALF, HALF, SINGLE, BytePtr, TileCode
 from spmd.kernels.cpu.native.language import Floats, Ints, inline
-from spmd.kernels.cpu.native.memory import as_halves
-from spmd.kernels.cpu.native.vector import load_half, load_ints, splat_int
+from spmd.kernels.cpu.native.memory import as_floats, as_halves
+from spmd.kernels.cpu.native.vector import (
+    load,
+    load_brain_half,
+    load_half,
+    load_ints,
+    load_signed_bytes,
+    splat_int,
+    to_floats,
+)
 from spmd.kernels.formats import LANES
 
 VECTOR_BYTES = 4 * LANES
 
 
 @inline
-def tile_scales(tile: BytePtr) -> Floats:
-    return load_half(as_halves(tile))
+def float_bytes(kind: int) -> int:
+    return 4 if kind == SINGLE else 2
 
 
 @inline
-def bit_field(x: Ints, shift: int, bits: int) -> Ints:
-    """The same bits of every byte."""
-    return (x >> shift) & splat_int(0x01010101 * ((1 << bits) - 1))
+def load_floats(weights: BytePtr, index: int, kind: int) -> Floats:
+    if kind == HALF:
+        return load_half(as_halves(weights) + index)
+    if kind == BRAIN_HALF:
+        return load_brain_half(as_halves(weights) + index)
+    return load(as_floats(weights) + index)
+
+
+@inline
+def tile_factor(tile: BytePtr, supers: BytePtr, factor: int, code: TileCode) -> Floats:
+    """One of the tile's scales, or after them its minimum."""
+    if not code.has_supers:
+        return load_half(as_halves(tile) + factor * LANES)
+    unit = load_half(as_halves(supers) + factor // code.scales * LANES)
+    return to_floats(load_signed_bytes(tile + factor * LANES)) * unit
+
+
+@inline
+def bit_field(x: Ints, low: int, width: int, to: int) -> Ints:
+    """The same bits of every byte, moved to start at bit `to`."""
+    moved = x >> low - to if low >= to else x << to - low
+    return moved & splat_int(0x01010101 * ((1 << width) - 1 << to))
+
+
+@inline
+def plane_field(codes: BytePtr, quad: int, low: int, width: int) -> Ints:
+    packed = load_ints(codes + (low + quad % width) * VECTOR_BYTES)
+    return bit_field(packed, quad - quad % width, width, low)
 
 
 @inline
 def tile_quad(tile: BytePtr, quad: int, code: TileCode) -> Ints:
     """Columns 4 * quad to 4 * quad + 3 of each row, a byte each."""
-    packed = load_ints(tile + 2 * LANES + quad % code.bits * VECTOR_BYTES)
-    return bit_field(packed, quad // code.bits * code.bits, code.bits)
+    codes = tile + (code.tile_bytes - code.bits * VECTOR_BYTES)
+    if code.bits == 4 or code.bits == 8:
+        return plane_field(codes, quad, 0, code.bits)
+    return plane_field(codes, quad, 0, 4) | plane_field(codes, quad, 4, code.bits - 4)

@@ -102,6 +102,11 @@ def load_ints(b: Builder, address: Pointer[Any]) -> Ints:
 
 
 @instruction
+def load_signed_bytes(b: Builder, address: BytePtr) -> Ints:
+    return b.sext(_read(b, address, OCTETS), INTS)
+
+
+@instruction
 def store_low_bytes(b: Builder, address: BytePtr, value: Ints) -> None:
     _write(b, address, b.trunc(value, OCTETS))
 
@@ -169,9 +174,16 @@ def square_root(b: Builder, x: Floats) -> Floats:
 
 
 @instruction
-def first_lanes(b: Builder, count: int, x: Floats, rest: Floats) -> Floats:
-    """x in the first `count` lanes, and `rest` in the others."""
-    inside = b.icmp_signed("<", INTS(list(range(LANES))), _spread(b, b.trunc(count, I32)))
+def if_greater(b: Builder, x: Floats, y: Floats, then: Floats, otherwise: Floats) -> Floats:
+    return b.select(b.fcmp_ordered(">", x, y), then, otherwise)
+
+
+@instruction
+def lanes_between(b: Builder, first: int, last: int, x: Floats, rest: Floats) -> Floats:
+    """x in lanes `first` up to `last`, and `rest` in the others."""
+    numbers = INTS(list(range(LANES)))
+    low, high = (_spread(b, b.trunc(bound, I32)) for bound in (first, last))
+    inside = b.and_(b.icmp_signed(">=", numbers, low), b.icmp_signed("<", numbers, high))
     return b.select(inside, x, rest)
 
 

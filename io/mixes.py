@@ -1,0 +1,65 @@
+"""Which weight format each matrix gets."""
+
+import logging
+from math import prod
+
+from spmd.io.sources.source import Source
+from spmd.io.spec import ModelSpec
+from spmd.io.tensors import Tensor, inventory
+from spmd.kernels.formats import FORMATS
+
+log = logging.getLogger(__name__)
+
+# The default, by the number of weights: large models lose less to rounding, and need the room.
+DEFAULTS = {7e9: "q4", 3e9: "q5", 1e9: "q6", 0: "q8_0"}
+MIXES = {"q4": 4, "q5": 5, "q6": 6}
+BY_BITS = {4: "q4_s", 5: "q5_s", 6: "q6_s", 7: "q8_0", 8: "q8_0"}
+CONVERTED = "q6_s"  # for quantised weights that we cannot keep as they are
+
+
+def count_weights(spec: ModelSpec) -> int:
+    return sum(tensor.experts * prod(tensor.source_shape) for tensor in inventory(spec))
+
+
+def default_quant(spec: ModelSpec) -> str:
+    return next(quant for least, quant in DEFAULTS.items() if count_weights(spec) >= least)
+
+
+def choose_formats(source: Source, quant: str | None) -> tuple[str, dict[str, str]]:
+    """A name for the whole, and the format of each matrix."""
+    matrices = [tensor for tensor in inventory(source.spec) if tensor.columns]
+    kinds = {tensor.name: source.tensors[tensor.name][0].kind.name.lower() for tensor in matrices}
+    if not source.is_converted or (quant and {*kinds.values()} <= {"f32", "f16", "bf16"}):
+        quant = quant or default_quant(source.spec)
+        return quant, {tensor.name: _format(quant, tensor, source.spec) for tensor in matrices}
+
+    if quant:
+        log.info(
+            "%s is quantised already, and keeps its bits: --quant is unused.", source.path.name
+        )
+    formats = {t.name: kinds[t.name] if is_kept(source, t) else CONVERTED for t in matrices}
+    if changed := sorted({kinds[name].upper() for name in kinds if formats[name] != kinds[name]}):
+        log.info(
+            "Converting %s weights to %s, which rounds them again.", ", ".join(changed), CONVERTED
+        )
+    return "as stored", formats
+
+
+def is_kept(source: Source, tensor: Tensor) -> bool:
+    """Whether a matrix's values can move into tiles as they are."""
+    assert tensor.columns
+    kind, *others = {each.kind.name.lower() for each in source.tensors[tensor.name]}
+    splits_blocks = kind.startswith("q") and tensor.columns.length != tensor.columns.source_length
+    return kind in FORMATS and not others and not splits_blocks
+
+
+def _format(quant: str, tensor: Tensor, spec: ModelSpec) -> str:
+    if tensor.role == "router":  # tiny, and a rounding error picks another expert
+        return "f32"
+    if quant not in MIXES:
+        return quant
+    return BY_BITS[MIXES[quant] + _extra_bits(tensor, spec)]
+
+
+def _extra_bits(tensor: Tensor, spec: ModelSpec) -> int:
+    return 0

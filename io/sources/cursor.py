@@ -1,0 +1,46 @@
+"""Reading a binary header, where any count or length may be corrupt."""
+
+import struct
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, BinaryIO
+
+from spmd.io.errors import about
+
+MOST_HEADER_BYTES = 1 << 27
+MOST_ITEMS = 1 << 21
+
+
+class Cursor:
+    def __init__(self, file: BinaryIO, size: int) -> None:
+        self.size, self.position = size, 0
+        self._file = file
+
+    def take(self, count: int) -> bytes:
+        self.position += count
+        if count < 0 or self.position > self.size:
+            raise ValueError("it is cut short, or its header is damaged")
+        if self.position > MOST_HEADER_BYTES:
+            raise ValueError(f"its header claims more than {MOST_HEADER_BYTES >> 20} MB")
+        return self._file.read(count)
+
+    def numbers(self, code: str, count: int) -> list[Any]:
+        """Little-endian, of one `struct` type."""
+        data = self.take(len(items(count)) * struct.calcsize(f"<{code}"))
+        return list(struct.unpack(f"<{count}{code}", data))
+
+    def number(self, code: str) -> Any:
+        return struct.unpack(f"<{code}", self.take(struct.calcsize(f"<{code}")))[0]
+
+
+def items(count: int) -> range:
+    if not 0 <= count <= MOST_ITEMS:
+        raise ValueError(f"its header has a count of {count}")
+    return range(count)
+
+
+@contextmanager
+def opened(path: Path, what: str) -> Iterator[Cursor]:
+    with about(path, what), path.open("rb") as file:
+        yield Cursor(file, path.stat().st_size)

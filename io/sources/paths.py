@@ -1,0 +1,26 @@
+"""Which files make up a local source. Light to import, since every start asks."""
+
+import re
+from pathlib import Path
+
+READ_SUFFIXES = (".json", ".jinja", ".safetensors", ".gguf")
+
+
+def is_source_file(path: Path) -> bool:
+    return path.suffix.lower() in (".gguf", ".m")
+
+
+def gguf_parts(path: Path) -> list[Path]:
+    """All parts of a split file, given any one of them."""
+    if not (split := re.fullmatch(r"(.*)-\d{5}(-of-(\d{5})\.gguf)", path.name, re.IGNORECASE)):
+        return [path]
+    return [path.with_name(f"{split[1]}-{n + 1:05}{split[2]}") for n in range(int(split[3]) or 1)]
+
+
+def source_files(path: Path) -> list[Path]:
+    """Those that exist."""
+    if path.suffix.lower() == ".json":  # a tokenizer, which is read with its companions
+        return source_files(path.parent)
+    files = sorted(path.iterdir()) if path.is_dir() else gguf_parts(path)
+    # Results or a model file that the user keeps in the folder are no change to the source.
+    return [f for f in files if f.is_file() and (f == path or f.suffix.lower() in READ_SUFFIXES)]

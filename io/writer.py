@@ -1,0 +1,102 @@
+"""The life of a model file being written: laid out, filled in any order, and sealed."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from importlib.metadata import version
+from pathlib import Path
+
+import h5py
+import msgspec
+import numpy as np
+from filelock import FileLock
+
+from spmd.io import model_file
+from spmd.io.model_file import SUPERS, Extent, Header
+from spmd.io.tensors import Tensor, inventory
+from spmd.kernels.formats import LANES, Bytes, Floats, Matrix
+
+
+class Writer:
+    """Threads may share one."""
+
+    def __init__(self, descriptor: int, extents: dict[str, Extent]) -> None:
+        self._descriptor, self._extents = descriptor, extents
+
+    def write_vector(self, tensor: Tensor, values: Floats) -> None:
+        self._write(values.view(np.uint8), self._extents[tensor.name].offset)
+
+    def write_rows(self, tensor: Tensor, expert: int, first_row: int, matrix: Matrix) -> None:
+        """`matrix` is whole turns of an expert's rows, or lies within one turn."""
+        assert tensor.columns
+        planes = {tensor.name: matrix.data}  # each as [panels, strips, bytes]
+        if matrix.supers is not None:
+            supers = matrix.supers
+            in_order = (
+                supers.swapaxes(0, 1)
+                if tensor.columns.split
+                else supers.reshape(1, len(supers), -1)
+            )
+            planes[tensor.name + SUPERS] = np.ascontiguousarray(in_order)
+        for name, panels in planes.items():
+            offset, size = self._extents[name]
+            for row in range(0, matrix.rows, tensor.turn):
+                start = (
+                    offset + tensor.stored_row(expert, first_row + row) // LANES * panels.shape[2]
+                )
+                for index, panel in enumerate(
+                    panels[:, row // LANES : (row + tensor.turn) // LANES]
+                ):
+                    self._write(panel, start + index * size // len(panels))
+
+    def _write(self, data: Bytes, offset: int) -> None:
+        if os.pwrite(self._descriptor, data.data, offset) < data.nbytes:
+            raise OSError("the disk is full")
+
+
+@contextmanager
+def writing(path: Path, header: Header, tokenizer_json: str) -> Iterator[Writer]:
+    """`path` appears only once it is whole."""
+    # One fixed name, so that the next run takes over what a killed one left behind.
+    partial, lock = (path.with_name(f".{path.name}.{suffix}") for suffix in ("partial", "lock"))
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with FileLock(lock):
+        try:
+            extents = _lay_out(partial, header, tokenizer_json)
+            with partial.open("r+b") as file:
+                yield Writer(file.fileno(), extents)
+                _seal(partial, model_file.checksums(partial, extents))
+                os.fsync(file.fileno())
+            partial.replace(path)
+        finally:
+            partial.unlink(missing_ok=True)
+            lock.unlink(missing_ok=True)
+
+
+def _lay_out(path: Path, header: Header, tokenizer_json: str) -> dict[str, Extent]:
+    """Makes every dataset, so that threads can then fill them with plain writes."""
+    allocate_now = h5py.h5p.create(h5py.h5p.DATASET_CREATE)
+    allocate_now.set_alloc_time(h5py.h5d.ALLOC_TIME_EARLY)
+    aligned = dict.fromkeys(("alignment_threshold", "alignment_interval"), model_file.ALIGNMENT)
+    with h5py.File(path, "w", libver="v110", locking=False, **aligned) as file:
+        file["header"] = np.frombuffer(msgspec.json.encode(header), np.uint8)
+        file["tokenizer"] = np.frombuffer(tokenizer_json.encode(), np.uint8)
+        group = file.create_group("tensors")
+        for tensor in inventory(header.spec):
+            for name, shape in header.datasets(tensor).items():
+                shape, kind = (shape, "u1") if tensor.columns else ((tensor.rows.length,), "<f4")
+                group.create_dataset(name, shape, kind, dcpl=allocate_now, fill_time="never")
+        return model_file.find_extents(file, header)
+
+
+def _seal(path: Path, checksums: list[int]) -> None:
+    with h5py.File(path, "r+", libver="v110", locking=False) as file:
+        file["checksums"] = np.array(checksums, "<u8")
+        attributes = {
+            "content_id": model_file.content_id(file),
+            "writer": f"spmd {version('spmd')}",
+            "format": model_file.FORMAT_NAME,
+        }
+        file.attrs["format_version"] = model_file.FORMAT_VERSION
+        # Fixed-length strings lie in the object header, which HDF5 protects with a checksum.
+        file.attrs.update({name: np.bytes_(text) for name, text in attributes.items()})

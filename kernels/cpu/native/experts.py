@@ -1,0 +1,67 @@
+"""Mixtures of experts: choosing each row's experts, and adding up what they return."""
+
+from spmd.kernels.cpu.abi import BytePtr, CombineArgs, FloatPtr, Group, LongPtr, RouteArgs
+from spmd.kernels.cpu.native.language import inline
+from spmd.kernels.cpu.native.memory import as_longs
+from spmd.kernels.cpu.native.rowwise import task_rows
+from spmd.kernels.cpu.native.vector import exp, fma, lane, load, splat, store
+from spmd.kernels.formats import LANES
+
+TAKEN = -3e38
+GROUP_WORDS = len(Group._fields)
+
+
+@inline
+def choose(args: RouteArgs, scores: FloatPtr, chosen: LongPtr, shares: FloatPtr) -> None:
+    """A row's best experts, the first of equals winning, and their softmax. Spoils `scores`."""
+    for rank in range(args.active):
+        best = 0
+        for expert in range(args.experts):
+            if scores[expert] > scores[best]:
+                best = expert
+        chosen[rank], shares[rank], scores[best] = best, scores[best], TAKEN
+    peak, total = splat(shares[0]), splat(0.0)
+    for rank in range(args.active):
+        shares[rank] = lane(exp(splat(shares[rank]) - peak), 0)
+        total = total + splat(shares[rank])
+    for expert in range(0 if args.renormalise else args.experts):
+        total = total + exp(splat(scores[expert]) - peak)
+    for rank in range(args.active):
+        shares[rank] = lane(splat(shares[rank]) / total, 0)
+
+
+@inline
+def route(args: RouteArgs, first: int, last: int, scratch: BytePtr) -> None:
+    """One task. Sorts the choices into slots by expert, so that each expert is read once."""
+    choices, next_slot = args.rows[0] * args.active, as_longs(scratch)
+    for row in range(args.rows[0]):
+        at = row * args.active
+        choose(args, args.scores + row * args.width, args.slots + at, args.shares + at)
+    for expert in range(args.experts):
+        next_slot[expert] = 0
+    for choice in range(choices):
+        next_slot[args.slots[choice]] += 1
+    groups = slot = 0
+    for expert in range(args.experts):
+        rows, next_slot[expert] = next_slot[expert], slot
+        if rows > 0:
+            group = args.groups + groups * GROUP_WORDS
+            group[0], group[1], group[2] = expert, slot, rows
+            groups, slot = groups + 1, slot + rows
+    for choice in range(choices):
+        expert = args.slots[choice]
+        args.slots[choice] = next_slot[expert]
+        args.sources[next_slot[expert]] = choice // args.active
+        next_slot[expert] += 1
+    args.group_count[0], args.slot_count[0] = groups, choices
+
+
+@inline
+def combine(args: CombineArgs, first: int, last: int, scratch: BytePtr) -> None:
+    for row in task_rows(args.rows, first, last):
+        for i in range(0, args.width, LANES):
+            total = splat(0.0)
+            for choice in range(row * args.active, (row + 1) * args.active):
+                result = load(args.x + args.slots[choice] * args.width + i)
+                total = fma(splat(args.shares[choice]), result, total)
+            store(args.out + row * args.width + i, total)

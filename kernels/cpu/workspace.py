@@ -1,0 +1,83 @@
+"""The memory that a bound program works in, and checked access to its weights."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import DTypeLike, NDArray
+
+from spmd.kernels import ops
+from spmd.kernels.backend import PAGE, Capacity, Weights
+from spmd.kernels.cpu.abi import FloatPtr, HalfPtr, LongPtr, pointer
+from spmd.kernels.cpu.inputs import Inputs
+from spmd.kernels.cpu.pool import allocate
+from spmd.kernels.formats import LANES, Floats, Matrix
+
+
+class Grouping(NamedTuple):
+    """Which rows a matmul has, and which of its experts each one goes to."""
+
+    rows: LongPtr
+    most_rows: int
+    group_count: LongPtr
+    groups: Any  # an array of abi.Group
+    experts: int = 1
+
+
+class Activations(NamedTuple):
+    at: FloatPtr
+    width: int
+    grouping: Grouping
+
+    @property
+    def rows(self) -> LongPtr:
+        return self.grouping.rows
+
+
+class Workspace:
+    def __init__(self, program: ops.Program, weights: Weights, capacity: Capacity) -> None:
+        self.inputs = Inputs(capacity, program.frequencies)
+        self._weights, self._capacity = weights, capacity
+        self._arrays: dict[object, NDArray[Any]] = {}
+
+    def array(self, name: object, shape: tuple[int, ...], dtype: DTypeLike) -> NDArray[Any]:
+        """The same name and shape give the same memory, so layers share theirs."""
+        if (name, shape) not in self._arrays:
+            self._arrays[name, shape] = allocate(shape, dtype)
+        return self._arrays[name, shape]
+
+    def memory(self, buffer: ops.Buffer) -> Floats:
+        if buffer.width % LANES:
+            raise ValueError(f"{buffer} is not a whole number of vectors wide")
+        return self.array(buffer, (self._capacity.rows, buffer.width), np.float32)
+
+    def buffer(self, buffer: ops.Buffer) -> Activations:
+        group, rows = self.inputs.groups[buffer.rows], pointer(self.inputs.counts[buffer.rows :])
+        group_count = pointer(self.inputs.group_counts[buffer.rows :])
+        grouping = Grouping(rows, self._capacity.rows, group_count, pointer(group))
+        return Activations(pointer(self.memory(buffer)), buffer.width, grouping)
+
+    def temporary(self, name: str, width: int, grouping: Grouping) -> Activations:
+        memory = self.array(name, (grouping.most_rows, width), np.float32)
+        return Activations(pointer(memory), width, grouping)
+
+    def cache(self, cache: ops.Cache) -> HalfPtr:
+        shape = (self._capacity.pages, PAGE, cache.bytes_per_token)
+        address: HalfPtr = pointer(self.array(cache, shape, np.uint8))
+        return address
+
+    def matrix(self, name: str, columns: int, rows: int | None = None) -> Matrix:
+        matrix = self._weights[name]
+        if not isinstance(matrix, Matrix) or matrix.columns != columns:
+            raise ValueError(f"{name} is not a matrix of {columns} columns")
+        if rows not in (None, matrix.rows):
+            raise ValueError(f"{name} does not have {rows} rows")
+        return matrix
+
+    def vector(self, name: str | None, width: int) -> Any:
+        """Its address, or null if there is no name."""
+        if name is None:
+            return 0
+        vector = self._weights[name]
+        if isinstance(vector, Matrix) or vector.shape != (width,) or vector.dtype != np.float32:
+            raise ValueError(f"{name} is not a vector of {width} floats")
+        return pointer(vector)
