@@ -7,6 +7,9 @@ from hypothesis import settings
 from spmd.io.errors import UserError
 from spmd.io.repack import repack
 from spmd.io.sources.opening import open_source
+from spmd.kernels.cpu import isa
+from spmd.kernels.cpu.compiler import Compiler
+from spmd.kernels.quantize import Quantizer
 from support import tiny
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
@@ -21,6 +24,11 @@ def spmd_cache(request, tmp_path_factory):
     os.environ["SPMD_CACHE"] = str(folder)
     os.environ.pop("SPMD_MODEL", None)
     return folder
+
+
+@pytest.fixture(scope="session")
+def quantizer(spmd_cache):
+    return Quantizer(Compiler(isa.available()[0], spmd_cache / "kernels"))
 
 
 @pytest.fixture(scope="session")

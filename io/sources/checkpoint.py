@@ -10,7 +10,7 @@ from spmd.io.errors import UserError, about, reading
 from spmd.io.families import spec_from_config
 from spmd.io.sources.source import Names, Source, Text, find_tensors
 from spmd.io.sources.stored import Stored
-from spmd.io.sources.text_files import read_json, read_text
+from spmd.io.sources.text_files import read_json, read_text, read_text_spec
 from spmd.io.spec import ModelSpec
 
 INDEX = "model.safetensors.index.json"
@@ -65,7 +65,10 @@ def open_checkpoint(folder: Path, text: Text | None, rope_theta: float | None) -
         stored |= _list_tensors(folder / name)
     with about(folder, "checkpoint"):
         tensors = find_tensors(spec, NAMES, stored, ("rotary_emb.inv_freq", "lm_head.weight"))
-    text = text or read_text(folder / "tokenizer.json")
+    if text:
+        text = text.completed_by(read_text_spec(folder, text.tokenizer_json))
+    else:
+        text = read_text(folder / "tokenizer.json")
     return Source(folder, spec, tensors, text, is_converted=False)
 
 

@@ -101,7 +101,7 @@ def open_gguf(path: Path, text: Text | None, rope_theta: float | None) -> Source
         tensors = find_tensors(spec, NAMES, stored, harmless=(DIVISORS,))
         if not spec.family.startswith("qwen"):
             tensors = interleave_heads(spec, tensors)
-        return Source(path, spec, tensors, text or gguf_text(metadata), is_converted=True)
+        return Source(path, spec, tensors, gguf_text(metadata, text), is_converted=True)
 
 
 def _spec(metadata: Metadata, stored: dict[str, Stored], rope_theta: float | None) -> ModelSpec:

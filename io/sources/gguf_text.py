@@ -1,5 +1,6 @@
 """A GGUF file's tokenizer, chat template and stop tokens."""
 
+from dataclasses import replace
 from typing import Annotated
 
 import msgspec
@@ -60,8 +61,10 @@ class _Keys(Struct):
     chat_template: str | None = None
 
 
-def gguf_text(metadata: Metadata) -> Text:
+def gguf_text(metadata: Metadata, given: Text | None = None) -> Text:
     if "tokenizer.ggml.tokens" not in metadata:
+        if given:
+            return given
         raise UserError("it holds no tokenizer; give one with --tokenizer")
     fields = {
         key.rpartition(".")[2]: v for key, v in metadata.items() if key.startswith("tokenizer.")
@@ -83,14 +86,6 @@ def gguf_text(metadata: Metadata) -> Text:
     }
     special |= {id for id in (bos, *ends) if id is not None and pieces[id].startswith("<")}
     added = {id for id, kind in enumerate(kinds) if kind == TokenType.USER_DEFINED} - special
-    splitting = Splitting(adds_bos=True) if keys.model == "llama" else _splitting(keys)
-    adds_bos = splitting.adds_bos if keys.add_bos_token is None else keys.add_bos_token
-    vocabulary = Vocabulary(pieces, special, added, bos if adds_bos else None)
-    if keys.model == "llama":
-        tokenizer_json = vocabulary.sentencepiece(keys.scores, keys.add_space_prefix)
-    else:
-        merges = [merge.partition(" ")[::2] for merge in keys.merges]
-        tokenizer_json = vocabulary.byte_level(merges, splitting)
 
     named = {
         name: pieces[id] for name, id in (("bos_token", bos), ("eos_token", eos)) if id is not None
@@ -102,7 +97,18 @@ def gguf_text(metadata: Metadata) -> Text:
         ours: metadata.get(f"general.sampling.{key}") for ours, key in SAMPLING_KEYS.items()
     }
     spec = TextSpec(keys.chat_template, named, tuple(sorted(stops)), sampling_defaults(sampling))
-    return Text(tokenizer_json, spec)
+    if given:
+        return given.completed_by(spec)
+    return Text(_tokenizer_json(keys, Vocabulary(pieces, special, added, bos)), spec)
+
+
+def _tokenizer_json(keys: _Keys, vocabulary: Vocabulary) -> str:
+    splitting = Splitting(adds_bos=True) if keys.model == "llama" else _splitting(keys)
+    if not (splitting.adds_bos if keys.add_bos_token is None else keys.add_bos_token):
+        vocabulary = replace(vocabulary, bos=None)
+    if keys.model == "llama":
+        return vocabulary.sentencepiece(keys.scores, keys.add_space_prefix)
+    return vocabulary.byte_level([merge.partition(" ")[::2] for merge in keys.merges], splitting)
 
 
 def _splitting(keys: _Keys) -> Splitting:

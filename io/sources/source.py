@@ -20,6 +20,15 @@ class Text(NamedTuple):
     tokenizer_json: str
     spec: TextSpec
 
+    def completed_by(self, own: TextSpec) -> "Text":
+        """A bare tokenizer leaves the template and the stop tokens to the source."""
+        spec = self.spec if self.spec.chat_template else own
+        stop_ids = tuple(sorted({*own.stop_ids, *self.spec.stop_ids}))
+        named = own.named_tokens | self.spec.named_tokens
+        return Text(
+            self.tokenizer_json, TextSpec(spec.chat_template, named, stop_ids, spec.sampling)
+        )
+
 
 @dataclass(frozen=True)
 class Source:

@@ -54,17 +54,19 @@ def read_json(path: Path) -> dict[str, Any]:
 
 def read_text(path: Path) -> Text:
     """From a tokenizer.json, and whichever of its companions lie beside it."""
-    folder = path.parent
-
-    def merged(*names: str) -> dict[str, Any]:
-        files = [read_json(folder / name) for name in names if (folder / name).exists()]
-        return {key: value for file in files for key, value in file.items() if value is not None}
-
     if not path.exists():
         raise UserError(f"{path} does not exist; give the model's tokenizer with --tokenizer")
     with reading(path, "tokenizer", Exception):  # all that tokenizers raises
         tokenizer_json = path.read_text("utf-8-sig")
-        tokenizer = Tokenizer.from_str(tokenizer_json)
+        Tokenizer.from_str(tokenizer_json)
+    return Text(tokenizer_json, read_text_spec(path.parent, tokenizer_json))
+
+
+def read_text_spec(folder: Path, tokenizer_json: str) -> TextSpec:
+    def merged(*names: str) -> dict[str, Any]:
+        files = [read_json(folder / name) for name in names if (folder / name).exists()]
+        return {key: value for file in files for key, value in file.items() if value is not None}
+
     with reading(folder / "tokenizer_config.json", "tokenizer config"):
         fields = merged("special_tokens_map.json", "tokenizer_config.json")
         config = msgspec.convert(fields, _TokenizerConfig)
@@ -79,10 +81,9 @@ def read_text(path: Path) -> Text:
     }
     ends = generation.eos_token_id
     stops = [*(ends if isinstance(ends, list) else [ends])]
-    stops.append(tokenizer.token_to_id(named.get("eos_token", "")))
+    stops.append(Tokenizer.from_str(tokenizer_json).token_to_id(named.get("eos_token", "")))
     stop_ids = tuple(sorted({stop for stop in stops if stop is not None}))
-    spec = TextSpec(_template(folder, config), named, stop_ids, sampling_defaults(fields))
-    return Text(tokenizer_json, spec)
+    return TextSpec(_template(folder, config), named, stop_ids, sampling_defaults(fields))
 
 
 def _template(folder: Path, config: _TokenizerConfig) -> str | None:

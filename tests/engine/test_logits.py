@@ -16,24 +16,57 @@ from spmd.kernels import reference
 from spmd.kernels.backend import Segment
 from spmd.planning.forward import forward
 from spmd.planning.shard import tensor_parallel
-from support import jobs, tiny
+from support import deci_forward, jobs, tiny
+from support.dllama_files import write_m, write_t
+from support.gguf_files import Kind, write_gguf
 
 # Logits of the tiny models are about 1 in size. The f16 KV cache is the only rounding we add.
 TOLERANCE = 5e-3
 REAL_TOLERANCE = 0.05  # for real logits, of about 20
-SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
+REAL_MODELS = {
+    "smollm2": "HuggingFaceTB/SmolLM2-135M-Instruct",
+    "granite": "ibm-granite/granite-3.1-1b-a400m-instruct",
+}
 
 
 def error(logits, name):
+    if name.startswith("deci"):
+        return np.abs(logits - deci_forward.logits(tiny.CONFIGS[name], tiny.TOKENS))
     return np.abs(logits[tiny.KEPT] - np.load(jobs.GOLDEN / f"{name}.npy"))
 
 
-def check_tiny_models(model_file, **launch):
-    found = jobs.logits([(model_file(name), tiny.TOKENS) for name in tiny.CONFIGS], **launch)
-    errors = {
-        name: error(logits, name).max() for name, logits in zip(tiny.CONFIGS, found, strict=True)
-    }
+def check_models(files, **launch):
+    found = jobs.logits([(file, tiny.TOKENS) for file in files.values()], **launch)
+    errors = {name: error(logits, name).max() for name, logits in zip(files, found, strict=True)}
     assert max(errors.values()) < TOLERANCE, errors
+
+
+def check_tiny_models(model_file, **launch):
+    check_models({name: model_file(name) for name in tiny.CONFIGS}, **launch)
+
+
+@pytest.mark.parametrize("ranks", [1, 3])
+def test_gguf_files_agree_with_transformers(tmp_path, ranks):
+    names = set(tiny.CONFIGS) - {"qwen2-window", "qwen3-moe-mixed", "deci-odd"}  # GGUF has no way
+    paths = {
+        n: write_gguf(tmp_path / f"{n}.gguf", tiny.CONFIGS[n], parts=ranks) for n in sorted(names)
+    }
+    check_models({name: resolve(str(path)) for name, path in paths.items()}, ranks=ranks)
+
+
+def test_distributed_llama_files_agree_with_transformers(tmp_path):
+    names, tokenizer = ("llama", "llama3", "qwen3", "qwen3-moe"), write_t(tmp_path / "tokens.t")
+    paths = {name: write_m(tmp_path / f"{name}.m", tiny.CONFIGS[name]) for name in names}
+    files = {name: resolve(str(path), tokenizer=str(tokenizer)) for name, path in paths.items()}
+    check_models(files, ranks=3)
+
+
+def test_deci_agrees_with_llama_cpp(tmp_path):
+    golden = np.load(jobs.GOLDEN / "deci-llama-cpp.npz")
+    model = resolve(str(write_gguf(tmp_path / "deci.gguf", tiny.CONFIGS["deci"], Kind.F32)))
+    (logits,) = jobs.logits([(model, golden["tokens"].tolist())], ranks=3)
+    found = (logits - np.log(np.exp(logits).sum(-1, keepdims=True)))[golden["positions"]]
+    np.testing.assert_allclose(found, golden["log_probabilities"], rtol=0, atol=TOLERANCE)
 
 
 @pytest.mark.parametrize("ranks", [None, 1, 2, 3, 5, 8])
@@ -65,9 +98,12 @@ def test_tiny_models_agree_across_hosts(model_file, tmp_path, hosts):
         subprocess.run([jobs.TESTNET, "down"], check=True)
 
 
-@pytest.mark.parametrize("quant", ["bf16", "q8_0", "q4_0"])
-def test_other_formats_agree_with_the_numpy_reference(model_file, monkeypatch, quant):
-    manifest = Manifest.read(model_file("llama", quant))
+@pytest.mark.parametrize(
+    ("name", "quant"),
+    [("llama", "bf16"), ("llama", "q8_0"), ("llama", "q4_0"), ("deci", "q5"), ("mixtral", "q4")],
+)
+def test_other_formats_agree_with_the_numpy_reference(model_file, monkeypatch, name, quant):
+    manifest = Manifest.read(model_file(name, quant))
     spec, shard = manifest.spec, tensor_parallel(manifest.spec, 0, 1)
     model = reference.Reference(forward(spec, shard), map_parts(manifest, shard.parts(spec)))
     batch = [Segment(tiny.TOKENS, 0, range(5), 150)]
@@ -79,7 +115,7 @@ def test_other_formats_agree_with_the_numpy_reference(model_file, monkeypatch, q
     # Once one activation rounds the other way, later ones differ by up to the rounding itself.
     assert np.abs(logits - expected)[0].max() < TOLERANCE
     assert np.abs(logits - expected).mean() < max(rounding, TOLERANCE)
-    if quant != "q4_0":
+    if quant in ("bf16", "q8_0"):
         assert error(logits, "llama").mean() < 0.03
 
 
@@ -98,10 +134,18 @@ def test_the_tolerance_catches_a_wrong_rope_and_swapped_heads(tmp_path):
         assert error(logits, "llama3").max() > 20 * TOLERANCE
 
 
-@pytest.mark.parametrize("ranks", [1, 2, 5])
-def test_a_real_model_agrees_with_transformers(model_file, ranks):
-    model = model_file(SMOLLM2)
-    answers = list(map(json.loads, (jobs.GOLDEN / "smollm2.jsonl").read_text().splitlines()))
+large = pytest.mark.skipif(not os.environ.get("CI"), reason="downloads 2.7 GB; set CI=1 to run")
+
+
+@pytest.mark.timeout(600)
+@pytest.mark.parametrize(
+    ("name", "ranks"),
+    [("smollm2", n) for n in (1, 2, 5)]
+    + [pytest.param("granite", n, marks=large) for n in (1, 2, 3)],
+)
+def test_a_real_model_agrees_with_transformers(model_file, name, ranks):
+    model = model_file(REAL_MODELS[name])
+    answers = list(map(json.loads, (jobs.GOLDEN / f"{name}.jsonl").read_text().splitlines()))
     cases = [(model, a["prompt_ids"] + [best[0] for best in a["best_ids"][:-1]]) for a in answers]
     for golden, logits in zip(answers, jobs.logits(cases, ranks=ranks), strict=True):
         ids, expected = np.array(golden["best_ids"]), np.array(golden["best_logits"])
@@ -109,7 +153,7 @@ def test_a_real_model_agrees_with_transformers(model_file, ranks):
         np.testing.assert_allclose(found, expected, rtol=0, atol=REAL_TOLERANCE)
 
         greedy = ("--temperature", 0, "--max-tokens", 48, "--prompt", golden["prompt"])
-        (answer,) = jobs.infer(model, *greedy, ranks=ranks)
+        (answer,) = jobs.infer(model, *greedy, "--system", golden["system"], ranks=ranks)
         assert answer["prompt_token_ids"] == golden["prompt_ids"]
         if answer["text"] != golden["text"]:
             at = next(n for n, id in enumerate(answer["token_ids"]) if id != ids[n, 0])

@@ -11,13 +11,16 @@ from support import tiny
 
 @pytest.mark.parametrize("name", tiny.CONFIGS)
 @given(ranks=st.integers(1, 40))
-def test_shards_cover_the_file_and_only_norms_and_kv_heads_repeat(model_file, name, ranks):
-    manifest = Manifest.read(Path(model_file(name)))
+def test_shards_cover_the_file_and_only_small_things_repeat(model_file, name, ranks):
+    manifest = Manifest.read(Path(model_file(name, "q4")))
     ends = {name: extent.offset for name, extent in manifest.extents.items()}
     for rank in range(ranks):
         for part in tensor_parallel(manifest.spec, rank, ranks).parts(manifest.spec):
-            (offset, size), tensor = part.locate(manifest)[0], part.tensor
-            may_repeat = part.units is None or tensor.role in ("key", "value")
-            assert offset <= ends[tensor.name] if may_repeat else offset == ends[tensor.name]
-            ends[tensor.name] = offset + size
+            for dataset, ((offset, size), _) in part.locate(manifest).items():
+                repeats = part.units is None or "key" in dataset or "value" in dataset
+                is_shared = (
+                    part.tensor.columns and part.tensor.columns.split and "supers" in dataset
+                )
+                assert offset <= ends[dataset] if repeats or is_shared else offset == ends[dataset]
+                ends[dataset] = offset + size
     assert ends == {name: sum(extent) for name, extent in manifest.extents.items()}

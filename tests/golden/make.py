@@ -15,7 +15,11 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from support import tiny
 
 HERE = Path(__file__).parent
-REAL_MODELS = {"smollm2": "HuggingFaceTB/SmolLM2-135M-Instruct"}
+REAL_MODELS = {
+    "smollm2": "HuggingFaceTB/SmolLM2-135M-Instruct",
+    "granite": "ibm-granite/granite-3.1-1b-a400m-instruct",
+}
+SYSTEM = "You are a helpful assistant."  # some templates' own has today's date in it
 PROMPTS = [
     "Why is the sky blue?",
     "Write a Python function that reverses a string.",
@@ -33,6 +37,8 @@ def load(name):
 def tiny_logits():
     with tempfile.TemporaryDirectory() as folder:
         for name, config in tiny.CONFIGS.items():
+            if "block_configs" in config:  # DeciLM is not in transformers
+                continue
             model = load(tiny.write_checkpoint(Path(folder, name), config))
             np.save(HERE / f"{name}.npy", model(torch.tensor([tiny.TOKENS])).logits[0, tiny.KEPT])
 
@@ -41,7 +47,9 @@ def real_answers(repo):
     model, tokenizer = load(repo), AutoTokenizer.from_pretrained(repo)
     for prompt in PROMPTS:
         inputs = tokenizer.apply_chat_template(
-            [{"role": "user", "content": prompt}], add_generation_prompt=True, return_tensors="pt"
+            [{"role": "system", "content": SYSTEM}, {"role": "user", "content": prompt}],
+            add_generation_prompt=True,
+            return_tensors="pt",
         )
         done = model.generate(
             **inputs,
@@ -52,6 +60,7 @@ def real_answers(repo):
         )
         best = torch.cat(done.logits).topk(4)
         yield {
+            "system": SYSTEM,
             "prompt": prompt,
             "prompt_ids": inputs["input_ids"][0].tolist(),
             "text": tokenizer.decode(best.indices[:, 0], skip_special_tokens=True),

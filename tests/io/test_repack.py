@@ -1,6 +1,7 @@
 import json
 import os
 import shutil
+from pathlib import Path
 
 import h5py
 import numpy as np
@@ -12,10 +13,13 @@ from hypothesis import strategies as st
 from spmd.io import repack as repacking
 from spmd.io.errors import UserError
 from spmd.io.mapping import Part, map_parts
+from spmd.io.mixes import count_weights, default_quant
 from spmd.io.model_file import Manifest, checksummed_pieces
 from spmd.io.repack import repack
 from spmd.io.resolve import resolve
+from spmd.io.sources.checkpoint import read_spec
 from spmd.io.sources.opening import open_source
+from spmd.io.sources.stored import Stored
 from spmd.io.tensors import inventory
 from support import tiny
 
@@ -25,12 +29,16 @@ def test_every_weight_is_stored_in_its_place(checkpoint, tmp_path, monkeypatch, 
     monkeypatch.setattr(repacking, "CHUNK_WEIGHTS", 1000)
     source = open_source(str(checkpoint(name)))
     repack(source, tmp_path / "model.h5", "bf16")
-    tensors = inventory(source.spec)
+    tensors = list(inventory(source.spec))
     mapped = map_parts(Manifest.read(tmp_path / "model.h5"), map(Part, tensors))
     for tensor in tensors:
         stored = mapped[tensor.name].decode() if tensor.columns else mapped[tensor.name].copy()
-        places = np.ix_(*(axis.places() for axis in (tensor.rows, tensor.columns) if axis))
-        np.testing.assert_array_equal(stored[places], source.read(tensor, slice(None)))
+        rows = [
+            tensor.stored_row(n, row) for n in range(tensor.experts) for row in tensor.rows.places()
+        ]
+        places = np.ix_(rows, *([tensor.columns.places()] if tensor.columns else []))
+        expected = [each.read(range(each.shape[0])) for each in source.tensors[tensor.name]]
+        np.testing.assert_array_equal(stored[places], np.concatenate(expected))
         stored[places] = 0
         assert not stored.any()
 
@@ -43,17 +51,17 @@ def test_checksums_cover_the_weights(model_file):
 
 
 def test_an_interrupted_repack_keeps_the_old_file_and_leaves_no_other(
-    checkpoint, model_file, tmp_path
+    checkpoint, model_file, tmp_path, monkeypatch
 ):
     out = shutil.copy(model_file(), tmp_path / "model.h5")
     source = open_source(str(checkpoint()))
 
-    def interrupt(tensor, rows):
+    def interrupt(stored, rows):
         with pytest.raises(UserError, match="unfinished"):  # what a kill would leave
             Manifest.read(tmp_path / ".model.h5.partial")
         raise KeyboardInterrupt
 
-    source.read = interrupt
+    monkeypatch.setattr(Stored, "read", interrupt)
     with pytest.raises(KeyboardInterrupt):
         repack(source, out, "q8_0")
     assert list(tmp_path.iterdir()) == [out]
@@ -65,6 +73,11 @@ def test_an_interrupted_repack_keeps_the_old_file_and_leaves_no_other(
     [
         ({"model_type": "gpt2"}, "architecture 'gpt2'"),
         ({"hidden_act": "gelu"}, "hidden_act='gelu'"),
+        ({"model_type": "qwen2"}, "no tensor model.layers.0.self_attn.q_proj.bias"),
+        (
+            {"model_type": "mixtral", "num_key_value_heads": 2, "num_experts_per_tok": 9},
+            "9 of 8 experts",
+        ),
         ({"mlp_bias": True}, "mlp_bias=True"),
         ({"quantization_config": {"bits": 4}}, "quantization_config"),
         ({"rope_scaling": {"type": "dynamic"}}, "rope type 'dynamic'"),
@@ -75,7 +88,7 @@ def test_an_interrupted_repack_keeps_the_old_file_and_leaves_no_other(
         ({"num_hidden_layers": 3}, "no tensor model.layers.2"),
         ({"num_hidden_layers": 1}, "model.layers.1.* has no place"),
         ({"hidden_size": "wide"}, "hidden_size"),
-        ({"intermediate_size": 128}, r"is \(160, 96\), but config.json says \(128, 96\)"),
+        ({"intermediate_size": 128}, r"is \(160, 96\), but the model.s settings say \(128, 96\)"),
     ],
 )
 def test_a_config_that_we_cannot_follow_is_refused_by_name(tmp_path, change, message):
@@ -107,7 +120,8 @@ def test_the_cache_is_keyed_by_quant_and_source(checkpoint, tmp_path):
     folder = shutil.copytree(checkpoint(), tmp_path / "model")
     first = resolve(str(folder), None)
     made = first.stat().st_mtime_ns
-    assert resolve(str(folder), "q8_0").stat().st_mtime_ns == made
+    (folder / "notes.txt").write_text("no part of the model")
+    assert resolve(str(folder), None).stat().st_mtime_ns == made
     assert resolve(str(folder), "q4_0") != first
     (folder / "generation_config.json").write_text(json.dumps({"top_k": 7, "eos_token_id": [1, 2]}))
     text = Manifest.read(resolve(str(folder), None)).header.text
@@ -128,3 +142,27 @@ def test_a_newer_format_is_refused(model_file, tmp_path):
         file.attrs["format_version"] = 99
     with pytest.raises(UserError, match="version 99; upgrade spmd"):
         Manifest.read(path)
+
+
+def test_no_code_from_a_model_folder_is_run(tmp_path):
+    config = tiny.CONFIGS["deci"] | {"auto_map": {"AutoConfig": "configuration.Config"}}
+    folder = tiny.write_checkpoint(tmp_path / "model", config)
+    for name in ("configuration.py", "__init__.py", "sitecustomize.py"):
+        (folder / name).write_text(f"open({str(tmp_path / 'ran')!r}, 'w')")
+    assert Manifest.read(resolve(str(folder))).spec.family == "nemotron-nas"
+    assert not (tmp_path / "ran").exists()
+
+
+@pytest.mark.parametrize(
+    ("name", "billions", "quant"),
+    [
+        ("llama-3.1-8b", 8.03, "q4"),
+        ("qwen3-8b", 8.19, "q4"),
+        ("qwen3-30b-a3b", 30.53, "q4"),
+        ("nemotron-51b", 51.5, "q4"),
+    ],
+)
+def test_real_configs_give_their_models_sizes(name, billions, quant):
+    spec = read_spec(Path(__file__).parents[1] / "shapes" / name)
+    assert count_weights(spec) / 1e9 == pytest.approx(billions, abs=0.01)
+    assert default_quant(spec) == quant

@@ -86,6 +86,14 @@ def test_raw_text_gets_one_bos():
     assert len(BYTES.encode("a")) == 1
 
 
+@pytest.mark.parametrize("start", ["", "<s>"])
+@pytest.mark.parametrize("content", ["a", "<s>"])
+def test_a_chat_gets_one_bos_whether_or_not_its_template_writes_it(start, content):
+    template = ChatTemplate(start + "{{ messages[0].content }}", {})
+    ids = PIECES.encode_chat([{"role": "user", "content": content}], template.render)
+    assert (ids[0], ids.count(1)) == (1, 1)
+
+
 def test_templates_get_what_transformers_gives_them():
     source = "{% generation %}{{ x | tojson }}{% endgeneration %}{{ strftime_now('%%') }}"
     assert ChatTemplate(source, {"x": {"é": "<"}}).render([]) == '{"é": "<"}%'

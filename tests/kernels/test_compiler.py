@@ -7,7 +7,7 @@ import pytest
 from spmd.kernels.cpu import isa
 from spmd.kernels.cpu.compiler import Compiler
 from spmd.kernels.cpu.lowering import native, tile_code
-from spmd.kernels.formats import Q4_0
+from spmd.kernels.formats import FORMATS
 
 
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="compiles for x86")
@@ -23,7 +23,7 @@ from spmd.kernels.formats import Q4_0
 )
 def test_each_instruction_set_gets_its_own_dot_product(spmd_cache, target, expected, forbidden):
     compiler = Compiler(target, spmd_cache / "kernels")
-    kernel = native("integer_matmul:matmul", tile_code(Q4_0))
+    kernel = native("integer_matmul:matmul", tile_code(FORMATS["q4_0"]))
     compiler.compile([kernel])
     listing = subprocess.check_output(["objdump", "-d", compiler.object_file(kernel)], text=True)
     assert expected in listing

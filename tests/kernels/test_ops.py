@@ -10,10 +10,10 @@ from spmd.kernels.backend import Capacity, Segment
 from spmd.kernels.cpu import isa
 from spmd.kernels.cpu.compiler import Compiler
 from spmd.kernels.cpu.executable import CpuExecutable
-from spmd.kernels.formats import FORMATS, Q4_0, Q8_0, Codes, Matrix
+from spmd.kernels.formats import FORMATS, IntegerFormat, Matrix
 from spmd.kernels.ops import Buffer, Rows
-from spmd.kernels.quantize import encode
 from spmd.kernels.reference import Reference
+from support.matrices import random_codes
 
 INSTRUCTION_SETS = list(isa.available())
 if isa.AVX2 in INSTRUCTION_SETS and isa.AVX512_VNNI not in INSTRUCTION_SETS:
@@ -34,8 +34,9 @@ def normal(*shape, seed=0):
 
 
 def matrix(format, rows, columns, panels=1, seed=1):
-    weights = normal(rows, columns, seed=seed) * np.float32(columns**-0.5)
-    return Matrix.from_strips(format, encode(weights, format), panels)
+    if isinstance(format, IntegerFormat):
+        return Matrix.pack(format, random_codes(format, rows, columns, seed), panels)
+    return Matrix.pack(format, normal(rows, columns, seed=seed) * np.float32(columns**-0.5), panels)
 
 
 def one_segment(rows):
@@ -77,19 +78,51 @@ def test_matmul(compiler, format, rows, strips, panels, run, threads):
     np.testing.assert_array_equal(together[-1:], alone)
 
 
-@pytest.mark.parametrize("format", [Q4_0, Q8_0], ids=lambda format: format.name)
-def test_the_largest_codes_and_activations_do_not_overflow(compiler, format):
-    codes = np.full((16, 64), 2**format.bits - 1, np.uint8)
-    codes[::2] = 0
-    packed = format.pack(Codes(codes, np.ones((16, 2), np.float16)))
+@pytest.mark.parametrize("name", ["q4_0", "q5_0", "q6_s", "q6_k", "q8_0"])
+def test_the_largest_codes_and_activations_do_not_overflow(compiler, name):
+    codes = random_codes(FORMATS[name], 16, 64)
+    codes.codes[::2], codes.codes[1::2] = 0, 2 ** FORMATS[name].bits - 1
+    codes.factors[:] = np.abs(codes.factors)
     x, values = Buffer("x", 64), np.float32([[1] * 64, [-1] * 64, [0] * 64, [1e30] * 64])
     steps = [(one_segment(rows), {x: values[:rows]}) for rows in (1, 4)]
-    check(
-        compiler,
-        steps,
-        [ops.Matmul(x, "w", Buffer("out", 16))],
-        {"w": Matrix.from_strips(format, packed)},
+    weights = {"w": Matrix.pack(FORMATS[name], codes)}
+    check(compiler, steps, [ops.Matmul(x, "w", Buffer("out", 16))], weights)
+
+
+@pytest.mark.parametrize("name", ["q4_k", "q6_k"])
+def test_columns_may_start_anywhere_under_a_super_scale(compiler, name):
+    whole = matrix(FORMATS[name], 32, 640, panels=20)
+    part = Matrix(whole.format, whole.data[13:18], whole.supers[:, 1:], skew=5)
+    np.testing.assert_array_equal(part.decode(), whole.decode()[:, 13 * 32 : 18 * 32])
+    x = Buffer("x", 160)
+    steps = [(one_segment(rows), {x: normal(rows, 160)}) for rows in (1, 3)]
+    check(compiler, steps, [ops.Matmul(x, "w", Buffer("out", 32))], {"w": part})
+
+
+@pytest.mark.parametrize("name", ["f16", "q4_k"])
+@given(
+    row_counts,
+    st.integers(1, 20),
+    st.integers(1, 4),
+    st.integers(1, 3),
+    st.booleans(),
+    thread_counts,
+)
+def test_experts(compiler, name, rows, count, active, turns, renormalise, threads):
+    x, scores, out, width = Buffer("x", 64), Buffer("scores", 32), Buffer("out", 64), 32 * turns
+    weights = {
+        role: matrix(FORMATS[name], count * width, 64, seed=n) for n, role in enumerate("gu")
+    }
+    weights["d"] = matrix(FORMATS[name], count * 64, width, turns)
+    op = ops.Experts(x, scores, count, min(active, count), renormalise, *"gud", width, 32, out)
+    inputs = {x: normal(rows, 64), scores: normal(rows, 32).round(1)}  # with ties
+    last = {buffer: values[-1:] for buffer, values in inputs.items()}
+    steps = [(one_segment(rows), inputs), (one_segment(1), last)]
+    # An inner activation between two int8 steps may round either way.
+    together, alone = check(
+        compiler, steps, [op], weights, threads, 2e-5 if name == "f16" else 2e-2
     )
+    np.testing.assert_array_equal(together[-1:], alone)
 
 
 @each_format
@@ -103,8 +136,8 @@ def test_gated_matmul(compiler, format, size):
 
 @each_format
 def test_embed_gives_zeros_for_other_ranks_tokens(compiler, format):
-    program = [ops.Embed("table", 16, Buffer("out", 96))]
-    weights = {"table": matrix(format, 48, 96)}
+    program = [ops.Embed("table", 16, Buffer("out", 320), scale=3.0)]
+    weights = {"table": matrix(format, 48, 320)}
     (out,) = check(compiler, [(one_segment(70), {})], program, weights, threads=2, tolerance=0)
     assert out.any(axis=1).tolist() == [16 <= token < 64 for token in range(70)]
 
@@ -116,29 +149,33 @@ def test_add_norm(compiler, rows, blocks, has_branch, size):
         residual: normal(rows, out.width) * size,
         branch: normal(rows, out.width, seed=1) * size,
     }
-    op = ops.AddNorm(residual, branch if has_branch else None, "w", 1e-5, out)
+    op = ops.AddNorm(residual, branch if has_branch else None, "w", 1e-5, out, 0.25, 1.5)
     # The second op sees whether the first one kept its sum in the residual.
     check(compiler, [(one_segment(rows), inputs)], [op, op], {"w": normal(out.width)}, threads=2)
 
 
-def test_keep_outputs_and_clear(compiler):
-    x, out = Buffer("x", 32), Buffer("out", 32, Rows.OUTPUTS)
+def test_copy_and_clear(compiler):
+    x, out = Buffer("x", 48), Buffer("out", 32, Rows.OUTPUTS)
     batch = [Segment([0] * 5, 0, [0], 2), Segment([0] * 3, 0, [1], 0), Segment([0], 0, [2], 1)]
-    steps = [(batch, {x: normal(9, 32)})]
-    (kept,) = check(compiler, steps, [ops.KeepOutputs(x, out)], tolerance=0)
-    np.testing.assert_array_equal(kept, normal(9, 32)[[3, 4, 8]])
+    steps = [(batch, {x: normal(9, 48)})]
+    (kept,) = check(compiler, steps, [ops.Copy(x, out, 16)], tolerance=0)
+    np.testing.assert_array_equal(kept, normal(9, 48)[[3, 4, 8], 16:])
+    check(compiler, steps, [ops.Copy(x, Buffer("all", 16))], tolerance=0)
     check(compiler, steps, [ops.Clear(out)], tolerance=0)
 
 
-def attention(heads, group, skew, width):
+def attention(heads, group, skew, width, window=None, extras=False):
     cache = ops.Cache(0, (heads - 1 + skew) // group + 1, width)
     queries, out = Buffer("q", heads * width), Buffer("out", heads * width)
     keys, values = Buffer("k", cache.heads * width), Buffer("v", cache.heads * width)
+    options = [("bq", "bk", "bv"), ops.HeadNorm("nq", "nk", width - 8, 1e-5)] if extras else []
+    sizes = {"bq": queries.width, "bk": keys.width, "bv": keys.width, "nq": width, "nk": width}
+    weights = {name: normal(size, seed=n) for n, (name, size) in enumerate(sizes.items())}
     program = [
-        ops.RopeStore(queries, keys, values, cache),
-        ops.Attend(queries, cache, group, skew, 2 * width**-0.5, out),
+        ops.RopeStore(queries, keys, values, cache, *options),
+        ops.Attend(queries, cache, group, skew, 2 * width**-0.5, out, window),
     ]
-    return program, (queries, keys, values)
+    return program, (queries, keys, values), weights
 
 
 @given(
@@ -148,10 +185,12 @@ def attention(heads, group, skew, width):
     width=st.sampled_from([32, 64, 96]),
     lengths=st.lists(st.sampled_from([1, 2, 31, 33, 70]), min_size=1, max_size=4),
     threads=thread_counts,
+    window=st.sampled_from([None, 1, 20, 140]),
+    extras=st.booleans(),
 )
-def test_attention(compiler, heads, group, skew, width, lengths, threads):
+def test_attention(compiler, heads, group, skew, width, lengths, threads, window, extras):
     """Two sequences on shuffled pages grow unevenly; one then runs again in a single step."""
-    program, buffers = attention(heads, group, skew % group, width)
+    program, buffers, weights = attention(heads, group, skew % group, width, window, extras)
     pages = np.random.default_rng(0).permutation(32).reshape(2, 16)
     total = sum(lengths)
     data = {buffer: normal(total, buffer.width, seed=n) for n, buffer in enumerate(buffers)}
@@ -163,12 +202,12 @@ def test_attention(compiler, heads, group, skew, width, lengths, threads):
         steps.append((batch, {buffer: values[rows] for buffer, values in data.items()}))
     steps.append(([Segment([0] * total, 0, pages[0])], data))
     # A key that lies between two f16 values may round either way after rope.
-    *pieces, whole = check(compiler, steps, program, None, threads, 2e-3, width // 2)
+    *pieces, whole = check(compiler, steps, program, weights, threads, 2e-3, width // 2)
     np.testing.assert_array_equal(np.concatenate([piece[1:] for piece in pieces]), whole)
 
 
 def test_the_cache_rounds_as_f16_does_and_saturates(compiler):
-    program, (queries, keys, values) = attention(1, 1, 0, 2048)
+    program, (queries, keys, values), _ = attention(1, 1, 0, 2048)
     spread = normal(1, 2048) * np.float32(10) ** np.linspace(-9, 6, 2048, dtype=np.float32)
     inputs = {queries: normal(1, 2048), keys: normal(1, 2048), values: spread}
     check(compiler, [(one_segment(1), inputs)], program, tolerance=0, pairs=1024)

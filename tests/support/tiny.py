@@ -38,15 +38,62 @@ LLAMA3_ROPE = {
     "high_freq_factor": 4.0,
     "original_max_position_embeddings": 64,
 }
-CONFIGS = {
-    "llama": BASE,
-    "llama3": BASE
-    | {"tie_word_embeddings": True, "head_dim": 64, "rope_scaling": LLAMA3_ROPE}
-    | {"dtype": "bfloat16"},
-    "odd-widths": BASE
-    | {"num_attention_heads": 4, "num_key_value_heads": 4, "head_dim": 24}
-    | {"intermediate_size": 100, "dtype": "float16"},
+YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 64}
+EXPERTS = {"num_local_experts": 5, "num_experts_per_tok": 2}
+MULTIPLIERS = {
+    "embedding_multiplier": 12.0,
+    "residual_multiplier": 0.7,
+    "attention_multiplier": 0.25,
+    "logits_scaling": 0.5,
 }
+QWEN_MOE = {
+    "model_type": "qwen3_moe",
+    "num_experts": 18,
+    "num_experts_per_tok": 3,
+    "moe_intermediate_size": 64,
+}
+LINEAR, ABSENT = {"replace_with_linear": True}, {"no_op": True}
+
+
+def deci(*halves):
+    blocks = [{"attention": attention, "ffn": ffn} for attention, ffn in halves]
+    shape = {"hidden_size": 192, "num_hidden_layers": len(blocks), "intermediate_size": None}
+    return {"model_type": "nemotron-nas", "block_configs": blocks, **shape}
+
+
+CHANGES = {
+    "llama": {},
+    "llama3": {
+        "tie_word_embeddings": True,
+        "head_dim": 64,
+        "rope_scaling": LLAMA3_ROPE,
+        "dtype": "bfloat16",
+    },
+    "odd-widths": {"num_attention_heads": 4, "num_key_value_heads": 4, "head_dim": 24}
+    | {"intermediate_size": 100, "dtype": "float16"},
+    "linear-rope": {
+        "rope_scaling": {"rope_type": "linear", "factor": 4.0},
+        "max_position_embeddings": 64,
+    },
+    "mistral": {"model_type": "mistral", "sliding_window": 20},
+    "mixtral": {"model_type": "mixtral", **EXPERTS},
+    "qwen2-yarn": {"model_type": "qwen2", "rope_scaling": YARN, "max_position_embeddings": 64},
+    "qwen2-window": {"model_type": "qwen2", "use_sliding_window": True, "sliding_window": 20}
+    | {"max_window_layers": 1, "head_dim": 24},
+    "qwen3": {"model_type": "qwen3", "head_dim": 48},
+    "qwen3-moe": QWEN_MOE | {"norm_topk_prob": True},
+    "qwen3-moe-mixed": QWEN_MOE | {"mlp_only_layers": [1], "moe_intermediate_size": 40},
+    "granite": {"model_type": "granite", **MULTIPLIERS},
+    "granite-moe": {"model_type": "granitemoe", **MULTIPLIERS, **EXPERTS},
+    "deci": deci(
+        ({"n_heads_in_group": 3}, {"ffn_mult": 1.3125}),
+        (LINEAR, {"ffn_mult": 2.625}),
+        ({"n_heads_in_group": 6}, {"ffn_mult": 1.3125}),
+        (ABSENT, {"ffn_mult": 1.3125}),
+    ),
+    "deci-odd": deci((ABSENT, ABSENT), ({"n_heads_in_group": 1}, ABSENT), (LINEAR, LINEAR)),
+}
+CONFIGS = {name: BASE | changes for name, changes in CHANGES.items()}
 
 
 def shapes(config):
@@ -60,20 +107,57 @@ def shapes(config):
 
 
 def layer_shapes(config, layer):
-    hidden, inner = config["hidden_size"], config["intermediate_size"]
-    queries = config["num_attention_heads"] * config["head_dim"]
-    keys = config["num_key_value_heads"] * config["head_dim"]
-    return {
-        "input_layernorm.weight": (hidden,),
-        "self_attn.q_proj.weight": (queries, hidden),
-        "self_attn.k_proj.weight": (keys, hidden),
-        "self_attn.v_proj.weight": (keys, hidden),
-        "self_attn.o_proj.weight": (hidden, queries),
-        "post_attention_layernorm.weight": (hidden,),
-        "mlp.gate_proj.weight": (inner, hidden),
-        "mlp.up_proj.weight": (inner, hidden),
-        "mlp.down_proj.weight": (hidden, inner),
-    }
+    block = config["block_configs"][layer] if "block_configs" in config else {}
+    square, found = (config["hidden_size"],) * 2, {}
+    for half, norm, linear, full in (
+        (block.get("attention", {}), "input_layernorm", "self_attn.linear_attn", attention_shapes),
+        (block.get("ffn", {}), "post_attention_layernorm", "mlp.linear_mlp", ffn_shapes),
+    ):
+        if half != ABSENT:
+            found[f"{norm}.weight"] = square[:1]
+            found |= {f"{linear}.weight": square} if half == LINEAR else full(config, half, layer)
+    return found
+
+
+def attention_shapes(config, half, layer):
+    hidden, heads, size = config["hidden_size"], config["num_attention_heads"], config["head_dim"]
+    kv_heads = heads // half["n_heads_in_group"] if half else config["num_key_value_heads"]
+    rows = {"q": heads * size, "k": kv_heads * size, "v": kv_heads * size}
+    found = {f"self_attn.{letter}_proj.weight": (count, hidden) for letter, count in rows.items()}
+    if config["model_type"] == "qwen2":
+        found |= {f"self_attn.{letter}_proj.bias": (count,) for letter, count in rows.items()}
+    if config["model_type"].startswith("qwen3"):
+        found |= {f"self_attn.{letter}_norm.weight": (size,) for letter in "qk"}
+    return found | {"self_attn.o_proj.weight": (hidden, rows["q"])}
+
+
+def ffn_shapes(config, half, layer):
+    hidden, family = config["hidden_size"], config["model_type"]
+    inner = deci_width(config, half) if half else config["intermediate_size"]
+    experts = config.get("num_experts") or config.get("num_local_experts")
+
+    def gated(prefixes, width, names=("gate_proj", "up_proj", "down_proj")):
+        sizes = dict(zip(names, [(width, hidden), (width, hidden), (hidden, width)], strict=True))
+        return {f"{prefix}.{name}.weight": sizes[name] for prefix in prefixes for name in names}
+
+    if not experts or layer in config.get("mlp_only_layers", ()):
+        return gated(["mlp"], inner)
+    if family == "granitemoe":
+        return {
+            "block_sparse_moe.router.layer.weight": (experts, hidden),
+            "block_sparse_moe.input_linear.weight": (experts, 2 * inner, hidden),
+            "block_sparse_moe.output_linear.weight": (experts, hidden, inner),
+        }
+    module = "block_sparse_moe" if family == "mixtral" else "mlp"
+    each = [f"{module}.experts.{n}" for n in range(experts)]
+    router = {f"{module}.gate.weight": (experts, hidden)}
+    if family == "mixtral":
+        return router | gated(each, inner, ("w1", "w3", "w2"))
+    return router | gated(each, config["moe_intermediate_size"])
+
+
+def deci_width(config, half):
+    return -(-int(2 * half["ffn_mult"] * config["hidden_size"] / 3) // 256) * 256
 
 
 def weights(config):

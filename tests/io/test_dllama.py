@@ -1,0 +1,53 @@
+import gguf
+import numpy as np
+import pytest
+
+from spmd.io.errors import UserError
+from spmd.io.mapping import Part, map_parts
+from spmd.io.model_file import Manifest
+from spmd.io.resolve import resolve
+from spmd.io.sources.opening import open_source, open_text
+from spmd.io.tensors import inventory
+from spmd.io.text.tokenizer import Tokenizer
+from support import tiny
+from support.dllama_files import KINDS, write_m, write_t
+
+
+@pytest.mark.parametrize("kind", KINDS, ids=lambda kind: kind.name)
+def test_values_are_kept_exactly(tmp_path, kind):
+    path, tokens = write_m(tmp_path / "model.m", kind=kind), write_t(tmp_path / "tokens.t")
+    manifest = Manifest.read(resolve(str(path), tokenizer=str(tokens)))
+    held, weights = (
+        map_parts(manifest, map(Part, inventory(manifest.spec))),
+        tiny.weights(tiny.BASE),
+    )
+    for ours, theirs in (("key", "self_attn.k_proj"), ("down", "mlp.down_proj")):
+        rounded = gguf.quants.quantize(weights[f"model.layers.1.{theirs}.weight"], kind)
+        expected = gguf.quants.dequantize(rounded, kind)
+        np.testing.assert_array_equal(held[f"layers.1.{ours}"].decode(), expected)
+
+
+def test_a_model_without_its_tokenizer_names_the_flag(tmp_path):
+    with pytest.raises(UserError, match="--tokenizer"):
+        open_source(str(write_m(tmp_path / "model.m")))
+
+
+def test_a_byte_level_vocabulary(tmp_path):
+    text = open_text(str(write_t(tmp_path / "tokens.t")))
+    tokenizer = Tokenizer(text.tokenizer_json)
+    assert tokenizer.encode("hi hi!<|im_end|><think>") == [258, 256, 257, 0, 260, 261]
+    assert tokenizer.decode(tokenizer.encode("é\n日<|im_end|><think>")) == "é\n日<think>"
+    assert (text.spec.stop_ids, text.spec.chat_template) == ((260,), tiny.TEMPLATE)
+
+
+def test_a_sentencepiece_vocabulary(tmp_path):
+    pieces = [" a", "日a", " ", "a", "日"]
+    tokens = [
+        b"<unk>",
+        b"<s>",
+        b"</s>",
+        *(bytes([n]) for n in range(256)),
+        *map(str.encode, pieces),
+    ]
+    tokenizer = Tokenizer(open_text(str(write_t(tmp_path / "t.t", tokens, 1, 2))).tokenizer_json)
+    assert tokenizer.encode("a日a\n</s>") == [1, 259, 260, 3 + ord("\n"), 2]

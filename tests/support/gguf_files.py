@@ -1,0 +1,148 @@
+"""Tiny models as GGUF files, through the gguf package's writer. Imports nothing of spmd."""
+
+import re
+
+import gguf
+import numpy as np
+from gguf import GGMLQuantizationType as Kind
+
+from support import tiny
+
+ARCHITECTURES = {
+    "mistral": "llama",
+    "mixtral": "llama",
+    "qwen3_moe": "qwen3moe",
+    "nemotron-nas": "deci",
+}
+STACKED = {"w1": "gate", "w3": "up", "w2": "down"}
+
+
+def adjacent_pairs(weights, head_dim):
+    """Queries or keys as llama.cpp and distributed-llama store them."""
+    return (
+        weights.reshape(-1, 2, head_dim // 2, *weights.shape[1:])
+        .swapaxes(1, 2)
+        .reshape(weights.shape)
+    )
+
+
+def gguf_tensors(config):
+    arch = ARCHITECTURES.get(config["model_type"], config["model_type"])
+    known = {name: key for key, name in gguf.MODEL_ARCH_NAMES.items()}[arch]
+    names, found = gguf.get_tensor_name_map(known, config["num_hidden_layers"]), {}
+    for name, values in tiny.weights(config).items():
+        values, block = values.astype(np.float32), "blk." + name.split(".")[min(2, name.count("."))]
+        if re.search(r"[qk]_proj", name) and not arch.startswith("qwen"):
+            values = adjacent_pairs(values, config["head_dim"])
+        if expert := re.search(r"experts\.\d+\.([a-z0-9]+)", name):
+            name = f"{block}.ffn_{STACKED.get(expert[1], expert[1])}_exps.weight"
+            found[name] = np.concatenate([found.get(name, values[None][:0]), values[None]])
+        elif "input_linear" in name:
+            found[f"{block}.ffn_gate_exps.weight"], found[f"{block}.ffn_up_exps.weight"] = np.split(
+                values, 2, 1
+            )
+        elif "linear_attn" in name:
+            found[f"{block}.attn_output.weight"] = values
+        else:
+            found[names.get_name(name, try_suffixes=(".weight", ".bias"))] = values
+    if config.get("rope_scaling") == tiny.LLAMA3_ROPE:
+        turns = (
+            64
+            * config["rope_theta"] ** -np.linspace(0, 1, config["head_dim"] // 2, False)
+            / (2 * np.pi)
+        )
+        kept = ((turns - 1) / 3).clip(0, 1)
+        found["rope_freqs.weight"] = (1 / (kept + (1 - kept) / 8)).astype(np.float32)
+    return arch, found
+
+
+def gguf_keys(config):
+    layers = range(config["num_hidden_layers"])
+    keys = {
+        "embedding_length": config["hidden_size"],
+        "block_count": len(layers),
+        "context_length": config["max_position_embeddings"],
+        "feed_forward_length": config["intermediate_size"],
+        "attention.head_count": config["num_attention_heads"],
+        "attention.head_count_kv": config["num_key_value_heads"],
+        "attention.key_length": config["head_dim"],
+        "attention.value_length": config["head_dim"],
+        "attention.layer_norm_rms_epsilon": config["rms_norm_eps"],
+        "attention.sliding_window": config.get("sliding_window"),
+        "attention.scale": config.get("attention_multiplier"),
+        "rope.freq_base": config["rope_theta"],
+        "expert_count": config.get("num_local_experts") or config.get("num_experts"),
+        "expert_used_count": config.get("num_experts_per_tok"),
+        "expert_feed_forward_length": config.get("moe_intermediate_size"),
+        "embedding_scale": config.get("embedding_multiplier"),
+        "residual_scale": config.get("residual_multiplier"),
+        "logit_scale": config.get("logits_scaling"),
+    }
+    if (rope := config.get("rope_scaling", tiny.LLAMA3_ROPE)) != tiny.LLAMA3_ROPE:
+        keys["rope.scaling.type"], keys["rope.scaling.factor"] = rope["rope_type"], rope["factor"]
+        keys["rope.scaling.original_context_length"] = rope.get("original_max_position_embeddings")
+    if blocks := config.get("block_configs"):
+        heads, halves = config["num_attention_heads"], [block["attention"] for block in blocks]
+        keys["attention.head_count"] = [0 if half.get("no_op") else heads for half in halves]
+        keys["attention.head_count_kv"] = [
+            heads // half.get("n_heads_in_group", 99) for half in halves
+        ]
+        keys["feed_forward_length"] = [tiny.deci_width(config, block["ffn"]) for block in blocks]
+    return keys
+
+
+def text_keys(size):
+    """The byte tokenizer, with one merge because llama.cpp wants some."""
+    vocabulary = tiny.byte_tokenizer().get_vocab()
+    pieces = [*sorted(vocabulary, key=vocabulary.get), "~~"]
+    kinds = [1] * 256 + [3] * 3 + [1] + [5] * (size - len(pieces))
+    return {
+        "tokenizer.ggml.model": "gpt2",
+        "tokenizer.ggml.pre": "gpt-2",
+        "tokenizer.ggml.tokens": pieces + [f"[PAD{id}]" for id in range(len(pieces), size)],
+        "tokenizer.ggml.token_type": kinds,
+        "tokenizer.ggml.merges": ["~ ~"],
+        "tokenizer.ggml.bos_token_id": 256,
+        "tokenizer.ggml.eos_token_id": 258,
+        "tokenizer.chat_template": tiny.TEMPLATE,
+    }
+
+
+def random_blocks(kind, shape, seed):
+    """Any bytes are a valid block, once its f16 factors are small and finite."""
+    values, size = gguf.GGML_QUANT_SIZES[kind]
+    blocks = np.random.default_rng(seed).integers(
+        0, 256, (np.prod(shape) // values, size), np.uint8
+    )
+    two = kind in (Kind.Q4_1, Kind.Q5_1, Kind.Q4_K, Kind.Q5_K)
+    for high_byte in [-1] if kind == Kind.Q6_K else [1, 3][: 1 + two]:
+        blocks[:, high_byte] &= 0x87
+    return blocks.reshape(*shape[:-1], -1)
+
+
+def write_gguf(path, config=tiny.BASE, kind=Kind.F16, changes=None, parts=1):
+    """Matrices of a quantised kind are random. A change of None removes a key."""
+    arch, tensors = gguf_tensors(config)
+    keys = {f"{arch}.{key}": value for key, value in gguf_keys(config).items()}
+    keys |= text_keys(config["vocab_size"]) | (changes or {})
+    limit = -(-len(tensors) // parts) if parts > 1 else 0
+    writer = gguf.GGUFWriter(path, keys.pop("general.architecture", arch), split_max_tensors=limit)
+    adders = {int: writer.add_uint32, float: writer.add_float32, str: writer.add_string}
+    adders |= {bool: writer.add_bool, list: writer.add_array}
+    for key, value in keys.items():
+        if value is not None:
+            adders[type(value)](key, value)
+    for seed, (name, values) in enumerate(tensors.items()):
+        if values.ndim == 1 or "gate_inp" in name:
+            writer.add_tensor(name, values)
+        elif kind in (Kind.F32, Kind.F16, Kind.BF16):
+            writer.add_tensor(
+                name, gguf.quants.quantize(np.ascontiguousarray(values), kind), raw_dtype=kind
+            )
+        else:
+            writer.add_tensor(name, random_blocks(kind, values.shape, seed), raw_dtype=kind)
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+    return writer.format_shard_names(path)[0]
