@@ -3,17 +3,24 @@
 import logging
 from math import prod
 
+import numpy as np
+
 from spmd.io.sources.source import Source
 from spmd.io.spec import ModelSpec
-from spmd.io.tensors import Tensor, inventory
-from spmd.kernels.formats import FORMATS
+from spmd.io.tensors import Tensor, inventory, tensor_name
+from spmd.kernels.formats import FORMATS, Floats
 
 log = logging.getLogger(__name__)
 
 # The default, by the number of weights: large models lose less to rounding, and need the room.
 DEFAULTS = {7e9: "q4", 3e9: "q5", 1e9: "q6", 0: "q8_0"}
 MIXES = {"q4": 4, "q5": 5, "q6": 6}
-BY_BITS = {4: "q4_s", 5: "q5_s", 6: "q6_s", 7: "q8_0", 8: "q8_0"}
+BY_BITS = {4: "q4_s", 5: "q5_s", 6: "q6_s", 7: "q6_s", 8: "q8_0"}
+NORM_BEFORE = {
+    **dict.fromkeys(("query", "key", "value"), "attention_norm"),
+    **dict.fromkeys(("gate", "up", "expert_gate", "expert_up"), "ffn_norm"),
+    **dict.fromkeys(("embedding", "output"), "final_norm"),
+}
 CONVERTED = "q6_s"  # for quantised weights that we cannot keep as they are
 
 
@@ -37,7 +44,7 @@ def choose_formats(source: Source, quant: str | None) -> tuple[str, dict[str, st
         log.info(
             "%s is quantised already, and keeps its bits: --quant is unused.", source.path.name
         )
-    formats = {t.name: kinds[t.name] if is_kept(source, t) else CONVERTED for t in matrices}
+    formats = {t.name: kinds[t.name] if _is_kept(source, t) else CONVERTED for t in matrices}
     if changed := sorted({kinds[name].upper() for name in kinds if formats[name] != kinds[name]}):
         log.info(
             "Converting %s weights to %s, which rounds them again.", ", ".join(changed), CONVERTED
@@ -45,7 +52,7 @@ def choose_formats(source: Source, quant: str | None) -> tuple[str, dict[str, st
     return "as stored", formats
 
 
-def is_kept(source: Source, tensor: Tensor) -> bool:
+def _is_kept(source: Source, tensor: Tensor) -> bool:
     """Whether a matrix's values can move into tiles as they are."""
     assert tensor.columns
     kind, *others = {each.kind.name.lower() for each in source.tensors[tensor.name]}
@@ -62,4 +69,28 @@ def _format(quant: str, tensor: Tensor, spec: ModelSpec) -> str:
 
 
 def _extra_bits(tensor: Tensor, spec: ModelSpec) -> int:
-    return 0
+    """By how much a byte spent on each role lowers the divergence from the unquantised model."""
+    match tensor.role:
+        case "gate" | "up" | "expert_gate" | "expert_up":
+            return 0
+        case "embedding" if not spec.tied:
+            return 0
+        case "embedding" | "output":
+            return 2
+        case "key" | "value" if (
+            2 * tensor.rows.length <= spec.hidden
+        ):  # shared heads: few, and vital
+            return 2
+    return 1
+
+
+def column_importance(source: Source, tensor: Tensor) -> Floats | None:
+    """How large each input of a matrix is likely to be, squared. The norm before it is a hint."""
+    norm = NORM_BEFORE.get(tensor.role)
+    if not norm or (tensor.role == "embedding" and not source.spec.tied):
+        return None
+    (stored,) = source.tensors[tensor_name(norm, tensor.layer)]
+    squares = np.square(stored.read(range(source.spec.hidden)).clip(-1e4, 1e4))
+    # A channel that the norm damps is often huge before it, so none counts for nothing.
+    importance: Floats = 1 + squares / (np.median(squares) + np.float32(1e-12))
+    return importance

@@ -13,7 +13,7 @@ from tqdm import tqdm
 
 from spmd.io.cache_folder import cache_folder
 from spmd.io.errors import UserError
-from spmd.io.mixes import choose_formats, count_weights
+from spmd.io.mixes import choose_formats, column_importance, count_weights
 from spmd.io.model_file import Header
 from spmd.io.sources.blocks import READERS, read_codes
 from spmd.io.sources.source import Source
@@ -92,7 +92,8 @@ def _convert(
             matrix = Matrix.pack(FORMATS[name], content, tensor.columns.units)
         else:
             weights = chunk.pad_rows(tensor.columns.pad_columns(_finite(stored.read(rows))))
-            matrix = quantizer.encode(weights, FORMATS[name], tensor.columns.units)
+            importance = column_importance(source, tensor)
+            matrix = quantizer.encode(weights, FORMATS[name], tensor.columns.units, importance)
     except FloatingPointError:
         problem = f"{tensor.name} has values that {name} cannot hold (NaN, or too large)"
         raise UserError(f"{stored.path}: {problem}") from None

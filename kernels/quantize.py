@@ -30,19 +30,31 @@ class Quantizer:
         self._compiler, self._lock = compiler, threading.Lock()
         self._kernel: Any = None
 
-    def encode(self, weights: Floats, format: WeightFormat, panels: int = 1) -> Matrix:
-        """Raises FloatingPointError if a weight is too large for the format."""
+    def encode(
+        self,
+        weights: Floats,
+        format: WeightFormat,
+        panels: int = 1,
+        importance: Floats | None = None,
+    ) -> Matrix:
+        """`importance` weighs each column's error. Raises FloatingPointError for huge weights."""
+        if importance is None:
+            importance = np.ones(weights.shape[1], np.float32)
         with np.errstate(over="raise"):
             if isinstance(format, FloatFormat):
                 return Matrix.pack(format, weights, panels)
-            return Matrix.pack(format, self._round(weights, format), panels)
+            return Matrix.pack(format, self._round(weights, format, importance), panels)
 
-    def _round(self, weights: Floats, format: IntegerFormat) -> Codes:
+    def _round(self, weights: Floats, format: IntegerFormat, importance: Floats) -> Codes:
         assert not format.has_minimum and format.scales == 1, "we only read these from GGUF"
         blocks = np.ascontiguousarray(weights).reshape(len(weights), -1, BLOCK)
         best = np.empty((*blocks.shape[:2], 1), np.float32)
-        args = record(ScaleSearchArgs(pointer(blocks), pointer(best), format.zero))
-        scratch = np.empty((BLOCK, LANES), np.float32)
+        args = record(
+            ScaleSearchArgs(
+                pointer(blocks), pointer(importance), best.shape[1], pointer(best), format.zero
+            )
+        )
+        scratch = np.empty((2, BLOCK, LANES), np.float32)
         with self._lock:
             self._kernel = self._kernel or KernelFunction(self._compiler.load([SEARCH])[SEARCH])
         self._kernel(pointer(args), 0, best.size // LANES, pointer(scratch))

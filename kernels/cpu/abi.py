@@ -142,6 +142,8 @@ class RoundArgs(NamedTuple):
 
 class ScaleSearchArgs(NamedTuple):
     weights: FloatPtr
+    importance: FloatPtr  # of each column
+    row_blocks: int
     scales: FloatPtr
     zero: int
 

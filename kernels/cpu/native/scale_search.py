@@ -1,4 +1,4 @@
-"""The scale that rounds a block of weights with the least squared error. A task is 16 blocks."""
+"""The scale that rounds a block with the least weighted squared error. A task is 16 blocks."""
 
 from spmd.kernels.cpu.abi import BytePtr, FloatPtr, ScaleSearchArgs
 from spmd.kernels.cpu.native.language import Floats, inline
@@ -12,44 +12,61 @@ from spmd.kernels.cpu.native.vector import (
     maximum,
     minimum,
     splat,
+    square_root,
     store,
 )
 from spmd.kernels.formats import BLOCK, LANES
 
 TRIALS = 20  # places for a block's peak: from a little short of the codes' end to past it
 TINY = 1e-30
+SIZE = BLOCK * LANES
 
 
 @inline
-def fit(columns: FloatPtr, per_unit: Floats, zero: int) -> tuple[Floats, Floats]:
+def gather(args: ScaleSearchArgs, task: int, values: FloatPtr, costs: FloatPtr) -> Floats:
+    """Puts a block in each lane, scaled to a peak of 1, and returns the peaks."""
+    for lane in range(opaque(LANES)):
+        block = task * LANES + lane
+        for column in range(BLOCK):
+            values[column * LANES + lane] = args.weights[block * BLOCK + column]
+            costs[column * LANES + lane] = args.importance[block % args.row_blocks * BLOCK + column]
+    peak, squares = splat(TINY), splat(0.0)
+    for i in range(0, SIZE, LANES):
+        peak = if_greater(absolute(load(values + i)), absolute(peak), load(values + i), peak)
+    for i in range(0, SIZE, LANES):
+        x = load(values + i) / peak
+        store(values + i, x)
+        squares = fma(x, x, squares)
+    # Large weights matter more than their share of the squared error says.
+    typical = square_root(squares / splat(BLOCK))
+    for i in range(0, SIZE, LANES):
+        store(costs + i, load(costs + i) * (typical + absolute(load(values + i))))
+    return peak
+
+
+@inline
+def fit(values: FloatPtr, costs: FloatPtr, reach: float, zero: int) -> tuple[Floats, Floats]:
     """Rounds with a trial scale. Returns the best scale for those codes, and the error it saves."""
     low, high, rounder = splat(-zero), splat(zero - 1), splat(ROUNDER)
     cross, squares = splat(0.0), splat(TINY)
-    for column in range(opaque(BLOCK)):
-        x = load(columns + column * LANES)
-        code = minimum(maximum(fma(x, per_unit, rounder) - rounder, low), high)
-        cross, squares = fma(code, x, cross), fma(code, code, squares)
+    for i in range(0, opaque(SIZE), LANES):
+        x = load(values + i)
+        code = minimum(maximum(fma(x, splat(reach), rounder) - rounder, low), high)
+        weighted = code * load(costs + i)
+        cross, squares = fma(weighted, x, cross), fma(weighted, code, squares)
     return cross / squares, cross / squares * cross
 
 
 @inline
 def search(args: ScaleSearchArgs, first: int, last: int, scratch: BytePtr) -> None:
-    columns = as_floats(scratch)  # a block in each lane
+    values, costs = as_floats(scratch), as_floats(scratch) + SIZE
     for task in range(first, last):
-        for block in range(opaque(LANES)):
-            for column in range(BLOCK):
-                columns[column * LANES + block] = args.weights[
-                    (task * LANES + block) * BLOCK + column
-                ]
-        peak = splat(TINY)
-        for column in range(BLOCK):
-            x = load(columns + column * LANES)
-            peak = if_greater(absolute(x), absolute(peak), x, peak)
+        peak = gather(args, task, values, costs)
         best, best_saving = splat(0.0), splat(0.0)
         for trial in range(opaque(TRIALS)):
             # Codes reach one step further below zero than above, so the peak is given that end.
-            reach = args.zero + (trial - 12) * (0.1 + args.zero / 200)
-            scale, saving = fit(columns, splat(-reach) / peak, args.zero)
+            reach = -args.zero - (trial - 12) * (0.1 + args.zero / 200)
+            scale, saving = fit(values, costs, reach, args.zero)
             best = if_greater(saving, best_saving, scale, best)
             best_saving = maximum(saving, best_saving)
-        store(args.scales + task * LANES, best)
+        store(args.scales + task * LANES, best * peak)
