@@ -119,7 +119,16 @@ def test_a_rank_touches_only_its_own_shard(model_file):
 
 def test_a_checkpoint_folder_is_repacked_and_kernels_compiled_once(checkpoint, tmp_path):
     command = jobs.python(
-        "-m", "spmd.infer", "--model", checkpoint(), "--prompt", "hi", *SHORT, ranks=2
+        "-m",
+        "spmd.infer",
+        "--model",
+        checkpoint(),
+        "--quant",
+        "f16",
+        "--prompt",
+        "hi",
+        *SHORT,
+        ranks=2,
     )
     first, second = (jobs.run(command, SPMD_CACHE=str(tmp_path)) for _ in range(2))
     assert (first.stderr.count("Compiling"), second.stderr.count("Compiling")) == (1, 0)

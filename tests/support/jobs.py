@@ -37,7 +37,7 @@ def started(command, **environment):
             deadline = time.monotonic() + 5
             while _members(mark) and time.monotonic() < deadline:
                 time.sleep(0.05)
-            assert not _members(mark), "the job left processes behind"
+            assert not [(each.cmdline(), each.status()) for each in _members(mark)]
         finally:
             for member in _members(mark):
                 with suppress(psutil.Error):
