@@ -5,25 +5,17 @@ python benchmarks/beside_llama_cpp.py ~/.cache/spmd-peers/bin model.Q4_0.gguf mo
 
 import json
 import statistics
-import subprocess
 import sys
 import time
 from pathlib import Path
 
 import cyclopts
+from commands import output
 
 from spmd.cli.display import print_table
 from spmd.launch import mpirun
 
 Rates = tuple[float, float]  # prefill and decode, in tokens per second
-
-
-def output(*command: object) -> str:
-    words = list(map(str, command))
-    done = subprocess.run(words, env=mpirun.environment(), capture_output=True, text=True)
-    if done.returncode:
-        sys.exit(done.stderr)
-    return done.stdout
 
 
 def llama_cpp(binaries: Path, gguf: Path, cores: int, sizes: tuple[int, int, int]) -> Rates:
