@@ -27,13 +27,14 @@ def row(label: str, text: Path, windows: int, *source: object) -> list[str]:
         score = json.loads(output(sys.executable, "-m", "spmd.perplexity", *flags, *scoring))
         rates = (f"{speed[key]:.1f}" for key in ("prefill_tok_s", "decode_tok_s"))
         size = f"{model.stat().st_size / 1e6:.0f}"
-        return [label, size, f"{seconds:.0f}", *rates, f"{score['perplexity']:.3f}"]
+        scores = (f"{score[key]:.3f}" for key in ("perplexity", "second_half_perplexity"))
+        return [label, size, f"{seconds:.0f}", *rates, *scores]
 
 
 def tabulate(source: str, text: Path, *ggufs: Path, windows: int = 16) -> None:
     rows = [row(quant, text, windows, source, "--quant", quant) for quant in QUANTS]
     rows += [row(gguf.name, text, windows, gguf) for gguf in ggufs]
-    header = ("", "MB", "repack s", "prefill tok/s", "decode tok/s", "perplexity")
+    header = ("", "MB", "repack s", "prefill tok/s", "decode tok/s", "perplexity", "second half")
     print_table(header, rows, sys.stdout)
 
 

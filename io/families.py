@@ -62,7 +62,8 @@ def spec_from_config(raw: dict[str, Any], rope_theta: float | None = None) -> Mo
     if not (family := FAMILIES.get(name)):
         raise UserError(f"architecture {name!r:.60} is not supported; use {', '.join(FAMILIES)}")
     for option, values in SUPPORTED_OPTIONS.items():
-        if raw.get(option) not in (None, *values):
+        is_implied = option == "attention_bias" and family.has_biases
+        if raw.get(option) not in (None, *values) and not is_implied:
             raise UserError(f"{option}={raw[option]!r:.60} is not supported")
     # As in transformers, another family's field means nothing here.
     given = {key: value for key, value in raw.items() if key in family.reads or key not in OPTIONAL}
@@ -105,16 +106,16 @@ def _attention(config: Config, layer: int) -> Attention | Linear | None:
     if half.no_op or half.replace_with_linear:
         return None if half.no_op else Linear()
     heads = config.num_attention_heads
-    kv_heads = (
-        heads // half.n_heads_in_group if half.n_heads_in_group else config.num_key_value_heads
-    )
-    if kv_heads == 0 or heads % (kv_heads or heads):
+    kv_heads = config.num_key_value_heads or heads
+    if half.n_heads_in_group:
+        kv_heads = heads // half.n_heads_in_group
+    if kv_heads == 0 or heads % kv_heads:
         raise UserError(f"{kv_heads} KV heads do not divide {heads} heads")
     slides = layer >= config.max_window_layers
     if config.layer_types:
         slides = config.layer_types[layer] == "sliding_attention"
     window = config.sliding_window if slides and config.use_sliding_window else None
-    return Attention(heads, kv_heads or heads, window)
+    return Attention(heads, kv_heads, window)
 
 
 def _ffn(config: Config, layer: int) -> FeedForward | Mixture | Linear | None:

@@ -30,24 +30,17 @@ class Writer:
         """`matrix` is whole turns of an expert's rows, or lies within one turn."""
         assert tensor.columns
         planes = {tensor.name: matrix.data}  # each as [panels, strips, bytes]
-        if matrix.supers is not None:
-            supers = matrix.supers
-            in_order = (
-                supers.swapaxes(0, 1)
-                if tensor.columns.split
-                else supers.reshape(1, len(supers), -1)
-            )
-            planes[tensor.name + SUPERS] = np.ascontiguousarray(in_order)
+        if matrix.supers is not None and tensor.columns.split:
+            planes[tensor.name + SUPERS] = matrix.supers.swapaxes(0, 1).copy()
+        elif matrix.supers is not None:
+            planes[tensor.name + SUPERS] = matrix.supers.reshape(1, len(matrix.supers), -1)
         for name, panels in planes.items():
             offset, size = self._extents[name]
             for row in range(0, matrix.rows, tensor.turn):
-                start = (
-                    offset + tensor.stored_row(expert, first_row + row) // LANES * panels.shape[2]
-                )
-                for index, panel in enumerate(
-                    panels[:, row // LANES : (row + tensor.turn) // LANES]
-                ):
-                    self._write(panel, start + index * size // len(panels))
+                start = tensor.stored_row(expert, first_row + row) // LANES * panels.shape[2]
+                turn = panels[:, row // LANES : (row + tensor.turn) // LANES]
+                for index, panel in enumerate(turn):
+                    self._write(panel, offset + index * size // len(panels) + start)
 
     def _write(self, data: Bytes, offset: int) -> None:
         if os.pwrite(self._descriptor, data.data, offset) < data.nbytes:

@@ -72,12 +72,9 @@ def main() -> None:
     try:
         if not launch_rank():
             execute(app)
-    except UserError as error:
+    except (UserError, OSError) as error:
         print_error(str(error))
         sys.exit(1)
-    except KeyboardInterrupt:
-        print("\nspmd: interrupted", file=sys.stderr)
-        sys.exit(130)
 
 
 if __name__ == "__main__":

@@ -3,6 +3,7 @@
 from pathlib import Path
 
 import msgspec
+import numpy as np
 from gguf import GGMLQuantizationType as Kind
 from safetensors import SafetensorError, safe_open
 
@@ -63,6 +64,8 @@ def open_checkpoint(folder: Path, text: Text | None, rope_theta: float | None) -
     stored: dict[str, Stored] = {}
     for name in weight_files(folder):
         stored |= _list_tensors(folder / name)
+    if spec.tied and _has_own_output(stored):  # transformers also believes the weights
+        spec = msgspec.structs.replace(spec, tied=False)
     with about(folder, "checkpoint"):
         tensors = find_tensors(spec, NAMES, stored, ("rotary_emb.inv_freq", "lm_head.weight"))
     if text:
@@ -84,6 +87,15 @@ def weight_files(folder: Path) -> list[str]:
     with reading(folder / INDEX, "index", KeyError, AttributeError, TypeError):
         names = read_json(folder / INDEX)["weight_map"].values()
         return sorted({Path(name).name for name in names})
+
+
+def _has_own_output(stored: dict[str, Stored]) -> bool:
+    """Many tied checkpoints store a second copy. Training an output apart changes every row."""
+    embedding, output = (stored.get(NAMES[role][0]) for role in ("embedding", "output"))
+    if not embedding or not output or embedding.shape != output.shape or len(output.shape) != 2:
+        return False
+    rows = range(min(output.shape[0], 256))
+    return not np.array_equal(embedding.read(rows), output.read(rows))
 
 
 def _list_tensors(path: Path) -> dict[str, Stored]:

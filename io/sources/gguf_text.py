@@ -58,48 +58,51 @@ class _Keys(Struct):
     eom_token_id: Id = None
     add_bos_token: bool | None = None
     add_space_prefix: bool = True
-    chat_template: str | None = None
+    chat_template: str | None = msgspec.field(default=None, name="tokenizer.chat_template")
+
+    @property
+    def ends(self) -> set[int]:
+        ids = (self.eos_token_id, self.eot_token_id, self.eom_token_id)
+        return {id for id in ids if id is not None}
 
 
 def gguf_text(metadata: Metadata, given: Text | None = None) -> Text:
+    """`given` is the user's tokenizer, which takes the place of the file's."""
     if "tokenizer.ggml.tokens" not in metadata:
         if given:
             return given
         raise UserError("it holds no tokenizer; give one with --tokenizer")
-    fields = {
-        key.rpartition(".")[2]: v for key, v in metadata.items() if key.startswith("tokenizer.")
-    }
+    fields = {key.removeprefix("tokenizer.ggml."): value for key, value in metadata.items()}
     keys = msgspec.convert(fields, _Keys)
+    vocabulary = _vocabulary(keys)
+    pieces, ids = (
+        vocabulary.pieces,
+        {"bos_token": keys.bos_token_id, "eos_token": keys.eos_token_id},
+    )
+    named = {name: pieces[id] for name, id in ids.items() if id is not None}
+    stops = {*keys.ends, *(id for id in vocabulary.special if pieces[id] in TURN_ENDS)}
+    sampling = {ours: fields.get(f"general.sampling.{key}") for ours, key in SAMPLING_KEYS.items()}
+    spec = TextSpec(keys.chat_template, named, tuple(sorted(stops)), sampling_defaults(sampling))
+    return given.completed_by(spec) if given else Text(_tokenizer_json(keys, vocabulary), spec)
+
+
+def _vocabulary(keys: _Keys) -> Vocabulary:
     kinds = keys.token_type or [TokenType.NORMAL] * len(keys.tokens)
     if len(kinds) != len(keys.tokens):
         raise ValueError(f"it has {len(kinds)} token types for {len(keys.tokens)} tokens")
     # Fillers for the embedding's spare rows are left out, so that they are never sampled.
     count = max((id + 1 for id, kind in enumerate(kinds) if kind != TokenType.UNUSED), default=0)
-    pieces = keys.tokens[:count]
-    bos, eos = keys.bos_token_id, keys.eos_token_id
-    ends = [eos, keys.eot_token_id, keys.eom_token_id]
-    if any(id is not None and id >= count for id in (bos, *ends)):
+    named = {id for id in (keys.bos_token_id, *keys.ends) if id is not None}
+    if any(id >= count for id in named):
         raise ValueError("a special token's id is outside the vocabulary")
 
-    special = {
-        id for id, kind in enumerate(kinds) if kind in (TokenType.CONTROL, TokenType.UNKNOWN)
-    }
-    special |= {id for id in (bos, *ends) if id is not None and pieces[id].startswith("<")}
-    added = {id for id, kind in enumerate(kinds) if kind == TokenType.USER_DEFINED} - special
+    def of_type(*wanted: TokenType) -> set[int]:
+        return {id for id, kind in enumerate(kinds) if kind in wanted}
 
-    named = {
-        name: pieces[id] for name, id in (("bos_token", bos), ("eos_token", eos)) if id is not None
-    }
-    stops = {id for id in ends if id is not None} | {
-        id for id in special if pieces[id] in TURN_ENDS
-    }
-    sampling = {
-        ours: metadata.get(f"general.sampling.{key}") for ours, key in SAMPLING_KEYS.items()
-    }
-    spec = TextSpec(keys.chat_template, named, tuple(sorted(stops)), sampling_defaults(sampling))
-    if given:
-        return given.completed_by(spec)
-    return Text(_tokenizer_json(keys, Vocabulary(pieces, special, added, bos)), spec)
+    special = of_type(TokenType.CONTROL, TokenType.UNKNOWN)
+    special |= {id for id in named if keys.tokens[id].startswith("<")}  # often mistyped
+    added = of_type(TokenType.USER_DEFINED) - special
+    return Vocabulary(keys.tokens[:count], special, added, keys.bos_token_id)
 
 
 def _tokenizer_json(keys: _Keys, vocabulary: Vocabulary) -> str:

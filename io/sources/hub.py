@@ -30,6 +30,8 @@ def download(repo: str) -> Path:
     from spmd.io.sources.text_files import TEXT_FILES
 
     folder = _fetch(repo, ["config.json", INDEX, *TEXT_FILES])
+    if not (folder / "config.json").exists():
+        raise UserError(f"{repo} has no config.json; for a GGUF model, download one file of it")
     read_spec(folder)
     return _fetch(repo, weight_files(folder), revision=folder.name)
 

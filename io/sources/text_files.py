@@ -42,7 +42,7 @@ class _GenerationConfig(Struct):
     eos_token_id: int | list[int] | None = None
     do_sample: bool | None = None
     temperature: Annotated[float, Meta(ge=0)] | None = None
-    top_k: Annotated[int, Meta(ge=0)] | None = None
+    top_k: int | None = None  # some write -1 for none
     top_p: Fraction | None = None
     min_p: Fraction | None = None
 

@@ -9,6 +9,8 @@ import cyclopts
 
 from spmd.comm.environment import launch_rank
 
+INTERRUPTED = "\nspmd: interrupted\n"
+
 
 def command(name: str, help: str | None = None) -> cyclopts.App:
     return cyclopts.App(
@@ -34,7 +36,11 @@ def execute(app: cyclopts.App) -> None:
             print_error(f"{error} See --help.")
         sys.exit(2 if speaks else 0)
     if speaks or not _only_prints(app, function):
-        function(*arguments.args, **arguments.kwargs)
+        try:
+            function(*arguments.args, **arguments.kwargs)
+        except KeyboardInterrupt:
+            sys.stderr.write(INTERRUPTED)
+            sys.exit(130)
 
 
 def print_error(message: str) -> None:

@@ -25,6 +25,7 @@ class Conversation:
         messages = [] if system is None else [{"role": "system", "content": system}]
         for turn in _typed_lines() if prompt is None else [prompt]:
             check_text(turn + (system or ""))
+            generator.check_length(turn)
             messages.append({"role": "user", "content": turn})
             ids = encode_chat(messages) if encode_chat else generator.tokenizer.encode(turn)
             completion = self._answer(generator, ids)

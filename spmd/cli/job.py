@@ -10,7 +10,7 @@ import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
-from spmd.cli.command import print_error
+from spmd.cli.command import INTERRUPTED, print_error
 from spmd.cli.display import print_ranks
 from spmd.cli.streams import bypass_mpirun
 from spmd.comm.world import JobError, World, describe
@@ -64,7 +64,7 @@ def _exit_on_signals(world: World) -> None:
         if not world.is_root:
             time.sleep(0.2)  # mpirun kills the rest as soon as one rank is gone
         elif not world.is_aborting():
-            os.write(sys.stderr.fileno(), b"\nspmd: interrupted\n")
+            os.write(sys.stderr.fileno(), INTERRUPTED.encode())
         os._exit(128 + number)
 
     threading.Thread(target=watch, daemon=True).start()

@@ -92,19 +92,26 @@ class Generator:
             ranks=runner.report(),
         )
 
+    def check_length(self, text: str) -> None:
+        """Refuses a text that is far too long, without the cost of tokenising all of it."""
+        context = self._runner.context
+        if len(text) > 16 * context and len(self.tokenizer.encode(text[: 16 * context])) > context:
+            raise self._too_long(f"{len(text)} characters")
+
     def _check(self, prompt: list[int]) -> None:
-        context, spec = self._runner.context, self._runner.manifest.spec
         if not prompt:
             raise UserError("the prompt is empty")
-        if len(prompt) >= context:
-            fix = (
-                f"raise --context (up to {spec.context})" if context < spec.context else "split it"
-            )
-            raise UserError(
-                f"the prompt has {len(prompt)} tokens, and the context of {context} must hold it "
-                f"and the answer; shorten it or {fix}"
-            )
+        if len(prompt) >= self._runner.context:
+            raise self._too_long(f"{len(prompt)} tokens")
         self._runner.check_tokens(prompt)
+
+    def _too_long(self, length: str) -> UserError:
+        context, most = self._runner.context, self._runner.manifest.spec.context
+        fix = f"raise --context (up to {most})" if context < most else "split it"
+        return UserError(
+            f"the prompt has {length}, and the context of {context} tokens must hold it "
+            f"and the answer; shorten it or {fix}"
+        )
 
     def _sampler(self, settings: SamplingSettings) -> Sampler:
         defaults = asdict(self._text.sampling) | {"seed": secrets.randbits(63)}

@@ -1,6 +1,5 @@
 """A model loaded on every rank. Rank 0 orders the steps, and the others follow."""
 
-import logging
 import os
 import resource
 from collections.abc import Iterator, Sequence
@@ -13,13 +12,14 @@ import numpy as np
 from spmd.comm.collectives import MpiLink, traffic_per_row
 from spmd.comm.world import World
 from spmd.engine import host
+from spmd.engine.context import choose_context
 from spmd.engine.settings import ModelSettings
 from spmd.io.cache_folder import cache_folder
 from spmd.io.errors import UserError
 from spmd.io.mapping import map_parts
 from spmd.io.model_file import Manifest
 from spmd.io.resolve import resolve
-from spmd.kernels.backend import PAGE, Capacity, Segment, pages_for
+from spmd.kernels.backend import Capacity, Executable, Segment, pages_for
 from spmd.kernels.cpu import isa
 from spmd.kernels.cpu.compiler import Compiler
 from spmd.kernels.cpu.executable import CpuExecutable
@@ -28,9 +28,7 @@ from spmd.kernels.ops import Experts, Program, Rows
 from spmd.planning.forward import forward
 from spmd.planning.shard import tensor_parallel
 
-log = logging.getLogger(__name__)
 STEP_ROWS = 256  # the most tokens in one step
-RESERVED_BYTES = 200 << 20  # for each rank's activations and Python
 
 
 class Cost(NamedTuple):
@@ -69,7 +67,7 @@ class Runner:
         program, parts = forward(spec, shard), shard.parts(spec)
         mapped_bytes = sum(part.size(self.manifest) for part in parts)
         resident = sum(p.size(self.manifest) for p in parts if p.is_read_whole(self.manifest))
-        self.context = self._choose_context(settings.context, program, resident)
+        self.context = choose_context(world, settings.context, spec.context, program, resident)
         link = MpiLink(world)
         with world.together():
             if not world.is_root:
@@ -77,7 +75,9 @@ class Runner:
             compiler = Compiler(_instruction_set(settings.kernels), cache_folder("kernels"))
             capacity = Capacity(STEP_ROWS, pages_for(self.context))
             weights = map_parts(self.manifest, parts)
-            self._executable = CpuExecutable(program, weights, capacity, compiler, threads, link)
+            self._executable: Executable = CpuExecutable(
+                program, weights, capacity, compiler, threads, link
+            )
         self.ranks = world.collect(
             RankInfo(world.host, "cpu", compiler.isa.name, threads, mapped_bytes)
         )
@@ -151,25 +151,6 @@ class Runner:
                     "ranks with and without fused multiply-add could pick different experts; "
                     "leave out the processors without AVX2, or give --kernels portable"
                 )
-
-    def _choose_context(self, wanted: int | None, program: Program, weight_bytes: int) -> int:
-        world, trained = self.world, self.manifest.spec.context
-        per_token = world.neighbours.allreduce(sum(c.bytes_per_token for c in program.caches))
-        spare = host.free_memory() - world.neighbours.allreduce(weight_bytes + RESERVED_BYTES)
-        fits, tightest = min(world.collect((spare // max(per_token, 1) // PAGE * PAGE, world.host)))
-        with world.together():
-            if wanted and wanted > trained:
-                raise UserError(f"--context {wanted} is more than the model's limit of {trained}")
-            if fits < (wanted or PAGE):
-                raise UserError(
-                    f"{tightest} has memory for its weights and {max(fits, 0)} tokens of context; "
-                    "use more hosts, a smaller --quant or a smaller --context"
-                )
-        if not wanted and fits < trained and world.is_root:
-            log.info(
-                "Context cut from %d to %d tokens to fit %s's memory.", trained, fits, tightest
-            )
-        return int(wanted or min(trained, fits))
 
 
 def _share_manifest(world: World, settings: ModelSettings) -> Manifest:

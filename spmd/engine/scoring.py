@@ -1,6 +1,7 @@
 """Perplexity: how well the model, as quantised and split, predicts a text."""
 
 from collections.abc import Sequence
+from itertools import chain
 from typing import NamedTuple
 
 import numpy as np
@@ -15,6 +16,7 @@ from spmd.kernels.formats import Floats
 class Score(NamedTuple):
     perplexity: float
     tokens: int  # that were scored
+    second_half_perplexity: float | None  # over the positions that llama-perplexity scores
 
 
 def score(runner: Runner, tokens: Sequence[int], window: int, most_windows: int | None) -> Score:
@@ -24,14 +26,15 @@ def score(runner: Runner, tokens: Sequence[int], window: int, most_windows: int 
     starts = range(0, len(tokens) - window + 1, window)[:most_windows]
     if not starts:
         raise UserError(f"the text has {len(tokens)} tokens, less than one --context of {window}")
-    total, scored = 0.0, 0
-    for start in (progress := tqdm(starts, desc="Scoring", unit="window", delay=0.5)):
-        inputs, targets = tokens[start : start + window - 1], tokens[start + 1 : start + window]
-        for logits in CachedSequence(runner).steps(inputs, every_row=True):
-            total += sum(map(_surprise, logits, targets))
-            targets, scored = targets[len(logits) :], scored + len(logits)
-        progress.set_postfix(perplexity=np.exp(total / scored), refresh=False)
-    return Score(float(np.exp(total / scored)), scored)
+    totals = np.zeros(window - 1)  # by position
+    for start in tqdm(starts, desc="Scoring", unit="window", delay=0.5):
+        steps = CachedSequence(runner).steps(tokens[start : start + window - 1], every_row=True)
+        totals += list(
+            map(_surprise, chain.from_iterable(steps), tokens[start + 1 : start + window])
+        )
+    means = totals / len(starts)
+    second_half = float(np.exp(means[window // 2 :].mean())) if window > 2 else None
+    return Score(float(np.exp(means.mean())), len(starts) * len(means), second_half)
 
 
 def _surprise(logits: Floats, token: int) -> float:

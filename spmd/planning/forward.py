@@ -84,11 +84,8 @@ class _Builder:
 
     def _attend(self, x: Buffer, half: Attention, layer: int) -> Buffer:
         spec, share, width = self._spec, self._shard.layers[layer], self._spec.head_width
-        heads, kv_heads, name = (
-            share[Split.HEADS],
-            share[Split.KV_HEADS],
-            partial(tensor_name, layer=layer),
-        )
+        heads, kv_heads = share[Split.HEADS], share[Split.KV_HEADS]
+        name = partial(tensor_name, layer=layer)
         queries = self._matmul(x, "query", layer, len(heads) * width)
         keys = self._matmul(x, "key", layer, len(kv_heads) * width)
         values = self._matmul(x, "value", layer, len(kv_heads) * width)
@@ -118,10 +115,8 @@ class _Builder:
         self._end_branch(lambda out: ops.Experts(x, scores, *routing, *weights, width, unit, out))
 
     def _linear(self, x: Buffer, role: str, layer: int) -> None:
-        held, unit = (
-            self._shard.layers[layer][Split.HIDDEN],
-            panelled_axis(x.width, Split.HIDDEN).unit,
-        )
+        held = self._shard.layers[layer][Split.HIDDEN]
+        unit = panelled_axis(x.width, Split.HIDDEN).unit
         own = self._buffer("own columns", len(held) * unit)
         if held:
             self.ops.append(ops.Copy(x, own, held.start * unit))

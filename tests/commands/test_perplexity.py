@@ -5,6 +5,8 @@ import pytest
 
 from support import deci_forward, jobs, tiny
 
+DOCS = jobs.HERE.parents[1] / "docs"
+PEER_GGUF = jobs.PEERS / "gguf/SmolLM2-135M-Instruct.F16.gguf"
 TEXT = "The quick brown fox jumps over the lazy dog.\n" * 15
 
 
@@ -25,10 +27,30 @@ def test_whole_windows_are_scored_from_a_fresh_start(
         logits = deci_forward.logits(tiny.CONFIGS["deci"], window[:-1])
         surprises += [*np.log(np.exp(logits).sum(-1)) - logits[range(299), window[1:]]]
     done = jobs.run(command(model_file("deci"), tmp_path / "text", "--context", 300, ranks=ranks))
-    expected = {"perplexity": pytest.approx(np.exp(np.mean(surprises)), rel=1e-3), "tokens": 598}
-    assert json.loads(done.stdout) == expected
+    expected = {
+        "perplexity": np.exp(np.mean(surprises)),
+        "tokens": 598,
+        "second_half_perplexity": np.exp(np.reshape(surprises, (2, 299))[:, 150:].mean()),
+    }
+    assert json.loads(done.stdout) == pytest.approx(expected, rel=1e-3)
 
 
 def test_a_text_shorter_than_a_window_is_refused(model_file, tmp_path):
     (tmp_path / "text").write_text("short")
     assert "has 5 tokens" in jobs.refusal(command(model_file(), tmp_path / "text", ranks=2))
+
+
+def test_a_real_model_gives_the_same_from_a_checkpoint_and_from_llama_cpps_gguf(model_file):
+    if not PEER_GGUF.exists():
+        pytest.skip("needs benchmarks/tools/make-gguf HuggingFaceTB/SmolLM2-135M-Instruct F16")
+    models, text = (
+        (model_file("HuggingFaceTB/SmolLM2-135M-Instruct"), PEER_GGUF),
+        DOCS / "models.md",
+    )
+    asking = ("--prompt-file", text, "--max-tokens", 1)
+    ours, theirs = (jobs.infer(model, *asking)[0]["prompt_token_ids"] for model in models)
+    assert ours == theirs
+    ours, theirs = (
+        json.loads(jobs.run(command(model, text, "--windows", 2)).stdout) for model in models
+    )
+    assert ours == pytest.approx(theirs, rel=1e-3)

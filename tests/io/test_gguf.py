@@ -1,5 +1,4 @@
 import logging
-import os
 from pathlib import Path
 
 import gguf
@@ -15,13 +14,13 @@ from spmd.io.sources.gguf_text import gguf_text
 from spmd.io.sources.opening import open_source
 from spmd.io.text.tokenizer import Tokenizer
 from spmd.planning.shard import tensor_parallel
-from support import tiny
+from support import jobs, tiny
 from support.gguf_files import Kind, adjacent_pairs, write_gguf
 
 KEPT = ["F32", "F16", "BF16", "Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q8_0", "Q4_K", "Q5_K", "Q6_K"]
 WIDE = tiny.BASE | {"hidden_size": 512, "intermediate_size": 768, "num_attention_heads": 8}
 WIDE |= {"head_dim": 64, "num_hidden_layers": 1, "vocab_size": 320}
-VECTORS = Path(os.environ.get("PEERS", "~/.cache/spmd-peers"), "llama.cpp/models").expanduser()
+VECTORS = jobs.PEERS / "llama.cpp/models"
 
 
 def decoded_by_gguf(path):

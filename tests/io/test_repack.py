@@ -166,3 +166,14 @@ def test_real_configs_give_their_models_sizes(name, billions, quant):
     spec = read_spec(Path(__file__).parents[1] / "shapes" / name)
     assert count_weights(spec) / 1e9 == pytest.approx(billions, abs=0.01)
     assert default_quant(spec) == quant
+
+
+@pytest.mark.parametrize("is_copy", [True, False])
+def test_a_tied_config_yields_to_an_output_matrix_of_its_own(tmp_path, is_copy):
+    tensors = tiny.weights(tiny.BASE)
+    if is_copy:
+        tensors["lm_head.weight"] = tensors["model.embed_tokens.weight"].copy()
+    folder = tiny.write_checkpoint(
+        tmp_path / "m", tiny.BASE | {"tie_word_embeddings": True}, tensors
+    )
+    assert open_source(str(folder)).spec.tied == is_copy

@@ -1,6 +1,7 @@
 """Starting real jobs, and checking that they leave nothing behind."""
 
 import json
+import os
 import subprocess
 import sys
 import tempfile
@@ -16,6 +17,7 @@ from spmd.launch import mpirun
 
 HERE = Path(__file__).parent
 GOLDEN = HERE.parent / "golden"
+PEERS = Path(os.environ.get("PEERS", "~/.cache/spmd-peers")).expanduser()
 TESTNET = str(HERE.parent / "tools" / "testnet")
 
 

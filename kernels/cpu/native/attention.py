@@ -16,7 +16,7 @@ from spmd.kernels.cpu.abi import (
     Span,
 )
 from spmd.kernels.cpu.native.float_matmul import Product, multiply
-from spmd.kernels.cpu.native.language import inline
+from spmd.kernels.cpu.native.language import Floats, inline
 from spmd.kernels.cpu.native.memory import as_bytes, as_floats, reader
 from spmd.kernels.cpu.native.rowwise import fill_zeros
 from spmd.kernels.cpu.native.vector import (
@@ -48,6 +48,12 @@ class Softmax(NamedTuple):
 
 
 @inline
+def copy_scaled(x: FloatPtr, factor: Floats, out: FloatPtr, width: int) -> None:
+    for i in range(0, width, LANES):
+        store(out + i, load(x + i) * factor)
+
+
+@inline
 def weigh(state: Softmax, query: int, first: int, last: int, scored: int, width: int) -> None:
     """Turns a query's scores from `first` up to `last` into weights, and the others into zeros."""
     scores, zeros = state.scores + query * SCORE_CHUNK, splat(0.0)
@@ -63,8 +69,7 @@ def weigh(state: Softmax, query: int, first: int, last: int, scored: int, width:
         total = total + weights
     store(state.peaks + query * LANES, peak)
     store(state.totals + query * LANES, total)
-    for i in range(query * width, (query + 1) * width, LANES):
-        store(state.mixed + i, load(state.mixed + i) * fade)
+    copy_scaled(state.mixed + query * width, fade, state.mixed + query * width, width)
 
 
 @inline
@@ -97,11 +102,16 @@ def attend_chunk(args: AttendArgs, span: Span, head: int, start: int, state: Sof
 
 
 @inline
+def query_place(args: AttendArgs, span: Span, heads: range, query: int) -> int:
+    row, head = divmod(query, heads.stop - heads.start)
+    return ((span.row + row) * args.query_heads + heads.start + head) * args.head_width
+
+
+@inline
 def attend_span(args: AttendArgs, span: Span, head: int, scratch: FloatPtr) -> None:
-    width = args.head_width
-    first_head = max(head * args.group - args.skew, 0)
-    heads = min((head + 1) * args.group - args.skew, args.query_heads) - first_head
-    count = span.rows * heads
+    width, first = args.head_width, head * args.group - args.skew
+    heads = range(max(first, 0), min(first + args.group, args.query_heads))
+    count = span.rows * (heads.stop - heads.start)
     scores = scratch + 2 * count * width
     peaks = scores + count * SCORE_CHUNK
     state = Softmax(count, scratch, scratch + count * width, scores, peaks, peaks + count * LANES)
@@ -109,27 +119,18 @@ def attend_span(args: AttendArgs, span: Span, head: int, scratch: FloatPtr) -> N
     fill_zeros(state.mixed, count * width)
     fill_zeros(state.totals, count * LANES)
     for query in range(count):
-        place = (
-            (span.row + query // heads) * args.query_heads + first_head + query % heads
-        ) * width
+        given = args.queries + query_place(args, span, heads, query)
+        copy_scaled(given, splat(args.scale), state.queries + query * width, width)
         store(state.peaks + query * LANES, splat(LOWEST_SCORE))
-        for i in range(0, width, LANES):
-            store(
-                state.queries + query * width + i,
-                load(args.queries + place + i) * splat(args.scale),
-            )
 
     oldest = max(span.position + 1 - args.window, 0)
     for start in range(oldest - oldest % SCORE_CHUNK, span.position + span.rows, SCORE_CHUNK):
         attend_chunk(args, span, head, start, state)
 
     for query in range(count):
-        place = (
-            (span.row + query // heads) * args.query_heads + first_head + query % heads
-        ) * width
+        out = args.out + query_place(args, span, heads, query)
         factor = splat(1.0) / splat(lane_sum(load(state.totals + query * LANES)))
-        for i in range(0, width, LANES):
-            store(args.out + place + i, load(state.mixed + query * width + i) * factor)
+        copy_scaled(state.mixed + query * width, factor, out, width)
 
 
 @inline

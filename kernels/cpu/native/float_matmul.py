@@ -36,9 +36,8 @@ def register_block(p: Product, row: int, height: int, lane: int, vectors: int, k
     out, x = p.out + row * p.out_step + lane, p.x + row * p.x_step
     for r in range(height):
         for v in range(vectors):
-            totals[r * vectors + v] = (
-                load(out + r * p.out_step + v * LANES) if p.resume else splat(0)
-            )
+            place = out + r * p.out_step + v * LANES
+            totals[r * vectors + v] = load(place) if p.resume else splat(0)
     for k in range(opaque(p.depth)):
         prefetch(p.upcoming + (k * p.weights_step + lane) * float_bytes(kind))
         for v in range(vectors):
