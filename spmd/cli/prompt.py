@@ -33,10 +33,13 @@ class PromptSettings:
             raise UserError("give --prompt or --prompt-file, not both")
         if self.raw and (self.system is not None or self.template_arg):
             raise UserError("--raw uses no chat template, so it has no --system or --template-arg")
-        if not self.prompt_file:
-            return self.prompt
-        text = read_text_file(self.prompt_file)
-        return text if self.raw else text.strip("\n")
+        text = self.prompt
+        if self.prompt_file:
+            text = read_text_file(self.prompt_file)
+            text = text if self.raw else text.strip("\n")
+        if text == "":
+            raise UserError("the prompt is empty")
+        return text
 
     def template_variables(self) -> dict[str, Any]:
         variables = {}

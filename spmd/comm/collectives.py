@@ -40,15 +40,15 @@ class MpiLink:
     def __call__(
         self, op: ops.Collective, rows: LongPtr, at: Callable[[ops.Buffer], FloatPtr]
     ) -> tuple[Kernel, tuple[Any, ...]]:
-        handles = {"float_type": MPI.FLOAT.handle, "comm": self._comm.handle}
+        handles = {"float_type": _word(MPI.FLOAT.handle), "comm": _word(self._comm.handle)}
         if isinstance(op, ops.AllReduce):
             return Kernel("spmd.comm.native:all_reduce"), AllReduceArgs(
                 rows=rows,
                 x=at(op.x),
                 width=op.x.width,
                 function=self._address("MPI_Allreduce"),
-                in_place=MPI.Get_address(MPI.IN_PLACE),
-                sum_op=MPI.SUM.handle,
+                in_place=_word(MPI.Get_address(MPI.IN_PLACE)),
+                sum_op=_word(MPI.SUM.handle),
                 **handles,
             )
         layout = np.array([op.widths, np.cumsum([0, *op.widths[:-1]])], np.int32)
@@ -67,3 +67,8 @@ class MpiLink:
 
     def _address(self, name: str) -> int:
         return ctypes.cast(self._library[name], ctypes.c_void_p).value or 0
+
+
+def _word(handle: int) -> int:
+    """MPICH's handles may be negative ints, which mpi4py gives as huge unsigned numbers."""
+    return ctypes.c_int64(handle).value
