@@ -64,10 +64,11 @@ class Manifest:
     @classmethod
     def read(cls, path: Path) -> "Manifest":
         with open_model(path) as file:
-            if content_id(file) != _attribute(file, "content_id"):
+            identity = content_id(file)
+            if identity != _attribute(file, "content_id"):
                 raise ValueError("its header or tokenizer is damaged")
             header = msgspec.json.decode(file["header"][()].tobytes(), type=Header)
-            return cls(path.absolute(), content_id(file), header, find_extents(file, header))
+            return cls(path.absolute(), identity, header, find_extents(file, header))
 
     @property
     def spec(self) -> ModelSpec:

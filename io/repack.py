@@ -22,7 +22,7 @@ from spmd.io.tensors import Tensor, inventory
 from spmd.io.writer import Writer, writing
 from spmd.kernels.cpu import isa
 from spmd.kernels.cpu.compiler import Compiler
-from spmd.kernels.formats import FORMATS, LANES, Codes, Matrix
+from spmd.kernels.formats import FORMATS, LANES, Codes, Floats, Matrix
 from spmd.kernels.quantize import Quantizer
 
 CHUNK_WEIGHTS = 1 << 19  # in one thread's hands at a time
@@ -33,6 +33,7 @@ class Chunk(NamedTuple):
     tensor: Tensor
     expert: int
     rows: range  # counting the padding
+    importance: Floats | None  # of each column
 
     def source_rows(self) -> range:
         return range(*map(self.tensor.rows.values_before, (self.rows.start, self.rows.stop)))
@@ -58,19 +59,20 @@ def repack(source: Source, path: Path, quant: str | None = None) -> None:
         ):
             convert = partial(_convert, source, header, quantizer, writer)
             for tensor in inventory(source.spec):
-                for weights in pool.map(convert, _chunks(tensor)):
+                for weights in pool.map(convert, _chunks(source, tensor)):
                     progress.update(weights)
     except OSError as error:
         raise UserError(f"cannot write {path}: {error.strerror or error}") from error
 
 
-def _chunks(tensor: Tensor) -> Iterator[Chunk]:
-    rows = range(tensor.rows.length)
+def _chunks(source: Source, tensor: Tensor) -> Iterator[Chunk]:
+    rows, importance = range(tensor.rows.length), column_importance(source, tensor)
     width = tensor.columns.length if tensor.columns else 0
     unit = tensor.turn if tensor.turn < len(rows) else LANES
     step = round_up(CHUNK_WEIGHTS // width + 1, unit) if width else len(rows)
     for expert in range(tensor.experts):
-        yield from (Chunk(tensor, expert, rows[start : start + step]) for start in rows[::step])
+        for start in rows[::step]:
+            yield Chunk(tensor, expert, rows[start : start + step], importance)
 
 
 def _convert(
@@ -92,8 +94,9 @@ def _convert(
             matrix = Matrix.pack(FORMATS[name], content, tensor.columns.units)
         else:
             weights = chunk.pad_rows(tensor.columns.pad_columns(_finite(stored.read(rows))))
-            importance = column_importance(source, tensor)
-            matrix = quantizer.encode(weights, FORMATS[name], tensor.columns.units, importance)
+            matrix = quantizer.encode(
+                weights, FORMATS[name], tensor.columns.units, chunk.importance
+            )
     except FloatingPointError:
         problem = f"{tensor.name} has values that {name} cannot hold (NaN, or too large)"
         raise UserError(f"{stored.path}: {problem}") from None

@@ -62,7 +62,8 @@ class Quantizer:
         if format.has_supers:
             supers = _super_scales(best)
             units = supers.repeat(SUPER_TILES, axis=1)[:, : best.shape[1]].astype(np.float32)
-            factors, scales = np.rint(best / units).astype(np.int8), np.rint(best / units) * units
+            factors = np.rint(best / units).astype(np.int8)
+            scales = factors * units
         else:
             supers, factors = None, best.astype(np.float16)
             scales = factors.astype(np.float32)

@@ -26,6 +26,7 @@ class CpuExecutable:
     ) -> None:
         self._result = program.result
         self._workspace = Workspace(program, weights, capacity)
+        # Kept, since the table points into its argument records.
         self._lowering = lowering = Lowering(program, self._workspace, link)
         addresses = compiler.load([LEAD, FOLLOW, *(call.kernel for call in lowering.calls)])
         table = [

@@ -61,7 +61,7 @@ def _caster(kind: type[T]) -> Callable[[Pointer[Any]], T]:
 
 as_bytes, as_halves, as_ints = _caster(BytePtr), _caster(HalfPtr), _caster(IntPtr)
 as_longs, as_floats = _caster(LongPtr), _caster(FloatPtr)
-as_float_vectors, as_int_vectors = _caster(FloatsPtr), _caster(IntsPtr)
+as_int_vectors = _caster(IntsPtr)
 
 
 def reader(record: type[T]) -> Callable[[Pointer[Any]], T]:
