@@ -5,15 +5,16 @@ import mmap
 import os
 import weakref
 from collections.abc import Iterable
-from math import prod
-from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
-from spmd.io.model_file import SUPERS, Extent, Manifest
-from spmd.io.tensors import Tensor
-from spmd.kernels.formats import BLOCK, FORMATS, SUPER_TILES, Bytes, Floats, Matrix
+from spmd.io.model_file import Manifest
+from spmd.io.parts import Box, Part
+from spmd.io.spec import round_up
+from spmd.kernels.formats import FORMATS, SUPER_TILES, Bytes, Floats, Matrix
 
+FAULT_AROUND = 1 << 16  # bytes that one page fault maps
 READ_AHEAD = 1 << 17  # the kernel cuts a longer request down to its read-ahead limit
 
 # Python's own mmap keeps a descriptor for each mapping, and a shard has hundreds.
@@ -24,75 +25,49 @@ _libc.madvise.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int]
 _libc.munmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t]
 
 
-class Part(NamedTuple):
-    """Some units of a tensor's split axis; or, with no range, all of the tensor."""
-
-    tensor: Tensor
-    units: range | None = None
-
-    @property
-    def tiles(self) -> range:
-        """Of a matrix: the columns held, in tiles."""
-        assert self.tensor.columns
-        if self.units is None or not self.tensor.columns.split:
-            return range(self.tensor.columns.length // BLOCK)
-        each = self.tensor.columns.unit // BLOCK
-        return range(self.units.start * each, self.units.stop * each)
-
-    def locate(self, manifest: Manifest) -> dict[str, tuple[Extent, tuple[int, ...]]]:
-        """The part's bytes in each of the tensor's datasets, and their shape."""
-        found = {}
-        for name, shape in manifest.header.datasets(self.tensor).items():
-            axis, held = self._range(name, shape)
-            offset = manifest.extents[name].offset + held.start * prod(shape[axis + 1 :])
-            shape = (*shape[:axis], len(held), *shape[axis + 1 :])
-            found[name] = Extent(offset, prod(shape)), shape
-        return found
-
-    def size(self, manifest: Manifest) -> int:
-        return sum(extent.size for extent, _ in self.locate(manifest).values())
-
-    def is_read_whole(self, manifest: Manifest) -> bool:
-        """A step reads only a few rows of an embedding that is not also the output matrix."""
-        return self.tensor.role != "embedding" or manifest.spec.tied
-
-    def _range(self, name: str, shape: tuple[int, ...]) -> tuple[int, range]:
-        """A dataset's outermost axis that is longer than 1, and the part's range of it."""
-        tensor, is_supers = self.tensor, name.endswith(SUPERS)
-        if self.units is None:
-            return 0, range(shape[0])
-        if tensor.rows.split:
-            axis = 0 if is_supers or not tensor.columns else 1
-            each = shape[axis] // tensor.rows.units
-            return axis, range(self.units.start * each, self.units.stop * each)
-        if is_supers:  # neighbours share the super-scales that span their border
-            return 0, range(self.tiles.start // SUPER_TILES, -(-self.tiles.stop // SUPER_TILES))
-        return 0, self.units
-
-
 def map_parts(manifest: Manifest, parts: Iterable[Part]) -> dict[str, Matrix | Floats]:
     with manifest.path.open("rb") as file:
         return {part.tensor.name: _map_part(file.fileno(), manifest, part) for part in parts}
 
 
 def _map_part(descriptor: int, manifest: Manifest, part: Part) -> Matrix | Floats:
+    header, tensor = manifest.header, part.tensor
     data, *supers = (
-        _map(descriptor, extent, part.is_read_whole(manifest)).reshape(shape)
-        for extent, shape in part.locate(manifest).values()
+        _map_box(descriptor, manifest.extents[name].offset, box, part.is_read_whole)
+        for name, box in part.boxes(header).items()
     )
-    if not part.tensor.columns:
-        return data.view(np.float32)
-    format = FORMATS[manifest.header.formats[part.tensor.name]]
+    if not tensor.columns:
+        return data.ravel().view(np.float32)
+    format = FORMATS[header.formats[tensor.name]]
+    data = data.reshape(len(data), -1, header.datasets(tensor)[tensor.name][-1])
     if not supers:
         return Matrix(format, data)
-    by_strip = supers[0].swapaxes(0, 1) if part.tensor.columns.split else supers[0]
+    if tensor.columns.split:
+        by_strip = supers[0].reshape(len(supers[0]), -1, format.super_bytes).swapaxes(0, 1)
+    else:
+        by_strip = supers[0].reshape(data.shape[1], -1, format.super_bytes)
     return Matrix(format, data, by_strip, part.tiles.start % SUPER_TILES)
 
 
-def _map(descriptor: int, extent: Extent, load: bool) -> Bytes:
-    lead = extent.offset % mmap.PAGESIZE
-    length, start = lead + extent.size, extent.offset - lead
-    address = _libc.mmap(None, length, mmap.PROT_READ, mmap.MAP_SHARED, descriptor, start)
+def _map_box(descriptor: int, dataset: int, box: Box, load: bool) -> Bytes:
+    """[column pieces, bytes]. Other ranks' experts keep their places in it, and are never read."""
+    start, shape, step = box.frame
+    lead = (dataset + start) % mmap.PAGESIZE
+    length = lead + (shape[0] - 1) * step + shape[1]
+    memory = _map(descriptor, dataset + start - lead, length)
+    if load:
+        _load(memory, box.offsets() - start + lead, box.run_bytes)
+    frame: Bytes = np.ndarray(shape, np.uint8, memory, lead, (step, 1))
+    if len(rows := box.held[3]) == box.shape[3]:
+        return frame
+    # A few rows of each expert are slivers of pages. Left in place, they would hold on to the
+    # rest of those pages, and read at two thirds of the speed.
+    cells = frame.reshape(len(frame), -1, box.shape[3], box.cell_bytes)
+    return cells[:, :, rows.start : rows.stop].copy().reshape(len(frame), -1)
+
+
+def _map(descriptor: int, offset: int, length: int) -> Bytes:
+    address = _libc.mmap(None, length, mmap.PROT_READ, mmap.MAP_SHARED, descriptor, offset)
     if address == -1:
         raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
     memory = (ctypes.c_uint8 * length).from_address(address)
@@ -101,8 +76,19 @@ def _map(descriptor: int, extent: Extent, load: bool) -> Bytes:
     data.flags.writeable = False
     # The kernel's own read-ahead would run on into the next rank's bytes.
     _libc.madvise(address, length, mmap.MADV_RANDOM)
-    if load:
-        for at in range(0, length, READ_AHEAD):
-            _libc.madvise(address + at, min(READ_AHEAD, length - at), mmap.MADV_WILLNEED)
-        data[:: 16 * mmap.PAGESIZE].max()  # each fault maps its 16 neighbours
-    return data[lead:]
+    return data
+
+
+def _load(memory: Bytes, offsets: NDArray[np.int64], run_bytes: int) -> None:
+    """Brings in the pages of some runs, and no others."""
+    address, page = memory.ctypes.data, mmap.PAGESIZE
+    starts, stops = (offsets // page * page).tolist(), (offsets + run_bytes).tolist()
+    for start, stop in zip(starts, stops, strict=True):
+        for at in range(start, stop, READ_AHEAD):
+            _libc.madvise(address + at, min(READ_AHEAD, stop - at), mmap.MADV_WILLNEED)
+    touches = np.append(np.arange(0, run_bytes, FAULT_AROUND), run_bytes - 1)
+    memory[offsets[:, None] + touches].max()
+    # A fault also maps the pages around it that happen to be cached, which may be another rank's.
+    for stop, start in zip([0, *stops], [*starts, round_up(len(memory), page)], strict=True):
+        if (gap := round_up(stop, page)) < start:
+            _libc.madvise(address + gap, start - gap, mmap.MADV_DONTNEED)

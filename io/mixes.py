@@ -32,13 +32,17 @@ def default_quant(spec: ModelSpec) -> str:
     return next(quant for least, quant in DEFAULTS.items() if count_weights(spec) >= least)
 
 
+def formats_for(spec: ModelSpec, quant: str) -> dict[str, str]:
+    return {t.name: _format(quant, t, spec) for t in inventory(spec) if t.columns}
+
+
 def choose_formats(source: Source, quant: str | None) -> tuple[str, dict[str, str]]:
     """A name for the whole, and the format of each matrix."""
     matrices = [tensor for tensor in inventory(source.spec) if tensor.columns]
     kinds = {tensor.name: source.tensors[tensor.name][0].kind.name.lower() for tensor in matrices}
     if not source.is_converted or (quant and {*kinds.values()} <= {"f32", "f16", "bf16"}):
         quant = quant or default_quant(source.spec)
-        return quant, {tensor.name: _format(quant, tensor, source.spec) for tensor in matrices}
+        return quant, formats_for(source.spec, quant)
 
     if quant:
         log.info(

@@ -62,6 +62,16 @@ class ModelSpec(Record, frozen=True):
         """A head as stored: padded with zeros to whole tiles."""
         return round_up(self.head_dim, BLOCK)
 
+    @property
+    def blocks(self) -> int:
+        """What a pipeline is cut between: each half of each layer, and then the logits."""
+        return 2 * len(self.layers) + 1
+
+    def half(self, block: int) -> Attention | FeedForward | Mixture | Linear | None:
+        if block // 2 == len(self.layers):
+            return None
+        return self.layers[block // 2].ffn if block % 2 else self.layers[block // 2].attention
+
 
 class SamplingDefaults(Record, frozen=True):
     temperature: float = 0.7

@@ -3,9 +3,9 @@
 from collections import Counter
 from collections.abc import Iterable
 
-from spmd.io.mapping import Part
 from spmd.io.mixes import count_weights
 from spmd.io.model_file import FORMAT_VERSION, Manifest
+from spmd.io.parts import Part
 from spmd.io.spec import Attention, FeedForward, Linear, Mixture
 from spmd.io.tensors import inventory
 
@@ -14,7 +14,7 @@ def summarise(manifest: Manifest) -> dict[str, str]:
     header, spec = manifest.header, manifest.spec
     sizes: Counter[str] = Counter()
     for tensor in inventory(spec):
-        sizes[header.formats.get(tensor.name, "f32")] += Part(tensor).size(manifest)
+        sizes[header.formats.get(tensor.name, "f32")] += Part(tensor).size(header)
     weights, sampling = count_weights(spec), header.text.sampling
     return {
         "family": spec.family,

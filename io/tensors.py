@@ -18,6 +18,7 @@ class Split(Enum):
     KV_HEADS = auto()
     FFN = auto()
     HIDDEN = auto()
+    OUTPUTS = auto()  # rows of a matrix that is split by its columns, except in exact mode
     VOCABULARY = auto()
 
 
@@ -67,13 +68,10 @@ class Tensor(NamedTuple):
     experts: int = 1  # each has `rows`
 
     @property
-    def split_axis(self) -> Axis | None:
-        return next((axis for axis in (self.rows, self.columns) if axis and axis.split), None)
-
-    @property
     def turn(self) -> int:
         """Rows of one expert that are stored together, so that a rank's rows are contiguous."""
-        return self.rows.unit if self.experts > 1 and self.rows.split else self.rows.length
+        takes_turns = self.experts > 1 and self.rows.split is Split.FFN
+        return self.rows.unit if takes_turns else self.rows.length
 
     def stored_row(self, expert: int, row: int) -> int:
         return (row // self.turn * self.experts + expert) * self.turn + row % self.turn
@@ -102,39 +100,46 @@ def panelled_axis(width: int, split: Split) -> Axis:
     return Axis(width, padded, 1, split, unit)
 
 
+def output_axis(spec: ModelSpec) -> Axis:
+    return Axis(spec.hidden, spec.hidden, 1, Split.OUTPUTS, LANES)
+
+
+def embedding(spec: ModelSpec) -> Tensor:
+    return Tensor("embedding", None, vocabulary_axis(spec), Axis(spec.hidden, spec.hidden))
+
+
 def inventory(spec: ModelSpec) -> Iterator[Tensor]:
     """Every tensor, in the order that a forward pass reads them."""
-    hidden, vocabulary = Axis(spec.hidden, spec.hidden), vocabulary_axis(spec)
-    yield Tensor("embedding", None, vocabulary, hidden)
-    for index in range(len(spec.layers)):
-        yield from layer_tensors(spec, index)
-    yield Tensor("final_norm", None, hidden)
-    if not spec.tied:
-        yield Tensor("output", None, vocabulary, hidden)
+    yield embedding(spec)
+    for block in range(spec.blocks):
+        yield from block_tensors(spec, block)
 
 
-def layer_tensors(spec: ModelSpec, index: int) -> Iterator[Tensor]:
-    layer, hidden = spec.layers[index], Axis(spec.hidden, spec.hidden)
-    for name, half in (("attention", layer.attention), ("ffn", layer.ffn)):
-        if half:
-            yield Tensor(f"{name}_norm", index, hidden)
-        match half:
-            case Linear():
-                yield Tensor(
-                    f"{name}_linear", index, hidden, panelled_axis(spec.hidden, Split.HIDDEN)
-                )
-            case Attention():
-                yield from _attention_tensors(spec, half, index, hidden)
-            case FeedForward():
-                inner = panelled_axis(half.width, Split.FFN)
-                yield from (Tensor(role, index, inner, hidden) for role in ("gate", "up"))
-                yield Tensor("down", index, hidden, inner)
-            case Mixture(width, experts):
-                inner = panelled_axis(width, Split.FFN)
-                yield Tensor("router", index, Axis(experts, round_up(experts, LANES)), hidden)
-                yield Tensor("expert_gate", index, inner, hidden, experts)
-                yield Tensor("expert_up", index, inner, hidden, experts)
-                yield Tensor("expert_down", index, hidden, inner, experts)
+def block_tensors(spec: ModelSpec, block: int) -> Iterator[Tensor]:
+    index, hidden = block // 2, Axis(spec.hidden, spec.hidden)
+    if index == len(spec.layers):
+        yield Tensor("final_norm", None, hidden)
+        if not spec.tied:
+            yield Tensor("output", None, vocabulary_axis(spec), hidden)
+        return
+    name, outputs = "ffn" if block % 2 else "attention", output_axis(spec)
+    if half := spec.half(block):
+        yield Tensor(f"{name}_norm", index, hidden)
+    match half:
+        case Linear():
+            yield Tensor(f"{name}_linear", index, outputs, panelled_axis(spec.hidden, Split.HIDDEN))
+        case Attention():
+            yield from _attention_tensors(spec, half, index, hidden)
+        case FeedForward():
+            inner = panelled_axis(half.width, Split.FFN)
+            yield from (Tensor(role, index, inner, hidden) for role in ("gate", "up"))
+            yield Tensor("down", index, outputs, inner)
+        case Mixture(width, experts):
+            inner = panelled_axis(width, Split.FFN)
+            yield Tensor("router", index, Axis(experts, round_up(experts, LANES)), hidden)
+            yield Tensor("expert_gate", index, inner, hidden, experts)
+            yield Tensor("expert_up", index, inner, hidden, experts)
+            yield Tensor("expert_down", index, outputs, inner, experts)
 
 
 def _attention_tensors(
@@ -151,4 +156,4 @@ def _attention_tensors(
             yield Tensor(f"{role}_bias", index, rows)
     if spec.has_head_norms:
         yield from (Tensor(role, index, heads(1, None)) for role in ("query_norm", "key_norm"))
-    yield Tensor("attention_output", index, hidden, queries)
+    yield Tensor("attention_output", index, output_axis(spec), queries)

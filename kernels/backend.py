@@ -3,7 +3,11 @@
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple, Protocol
 
+import numpy as np
+from numpy.typing import NDArray
+
 from spmd.kernels.formats import Floats, Matrix
+from spmd.kernels.ops import Op
 
 PAGE = 32  # tokens in a page of the KV cache
 
@@ -24,17 +28,19 @@ class Capacity(NamedTuple):
     pages: int  # in the KV cache
 
 
-class Timing(NamedTuple):
-    compute_ms: float
-    sync_ms: float
+class Timeline(NamedTuple):
+    """Where a step's time went. An op may have several entries."""
+
+    ops: Sequence[Op]
+    is_sync: NDArray[np.bool_]
+    clock: NDArray[np.int64]  # monotonic nanoseconds at the start of each, and at the last's end
 
 
 class Executable(Protocol):
+    timeline: Timeline  # of the last step
+
     def run(self, batch: Sequence[Segment]) -> Floats:
         """The program's result buffer, valid until the next step."""
-
-    def timing(self) -> Timing:
-        """Where the last step's time went."""
 
     def close(self) -> None: ...
 

@@ -153,7 +153,7 @@ class Matrix:
     """
 
     format: WeightFormat
-    data: Bytes  # [panels, strips, bytes of a run]
+    data: Bytes  # [panels, strips, bytes of a run], with any stride between panels
     supers: Bytes | None = None  # [strips, tiles / 8, format.super_bytes], with any strides
     skew: int = 0  # the first tile's place under its super-scale
 

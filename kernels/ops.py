@@ -21,6 +21,7 @@ class Buffer:
     name: str
     width: int
     rows: Rows = Rows.TOKENS
+    slots: int = 1  # in a mixture, each row has one for each of its experts
 
 
 @dataclass(frozen=True)
@@ -51,6 +52,15 @@ class Clear:
     """Zeros: what a rank with an empty share adds to a sum."""
 
     out: Buffer
+
+
+@dataclass(frozen=True)
+class Add:
+    """out += branch * branch_scale"""
+
+    branch: Buffer
+    out: Buffer
+    branch_scale: float = 1.0
 
 
 @dataclass(frozen=True)
@@ -87,22 +97,40 @@ class GatedMatmul:
 
 @dataclass(frozen=True)
 class Experts:
-    """Each row's `active` best-scoring gated FFNs, mixed by the softmax of their scores.
+    """Gated FFNs, of which each row uses the `active` that score best."""
+
+    count: int
+    active: int
+    renormalise: bool  # whether the softmax is over the active experts alone
+    held: range  # the others are left to other ranks
+
+
+@dataclass(frozen=True)
+class Dispatch:
+    """Picks each row's experts, and gives their GatedMatmul. It may overwrite `scores`.
 
     `gate` and `up` hold `turn` rows of each expert in turn, so that ranks can split them.
-    `down` holds each expert's rows together. The op may overwrite `scores`.
     """
 
     x: Buffer
     scores: Buffer
-    count: int
-    active: int
-    renormalise: bool  # whether the softmax is over the active experts alone
+    experts: Experts
     gate: str
     up: str
-    down: str
-    width: int
     turn: int
+    out: Buffer
+
+
+@dataclass(frozen=True)
+class Combine:
+    """Multiplies the slots of the last Dispatch by `down`, and mixes them by their softmax.
+
+    `down` holds each expert's rows together.
+    """
+
+    x: Buffer
+    experts: Experts
+    down: str
     out: Buffer
 
 
@@ -152,29 +180,49 @@ class Copy:
 
 @dataclass(frozen=True)
 class AllReduce:
-    """Replaces `x` by its sum over all ranks."""
+    """Replaces `x` by its sum over the ranks of the stage."""
 
     x: Buffer
+    is_precise: bool = False  # whether it must travel unrounded
 
 
 @dataclass(frozen=True)
 class AllGather:
-    """Joins each rank's columns, `widths[rank]` of them, into every row of `out`."""
+    """Joins the columns of the stage's ranks, `widths[n]` from each, into every row of `out`."""
 
     x: Buffer
     widths: tuple[int, ...]
     out: Buffer
+    is_rounded: bool = False  # only integer matmuls read `out`, so their rounding loses nothing
 
 
-Collective = AllReduce | AllGather
+@dataclass(frozen=True)
+class Send:
+    """Hands `x` to ranks of the next stage."""
+
+    x: Buffer
+    targets: tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class Receive:
+    """Fills `x` from a rank of the stage before."""
+
+    x: Buffer
+    source: int
+
+
+Collective = AllReduce | AllGather | Send | Receive
 Op = (
     Embed
     | Clear
     | Copy
+    | Add
     | AddNorm
     | Matmul
     | GatedMatmul
-    | Experts
+    | Dispatch
+    | Combine
     | RopeStore
     | Attend
     | Collective

@@ -35,6 +35,8 @@ class Reference:
             case ops.Clear():
                 rows = len(self._rows) if op.out.rows is ops.Rows.TOKENS else sum(self._wanted)
                 buffers[op.out] = np.zeros((rows, op.out.width), np.float32)
+            case ops.Add():
+                buffers[op.out] = buffers[op.out] + buffers[op.branch] * op.branch_scale
             case ops.AddNorm():
                 if op.branch:
                     buffers[op.residual] = (
@@ -45,8 +47,10 @@ class Reference:
                 buffers[op.out] = self._multiply(buffers[op.x], op.weight)
             case ops.GatedMatmul():
                 buffers[op.out] = self._gated(buffers[op.x], op.gate, op.up)
-            case ops.Experts():
-                buffers[op.out] = self._experts(op)
+            case ops.Dispatch():
+                buffers[op.out] = self._dispatch(op)
+            case ops.Combine():
+                buffers[op.out] = self._combine(op)
             case ops.RopeStore():
                 self._rope_store(op)
             case ops.Attend():
@@ -78,17 +82,22 @@ class Reference:
         gated: Floats = gates * np.exp(-np.logaddexp(0, -gates)) * self._multiply(x, up)
         return gated
 
-    def _experts(self, op: ops.Experts) -> Floats:
+    def _dispatch(self, op: ops.Dispatch) -> Floats:
         """Runs every expert on every row, and gives the unchosen ones no share."""
-        x, scores = self.buffers[op.x], self.buffers[op.scores][:, : op.count]
-        chosen = np.argsort(np.argsort(-scores, kind="stable")) < op.active
+        experts, scores = op.experts, self.buffers[op.scores][:, : op.experts.count]
+        chosen = np.argsort(np.argsort(-scores, kind="stable")) < experts.active
         shares = np.exp(scores - scores.max(-1, keepdims=True))
-        shares *= chosen / np.sum(shares * chosen if op.renormalise else shares, -1, keepdims=True)
-        inner = self._gated(x, op.gate, op.up).reshape(len(x), -1, op.count, op.turn)
-        out = np.zeros((len(x), op.out.width), np.float32)
-        for expert in range(op.count):
-            results = self._multiply(inner[:, :, expert].reshape(len(x), -1), op.down)
-            out += shares[:, expert, None] * np.split(results, op.count, axis=1)[expert]
+        total = np.sum(shares * chosen if experts.renormalise else shares, -1, keepdims=True)
+        self._shares = shares * chosen / total
+        inner = self._gated(self.buffers[op.x], op.gate, op.up)
+        return inner.reshape(len(inner), -1, experts.count, op.turn)
+
+    def _combine(self, op: ops.Combine) -> Floats:
+        out = np.zeros((len(self._shares), op.out.width), np.float32)
+        for expert in op.experts.held:
+            inner = self.buffers[op.x][:, :, expert].reshape(len(out), -1)
+            results = np.split(self._multiply(inner, op.down), op.experts.count, axis=1)
+            out += self._shares[:, expert, None] * results[expert]
         return out
 
     def _rope_store(self, op: ops.RopeStore) -> None:

@@ -1,11 +1,13 @@
 """`python -m spmd.bench`"""
 
-from typing import Annotated
+from pathlib import Path
+from typing import Annotated, Literal
 
 from cyclopts import Parameter
 from cyclopts.validators import Number
 
 from spmd.cli.command import command, execute
+from spmd.cli.units import Size
 from spmd.engine.settings import ModelSettings
 
 Positive = Annotated[int, Parameter(validator=Number(gte=1))]
@@ -15,6 +17,7 @@ app = command(
 
     ```
     mpirun -np 2 python -m spmd.bench model --model model.h5
+    mpirun -np 8 --hostfile hosts python -m spmd.bench collectives
     ```
     """,
 )
@@ -69,6 +72,54 @@ def bench_model(
 
     with job() as world:
         lead(world, model, work)
+
+
+@app.command(name="collectives")
+def bench_collectives(
+    *,
+    op: tuple[Literal["allreduce", "allgather", "alltoall", "dispatch", "combine"], ...] = (),
+    smallest: Size = 4 << 10,
+    largest: Size = 4 << 20,
+    wire: Literal["auto", "f32", "f16", "q8"] = "auto",
+    repeats: Positive = 5,
+    baseline: Path | None = None,
+    json: bool = False,
+) -> None:
+    """Time the links between hosts and every collective algorithm, and tune afresh.
+
+    ```
+    mpirun -np 8 --hostfile hosts python -m spmd.bench collectives --json > good.json
+    mpirun -np 8 --hostfile hosts python -m spmd.bench collectives --baseline good.json
+    ```
+
+    Parameters
+    ----------
+    op
+        May be repeated. Default: all.
+    smallest
+        The first size, as f32, such as 4K. Each next one is four times as large.
+    largest
+        The last size, up to 256M.
+    wire
+        The format of sums. auto is q8 between hosts, and f32 within one.
+    repeats
+        Rounds to take the median of.
+    baseline
+        The --json output of an earlier run. What has become slower is flagged.
+    json
+        Print one JSON object in place of text.
+    """
+    from spmd.cli.collectives_report import print_report, read_baseline
+    from spmd.cli.job import job
+    from spmd.comm.benchmark import measure, sizes_between
+
+    with job() as world:
+        with world.together():
+            sizes = sizes_between(smallest, largest)
+            earlier = read_baseline(baseline, world.size) if baseline and world.is_root else None
+        report = measure(world, op, sizes, wire, repeats)
+        if world.is_root:
+            print_report(report, earlier, json)
 
 
 if __name__ == "__main__":

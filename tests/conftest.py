@@ -26,6 +26,14 @@ def spmd_cache(request, tmp_path_factory):
     return folder
 
 
+@pytest.fixture
+def fresh_cache(spmd_cache, tmp_path):
+    """One that holds nothing but compiled kernels."""
+    (tmp_path / "cache").mkdir()
+    (tmp_path / "cache" / "kernels").symlink_to(spmd_cache / "kernels")
+    return str(tmp_path / "cache")
+
+
 @pytest.fixture(scope="session")
 def quantizer(spmd_cache):
     return Quantizer(Compiler(isa.available()[0], spmd_cache / "kernels"))

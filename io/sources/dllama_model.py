@@ -13,7 +13,7 @@ from spmd.io.sources.cursor import Cursor, opened
 from spmd.io.sources.source import Source, Tensors, Text, interleave_heads
 from spmd.io.sources.stored import Stored
 from spmd.io.spec import ModelSpec
-from spmd.io.tensors import Tensor, inventory, layer_tensors
+from spmd.io.tensors import Tensor, block_tensors, inventory
 
 MAGIC, OLD_MAGICS = 0x0A00ABCD, (0xABCD00, 0xABCD01)
 FAMILIES = {0xABCD00: "llama", 0xABCD01: "qwen3", 0xABCD02: "qwen3_moe"}
@@ -114,7 +114,7 @@ def _file_order(spec: ModelSpec) -> Iterator[Tensor]:
     embedding, final_norm, output = (each for each in inventory(spec) if each.layer is None)
     yield embedding
     for layer in range(len(spec.layers)):
-        held = {tensor.role: tensor for tensor in layer_tensors(spec, layer)}
+        held = {t.role: t for half in (0, 1) for t in block_tensors(spec, 2 * layer + half)}
         ffn = ["gate", "down", "up"]
         if "router" in held:
             ffn = ["router", *[f"expert_{role}" for role in ffn] * held["expert_up"].experts]

@@ -78,8 +78,7 @@ class Call(NamedTuple):
 
 class PoolArgs(NamedTuple):
     calls: BytePtr
-    call_count: int
-    clock: LongPtr  # nanoseconds at the start of each call, and at the end of the step
+    clock: LongPtr  # nanoseconds at the start of each of a step's calls, and at its end
     state: LongPtr  # STATE_WORDS for the whole pool, then as many for each thread
     threads: int
 
@@ -125,6 +124,7 @@ class MatmulArgs(NamedTuple):
     supers_column_step: int
     skew: int
     panels: int
+    panel_step: int  # in bytes
     run_tiles: int
     strips: int  # of one expert
     experts: int
@@ -162,6 +162,14 @@ class EmbedArgs(NamedTuple):
     width: int
 
 
+class AddArgs(NamedTuple):
+    rows: LongPtr
+    branch: FloatPtr
+    branch_scale: float
+    out: FloatPtr
+    width: int
+
+
 class AddNormArgs(NamedTuple):
     rows: LongPtr
     residual: FloatPtr
@@ -181,7 +189,9 @@ class RouteArgs(NamedTuple):
     experts: int
     active: int
     renormalise: int
-    slots: LongPtr  # [row, active]: where that choice's result will be
+    first_held: int
+    last_held: int
+    slots: LongPtr  # [row, active]: where that choice's result will be, or -1 if on another rank
     shares: FloatPtr  # [row, active]
     sources: LongPtr  # each slot's row
     slot_count: LongPtr

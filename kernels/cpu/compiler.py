@@ -20,6 +20,7 @@ from spmd.kernels.cpu.abi import Kernel
 from spmd.kernels.cpu.isa import PORTABLE, InstructionSet
 
 log = logging.getLogger(__name__)
+KERNELS = Path(__file__).parents[1]
 
 
 class Compiler:
@@ -71,7 +72,7 @@ def _sources(module: str) -> str:
     """A digest of all the code that a kernel of this module could be built from."""
     found = importlib.util.find_spec(module)
     assert found and found.origin
-    files = [Path(found.origin), *sorted(Path(__file__).parents[1].rglob("*.py"))]
+    files = sorted({*Path(found.origin).parent.glob("*.py"), *KERNELS.rglob("*.py")})
     return hashlib.sha256(b"".join(file.read_bytes() for file in files)).hexdigest()
 
 

@@ -1,15 +1,18 @@
 """A Program bound to this processor."""
 
 from collections.abc import Sequence
+from itertools import accumulate, chain, pairwise
 
 import numpy as np
 
 from spmd.kernels import ops
-from spmd.kernels.backend import Capacity, Segment, Timing, Weights
+from spmd.kernels.backend import PAGE, Capacity, Segment, Timeline, Weights
 from spmd.kernels.cpu.abi import Call, pointer
 from spmd.kernels.cpu.compiler import Compiler
-from spmd.kernels.cpu.lowering import Link, Lowering
-from spmd.kernels.cpu.pool import FOLLOW, LEAD, Pool
+from spmd.kernels.cpu.link import Channel, Link
+from spmd.kernels.cpu.lowering import Lowering, Planned
+from spmd.kernels.cpu.overlap import halves, interleave
+from spmd.kernels.cpu.pool import FOLLOW, LEAD, Pool, allocate
 from spmd.kernels.cpu.workspace import Workspace
 from spmd.kernels.formats import Floats
 
@@ -24,31 +27,63 @@ class CpuExecutable:
         threads: int = 1,
         link: Link | None = None,
     ) -> None:
-        self._result = program.result
-        self._workspace = Workspace(program, weights, capacity)
-        # Kept, since the table points into its argument records.
-        self._lowering = lowering = Lowering(program, self._workspace, link)
-        addresses = compiler.load([LEAD, FOLLOW, *(call.kernel for call in lowering.calls)])
+        self._link = link
+        caches = {
+            cache: allocate((capacity.pages, PAGE, cache.bytes_per_token), np.uint8)
+            for cache in program.caches
+        }
+        self._lanes = [
+            _Lane(program, Workspace(program, weights, capacity, caches), channel)
+            for channel in (link.channels if link else [None])
+        ]
+        whole, *second = (lane.lowering.calls for lane in self._lanes)
+        steps = [whole, *(list(interleave(whole, calls)) for calls in second)]
+        kernels = [LEAD, FOLLOW, *(call.kernel for call in whole), *(link.kernels if link else ())]
+        addresses = compiler.load(kernels)
         table = [
             Call(addresses[c.kernel], pointer(c.args), c.rows, c.grain, c.units, c.overlaps)
-            for c in lowering.calls
+            for c in chain(*steps)
         ]
-        self._is_sync = np.array([isinstance(call.op, ops.Collective) for call in lowering.calls])
-        self._pool = Pool(table, addresses, threads, lowering.scratch_bytes)
+        self._calls = [range(*ends) for ends in pairwise(accumulate(map(len, steps), initial=0))]
+        self._timelines = list(map(_empty_timeline, steps))
+        self.timeline = self._timelines[0]
+        self._pool = Pool(table, addresses, threads, self._lanes[0].lowering.scratch_bytes)
 
     def memory(self, buffer: ops.Buffer) -> Floats:
-        return self._workspace.memory(buffer)
+        return self._lanes[0].workspace.memory(buffer)
 
     def run(self, batch: Sequence[Segment]) -> Floats:
-        inputs = self._workspace.inputs
-        inputs.fill(batch)
-        self._pool.step()
-        return self.memory(self._result)[: inputs.counts[self._result.rows]]
-
-    def timing(self) -> Timing:
-        milliseconds = np.diff(self._pool.clock) / 1e6
-        sync = float(milliseconds @ self._is_sync)
-        return Timing(float(milliseconds.sum()) - sync, sync)
+        rows = sum(len(segment.tokens) for segment in batch)
+        is_halved = bool(self._link and self._link.overlaps(rows))
+        for lane, part in zip(self._lanes, halves(batch) if is_halved else [batch], strict=False):
+            lane.fill(part)
+        clock = self._pool.step(self._calls[is_halved])
+        self.timeline = self._timelines[is_halved]._replace(clock=clock)
+        if is_halved:
+            return np.concatenate([lane.result() for lane in self._lanes])
+        return self._lanes[0].result()
 
     def close(self) -> None:
         self._pool.close()
+
+
+class _Lane:
+    """The program lowered once, with activations and a channel of its own."""
+
+    def __init__(self, program: ops.Program, workspace: Workspace, channel: Channel | None) -> None:
+        self.workspace, self._channel, self._result = workspace, channel, program.result
+        self.lowering = Lowering(program, workspace, channel)  # the table points into its records
+
+    def fill(self, batch: Sequence[Segment]) -> None:
+        self.workspace.inputs.fill(batch)
+        if self._channel:
+            self._channel.prepare(self.workspace.inputs.counts.tolist())
+
+    def result(self) -> Floats:
+        rows = self.workspace.inputs.counts[self._result.rows]
+        return self.workspace.memory(self._result)[:rows]
+
+
+def _empty_timeline(calls: Sequence[Planned]) -> Timeline:
+    is_sync = np.array([isinstance(call.op, ops.Collective) for call in calls], bool)
+    return Timeline([call.op for call in calls], is_sync, np.zeros(len(calls) + 1, np.int64))

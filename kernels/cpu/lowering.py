@@ -1,6 +1,5 @@
 """Turning ops into kernel calls."""
 
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -9,16 +8,11 @@ from numpy.typing import NDArray
 from spmd.kernels import ops
 from spmd.kernels.cpu import abi
 from spmd.kernels.cpu.abi import Kernel, pointer
+from spmd.kernels.cpu.link import Channel
 from spmd.kernels.cpu.workspace import Activations, Grouping, Workspace
 from spmd.kernels.formats import BLOCK, LANES, IntegerFormat, Matrix, WeightFormat
 
 ALL_ROWS = 1 << 40  # as a grain: the call has one task if it has any rows
-
-# Gives the kernel and arguments of a collective, from its row count and its buffers' memory.
-Link = Callable[
-    [ops.Collective, abi.LongPtr, Callable[[ops.Buffer], abi.FloatPtr]],
-    tuple[Kernel, tuple[Any, ...]],
-]
 
 
 class Planned(NamedTuple):
@@ -31,6 +25,16 @@ class Planned(NamedTuple):
     grain: int
     units: int
     overlaps: bool = False
+    poll: "Planned | None" = None  # if it starts a transfer: the call that keeps that moving
+
+
+class Routing(NamedTuple):
+    """A mixture works on slots: a row's copy for each of its experts, sorted by expert."""
+
+    slots: abi.LongPtr
+    sources: abi.LongPtr
+    shares: abi.FloatPtr
+    grouping: Grouping
 
 
 def native(function: str, *constants: Any) -> Kernel:
@@ -46,10 +50,10 @@ def tile_code(format: WeightFormat) -> abi.TileCode:
 
 
 class Lowering:
-    def __init__(self, program: ops.Program, workspace: Workspace, link: Link | None) -> None:
+    def __init__(self, program: ops.Program, workspace: Workspace, channel: Channel | None) -> None:
         self.calls: list[Planned] = []
         self.scratch_bytes = abi.LEAST_SCRATCH_BYTES
-        self._workspace, self._inputs, self._link = workspace, workspace.inputs, link
+        self._workspace, self._inputs, self._channel = workspace, workspace.inputs, channel
         self._rounded: abi.RoundArgs | None = None  # as long as only its matmuls have followed it
         for self._op in program.ops:
             self._lower(self._op)
@@ -67,14 +71,20 @@ class Lowering:
             case ops.Clear():
                 out = held(op.out)
                 self._add(native("rowwise:clear"), abi.ClearArgs(out.rows, out.at, out.width))
+            case ops.Add():
+                out = held(op.out)
+                args = abi.AddArgs(out.rows, held(op.branch).at, op.branch_scale, out.at, out.width)
+                self._add(native("rowwise:add"), args)
             case ops.AddNorm():
                 self._add_norm(op, held(op.out))
             case ops.Matmul():
                 self._matmul(held(op.x), op.weight, held(op.out))
             case ops.GatedMatmul():
                 self._gated_matmul(held(op.x), op.gate, op.up, held(op.out))
-            case ops.Experts():
-                self._experts(op, held(op.x), held(op.out))
+            case ops.Dispatch():
+                self._dispatch(op, held(op.x))
+            case ops.Combine():
+                self._combine(op, held(op.out))
             case ops.RopeStore():
                 self._rope_store(op, held(op.queries))
             case ops.Attend():
@@ -83,9 +93,17 @@ class Lowering:
                 same_rows = op.x.rows is op.out.rows
                 sources = self._inputs.every_row if same_rows else self._inputs.output_rows
                 self._copy(held(op.x), pointer(sources), held(op.out), op.first_column)
-            case ops.AllReduce() | ops.AllGather():
-                assert self._link, "a program with collectives needs a link"
-                self._add(*self._link(op, held(op.x).rows, lambda each: held(each).at), ALL_ROWS)
+            case _:
+                self._transfer(op, held(op.x).rows)
+
+    def _transfer(self, op: ops.Collective, rows: abi.LongPtr) -> None:
+        assert self._channel, "a program with collectives needs a link"
+        kernel, *phases = self._channel.bind(op, rows, self._workspace.memory)
+        start, poll, finish = (
+            Planned(op, kernel, abi.record(args), rows, ALL_ROWS, 1) for args in phases
+        )
+        self.calls += [start._replace(poll=poll), finish]
+        self._rounded = None
 
     def _embed(self, op: ops.Embed, out: Activations) -> None:
         table = self._workspace.matrix(op.table, out.width)
@@ -140,6 +158,7 @@ class Lowering:
             *_supers(matrix),
             skew=matrix.skew,
             panels=len(matrix.data),
+            panel_step=matrix.data.strides[0],
             run_tiles=matrix.panel_width // BLOCK,
             strips=strips,
             experts=grouping.experts,
@@ -168,36 +187,49 @@ class Lowering:
         self._matmul(x, up, out, turn)
         self._add(native("rowwise:gate"), abi.GateArgs(out.rows, gates.at, out.at, out.width))
 
-    def _experts(self, op: ops.Experts, x: Activations, out: Activations) -> None:
-        """Works on slots: a row's copy for each of its experts, sorted by expert."""
-        workspace, most = self._workspace, x.grouping.most_rows * op.active
+    def _routing(self, op: ops.Dispatch | ops.Combine) -> Routing:
+        workspace, count = self._workspace, op.experts.count
+        most = self._workspace.buffer(op.x).grouping.most_rows * op.experts.active
         counts = self._inputs.routed[op.x.rows]
         slots, sources = map(pointer, workspace.array("slots", (2, most), np.int64))
         shares = pointer(workspace.array("shares", (most,), np.float32))
-        groups = pointer(workspace.array("groups", (op.count, len(abi.Group._fields)), np.int64))
-        grouping = Grouping(pointer(counts[0:]), most, pointer(counts[1:]), groups, op.count)
+        groups = pointer(workspace.array("groups", (count, len(abi.Group._fields)), np.int64))
+        grouping = Grouping(pointer(counts[0:]), most, pointer(counts[1:]), groups, count)
+        return Routing(slots, sources, shares, grouping)
+
+    def _dispatch(self, op: ops.Dispatch, x: Activations) -> None:
+        workspace, routing = self._workspace, self._routing(op)
         route = abi.RouteArgs(
             rows=x.rows,
             scores=workspace.buffer(op.scores).at,
             width=op.scores.width,
-            experts=op.count,
-            active=op.active,
-            renormalise=op.renormalise,
-            slots=slots,
-            shares=shares,
-            sources=sources,
-            slot_count=grouping.rows,
-            groups=groups,
-            group_count=grouping.group_count,
+            experts=op.experts.count,
+            active=op.experts.active,
+            renormalise=op.experts.renormalise,
+            first_held=op.experts.held.start,
+            last_held=op.experts.held.stop,
+            slots=routing.slots,
+            shares=routing.shares,
+            sources=routing.sources,
+            slot_count=routing.grouping.rows,
+            groups=routing.grouping.groups,
+            group_count=routing.grouping.group_count,
         )
         self._add(native("experts:route"), route, ALL_ROWS)
-        routed = workspace.temporary("routed", x.width, grouping)
-        inner = workspace.temporary("inner", op.width, grouping)
-        results = workspace.temporary("routed", out.width, grouping)
-        self._copy(x, sources, routed)
-        self._gated_matmul(routed, op.gate, op.up, inner, op.turn)
+        if op.out.width:
+            routed = workspace.temporary("routed", x.width, routing.grouping)
+            inner = workspace.buffer(op.out)._replace(grouping=routing.grouping)
+            self._copy(x, routing.sources, routed)
+            self._gated_matmul(routed, op.gate, op.up, inner, op.turn)
+
+    def _combine(self, op: ops.Combine, out: Activations) -> None:
+        slots, _, shares, grouping = self._routing(op)
+        inner = self._workspace.buffer(op.x)._replace(grouping=grouping)
+        results = self._workspace.temporary("routed", out.width, grouping)
         self._matmul(inner, op.down, results)
-        args = abi.CombineArgs(out.rows, results.at, slots, shares, op.active, out.at, out.width)
+        args = abi.CombineArgs(
+            out.rows, results.at, slots, shares, op.experts.active, out.at, out.width
+        )
         self._add(native("experts:combine"), args)
 
     def _rope_store(self, op: ops.RopeStore, queries: Activations) -> None:

@@ -33,14 +33,12 @@ class Pool:
     def __init__(
         self, calls: Sequence[Call], addresses: dict[Kernel, int], threads: int, scratch_bytes: int
     ) -> None:
-        self.clock = np.zeros(len(calls) + 1, np.int64)
+        self._clock = np.zeros(len(calls) + 1, np.int64)
         self._table = np.array(calls, np.int64)
         self._state = allocate((1 + threads, STATE_WORDS), np.int64)
         self._scratch = [allocate((scratch_bytes,), np.uint8) for _ in range(threads)]
         self._args = record(
-            PoolArgs(
-                pointer(self._table), len(calls), pointer(self.clock), pointer(self._state), threads
-            )
+            PoolArgs(pointer(self._table), pointer(self._clock), pointer(self._state), threads)
         )
         self._lead, self._follow = (KernelFunction(addresses[role]) for role in (LEAD, FOLLOW))
         self._closed = False
@@ -52,10 +50,12 @@ class Pool:
         for follower in self._followers:
             follower.start()
 
-    def step(self) -> None:
+    def step(self, calls: range) -> NDArray[np.int64]:
+        """Returns the nanoseconds at which each call began, and at which the last one ended."""
         for wake in self._wake:
             wake.set()
-        self._lead(pointer(self._args), 0, 0, pointer(self._scratch[0]))
+        self._lead(pointer(self._args), calls.start, len(calls), pointer(self._scratch[0]))
+        return self._clock[: len(calls) + 1]
 
     def close(self) -> None:
         self._closed = True

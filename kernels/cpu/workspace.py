@@ -1,16 +1,17 @@
 """The memory that a bound program works in, and checked access to its weights."""
 
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
 from spmd.kernels import ops
-from spmd.kernels.backend import PAGE, Capacity, Weights
+from spmd.kernels.backend import Capacity, Weights
 from spmd.kernels.cpu.abi import FloatPtr, HalfPtr, LongPtr, pointer
 from spmd.kernels.cpu.inputs import Inputs
 from spmd.kernels.cpu.pool import allocate
-from spmd.kernels.formats import LANES, Floats, Matrix
+from spmd.kernels.formats import LANES, Bytes, Floats, Matrix
 
 
 class Grouping(NamedTuple):
@@ -34,9 +35,15 @@ class Activations(NamedTuple):
 
 
 class Workspace:
-    def __init__(self, program: ops.Program, weights: Weights, capacity: Capacity) -> None:
+    def __init__(
+        self,
+        program: ops.Program,
+        weights: Weights,
+        capacity: Capacity,
+        caches: Mapping[ops.Cache, Bytes],
+    ) -> None:
         self.inputs = Inputs(capacity, program.frequencies)
-        self._weights, self._capacity = weights, capacity
+        self._weights, self._capacity, self._caches = weights, capacity, caches
         self._arrays: dict[object, NDArray[Any]] = {}
 
     def array(self, name: object, shape: tuple[int, ...], dtype: DTypeLike) -> NDArray[Any]:
@@ -48,7 +55,7 @@ class Workspace:
     def memory(self, buffer: ops.Buffer) -> Floats:
         if buffer.width % LANES:
             raise ValueError(f"{buffer} is not a whole number of vectors wide")
-        return self.array(buffer, (self._capacity.rows, buffer.width), np.float32)
+        return self.array(buffer, (self._capacity.rows * buffer.slots, buffer.width), np.float32)
 
     def buffer(self, buffer: ops.Buffer) -> Activations:
         group, rows = self.inputs.groups[buffer.rows], pointer(self.inputs.counts[buffer.rows :])
@@ -61,8 +68,7 @@ class Workspace:
         return Activations(pointer(memory), width, grouping)
 
     def cache(self, cache: ops.Cache) -> HalfPtr:
-        shape = (self._capacity.pages, PAGE, cache.bytes_per_token)
-        address: HalfPtr = pointer(self.array(cache, shape, np.uint8))
+        address: HalfPtr = pointer(self._caches[cache])
         return address
 
     def matrix(self, name: str, columns: int, rows: int | None = None) -> Matrix:

@@ -37,7 +37,8 @@ class Conversation:
 
         def show(piece: Piece) -> None:
             if self.stats:
-                say(f"token {next(numbers):4}  {describe_cost(piece.cost)}  {piece.text!r}")
+                via = f"  via {', '.join(piece.paths)}" if piece.paths else ""
+                say(f"token {next(numbers):4}  {describe_cost(piece.cost)}{via}  {piece.text!r}")
             elif not self.as_json:
                 print(piece.text, end="", flush=True)
 
@@ -59,6 +60,9 @@ class Conversation:
         if self.stats:
             for rank, report in enumerate(done.ranks):
                 say(f"rank  {rank:4}  {describe_cost(report.mean_step)}  per decoded token")
+            for stage in runner.plan.stages:
+                for line in runner.ranks[stage.ranks[0]].paths:
+                    say(line)
             say(f"tokens/s: prefill {done.prefill_tok_s:.1f}, decode {done.decode_tok_s:.1f}")
 
 

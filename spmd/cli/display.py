@@ -8,7 +8,8 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from spmd.engine.runner import Cost, Runner
+from spmd.engine.runner import Runner
+from spmd.engine.worker import Cost
 
 
 def say(line: str, end: str = "\n") -> None:
@@ -28,10 +29,17 @@ def print_table(header: Sequence[str], rows: Iterable[Sequence[object]], file: T
 def print_ranks(runner: Runner) -> None:
     say(f"{runner.manifest.path.name}: {runner.manifest.header.quant}, context {runner.context}")
     rows = [
-        (rank, info.host, info.threads, info.kernels, f"{info.mapped_bytes / 1e6:.0f}")
-        for rank, info in enumerate(runner.ranks)
+        (
+            n,
+            r.host,
+            r.threads,
+            r.kernels,
+            "{:g}-{:g}".format(*r.layers),
+            round(r.mapped_bytes / 1e6),
+        )
+        for n, r in enumerate(runner.ranks)
     ]
-    print_table(("rank", "host", "threads", "kernels", "MB"), rows, sys.stderr)
+    print_table(("rank", "host", "threads", "kernels", "layers", "MB"), rows, sys.stderr)
 
 
 def describe_cost(cost: Cost) -> str:

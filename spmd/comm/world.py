@@ -3,7 +3,7 @@
 import os
 import socket
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cached_property
 from typing import NoReturn, TypeVar, cast
@@ -17,7 +17,7 @@ mpi4py.rc(initialize=False, finalize=True)  # World starts MPI
 
 from mpi4py import MPI  # noqa: E402
 
-__all__ = ["MPI", "JobError", "World", "describe"]
+__all__ = ["MPI", "JobError", "World", "collect", "describe", "share", "wait_for"]
 
 T = TypeVar("T")
 ABORTING = 1  # the tag of a failing rank's last message to rank 0
@@ -45,16 +45,16 @@ class World:
         return self.comm.Split_type(MPI.COMM_TYPE_SHARED)
 
     def share(self, value: T | None) -> T:
-        """Rank 0's value, however long rank 0 takes to have it."""
-        if self.size > 1:
-            _wait(self.comm.Ibcast(bytearray(1)))
-            value = self.comm.bcast(value)
-        return cast(T, value)
+        return share(self.comm, value)
 
     def collect(self, value: T) -> list[T]:
-        """Every rank's value, however long the slowest takes."""
-        _wait(self.comm.Ibarrier())
-        return self.comm.allgather(value)
+        return collect(self.comm, value)
+
+    def fatal_copy(self, colour: int = 0, key: int = 0) -> MPI.Intracomm:
+        """The ranks of one colour, for use in a step, which has nobody to return an error to."""
+        comm = MPI.Intracomm(self.comm.Split(colour, key))
+        comm.Set_errhandler(MPI.ERRORS_ARE_FATAL)
+        return comm
 
     @contextmanager
     def together(self) -> Iterator[None]:
@@ -95,9 +95,23 @@ def describe(error: BaseException) -> str:
     return f"{type(error).__name__}: {error} (set SPMD_DEBUG=1 for a traceback)"
 
 
-def _wait(request: MPI.Request) -> None:
+def share(comm: MPI.Comm, value: T | None) -> T:
+    """The first rank's value, however long that takes to have it."""
+    if comm.size > 1:
+        wait_for(comm.Ibcast(bytearray(1)).Test)
+        value = comm.bcast(value)
+    return cast(T, value)
+
+
+def collect(comm: MPI.Comm, value: T) -> list[T]:
+    """Every rank's value, however long the slowest takes."""
+    wait_for(comm.Ibarrier().Test)
+    return comm.allgather(value)
+
+
+def wait_for(is_done: Callable[[], bool]) -> None:
     """MPI's own waits burn a core. This one does so only for as long as a step's gap lasts."""
     start = time.monotonic()
-    while not request.Test():
+    while not is_done():
         if (waited := time.monotonic() - start) > SPIN_SECONDS:
-            time.sleep(min(waited / 20, 0.005))
+            time.sleep(min(waited / 100, 0.005))

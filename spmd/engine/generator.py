@@ -8,10 +8,11 @@ from typing import Any, Literal, NamedTuple
 
 from msgspec.structs import asdict
 
-from spmd.engine.runner import Cost, RankReport, Runner
-from spmd.engine.sampling import Sampler
+from spmd.engine.runner import RankReport, Runner
+from spmd.engine.sampling import Draw, Sampler
 from spmd.engine.sequence import CachedSequence
 from spmd.engine.settings import SamplingSettings
+from spmd.engine.worker import Cost
 from spmd.io.errors import UserError
 from spmd.io.text.stream import TextStream
 from spmd.io.text.template import ChatTemplate
@@ -19,11 +20,12 @@ from spmd.io.text.tokenizer import Message, Tokenizer
 
 
 class Piece(NamedTuple):
-    """A generated token, the text that it completes, and rank 0's cost for its step."""
+    """A generated token, the text that it completes, and rank 0's cost and paths for it."""
 
     token: int
     text: str
     cost: Cost
+    paths: list[str]
 
 
 @dataclass(frozen=True)
@@ -66,20 +68,25 @@ class Generator:
         stream = TextStream(self.tokenizer, settings.stop, prompt if continues_text else ())
         stop_ids = () if settings.ignore_eos else self._text.stop_ids
 
+        def draw(tokens: Sequence[int]) -> tuple[int, Cost]:
+            position, before = len(self._sequence.tokens) + len(tokens), runner.worker.total
+            (token,) = self._sequence.extend(tokens, [Draw(sampler, position, self.tokenizer.size)])
+            return token, runner.worker.total.since(before)
+
         started, fresh = time.perf_counter(), self._sequence.rewind(prompt)
-        logits = self._sequence.extend(fresh)
+        token, cost = draw(fresh)
         prefilled = time.perf_counter()
         runner.report()
         pieces: list[Piece] = []
         while True:
-            token = sampler.choose(logits[: self.tokenizer.size], len(self._sequence.tokens))
             text = "" if token in stop_ids else stream.push(token)
             done = token in stop_ids or stream.stopped or len(pieces) + 1 == limit
-            pieces.append(Piece(token, text + (stream.finish() if done else ""), runner.last_step))
+            text += stream.finish() if done else ""
+            pieces.append(Piece(token, text, cost, runner.worker.link.paths))
             emit(pieces[-1])
             if done:
                 break
-            logits = self._sequence.extend([token])
+            token, cost = draw([token])
 
         return Completion(
             text="".join(piece.text for piece in pieces),

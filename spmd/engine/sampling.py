@@ -5,13 +5,15 @@ same however the vocabulary is filtered or split.
 """
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
+from spmd.engine.questions import Candidates, Ids, Scales, best_of
 from spmd.kernels.formats import Floats
 
-Ids = NDArray[np.intp]
+NOISE_SPAN = 20.0  # so a token that is further behind can never win
 
 
 @dataclass(frozen=True)
@@ -24,37 +26,72 @@ class Sampler:
     min_p: float = 0.0
     seed: int = 0
 
-    def choose(self, logits: Floats, position: int) -> int:
-        best = int(logits.argmax())  # a NaN, if there is one
-        if not np.isfinite(logits[best]):
-            raise FloatingPointError("the model gave logits that are not finite")
-        if self.temperature < 1e-6:
+    @property
+    def is_greedy(self) -> bool:
+        return self.temperature < 1e-6
+
+
+class Draw(NamedTuple):
+    """The question of which token comes next."""
+
+    sampler: Sampler
+    position: int
+    tokens: int  # ids from here on have no text
+
+    @property
+    def weighs(self) -> bool:
+        return self.sampler.top_p < 1 and not self.sampler.top_k and not self.sampler.is_greedy
+
+    def shortlist(self, logits: Floats, first_id: int) -> Candidates:
+        sampler, logits = self.sampler, logits[: max(self.tokens - first_id, 0)]
+        best = best_of(logits, first_id)
+        if sampler.is_greedy or not np.isfinite(best.logits).any():
             return best
-        scores = (logits - logits[best]) / np.float32(self.temperature)
-        ids = self.candidates(scores)
-        return int(ids[np.argmax(scores[ids] + gumbel_noise(self.seed, position, ids))])
+        if sampler.top_k:
+            places = _top(logits, sampler.top_k)
+            return Candidates(places + first_id, logits[places])
+        places = np.flatnonzero(logits >= best.logits[0] - NOISE_SPAN * sampler.temperature)
+        return self._contenders(Candidates(places + first_id, logits[places]))
 
-    def candidates(self, scores: Floats) -> Ids:
-        """The tokens that pass the filters, given log-probabilities with a maximum of 0."""
-        # Noise spans less than 20, so a token further behind can never win.
-        floor = max(-20.0, np.log(self.min_p) if self.min_p else -np.inf)
-        if 0 < self.top_k < len(scores):
-            kth = np.partition(scores, -self.top_k)[-self.top_k]
-        else:
-            kth = -np.inf
-        if self.top_p < 1:
-            floor = max(floor, _nucleus_floor(scores[scores >= max(kth, -30.0)], self.top_p))
-        return np.flatnonzero(scores >= max(floor, kth))
+    def scales(self, candidates: Candidates) -> Scales | None:
+        contenders = self._contenders(candidates)
+        return (
+            Scales(contenders.logits, self.sampler.temperature) if len(contenders.ids) > 1 else None
+        )
+
+    def answer(self, candidates: Candidates, masses: NDArray[np.int64] | None) -> int:
+        sampler = self.sampler
+        if sampler.is_greedy:
+            return int(candidates.ids[candidates.logits.argmax()])
+        if sampler.top_k:
+            candidates = candidates.keep(_top(candidates.logits, sampler.top_k))
+        ids, logits = self._contenders(candidates)
+        if sampler.top_k and sampler.top_p < 1:
+            masses = Scales(logits, sampler.temperature).weigh(candidates.logits)
+        passes = np.exp((logits - np.float64(logits[0])) / sampler.temperature) >= sampler.min_p
+        if masses is not None:
+            passes &= masses[:-1] < sampler.top_p * masses[-1]
+        return int(ids[passes][-1])
+
+    def _contenders(self, candidates: Candidates) -> Candidates:
+        """Those that outdraw every likelier token, likeliest first. They are very few.
+
+        Filters cut off the least likely tokens, so the winner is the last of these that passes.
+        """
+        ids, logits = candidates
+        noise = gumbel_noise(self.sampler.seed, self.position, ids)
+        draws = logits / np.float64(self.sampler.temperature) + noise
+        found, left = [], np.arange(len(ids))
+        while len(left):
+            found.append(left[draws[left].argmax()])
+            left = left[logits[left] > logits[found[-1]]]
+        return candidates.keep(np.array(found[::-1]))
 
 
-def _nucleus_floor(scores: Floats, mass: float) -> float:
-    """The lowest score among the best ones that together reach `mass`."""
-    total = float(np.exp(scores).sum(dtype=np.float64))
-    # The tokens below this bound weigh less than 1 - mass together, so they need no sorting.
-    bound = np.log((1 - mass) * total / len(scores))
-    ranked = np.sort(scores[scores >= min(bound, 0)])[::-1]
-    reached = np.searchsorted(np.cumsum(np.exp(ranked), dtype=np.float64), mass * total)
-    return float(ranked[min(int(reached), len(ranked) - 1)])
+def _top(logits: Floats, count: int) -> Ids:
+    """Where the `count` largest are, and any that tie with the last of them."""
+    least = np.partition(logits, -count)[-count] if count < len(logits) else -np.inf
+    return np.flatnonzero(logits >= least)
 
 
 def gumbel_noise(seed: int, position: int, ids: Ids) -> Floats:

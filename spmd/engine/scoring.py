@@ -1,16 +1,15 @@
 """Perplexity: how well the model, as quantised and split, predicts a text."""
 
 from collections.abc import Sequence
-from itertools import chain
 from typing import NamedTuple
 
 import numpy as np
 from tqdm import tqdm
 
+from spmd.engine.questions import Surprise
 from spmd.engine.runner import Runner
 from spmd.engine.sequence import CachedSequence
 from spmd.io.errors import UserError
-from spmd.kernels.formats import Floats
 
 
 class Score(NamedTuple):
@@ -28,15 +27,8 @@ def score(runner: Runner, tokens: Sequence[int], window: int, most_windows: int 
         raise UserError(f"the text has {len(tokens)} tokens, less than one --context of {window}")
     totals = np.zeros(window - 1)  # by position
     for start in tqdm(starts, desc="Scoring", unit="window", delay=0.5):
-        steps = CachedSequence(runner).steps(tokens[start : start + window - 1], every_row=True)
-        totals += list(
-            map(_surprise, chain.from_iterable(steps), tokens[start + 1 : start + window])
-        )
+        questions = list(map(Surprise, tokens[start + 1 : start + window]))
+        totals += CachedSequence(runner).extend(tokens[start : start + window - 1], questions)
     means = totals / len(starts)
     second_half = float(np.exp(means[window // 2 :].mean())) if window > 2 else None
     return Score(float(np.exp(means.mean())), len(starts) * len(means), second_half)
-
-
-def _surprise(logits: Floats, token: int) -> float:
-    peak = logits.max()
-    return float(np.log(np.exp(logits - peak).sum())) + float(peak - logits[token])

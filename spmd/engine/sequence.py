@@ -1,11 +1,17 @@
 """One sequence of tokens and its place in the KV cache."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from itertools import takewhile
+from typing import Any
 
-from spmd.engine.runner import STEP_ROWS, Runner
+from spmd.engine.loading import STEP_ROWS
+from spmd.engine.questions import Question
+from spmd.engine.runner import Runner
+from spmd.engine.worker import Step
+from spmd.io.spec import round_up
 from spmd.kernels.backend import Segment, pages_for
-from spmd.kernels.formats import Floats
+
+PASS_ROWS = 4  # a step costs as much as its rows and so many more
 
 
 class CachedSequence:
@@ -20,18 +26,21 @@ class CachedSequence:
         del self.tokens[shared:]
         return prompt[shared:]
 
-    def extend(self, tokens: Sequence[int]) -> Floats:
-        """Appends tokens, and returns the logits that follow the last."""
-        *_, logits = self.steps(tokens, every_row=False)
-        last: Floats = logits[0]
-        return last
-
-    def steps(self, tokens: Sequence[int], every_row: bool) -> Iterator[Floats]:
-        """Appends tokens a step at a time, and yields each step's logits."""
-        for start in range(0, len(tokens), STEP_ROWS):
-            chunk, position = list(tokens[start : start + STEP_ROWS]), len(self.tokens)
-            outputs = len(chunk) if every_row else int(start + STEP_ROWS >= len(tokens))
+    def extend(self, tokens: Sequence[int], questions: Sequence[Question]) -> list[Any]:
+        """Appends tokens, and answers a question about the logits after each of the last ones."""
+        rows = chunk_rows(len(tokens), len(self._runner.plan.stages))
+        unasked, starts = len(tokens) - len(questions), range(0, len(tokens), rows)
+        for start in starts:
+            chunk, position = list(tokens[start : start + rows]), len(self.tokens)
+            asked = questions[max(start - unasked, 0) : max(start + rows - unasked, 0)]
             pages = range(pages_for(position + len(chunk)))
-            logits = self._runner.step([Segment(chunk, position, pages, outputs)])
+            self._runner.submit(Step([Segment(chunk, position, pages, len(asked))], asked))
             self.tokens += chunk
-            yield logits
+        return [answer for _ in starts for answer in self._runner.collect()]
+
+
+def chunk_rows(tokens: int, stages: int) -> int:
+    """Short chunks fill a pipeline sooner, and long ones go through the weights less often."""
+    if stages == 1:
+        return STEP_ROWS
+    return min(round_up(int((tokens * PASS_ROWS / (stages - 1)) ** 0.5) + 1, 8), STEP_ROWS)

@@ -6,8 +6,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from spmd.engine.runner import Cost, Runner
+from spmd.engine.runner import Runner
+from spmd.engine.sampling import Draw, Sampler
 from spmd.engine.sequence import CachedSequence
+from spmd.engine.worker import Cost
 from spmd.io.errors import UserError
 
 
@@ -25,13 +27,14 @@ def measure(runner: Runner, prefill: int, decode: int, depth: int, repeats: int)
         np.random.default_rng(0).integers(runner.manifest.spec.vocabulary, size=needed).tolist()
     )
     sequence = CachedSequence(runner)
-    sequence.extend(tokens[: depth + min(prefill, 32)])
+    greedy = [Draw(Sampler(0), 0, runner.manifest.spec.vocabulary)]
+    sequence.extend(tokens[: depth + min(prefill, 32)], greedy)
 
     def rate(count: int, at_once: int) -> float:
         del sequence.tokens[depth:]
         started = time.perf_counter()
         for start in range(depth, depth + count, at_once):
-            sequence.extend(tokens[start : start + at_once])
+            sequence.extend(tokens[start : start + at_once], greedy)
         return count / (time.perf_counter() - started)
 
     prefill_rate = statistics.median(rate(prefill, prefill) for _ in range(repeats))

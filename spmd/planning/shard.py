@@ -1,51 +1,93 @@
-"""The sharding rule: which heads, FFN columns and vocabulary each rank holds."""
+"""The sharding rule: which blocks, heads, FFN columns, experts and vocabulary a rank holds."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import cached_property, lru_cache
+from itertools import accumulate, pairwise
 
-from spmd.io.mapping import Part
+from spmd.io.parts import Part
 from spmd.io.spec import Attention, ModelSpec
-from spmd.io.tensors import Split, inventory, layer_tensors, vocabulary_axis
+from spmd.io.tensors import Axis, Split, Tensor, block_tensors, embedding
+from spmd.planning.plan import Plan, Stage
 
 
 @dataclass(frozen=True)
 class Shard:
-    """One rank's ranges, in each axis's units. They may be unequal or empty."""
+    """The share of a rank that is not idle. Its ranges may be unequal or empty."""
 
-    layers: tuple[dict[Split | None, range], ...]
-    vocabularies: tuple[range, ...]  # of all ranks, since each must place the others' logits
+    spec: ModelSpec
+    plan: Plan
     rank: int
 
+    @classmethod
+    def whole(cls, spec: ModelSpec) -> "Shard":
+        return cls(spec, Plan((Stage(0, spec.blocks - 1, (0,), (1,)),)), 0)
+
+    @cached_property
+    def stage(self) -> Stage:
+        return next(stage for stage in self.plan.stages if self.rank in stage.ranks)
+
+    @cached_property
+    def member(self) -> int:
+        return self.stage.ranks.index(self.rank)
+
     @property
-    def vocabulary(self) -> range:
-        return self.vocabularies[self.rank]
+    def embeds(self) -> bool:
+        return self.stage.first_block == 0
 
-    def parts(self, spec: ModelSpec) -> list[Part]:
+    @property
+    def has_logits(self) -> bool:
+        return self.stage.last_block == self.spec.blocks - 1
+
+    @property
+    def source(self) -> int:
+        """The rank of the stage before that feeds this one."""
+        before = self.plan.stages[self.plan.stages.index(self.stage) - 1].ranks
+        return before[self.member % len(before)]
+
+    @property
+    def targets(self) -> tuple[int, ...]:
+        after = self.plan.stages[self.plan.stages.index(self.stage) + 1].ranks
+        return after[self.member :: len(self.stage.ranks)]
+
+    def held(self, units: int) -> range:
+        return divide(units, self.stage.shares)[self.member]
+
+    def widths(self, axis: Axis) -> tuple[int, ...]:
+        """How many of an axis's values each rank of the stage holds."""
+        return tuple(len(held) * axis.unit for held in divide(axis.units, self.stage.shares))
+
+    def kv_heads(self, attention: Attention) -> range:
+        """A KV head whose query heads lie on several ranks is repeated on each of them."""
+        heads, group = self.held(attention.heads), attention.group
+        return heads and range(heads.start // group, -(-heads.stop // group))
+
+    def parts(self) -> list[Part]:
         """What the rank maps. Norms and routers are held whole."""
-        parts = []
-        for tensor in inventory(spec):
-            if not (axis := tensor.split_axis):
-                parts.append(Part(tensor))
-            elif (
-                units := self.vocabulary
-                if tensor.layer is None
-                else self.layers[tensor.layer][axis.split]
-            ):
-                parts.append(Part(tensor, units))
-        return parts
+        return [part for part in self._parts() if all(each is None or each for each in part[1:4])]
+
+    def _parts(self) -> Iterator[Part]:
+        is_output = self.has_logits and self.spec.tied
+        if self.embeds or is_output:
+            yield self._part(embedding(self.spec))._replace(is_read_whole=is_output)
+        for block in self.stage.blocks:
+            yield from map(self._part, block_tensors(self.spec, block))
+
+    def _part(self, tensor: Tensor) -> Part:
+        if self.plan.whole_experts and tensor.role.startswith("expert_"):
+            return Part(tensor, experts=self.held(tensor.experts))
+        if tensor.columns and tensor.columns.split and not self.plan.exact:
+            return Part(tensor, columns=self.held(tensor.columns.units))
+        if tensor.rows.split is Split.KV_HEADS:
+            attention = self.spec.layers[tensor.layer or 0].attention
+            assert isinstance(attention, Attention)
+            return Part(tensor, self.kv_heads(attention))
+        return Part(tensor, self.held(tensor.rows.units) if tensor.rows.split else None)
 
 
-def tensor_parallel(spec: ModelSpec, rank: int, ranks: int) -> Shard:
-    def share(units: int, rank: int = rank) -> range:
-        return range(units * rank // ranks, units * (rank + 1) // ranks)
-
-    def layer_shares(index: int) -> dict[Split | None, range]:
-        axes = (tensor.split_axis for tensor in layer_tensors(spec, index))
-        shares = {axis.split: share(axis.units) for axis in axes if axis}
-        if isinstance(attention := spec.layers[index].attention, Attention):
-            # A KV head whose query heads lie on several ranks is repeated on each of them.
-            heads, group = shares[Split.HEADS], attention.group
-            shares[Split.KV_HEADS] = heads and range(heads.start // group, -(-heads.stop // group))
-        return shares
-
-    vocabularies = tuple(share(vocabulary_axis(spec).units, each) for each in range(ranks))
-    return Shard(tuple(map(layer_shares, range(len(spec.layers)))), vocabularies, rank)
+@lru_cache(4096)
+def divide(units: int, shares: tuple[float, ...]) -> tuple[range, ...]:
+    """Consecutive ranges, as near to the shares as whole units allow."""
+    totals = list(accumulate(shares, initial=0))
+    borders = (int(units * total / totals[-1] + 0.5) for total in totals)
+    return tuple(range(start, stop) for start, stop in pairwise(borders))

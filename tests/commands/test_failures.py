@@ -45,6 +45,9 @@ def test_bad_model_files(model_file, tmp_path):
         (("--temperature", "nan"), "--temperature"),
         (("--tempo", "1"), "--tempo"),
         (("--template-arg", "x"), "KEY=VALUE"),
+        (("--exact", "--wire", "q8"), "--exact rounds nothing"),
+        (("--stages", 3), "there are 2"),
+        (("--trace", __file__), "exists and is not a trace"),
     ],
 )
 def test_bad_flags(model_file, flags, cause):

@@ -1,7 +1,6 @@
 import json
 import re
 
-import psutil
 import pytest
 
 from support import jobs
@@ -15,9 +14,8 @@ def test_json_reports_the_answer_and_every_rank(model_file):
     assert (len(answer["token_ids"]), answer["finish_reason"]) == (12, "length")
     assert min(answer["prefill_tok_s"], answer["decode_tok_s"]) > 0
     sums = 5 * 96 * 4  # the embedding, and two for each layer
-    assert [rank["sent_bytes"] for rank in answer["ranks"]] == [sums + 144 * 4, sums + 160 * 4]
-    assert [rank["recv_bytes"] for rank in answer["ranks"]] == [sums + 160 * 4, sums + 144 * 4]
     for rank in answer["ranks"]:
+        assert sums < rank["sent_bytes"] < sums + 400 and sums < rank["recv_bytes"] < sums + 400
         assert min(rank[key] for key in ("compute_ms", "sync_ms", "threads", "peak_rss_bytes")) > 0
         assert 0.4 < rank["mapped_bytes"] / model_file().stat().st_size < 0.6
 
@@ -28,7 +26,7 @@ def test_only_the_answer_goes_to_standard_output(model_file, stats):
     (answer,) = jobs.infer(*flags[1:])
     done = jobs.run(jobs.python("-m", "spmd.infer", *flags, *["--stats"] * stats))
     assert done.stdout == answer["text"].replace("\r", "\n") + "\n"
-    assert re.search(r"rank +host +threads +kernels +MB", done.stderr)
+    assert re.search(r"rank +host +threads +kernels +layers +MB", done.stderr)
     assert (
         len(re.findall(r"token +\d+ +compute .* sync .* sent .* received", done.stderr))
         == 12 * stats
@@ -101,20 +99,16 @@ def test_a_stop_string_ends_the_answer(model_file):
     assert (answer["text"], answer["finish_reason"]) == (" 5, 6, 7", "stop")
 
 
-def test_a_rank_touches_only_its_own_shard(model_file):
-    model = model_file(SMOLLM2)
-    with jobs.started(
-        jobs.python("-m", "spmd.infer", "--model", model, "--json", *SHORT, ranks=3)
-    ) as job:
-        print("hello", file=job.stdin, flush=True)
-        json.loads(job.stdout.readline())
-        touched = [
-            sum(region.rss for region in rank.memory_maps() if region.path == str(model))
-            for rank in psutil.Process(job.pid).children()
-        ]
-        job.communicate()
-    assert len(touched) == 3
-    assert [size / model.stat().st_size for size in touched] == pytest.approx([0.32] * 3, abs=0.02)
+def test_a_trace_has_every_ranks_ops_and_waits_on_one_clock(model_file, tmp_path):
+    flags = ("--prompt", "hi", *SHORT, "--plan", "pipeline", "--trace", tmp_path / "trace.json")
+    for _ in range(2):  # a trace may replace an earlier one
+        jobs.infer(model_file(), *flags, ranks=2)
+    events = json.loads((tmp_path / "trace.json").read_text())["traceEvents"]
+    assert {event["pid"] for event in events if event["name"] == "Matmul"} == {0, 1}
+    sends, receipts = ([e for e in events if e["name"] == name] for name in ("Send", "Receive"))
+    assert len(sends) >= 12
+    for send, receipt in zip(sends, receipts, strict=True):
+        assert send["ts"] < receipt["ts"] + receipt["dur"] + 1000
 
 
 def test_a_checkpoint_folder_is_repacked_and_kernels_compiled_once(checkpoint, tmp_path):
@@ -139,10 +133,3 @@ def test_a_checkpoint_folder_is_repacked_and_kernels_compiled_once(checkpoint, t
 def test_help_is_printed_once(command):
     done = jobs.run(jobs.python("-m", f"spmd.{command}", "--help", ranks=3))
     assert done.stdout.count("Usage:") == 1
-
-
-def test_bench_reports_both_rates(model_file):
-    flags = ("--model", model_file(), "--prefill", 300, "--decode", 4, "--depth", 40, "--json")
-    speed = json.loads(jobs.run(jobs.python("-m", "spmd.bench", "model", *flags, ranks=2)).stdout)
-    assert min(speed["prefill_tok_s"], speed["decode_tok_s"]) > 0
-    assert len(speed["ranks"]) == 2

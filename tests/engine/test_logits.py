@@ -2,9 +2,6 @@
 
 import json
 import os
-import shutil
-import subprocess
-import sys
 
 import numpy as np
 import pytest
@@ -15,7 +12,7 @@ from spmd.io.resolve import resolve
 from spmd.kernels import reference
 from spmd.kernels.backend import Segment
 from spmd.planning.forward import forward
-from spmd.planning.shard import tensor_parallel
+from spmd.planning.shard import Shard
 from support import deci_forward, jobs, tiny
 from support.dllama_files import write_m, write_t
 from support.gguf_files import Kind, write_gguf
@@ -81,21 +78,26 @@ def test_ranks_with_no_share_at_all_still_take_part(tmp_path):
     np.testing.assert_allclose(split, alone, atol=TOLERANCE)
 
 
-@pytest.mark.skipif(os.geteuid() != 0 or not shutil.which("ip"), reason="needs root and iproute2")
-@pytest.mark.parametrize("hosts", [2, 3, 5, 8])
-def test_tiny_models_agree_across_hosts(model_file, tmp_path, hosts):
-    def launch(*arguments):
-        options = ["-np", str(hosts), "--hostfile", tmp_path / "hosts", "-x", "SPMD_CACHE"]
-        return [jobs.TESTNET, "mpirun", *options, sys.executable, *arguments]
+@pytest.mark.parametrize(
+    ("ranks", "cluster"),
+    [
+        (2, {"plan": "pipeline"}),
+        (8, {"plan": "pipeline"}),  # more ranks than halves of layers
+        (5, {"stages": 2, "experts": "whole"}),
+        (8, {"experts": "whole"}),
+        (3, {"collectives": "mpi"}),
+        (3, {"collectives": "ring", "wire": "f32"}),
+    ],
+    ids=str,
+)
+def test_every_way_to_split_agrees_with_transformers(model_file, ranks, cluster):
+    check_tiny_models(model_file, ranks=ranks, cluster=cluster)
 
-    up = subprocess.run([jobs.TESTNET, "up", str(hosts)], capture_output=True, text=True)
-    if up.returncode and not os.environ.get("CI"):
-        pytest.skip(f"no test network: {up.stderr}")
-    try:
-        (tmp_path / "hosts").write_bytes(subprocess.check_output([jobs.TESTNET, "hostfile"]))
-        check_tiny_models(model_file, launch=launch)
-    finally:
-        subprocess.run([jobs.TESTNET, "down"], check=True)
+
+@pytest.mark.parametrize("slots", [[1] * 2, [2, 1, 2], [1] * 5, [1] * 8], ids=str)
+def test_tiny_models_agree_across_hosts(model_file, slots):
+    with jobs.network(slots) as launch:
+        check_tiny_models(model_file, launch=launch, cluster={"wire": "f32"})
 
 
 @pytest.mark.parametrize(
@@ -104,8 +106,10 @@ def test_tiny_models_agree_across_hosts(model_file, tmp_path, hosts):
 )
 def test_other_formats_agree_with_the_numpy_reference(model_file, monkeypatch, name, quant):
     manifest = Manifest.read(model_file(name, quant))
-    spec, shard = manifest.spec, tensor_parallel(manifest.spec, 0, 1)
-    model = reference.Reference(forward(spec, shard), map_parts(manifest, shard.parts(spec)))
+    spec, shard = manifest.spec, Shard.whole(manifest.spec)
+    model = reference.Reference(
+        forward(shard, manifest.header.formats), map_parts(manifest, shard.parts())
+    )
     batch = [Segment(tiny.TOKENS, 0, range(5), 150)]
     expected = model.run(batch)[:, : spec.vocabulary]
     monkeypatch.setattr(reference, "round_activations", lambda x: x)

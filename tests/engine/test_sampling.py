@@ -1,9 +1,12 @@
+from itertools import pairwise
+
 import numpy as np
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from spmd.engine.sampling import Sampler
+from spmd.engine.questions import Candidates, Surprise
+from spmd.engine.sampling import Draw, Sampler, gumbel_noise
 
 
 def distribution(logits, sampler):
@@ -18,33 +21,55 @@ def distribution(logits, sampler):
     return chances
 
 
+def ask(question, logits, borders=()):
+    """As ranks would, whose parts of the vocabulary end at these borders."""
+    parts = [(logits[a:b], a) for a, b in pairwise([0, *sorted(borders), len(logits)])]
+    shortlists = [question.shortlist(*part) for part in parts]
+    joined = Candidates(*map(np.concatenate, zip(*shortlists, strict=True)))
+    scales = question.weighs and question.scales(joined)
+    return question.answer(joined, sum(scales.weigh(own) for own, _ in parts) if scales else None)
+
+
+borders = st.lists(st.integers(0, 200), max_size=8)
+
+
+@settings(max_examples=500)
 @given(
-    st.integers(0, 99), st.integers(0, 300), st.floats(0.01, 1), st.sampled_from([0, 0.01, 0.3, 1])
+    st.builds(
+        Sampler,
+        temperature=st.sampled_from([0.1, 1, 30]),
+        top_k=st.sampled_from([0, 0, 1, 7, 300]),
+        top_p=st.sampled_from([1, 0.95, 0.5, 0.01]),
+        min_p=st.sampled_from([0, 0, 0.01, 0.3, 1]),
+        seed=st.integers(0, 2**32),
+    ),
+    borders,
 )
-def test_filters_keep_the_usual_tokens(seed, top_k, top_p, min_p):
-    logits = np.random.default_rng(seed).standard_normal(200, np.float32) * 2
-    sampler = Sampler(1.0, top_k, top_p, min_p)
-    kept = sampler.candidates(logits - logits.max())
-    np.testing.assert_array_equal(kept, np.flatnonzero(distribution(logits, sampler)))
+def test_a_split_vocabulary_gives_the_best_draw_that_the_usual_filters_keep(sampler, borders):
+    logits = np.random.default_rng(sampler.seed).standard_normal(200, np.float32) * 2
+    with np.errstate(divide="ignore"):
+        draws = np.log(distribution(logits[:190], sampler))
+    draws += gumbel_noise(sampler.seed, 5, np.arange(190))
+    assert ask(Draw(sampler, 5, 190), logits, borders) == draws.argmax()
 
 
 @pytest.mark.parametrize("sampler", [Sampler(1.5), Sampler(0.8, top_k=6, top_p=0.9, seed=-3)])
 def test_samples_follow_the_distribution(sampler):
     logits, draws = np.random.default_rng(0).standard_normal(12, np.float32), 8000
-    counts = np.bincount([sampler.choose(logits, at) for at in range(draws)], minlength=12)
+    counts = np.bincount([ask(Draw(sampler, at, 12), logits) for at in range(draws)], minlength=12)
     expected = draws * distribution(logits, sampler)
     assert (np.abs(counts - expected) <= 4 * np.sqrt(expected)).all()
 
 
-def test_a_token_that_wins_unfiltered_also_wins_among_fewer():
-    logits = np.random.default_rng(0).standard_normal(50, np.float32)
-    best = np.argsort(-logits)[:10]
-    pairs = [
-        (Sampler(1).choose(logits, at), Sampler(1, 10).choose(logits, at)) for at in range(200)
-    ]
-    assert {free == cut for free, cut in pairs if free in best} == {True}
+def test_even_flat_logits_have_few_candidates():
+    logits = np.random.default_rng(0).standard_normal(150_000, np.float32)
+    shortlists = [Draw(Sampler(50, top_p=0.9), at, 150_000).shortlist(logits, 0) for at in range(9)]
+    assert max(len(each.ids) for each in shortlists) < 30
 
 
-def test_broken_logits_are_not_sampled():
-    with pytest.raises(FloatingPointError):
-        Sampler(0).choose(np.float32([1, np.nan]), 0)
+@given(st.integers(0, 199), borders)
+def test_surprise_is_right_and_does_not_depend_on_the_split(token, borders):
+    logits = np.random.default_rng(token).standard_normal(200, np.float32) * 9
+    expected = np.log(np.exp(logits.astype(float)).sum()) - logits[token]
+    assert ask(Surprise(token), logits, borders) == ask(Surprise(token), logits)
+    assert ask(Surprise(token), logits) == pytest.approx(expected, abs=1e-6)

@@ -3,8 +3,9 @@ import numpy as np
 import pytest
 
 from spmd.io.errors import UserError
-from spmd.io.mapping import Part, map_parts
+from spmd.io.mapping import map_parts
 from spmd.io.model_file import Manifest
+from spmd.io.parts import Part
 from spmd.io.resolve import resolve
 from spmd.io.sources.opening import open_source, open_text
 from spmd.io.tensors import inventory

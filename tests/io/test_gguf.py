@@ -13,7 +13,8 @@ from spmd.io.sources.gguf_header import read_gguf
 from spmd.io.sources.gguf_text import gguf_text
 from spmd.io.sources.opening import open_source
 from spmd.io.text.tokenizer import Tokenizer
-from spmd.planning.shard import tensor_parallel
+from spmd.planning.layouts import lay_out
+from spmd.planning.shard import Shard
 from support import jobs, tiny
 from support.gguf_files import Kind, adjacent_pairs, write_gguf
 
@@ -32,7 +33,8 @@ def decoded_by_gguf(path):
 def shards(path, ranks):
     manifest = Manifest.read(resolve(str(path)))
     parts = (
-        tensor_parallel(manifest.spec, rank, ranks).parts(manifest.spec) for rank in range(ranks)
+        Shard(manifest.spec, lay_out(manifest.header, [1] * ranks, experts="inside"), rank).parts()
+        for rank in range(ranks)
     )
     return [map_parts(manifest, each) for each in parts]
 

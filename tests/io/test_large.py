@@ -5,8 +5,9 @@ import sys
 import numpy as np
 import pytest
 
-from spmd.io.mapping import Part, map_parts
+from spmd.io.mapping import map_parts
 from spmd.io.model_file import Manifest
+from spmd.io.parts import Part
 from spmd.io.tensors import inventory
 from support import jobs, tiny
 

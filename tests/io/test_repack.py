@@ -12,9 +12,10 @@ from hypothesis import strategies as st
 
 from spmd.io import repack as repacking
 from spmd.io.errors import UserError
-from spmd.io.mapping import Part, map_parts
+from spmd.io.mapping import map_parts
 from spmd.io.mixes import count_weights, default_quant
 from spmd.io.model_file import Manifest, checksummed_pieces
+from spmd.io.parts import Part
 from spmd.io.repack import repack
 from spmd.io.resolve import resolve
 from spmd.io.sources.checkpoint import read_spec

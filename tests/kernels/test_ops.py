@@ -7,18 +7,13 @@ from hypothesis import strategies as st
 
 from spmd.kernels import ops
 from spmd.kernels.backend import Capacity, Segment
-from spmd.kernels.cpu import isa
 from spmd.kernels.cpu.compiler import Compiler
 from spmd.kernels.cpu.executable import CpuExecutable
 from spmd.kernels.formats import FORMATS, IntegerFormat, Matrix
 from spmd.kernels.ops import Buffer, Rows
 from spmd.kernels.reference import Reference
+from support.instruction_sets import INSTRUCTION_SETS
 from support.matrices import random_codes
-
-INSTRUCTION_SETS = list(isa.available())
-if isa.AVX2 in INSTRUCTION_SETS and isa.AVX512_VNNI not in INSTRUCTION_SETS:
-    # AVX-512's register blocks and 32-bit sums, in instructions that this processor has.
-    INSTRUCTION_SETS.append(isa.AVX2._replace(name="wide-blocks", vectors=32, dot="plain"))
 
 each_format = pytest.mark.parametrize("format", FORMATS.values(), ids=FORMATS)
 row_counts, thread_counts = st.integers(1, 40), st.integers(1, 3)
@@ -106,21 +101,27 @@ def test_columns_may_start_anywhere_under_a_super_scale(compiler, name):
     st.integers(1, 4),
     st.integers(1, 3),
     st.booleans(),
+    st.sampled_from([slice(None), slice(1, None), slice(2)]),
     thread_counts,
 )
-def test_experts(compiler, name, rows, count, active, turns, renormalise, threads):
+def test_experts(compiler, name, rows, count, active, turns, renormalise, held, threads):
     x, scores, out, width = Buffer("x", 64), Buffer("scores", 32), Buffer("out", 64), 32 * turns
     weights = {
         role: matrix(FORMATS[name], count * width, 64, seed=n) for n, role in enumerate("gu")
     }
     weights["d"] = matrix(FORMATS[name], count * 64, width, turns)
-    op = ops.Experts(x, scores, count, min(active, count), renormalise, *"gud", width, 32, out)
+    experts = ops.Experts(count, min(active, count), renormalise, range(count)[held])
+    inner = Buffer("inner", width, slots=experts.active)
+    program = [
+        ops.Dispatch(x, scores, experts, *"gu", 32, inner),
+        ops.Combine(inner, experts, "d", out),
+    ]
     inputs = {x: normal(rows, 64), scores: normal(rows, 32).round(1)}  # with ties
     last = {buffer: values[-1:] for buffer, values in inputs.items()}
     steps = [(one_segment(rows), inputs), (one_segment(1), last)]
     # An inner activation between two int8 steps may round either way.
     together, alone = check(
-        compiler, steps, [op], weights, threads, 2e-5 if name == "f16" else 2e-2
+        compiler, steps, program, weights, threads, 2e-5 if name == "f16" else 2e-2
     )
     np.testing.assert_array_equal(together[-1:], alone)
 
@@ -152,6 +153,8 @@ def test_add_norm(compiler, rows, blocks, has_branch, size):
     op = ops.AddNorm(residual, branch if has_branch else None, "w", 1e-5, out, 0.25, 1.5)
     # The second op sees whether the first one kept its sum in the residual.
     check(compiler, [(one_segment(rows), inputs)], [op, op], {"w": normal(out.width)}, threads=2)
+    add = ops.Add(branch, residual, 0.25)
+    check(compiler, [(one_segment(rows), inputs)], [add], tolerance=2e-5 * max(size, 1))
 
 
 def test_copy_and_clear(compiler):

@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import subprocess
 import sys
 import tempfile
@@ -12,6 +13,7 @@ from pathlib import Path
 
 import numpy as np
 import psutil
+import pytest
 
 from spmd.launch import mpirun
 
@@ -58,9 +60,9 @@ def run(command, stdin="", check=True, **environment):
     return subprocess.CompletedProcess(command, process.returncode, out, err)
 
 
-def infer(model, *flags, ranks=None, stdin=""):
+def infer(model, *flags, ranks=None, stdin="", launch=python):
     """The JSON object of each answer."""
-    done = run(python("-m", "spmd.infer", "--model", model, "--json", *flags, ranks=ranks), stdin)
+    done = run(launch("-m", "spmd.infer", "--model", model, "--json", *flags, ranks=ranks), stdin)
     return [json.loads(line) for line in done.stdout.splitlines()]
 
 
@@ -73,9 +75,26 @@ def refusal(command, **options):
     return messages[0]
 
 
-def logits(cases, launch=python, **options):
+def logits(cases, launch=python, cluster=None, is_motley=False, **options):
     """Every position's logits for each (model file, tokens), from one job."""
     with tempfile.TemporaryDirectory() as folder:
-        Path(folder, "cases.json").write_text(json.dumps(cases, default=str))
+        task = {"cases": cases, "cluster": cluster or {}, "is_motley": is_motley}
+        Path(folder, "task.json").write_text(json.dumps(task, default=str))
         run(launch(HERE / "write_logits.py", folder, **options))
         return [np.load(Path(folder, f"{n}.npy")) for n in range(len(cases))]
+
+
+@contextmanager
+def network(slots, *rate):
+    """Hosts with so many ranks each. Gives a stand-in for `python` that runs on all of them."""
+    if os.geteuid() != 0 or not shutil.which("ip"):
+        pytest.skip("needs root and iproute2")
+    up = subprocess.run([TESTNET, "up", str(len(slots)), *rate], capture_output=True, text=True)
+    if up.returncode and not os.environ.get("CI"):
+        pytest.skip(f"no test network: {up.stderr}")
+    hosts = ",".join(f"host{n}:{count}" for n, count in enumerate(slots))
+    start = [TESTNET, "mpirun", "-np", str(sum(slots)), "--host", hosts, "-x", "SPMD_CACHE"]
+    try:
+        yield lambda *arguments, ranks=None: [*start, *python(*arguments)]
+    finally:
+        subprocess.run([TESTNET, "down"], check=True)

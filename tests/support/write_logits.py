@@ -6,24 +6,30 @@ from functools import partial
 from pathlib import Path
 
 import numpy as np
+from instruction_sets import FUSING
 
 from spmd.cli.job import job, lead
+from spmd.engine.questions import AllLogits
 from spmd.engine.sequence import CachedSequence
-from spmd.engine.settings import ModelSettings
+from spmd.engine.settings import ClusterSettings, ModelSettings
+from spmd.kernels.cpu import isa
 
 
 def save(tokens, path, runner):
     sequence = CachedSequence(runner)
-    rows = [step.copy() for step in sequence.steps(tokens[:-12], every_row=True)]
-    rows += [sequence.extend([token])[None].copy() for token in tokens[-12:]]
-    np.save(path, np.concatenate(rows))
+    rows = sequence.extend(tokens[:-12], [AllLogits()] * len(tokens[:-12]))
+    rows += [sequence.extend([token], [AllLogits()])[0] for token in tokens[-12:]]
+    np.save(path, rows)
 
 
 folder = Path(sys.argv[1])
+task = json.loads((folder / "task.json").read_text())
 with job() as world:
-    for n, (model, tokens) in enumerate(json.loads((folder / "cases.json").read_text())):
-        lead(
-            world,
-            ModelSettings(model=model, context=256),
-            partial(save, tokens, folder / f"{n}.npy"),
-        )
+    threads = None
+    if task["is_motley"]:  # neighbours differ in threads and in instruction set
+        threads, own = 1 + (world.rank + world.size) % 3, FUSING[world.rank % len(FUSING)]
+        isa.available = lambda: (own,)
+    for n, (model, tokens) in enumerate(task["cases"]):
+        cluster = ClusterSettings(**task["cluster"])
+        settings = ModelSettings(model=model, context=256, threads=threads, cluster=cluster)
+        lead(world, settings, partial(save, tokens, folder / f"{n}.npy"))

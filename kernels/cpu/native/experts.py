@@ -42,18 +42,19 @@ def route(args: RouteArgs, first: int, last: int, scratch: BytePtr) -> None:
     for choice in range(choices):
         next_slot[args.slots[choice]] += 1
     groups = slot = 0
-    for expert in range(args.experts):
+    for expert in range(args.first_held, args.last_held):
         rows, next_slot[expert] = next_slot[expert], slot
         if rows > 0:
             group = args.groups + groups * GROUP_WORDS
             group[0], group[1], group[2] = expert, slot, rows
             groups, slot = groups + 1, slot + rows
     for choice in range(choices):
-        expert = args.slots[choice]
-        args.slots[choice] = next_slot[expert]
-        args.sources[next_slot[expert]] = choice // args.active
-        next_slot[expert] += 1
-    args.group_count[0], args.slot_count[0] = groups, choices
+        expert, args.slots[choice] = args.slots[choice], -1
+        if args.first_held <= expert < args.last_held:
+            args.slots[choice] = next_slot[expert]
+            args.sources[next_slot[expert]] = choice // args.active
+            next_slot[expert] += 1
+    args.group_count[0], args.slot_count[0] = groups, slot
 
 
 @inline
@@ -62,6 +63,7 @@ def combine(args: CombineArgs, first: int, last: int, scratch: BytePtr) -> None:
         for i in range(0, args.width, LANES):
             total = splat(0.0)
             for choice in range(row * args.active, (row + 1) * args.active):
-                result = load(args.x + args.slots[choice] * args.width + i)
-                total = fma(splat(args.shares[choice]), result, total)
+                if args.slots[choice] >= 0:
+                    result = load(args.x + args.slots[choice] * args.width + i)
+                    total = fma(splat(args.shares[choice]), result, total)
             store(args.out + row * args.width + i, total)

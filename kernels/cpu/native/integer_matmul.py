@@ -33,10 +33,10 @@ def one_row(args: MatmulArgs, piece: Piece, x: BytePtr, code: TileCode) -> None:
     run_bytes = args.run_tiles * code.tile_bytes
     piece_bytes = piece.strips * run_bytes
     # What is read after these strips: the same ones of the next panel, or the next piece.
-    next_strips = args.strips * args.experts if args.panels > 1 else piece.strips + piece.skipped
+    piece_step = args.panel_step if args.panels > 1 else piece_bytes + piece.skipped * run_bytes
     pieces_ahead, bytes_ahead = divmod(AHEAD, piece_bytes)
-    near = pieces_ahead * next_strips * run_bytes + bytes_ahead
-    far = near + next_strips * run_bytes - piece_bytes
+    near = pieces_ahead * piece_step + bytes_ahead
+    far = near + piece_step - piece_bytes
     supers_ahead = (1 + AHEAD // run_bytes) * args.supers_strip_step
     for panel in range(args.panels):
         at, left = run_at(args, panel, piece.first_strip, code.tile_bytes), piece_bytes

@@ -45,7 +45,7 @@ def piece_at(args: MatmulArgs, task: int, last: int) -> Piece:
 
 @inline
 def run_at(args: MatmulArgs, panel: int, strip: int, tile_bytes: int) -> BytePtr:
-    return args.weights + (panel * args.strips * args.experts + strip) * args.run_tiles * tile_bytes
+    return args.weights + panel * args.panel_step + strip * args.run_tiles * tile_bytes
 
 
 @inline

@@ -3,6 +3,7 @@
 from spmd.kernels.cpu.abi import (
     ROUNDED_BYTES,
     ROW_GRAIN,
+    AddArgs,
     AddNormArgs,
     BytePtr,
     ClearArgs,
@@ -36,6 +37,8 @@ from spmd.kernels.cpu.native.vector import (
     to_floats,
 )
 from spmd.kernels.formats import BLOCK, LANES, SUPER_TILES
+
+LEAST_PEAK = 1e-30  # so that a block of zeros still has a scale to divide by
 
 
 @inline
@@ -99,6 +102,13 @@ def add_scaled(x: FloatPtr, addend: FloatPtr, scale: float, width: int) -> None:
 
 
 @inline
+def add(args: AddArgs, first: int, last: int, scratch: BytePtr) -> None:
+    for row in task_rows(args.rows, first, last):
+        at = row * args.width
+        add_scaled(args.out + at, args.branch + at, args.branch_scale, args.width)
+
+
+@inline
 def normalise(
     x: FloatPtr, weight: FloatPtr, out: FloatPtr, width: int, size: int, epsilon: float, gain: float
 ) -> None:
@@ -135,7 +145,7 @@ def round_blocks(args: RoundArgs, first: int, last: int, scratch: BytePtr) -> No
     for row in task_rows(args.rows, first, last):
         for block in range(row * blocks, (row + 1) * blocks):
             low, high = load(args.x + block * BLOCK), load(args.x + block * BLOCK + LANES)
-            peak = lane_max(maximum(maximum(absolute(low), absolute(high)), splat(1e-30)))
+            peak = lane_max(maximum(maximum(absolute(low), absolute(high)), splat(LEAST_PEAK)))
             scale = splat(peak) / splat(127.0)
             low, high = low / scale + rounder, high / scale + rounder
             out = args.out + block * ROUNDED_BYTES

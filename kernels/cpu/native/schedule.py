@@ -57,11 +57,11 @@ def work(pool: PoolArgs, thread: int, scratch: BytePtr) -> None:
 
 
 @inline
-def lead(pool: PoolArgs, thread: int, _: int, scratch: BytePtr) -> None:
+def lead(pool: PoolArgs, first_call: int, calls: int, scratch: BytePtr) -> None:
     """Runs one step. A call of one task, as every collective is, stays on this thread."""
     atomic_store(pool.state + STEPPING, 1)
-    for index in range(pool.call_count):
-        pool.clock[index] = nanoseconds()
+    for index in range(first_call, first_call + calls):
+        pool.clock[index - first_call] = nanoseconds()
         call = read_call(pool.calls + index * CALL_BYTES)
         tasks = (call.rows[0] + call.grain - 1) // call.grain * call.units
         if tasks > 1 and pool.threads > 1:
@@ -69,14 +69,14 @@ def lead(pool: PoolArgs, thread: int, _: int, scratch: BytePtr) -> None:
             for owner in range(pool.threads):
                 first, last = tasks * owner // pool.threads, tasks * (owner + 1) // pool.threads
                 atomic_store(pool.state + (1 + owner) * STATE_WORDS, task_range(index, first, last))
-            work(pool, thread, scratch)
+            work(pool, 0, scratch)
         elif tasks > 0:
             call_address(call.function, call.args, 0, tasks, scratch)
         tries = 0
         while not call.overlaps and atomic_load(pool.state + UNFINISHED) > 0:
             back_off(tries)
             tries += 1
-    pool.clock[pool.call_count] = nanoseconds()
+    pool.clock[calls] = nanoseconds()
     atomic_store(pool.state + STEPPING, 0)
 
 

@@ -1,0 +1,62 @@
+"""Writes a model file of random weights, which times like a real model of its shape.
+
+python benchmarks/random_model.py tests/shapes/qwen3-8b model.h5 --quant q4_0
+"""
+
+from functools import cache
+from pathlib import Path
+
+import cyclopts
+import numpy as np
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+
+from spmd.engine.settings import Quant
+from spmd.io.cache_folder import cache_folder
+from spmd.io.mixes import formats_for
+from spmd.io.model_file import Header
+from spmd.io.sources.checkpoint import read_spec
+from spmd.io.spec import SamplingDefaults, TextSpec
+from spmd.io.tensors import inventory
+from spmd.io.writer import writing
+from spmd.kernels.cpu import isa
+from spmd.kernels.cpu.compiler import Compiler
+from spmd.kernels.formats import FORMATS, Matrix
+from spmd.kernels.quantize import Quantizer
+
+ROWS = 1024  # drawn once for each shape, and then repeated
+
+
+def byte_tokenizer(size: int) -> str:
+    """Every id has text, so that sampling has the whole vocabulary to choose from."""
+    words = [*sorted(pre_tokenizers.ByteLevel.alphabet()), *(f"<{n}>" for n in range(256, size))]
+    tokenizer = Tokenizer(models.BPE({word: id for id, word in enumerate(words)}, []))
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = decoders.ByteLevel()
+    return tokenizer.to_str()
+
+
+def write(folder: Path, out: Path, *, quant: Quant = "q4_0") -> None:
+    spec, rng = read_spec(folder), np.random.default_rng(0)
+    text = TextSpec("{{ messages[-1].content }}", {}, (), SamplingDefaults())
+    header = Header(spec, text, quant, formats_for(spec, quant))
+    quantizer = Quantizer(Compiler(isa.available()[0], cache_folder("kernels")))
+
+    @cache
+    def rows(count: int, columns: int, panels: int, format: str) -> Matrix:
+        weights = rng.standard_normal((count, columns), np.float32) * np.float32(columns**-0.5)
+        return quantizer.encode(weights, FORMATS[format], panels)
+
+    with writing(out, header, byte_tokenizer(spec.vocabulary)) as writer:
+        for tensor in inventory(spec):
+            if not (columns := tensor.columns):
+                writer.write_vector(tensor, np.ones(tensor.rows.length, np.float32))
+                continue
+            for expert in range(tensor.experts):
+                for first in range(0, tensor.rows.length, ROWS):
+                    shape = min(ROWS, tensor.rows.length - first), columns.length, columns.units
+                    matrix = rows(*shape, header.formats[tensor.name])
+                    writer.write_rows(tensor, expert, first, matrix)
+
+
+if __name__ == "__main__":
+    cyclopts.run(write)

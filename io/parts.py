@@ -1,0 +1,84 @@
+"""A rank's part of a tensor, and where its bytes lie."""
+
+from math import prod
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from spmd.io.model_file import SUPERS, Header
+from spmd.io.tensors import Tensor
+from spmd.kernels.formats import BLOCK, SUPER_TILES
+
+
+class Box(NamedTuple):
+    """Ranges of a dataset, seen as [column pieces, turns, experts, row units in a turn]."""
+
+    shape: tuple[int, ...]
+    held: tuple[range, ...]
+    cell_bytes: int
+
+    @property
+    def size(self) -> int:
+        return prod(map(len, self.held)) * self.cell_bytes
+
+    @property
+    def frame(self) -> tuple[int, tuple[int, int], int]:
+        """Its turns, whole: their offset, their [pieces, bytes], and the step between pieces."""
+        pieces, turns, *_ = self.held
+        turn = prod(self.shape[2:]) * self.cell_bytes
+        step = self.shape[1] * turn
+        return pieces.start * step + turns.start * turn, (len(pieces), len(turns) * turn), step
+
+    @property
+    def run_bytes(self) -> int:
+        """The length of each unbroken run."""
+        return prod(map(len, self.held[self._run_axis :])) * self.cell_bytes
+
+    def offsets(self) -> NDArray[np.int64]:
+        """Where each run starts in the dataset."""
+        axis = self._run_axis
+        corners = np.ix_(*self.held[:axis], *(held[:1] for held in self.held[axis:]))
+        return np.ravel_multi_index(corners, self.shape).ravel() * self.cell_bytes
+
+    @property
+    def _run_axis(self) -> int:
+        return max((n for n, held in enumerate(self.held) if len(held) < self.shape[n]), default=0)
+
+
+class Part(NamedTuple):
+    """Some units of a tensor's rows, some of its columns, or some experts. None means all."""
+
+    tensor: Tensor
+    rows: range | None = None
+    columns: range | None = None
+    experts: range | None = None
+    is_read_whole: bool = True  # whereas a step looks up only a few rows of an embedding
+
+    @property
+    def tiles(self) -> range:
+        """Of a matrix: the columns held, in tiles."""
+        assert self.tensor.columns
+        if self.columns is None:
+            return range(self.tensor.columns.length // BLOCK)
+        each = self.tensor.columns.unit // BLOCK
+        return range(self.columns.start * each, self.columns.stop * each)
+
+    def boxes(self, header: Header) -> dict[str, Box]:
+        """The part's share of each of the tensor's datasets."""
+        tensor, boxes = self.tensor, {}
+        for name, shape in header.datasets(tensor).items():
+            pieces = shape[0] if tensor.columns and tensor.columns.split else 1
+            columns = self.columns
+            if columns and name.endswith(SUPERS):  # neighbours share those that span their border
+                columns = range(self.tiles.start // SUPER_TILES, -(-self.tiles.stop // SUPER_TILES))
+            grid = [pieces, tensor.rows.units, tensor.experts, 1]
+            held = [columns, self.rows, self.experts, None]
+            if tensor.experts > 1 and tensor.turn == tensor.rows.length:
+                grid[1], grid[3], held[1], held[3] = 1, grid[1], None, held[1]
+            ranges = tuple(some or range(size) for some, size in zip(held, grid, strict=True))
+            boxes[name] = Box(tuple(grid), ranges, prod(shape) // prod(grid))
+        return boxes
+
+    def size(self, header: Header) -> int:
+        return sum(box.size for box in self.boxes(header).values())

@@ -1,0 +1,168 @@
+"""Collectives between peers, written as scripts.
+
+Every Allreduce here but `ring` computes one function: encode each peer's part, sum them in the
+peers' order, and encode the sum. So the choice among them never changes a bit.
+"""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from itertools import pairwise
+from typing import NamedTuple
+
+from spmd.comm.script import Script
+from spmd.comm.wire import Wire
+from spmd.kernels.formats import Bytes
+
+
+class Peers(NamedTuple):
+    """`me` and `ring` are indexes into `ranks`."""
+
+    ranks: tuple[int, ...]
+    me: int
+    ring: tuple[int, ...]
+
+    @property
+    def others(self) -> list[int]:
+        """Each peer starts with another, so that they do not all send to the same one at once."""
+        return [self.around(steps) for steps in range(1, len(self.ranks))]
+
+    def around(self, steps: int) -> int:
+        return self.ring[(self.ring.index(self.me) + steps) % len(self.ring)]
+
+
+Pieces = Sequence[Sequence[Bytes]]  # for each peer, its data cut into messages
+Spread = Callable[[Script, Peers, Pieces], None]
+Reduce = Callable[[Script, Peers, Bytes, Wire, int], None]  # of [blocks, bytes], by so many at once
+
+
+def cut(whole: range, most: int) -> list[slice]:
+    """As few slices as `most` allows, of near-equal length."""
+    return [slice(part.start, part.stop) for part in _even(whole, -(-len(whole) // most))]
+
+
+def messages(data: Bytes, most: int) -> list[Bytes]:
+    return [data[chunk] for chunk in cut(range(len(data)), most)]
+
+
+def swap(script: Script, peers: Peers, outgoing: Pieces, incoming: Pieces) -> None:
+    """Alltoall."""
+    for other in peers.others:
+        for message in incoming[other]:
+            script.receive(peers.ranks[other], message)
+    for other in peers.others:
+        for message in outgoing[other]:
+            script.send(peers.ranks[other], message)
+    script.settle()
+
+
+def spread_directly(script: Script, peers: Peers, pieces: Pieces) -> None:
+    """Allgather: each peer sends its piece to every other."""
+    swap(script, peers, [pieces[peers.me]] * len(pieces), pieces)
+
+
+def spread_by_ring(script: Script, peers: Peers, pieces: Pieces) -> None:
+    """Allgather: each message is passed on round the ring as soon as it has come."""
+    before, after = peers.ranks[peers.around(-1)], peers.ranks[peers.around(1)]
+    arrivals = [
+        (owner, message, script.receive(before, message))
+        for owner in reversed(peers.others)
+        for message in pieces[owner]
+    ]
+    for message in pieces[peers.me]:
+        script.send(after, message)
+    for owner, message, request in arrivals:
+        script.wait(request)
+        if owner != peers.around(1):
+            script.send(after, message)
+
+
+def exchange(script: Script, peers: Peers, x: Bytes, wire: Wire, chunk: int) -> None:
+    """Everybody sends everything to everybody: one trip, for the most bytes."""
+    total = script.stage("total", len(x), wire.block_bytes)
+    _sum_at_owners(script, peers, x, wire, [cut(range(len(x)), chunk)] * len(peers.ranks), total)
+    script.decode(total, x, wire)
+
+
+def scatter(
+    script: Script,
+    peers: Peers,
+    x: Bytes,
+    wire: Wire,
+    chunk: int,
+    spread: Spread = spread_directly,
+    owners: int | None = None,
+) -> None:
+    """Reduce-scatter, then Allgather: two trips, for the fewest bytes."""
+    total, count = script.stage("total", len(x), wire.block_bytes), len(peers.ranks)
+    owned = [cut(part, chunk) for part in _even(range(len(x)), owners or count)]
+    owned += [[]] * (count - len(owned))
+    _sum_at_owners(script, peers, x, wire, owned, total)
+    spread(script, peers, [[total[part] for part in parts] for parts in owned])
+    script.decode(total, x, wire)
+
+
+def ring(script: Script, peers: Peers, x: Bytes, wire: Wire, chunk: int) -> None:
+    """As NCCL's: sums grow as they go round the ring, and so are rounded at every hop."""
+    arrived, own = parts = script.stage("parts", 2, len(x), wire.block_bytes)
+    total = script.stage("total", len(x), wire.block_bytes)
+    owned = [cut(part, chunk) for part in _even(range(len(x)), len(peers.ranks))]
+    before, after = peers.ranks[peers.around(-1)], peers.ranks[peers.around(1)]
+    first, *later = *reversed(peers.others), peers.me
+    arrivals = [
+        (owner, part, script.receive(before, arrived[part]))
+        for owner in later
+        for part in owned[owner]
+    ]
+    for part in owned[first]:
+        script.encode(x[part], own[part], wire)
+        script.send(after, own[part])
+    for owner, part, request in arrivals:
+        script.encode(x[part], own[part], wire)
+        script.wait(request)
+        script.convert(parts[:, part], wire, (total if owner == peers.me else own)[part], wire)
+        if owner != peers.me:
+            script.send(after, own[part])
+    spread_by_ring(script, peers, [[total[part] for part in parts] for parts in owned])
+    script.decode(total, x, wire)
+
+
+def _sum_at_owners(
+    script: Script, peers: Peers, x: Bytes, wire: Wire, owned: list[list[slice]], total: Bytes
+) -> None:
+    """Each peer gets everybody's part of the blocks that it owns, and sums them into `total`."""
+    parts = script.stage("parts", len(peers.ranks), len(x), wire.block_bytes)
+    arrivals = [
+        [
+            r
+            for other in peers.others
+            for r in script.receive(peers.ranks[other], parts[other, part])
+        ]
+        for part in owned[peers.me]
+    ]
+    encoded = set()
+    for owner in (*peers.others, peers.me):
+        for part in owned[owner]:
+            if part.start not in encoded:
+                script.encode(x[part], parts[peers.me, part], wire)
+                encoded.add(part.start)
+            if owner != peers.me:
+                script.send(peers.ranks[owner], parts[peers.me, part])
+    for part, requests in zip(owned[peers.me], arrivals, strict=True):
+        script.wait(requests)
+        script.convert(parts[:, part], wire, total[part], wire)
+
+
+def _even(whole: range, count: int) -> list[range]:
+    borders = (whole.start + len(whole) * n // max(count, 1) for n in range(count + 1))
+    return [range(start, stop) for start, stop in pairwise(borders)]
+
+
+# Those that send less come first.
+REDUCES: dict[str, Reduce] = {
+    "scatter": scatter,
+    "scatter-ring": partial(scatter, spread=spread_by_ring),
+    "ring": ring,
+    "star": partial(scatter, owners=1),  # the fewest messages
+    "exchange": exchange,
+}
+SPREADS: dict[str, Spread] = {"direct": spread_directly, "ring": spread_by_ring}

@@ -1,0 +1,96 @@
+"""Timing every collective on the cluster at hand."""
+
+from collections.abc import Iterator, Sequence
+from itertools import product
+
+from tqdm import tqdm
+
+from spmd.comm import wire
+from spmd.comm.group import Group
+from spmd.comm.script import PLAY, Player
+from spmd.comm.stopwatch import race
+from spmd.comm.survey import Links
+from spmd.comm.trials import Trial, Trials
+from spmd.comm.tuning import Tuner
+from spmd.comm.window import MEET
+from spmd.comm.wire import Wire
+from spmd.comm.world import MPI, World
+from spmd.io.cache_folder import cache_folder
+from spmd.io.errors import UserError
+from spmd.io.spec import Record
+from spmd.kernels.cpu import isa
+from spmd.kernels.cpu.compiler import Compiler
+
+OPS = ("allreduce", "allgather", "alltoall", "dispatch", "combine")
+LARGEST = 256 << 20
+
+
+class Result(Record, frozen=True):
+    op: str
+    size: int  # in bytes, as f32
+    algorithm: str
+    path: str
+    wire: str
+    time_us: float
+    algbw: float  # in GB/s
+    busbw: float
+    wrong: int
+
+
+class Report(Record, frozen=True):
+    ranks: int
+    hosts: list[str]
+    links: Links | None
+    ring: tuple[int, ...]
+    results: list[Result]
+    slower: Sequence[str] = ()  # than the baseline
+
+
+def sizes_between(smallest: int, largest: int) -> list[int]:
+    if not 4 <= smallest <= largest <= LARGEST:
+        raise UserError("sizes must run from --smallest up to --largest, within 4 bytes and 256M")
+    return [smallest << shift for shift in range(0, (largest // smallest).bit_length(), 2)]
+
+
+def measure(
+    world: World, ops: Sequence[str], sizes: Sequence[int], wire_name: str, repeats: int
+) -> Report:
+    """All ranks call this together. On one host, each rank counts as a host, too."""
+    comm, names = world.fatal_copy(), world.collect(world.host)
+    has_network = world.neighbours.size < world.size
+    format = Wire(wire_name.replace("auto", "q8" if has_network else "f32"), wire.LONG_BLOCK)
+    with world.together():
+        compiler = Compiler(isa.available()[0], cache_folder("kernels"))
+        compiler.load([PLAY, MEET, *format.kernels, *format.plain.kernels, *wire.F32.kernels])
+    player, group = (
+        Player(world.fatal_copy(), 0, compiler),
+        Group(comm, world.rank, not has_network),
+    )
+    tuning = None
+    if world.size > 1:
+        tuning = Tuner(group, player, format, "auto").tune(["allreduce", "allgather"], afresh=True)
+    # Within one host, a model's `auto` is shared memory unless it is given a rounded wire.
+    is_shared = not has_network and format.name == "f32"
+    default = Group(comm, world.rank, is_flat=False) if is_shared else group
+    trials, results = Trials(group, default, player, tuning, format), list[Result]()
+    cases = list(product(dict.fromkeys(ops or OPS), sizes))
+    for op, size in tqdm(cases, "Timing", delay=0.5, leave=False, disable=not world.is_root):
+        results += _results(comm, op, size, trials.make(op, size), repeats)
+    default.close()
+    if default is not group:
+        group.close()
+    hosts = [names[members[0]] for members in group.hosts]
+    return Report(world.size, hosts, tuning.links if tuning else None, group.ring, results)
+
+
+def _results(comm: MPI.Comm, op: str, size: int, trial: Trial, repeats: int) -> Iterator[Result]:
+    """Each algorithm at its best chunk size."""
+    wrong = [comm.allreduce(trial.count_wrong(entry)) for entry in trial.entries]
+    times = race(comm, [entry.script for entry in trial.entries], 0.02, repeats)
+    timed = list(zip(times, wrong, trial.entries, strict=True))
+    for algorithm in dict.fromkeys(entry.algorithm for entry in trial.entries):
+        own = [each for each in timed if each[2].algorithm == algorithm]
+        seconds, _, entry = min(own, key=lambda each: each[0])
+        rate, errors = size / seconds / 1e9, sum(each[1] for each in own)
+        figures = seconds * 1e6, rate, rate * trial.bus_factor
+        yield Result(op, size, algorithm, str(entry.path), entry.wire, *figures, errors)

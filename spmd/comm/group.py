@@ -1,0 +1,115 @@
+"""The ranks of one stage as they lie on hosts, and the scripts of their collectives."""
+
+from itertools import accumulate, chain
+from typing import NamedTuple
+
+import numpy as np
+
+from spmd.comm.algorithms import REDUCES, SPREADS, Peers, messages
+from spmd.comm.script import Script
+from spmd.comm.window import Window
+from spmd.comm.wire import Wire
+from spmd.comm.world import MPI
+from spmd.kernels.formats import Bytes, Floats
+
+
+class Path(NamedTuple):
+    """How a message of some size travels between hosts."""
+
+    algorithm: str
+    chunk: int = 0  # the most bytes in one message
+
+    def __str__(self) -> str:
+        return f"{self.algorithm}/{self.chunk // 1000}k" if self.chunk else self.algorithm
+
+
+MPI_PATH, SHARED_PATH = Path("mpi"), Path("shared")
+
+
+class Group:
+    """A host's ranks join their data first, and its first rank then speaks for them."""
+
+    def __init__(self, comm: MPI.Intracomm, world_rank: int, is_flat: bool) -> None:
+        """All of `comm` call this together. If flat, every rank counts as a host."""
+        self.comm = comm
+        host = MPI.COMM_SELF if is_flat else MPI.Intracomm(comm.Split_type(MPI.COMM_TYPE_SHARED))
+        self._ranks: list[int] = comm.allgather(world_rank)
+        self._local = tuple(host.allgather(comm.rank))
+        self.hosts: list[tuple[int, ...]] = sorted(set(comm.allgather(self._local)))
+        self.is_speaker = host.rank == 0
+        self.speakers = comm.Split(0 if self.is_speaker else MPI.UNDEFINED)
+        self.ring = tuple(range(len(self.hosts)))
+        self._windows = [Window(host) for _ in range(2 * (host.size > 1))]  # one for each tag
+
+    @property
+    def peers(self) -> Peers:
+        speakers = tuple(self._ranks[members[0]] for members in self.hosts)
+        return Peers(speakers, self.hosts.index(self._local), self.ring)
+
+    def all_reduce(self, script: Script, x: Floats, wire: Wire, path: Path) -> None:
+        if path == MPI_PATH:
+            script.mpi("MPI_Allreduce", _in_place(), x, x.size, MPI.FLOAT, MPI.SUM, self.comm)
+            script.sent, script.received = script.sent + x.nbytes, script.received + x.nbytes
+            return
+        blocks, is_alone = x.reshape(-1, wire.values).view(np.uint8), len(self.hosts) == 1
+        window = self._windows[script.player.tag] if self._windows else None
+        if window:
+            window.reduce(script, blocks, wire.plain, to_all=is_alone)
+        if self.is_speaker and not is_alone:
+            self.reduce_between_hosts(script, blocks, wire, path)
+        if window and not is_alone:
+            window.broadcast(script, blocks, wire.plain)
+
+    def reduce_between_hosts(self, script: Script, blocks: Bytes, wire: Wire, path: Path) -> None:
+        REDUCES[path.algorithm](script, self.peers, blocks, wire, path.chunk // wire.block_bytes)
+
+    def all_gather(
+        self,
+        script: Script,
+        x: Floats,
+        widths: tuple[int, ...],
+        out: Floats,
+        wire: Wire,
+        path: Path,
+    ) -> None:
+        order = list(chain(*self.hosts))
+        sizes = [len(x) * wire.size(width) for width in widths]
+        starts = dict(zip(order, accumulate((sizes[n] for n in order), initial=0), strict=False))
+        whole, me = script.stage("pieces", sum(sizes)), self.comm.rank
+        pieces = [whole[starts[n] :][:size] for n, size in enumerate(sizes)]
+        script.encode(x.view(np.uint8), pieces[me].reshape(len(x), -1), wire)
+        if path == MPI_PATH:
+            counts, places = np.array([sizes, [starts[n] for n in range(len(sizes))]], np.int32)
+            into = whole, counts, places, MPI.BYTE
+            script.mpi("MPI_Allgatherv", _in_place(), 0, MPI.BYTE, *into, self.comm)
+            script.sent += sizes[me]
+            script.received += len(whole) - sizes[me]
+        elif len(self.hosts) == 1:
+            members = Peers(tuple(self._ranks), me, self._local)
+            SPREADS["direct"](script, members, [[piece] for piece in pieces])
+        elif self.is_speaker:
+            for member in self._local[1:]:
+                script.receive(self._ranks[member], pieces[member])
+            script.settle()
+            bundles = [whole[starts[on[0]] : starts[on[-1]] + sizes[on[-1]]] for on in self.hosts]
+            self.spread_between_hosts(script, bundles, path)
+            for member in self._local[1:]:
+                script.send(self._ranks[member], whole)
+        else:
+            script.wait(script.send(self._ranks[self._local[0]], pieces[me]))
+            script.wait(script.receive(self._ranks[self._local[0]], whole))
+        for piece, start, width in zip(pieces, accumulate(widths, initial=0), widths, strict=False):
+            columns = out[:, start : start + width].view(np.uint8)
+            script.decode(piece.reshape(len(x), -1), columns, wire)
+
+    def spread_between_hosts(self, script: Script, bundles: list[Bytes], path: Path) -> None:
+        pieces = [messages(bundle, path.chunk) for bundle in bundles]
+        SPREADS[path.algorithm](script, self.peers, pieces)
+
+    def close(self) -> None:
+        for window in self._windows:
+            window.close()
+
+
+def _in_place() -> int:
+    return MPI.Get_address(MPI.IN_PLACE)

@@ -1,0 +1,166 @@
+"""Carrying a Program's collectives: the CPU backend's `Link`."""
+
+from collections.abc import Callable, Sequence
+from functools import cache
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from spmd.comm import wire
+from spmd.comm.algorithms import messages
+from spmd.comm.group import MPI_PATH, SHARED_PATH, Group, Path
+from spmd.comm.native.abi import PlayArgs
+from spmd.comm.script import PLAY, Player, Script
+from spmd.comm.tuning import CHUNKS, Kind, Tuner, Tuning
+from spmd.comm.window import MEET
+from spmd.comm.wire import Wire
+from spmd.comm.world import MPI
+from spmd.kernels import ops
+from spmd.kernels.cpu.abi import Kernel, LongPtr, pointer
+from spmd.kernels.cpu.compiler import Compiler
+from spmd.kernels.cpu.link import Transfer
+from spmd.kernels.formats import Floats
+
+Memory = Callable[[ops.Buffer], Floats]
+LEAST_HALVED_ROWS = 32
+PASS_BYTES_PER_S = 10e9  # what it costs to go through the weights a second time
+
+
+class Sync(NamedTuple):
+    """How a rank's collectives are to travel."""
+
+    wire: str
+    collectives: str
+
+
+class Link:
+    def __init__(
+        self,
+        comm: MPI.Comm,
+        group: Group,
+        sync: Sync,
+        program: ops.Program,
+        weight_bytes: int,
+        compiler: Compiler,
+    ) -> None:
+        self._group, self._sync = group, sync
+        self._joint = [op for op in program.ops if isinstance(op, ops.AllReduce | ops.AllGather)]
+        self._pass_seconds = weight_bytes / PASS_BYTES_PER_S
+        self._is_tuned = len(group.hosts) > 1 and sync.collectives != "mpi" and bool(self._joint)
+        self._tuning: Tuning | None = None
+        self._players = [Player(comm, tag, compiler) for tag in range(1 + self._is_tuned)]
+        self.channels = [
+            _Channel(self, own, other)
+            for own, other in zip(self._players, reversed(self._players), strict=True)
+        ]
+        self.overlaps = cache(self._overlaps)
+        self.sent = self.received = 0  # bytes of payload, so far
+        self.paths: list[str] = []  # of the latest step
+
+    @property
+    def kernels(self) -> list[Kernel]:
+        wires = {self._wire(op) for op in self._joint}
+        wires |= {each.plain for each in wires} | ({self._tuned_wire} if self._is_tuned else set())
+        return [PLAY, MEET, *(k for each in wires for k in each.kernels)] if wires else []
+
+    def tune(self) -> None:
+        """All ranks of the group call this together, before the first step."""
+        if self._is_tuned:
+            kinds = sorted({_kind(op) for op in self._joint})
+            tuner = Tuner(self._group, self._players[0], self._tuned_wire, self._sync.collectives)
+            self._tuning = tuner.tune(kinds)
+            self._pass_seconds = self._group.comm.allreduce(self._pass_seconds, MPI.MAX)
+
+    def describe(self) -> list[str]:
+        if not self._tuning:
+            return []
+        kinds = dict.fromkeys(map(_kind, self._joint))
+        ring = " ".join(str(self._group.peers.ranks[peer]) for peer in self._tuning.ring)
+        return [*(f"{kind}: {self._tuning.describe(kind)}" for kind in kinds), f"ring: {ring}"]
+
+    def write(
+        self, script: Script, op: ops.Collective, rows: int, memory: Memory
+    ) -> tuple[str, Path]:
+        """Returns how the op will travel."""
+        x = memory(op.x)[: rows * op.x.slots]
+        if isinstance(op, ops.Send | ops.Receive):
+            post = script.send if isinstance(op, ops.Send) else script.receive
+            for message in messages(x.view(np.uint8).ravel(), CHUNKS[0]):
+                for rank in op.targets if isinstance(op, ops.Send) else [op.source]:
+                    post(rank, message)
+            return "f32", Path("pipeline")
+        format, path = self._wire(op), self._path(op, rows)
+        if isinstance(op, ops.AllReduce):
+            self._group.all_reduce(script, x, format, path)
+        else:
+            self._group.all_gather(script, x, op.widths, memory(op.out)[: len(x)], format, path)
+        return format.name, path
+
+    @property
+    def _tuned_wire(self) -> Wire:
+        return Wire(self._sync.wire, wire.LONG_BLOCK)
+
+    def _wire(self, op: ops.AllReduce | ops.AllGather) -> Wire:
+        if isinstance(op, ops.AllGather):
+            return wire.ROUNDED if op.is_rounded else wire.F32
+        is_rounded = self._is_tuned and not op.is_precise
+        return Wire.for_sums(self._sync.wire if is_rounded else "f32", op.x.width)
+
+    def _size(self, op: ops.AllReduce | ops.AllGather, rows: int) -> int:
+        width = op.x.width if isinstance(op, ops.AllReduce) else op.out.width
+        return self._wire(op).size(rows * op.x.slots * width)
+
+    def _path(self, op: ops.AllReduce | ops.AllGather, rows: int) -> Path:
+        if self._tuning:
+            return self._tuning.path(_kind(op), self._size(op, rows))
+        return MPI_PATH if self._sync.collectives == "mpi" else SHARED_PATH
+
+    def _overlaps(self, rows: int) -> bool:
+        if not (tuning := self._tuning) or rows < LEAST_HALVED_ROWS:
+            return False
+        seconds = sum(tuning.seconds(_kind(op), self._size(op, rows)) for op in self._joint)
+        return seconds > self._pass_seconds
+
+
+class _Channel:
+    def __init__(self, link: Link, player: Player, other: Player) -> None:
+        self._link, self._player, self._other = link, player, other
+        self._starts: dict[ops.Collective, NDArray[np.int64]] = {}  # layers share theirs
+        self._uses: list[ops.Collective] = []
+        self._step = cache(self._write_step)
+
+    def bind(self, op: ops.Collective, rows: LongPtr, memory: Memory) -> Transfer:
+        self._memory = memory
+        self._uses.append(op)
+        start = self._starts.setdefault(op, np.zeros(2, np.int64))
+        own, other = pointer(self._player.cursor), pointer(self._other.cursor)
+        poll = PlayArgs(rows, pointer(start), own, other, starts=0, waits=0)
+        return Transfer(PLAY, poll._replace(starts=1), poll, poll._replace(waits=1))
+
+    def prepare(self, counts: Sequence[int]) -> None:
+        step, link = self._step(tuple(counts)), self._link
+        for op, script in step.scripts.items():
+            self._starts[op][:] = script.start
+        link.sent, link.received = link.sent + step.sent, link.received + step.received
+        link.paths = step.paths
+
+    def _write_step(self, counts: tuple[int, ...]) -> "_Step":
+        scripts = {op: Script(self._player) for op in self._starts if counts[op.x.rows]}
+        ways = [
+            self._link.write(s, op, counts[op.x.rows], self._memory) for op, s in scripts.items()
+        ]
+        used = [scripts[op] for op in self._uses if op in scripts]
+        sent, received = sum(each.sent for each in used), sum(each.received for each in used)
+        return _Step(scripts, sent, received, list(dict.fromkeys(f"{w} {p}" for w, p in ways)))
+
+
+class _Step(NamedTuple):
+    scripts: dict[ops.Collective, Script]
+    sent: int
+    received: int
+    paths: list[str]
+
+
+def _kind(op: ops.AllReduce | ops.AllGather) -> Kind:
+    return "allreduce" if isinstance(op, ops.AllReduce) else "allgather"

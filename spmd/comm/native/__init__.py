@@ -1,0 +1,1 @@
+"""The kernels behind collectives, and their argument records."""

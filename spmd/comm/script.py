@@ -1,0 +1,154 @@
+"""A collective as a script: a table of calls to MPI and to kernels, with their arguments in place.
+
+Algorithms are plain Python that writes a script once. A compiled step then plays it.
+"""
+
+import ctypes
+from collections.abc import Iterable
+from functools import cache, cached_property
+from math import prod
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from spmd.comm.native.abi import ConvertArgs, Instruction, PlayArgs
+from spmd.comm.wire import Wire
+from spmd.comm.world import MPI
+from spmd.kernels.cpu.abi import Kernel, KernelFunction, pointer, record
+from spmd.kernels.cpu.compiler import Compiler
+from spmd.kernels.cpu.pool import allocate
+from spmd.kernels.formats import Bytes
+
+PLAY = Kernel("spmd.comm.native.player:play")
+MOST_REQUESTS = 1 << 20
+_ALWAYS = np.ones(1, np.int32)
+
+
+class Player:
+    """What scripts that are played one after another share: a tag, memory and a cursor."""
+
+    def __init__(self, comm: MPI.Comm, tag: int, compiler: Compiler) -> None:
+        self.comm, self.tag = comm, tag
+        self.address = cache(lambda kernel: compiler.load([kernel])[kernel])
+        self.cursor = np.zeros(2, np.int64)
+        self.done = np.zeros(1, np.int32)
+        self.status = np.zeros(16, np.int64)
+        self.requests = allocate((MOST_REQUESTS,), np.int64)
+        self._stores: dict[str, Bytes] = {}
+
+    def stage(self, name: str, *shape: int) -> Bytes:
+        if name not in self._stores or len(self._stores[name]) < prod(shape):
+            self._stores[name] = allocate((4 * prod(shape),), np.uint8)
+        return self._stores[name][: prod(shape)].reshape(shape)
+
+
+class Script:
+    def __init__(self, player: Player) -> None:
+        self.player = player
+        self.sent = self.received = 0  # bytes of payload
+        self._instructions: list[Instruction] = []
+        self._kept: list[object] = []  # what the instructions point into
+        self.messages, self._open = 0, dict[int, None]()
+
+    def stage(self, name: str, *shape: int) -> Bytes:
+        """Memory that is this script's while it plays."""
+        self._kept.append(memory := self.player.stage(name, *shape))
+        return memory
+
+    def mpi(self, function: str, *args: Any, done: NDArray[np.int32] = _ALWAYS) -> None:
+        """Takes arrays, MPI objects and integers."""
+        self._add(_mpi_function(function), done, *args)
+
+    def kernel(
+        self, kernel: Kernel, args: Any, first: int = 0, done: NDArray[np.int32] = _ALWAYS
+    ) -> None:
+        self._add(self.player.address(kernel), done, record(args), first)
+
+    def send(self, rank: int, data: Bytes) -> list[int]:
+        self.sent += data.nbytes
+        return self._post("MPI_Isend", rank, data)
+
+    def receive(self, rank: int, data: Bytes) -> list[int]:
+        """Messages between two ranks are received in the order in which they were sent."""
+        self.received += data.nbytes
+        return self._post("MPI_Irecv", rank, data)
+
+    def wait(self, requests: Iterable[int]) -> None:
+        player = self.player
+        for request in requests:
+            del self._open[request]
+            arguments = player.requests[request:], player.done, player.status
+            self.mpi("MPI_Test", *arguments, done=player.done)
+
+    def convert(self, parts: Bytes, wire: Wire, out: Bytes, out_wire: Wire) -> None:
+        """`out` is [rows, bytes]. `parts` is the same rows, or a stack of such to be summed."""
+        if not out.size:
+            return
+        parts = parts[None] if parts.ndim == 2 else parts
+        self._kept += parts, out
+        args = ConvertArgs(
+            parts=pointer(parts),
+            part_count=len(parts),
+            part_step=parts.strides[0],
+            part_row_step=parts.strides[1],
+            part_block_step=wire.block_bytes,
+            out=pointer(out),
+            out_row_step=out.strides[0],
+            out_block_step=out_wire.block_bytes,
+            rows=len(out),
+            blocks=out.shape[1] // out_wire.block_bytes,
+        )
+        self.kernel(wire.converter(out_wire), args)
+
+    def encode(self, x: Bytes, out: Bytes, wire: Wire) -> None:
+        self.convert(x, wire.plain, out, wire)
+
+    def decode(self, data: Bytes, x: Bytes, wire: Wire) -> None:
+        self.convert(data, wire, x, wire.plain)
+
+    def settle(self) -> None:
+        """Waits for every message that is still under way."""
+        self.wait(list(self._open))
+
+    @cached_property
+    def start(self) -> NDArray[np.int64]:
+        """Ends the script, and gives the cursor at its beginning."""
+        self.settle()
+        self._table = np.array(self._instructions, np.int64)
+        self._instructions.clear()
+        return np.array([pointer(self._table), len(self._table)], np.int64)
+
+    def play(self, times: int = 1) -> None:
+        """Outside a step."""
+        cursor, start = pointer(self.player.cursor), pointer(self.start)
+        args = record(PlayArgs(start, start, cursor, cursor, starts=1, waits=1))
+        function, address = KernelFunction(self.player.address(PLAY)), pointer(args)
+        for _ in range(times):
+            function(address, 0, 0, None)
+
+    def _post(self, function: str, rank: int, data: Bytes) -> list[int]:
+        if not data.size:
+            return []
+        assert data.flags.c_contiguous and self.messages < MOST_REQUESTS
+        player, request = self.player, self.messages
+        envelope = MPI.BYTE, rank, player.tag, player.comm
+        self.mpi(function, data, data.nbytes, *envelope, player.requests[request:])
+        self.messages, self._open[request] = request + 1, None
+        return [request]
+
+    def _add(self, function: int, done: NDArray[np.int32], *args: Any) -> None:
+        self._kept.append(args)
+        self._instructions.append(Instruction(function, pointer(done), *map(_word, args)))
+
+
+def _word(value: Any) -> int:
+    if isinstance(value, np.ndarray):
+        return int(pointer(value))
+    # MPICH's handles may be negative ints, which mpi4py gives as huge unsigned numbers.
+    return ctypes.c_int64(getattr(value, "handle", value)).value
+
+
+@cache
+def _mpi_function(name: str) -> int:
+    return ctypes.cast(ctypes.CDLL(MPI.__file__)[name], ctypes.c_void_p).value or 0

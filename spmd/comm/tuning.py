@@ -1,0 +1,140 @@
+"""Choosing a path for each size of message, by trying them on the cluster at hand."""
+
+import logging
+import socket
+from collections.abc import Sequence
+from itertools import groupby
+from math import log2
+from typing import Literal
+
+import numpy as np
+
+from spmd.comm.group import Group, Path
+from spmd.comm.script import Player, Script
+from spmd.comm.stopwatch import race
+from spmd.comm.survey import Links, order_ring, survey
+from spmd.comm.wire import Wire
+from spmd.comm.world import MPI, share
+from spmd.io.cache_folder import Memo
+from spmd.io.spec import Record
+
+log = logging.getLogger(__name__)
+Kind = Literal["allreduce", "allgather"]
+
+SIZES = [1 << n for n in range(10, 21)]  # in bytes on the wire
+CHUNKS = (60_000, 15_000, 480_000)  # Open MPI's TCP sends up to 64 kB without a handshake
+ALGORITHMS: dict[str, dict[Kind, tuple[str, ...]]] = {  # by `--collectives`
+    "auto": {
+        "allreduce": ("scatter", "scatter-ring", "star", "exchange"),
+        "allgather": ("direct", "ring"),
+    },
+    "direct": {"allreduce": ("scatter", "star", "exchange"), "allgather": ("direct",)},
+    "ring": {"allreduce": ("ring",), "allgather": ("ring",)},
+}
+TIE = 1.03  # among paths this close to the fastest, the one that sends least wins
+HOPELESS = 1.8  # a path that sends more, and is this much slower, is not tried on larger sizes
+SATURATED_SECONDS = 0.02  # past this only bandwidth counts, and larger sizes teach nothing new
+CHECKED = SIZES.index(1 << 15)
+CHANGED = 2.5  # times faster or slower than when it was tuned
+
+
+class Choice(Record, frozen=True):
+    path: Path
+    seconds: float
+
+
+class Tuning(Record, frozen=True):
+    links: Links
+    ring: tuple[int, ...]
+    choices: dict[Kind, list[Choice]]  # for each of SIZES
+
+    def path(self, kind: Kind, size: int) -> Path:
+        return self.choices[kind][_nearest(size)].path
+
+    def seconds(self, kind: Kind, size: int) -> float:
+        return self.choices[kind][_nearest(size)].seconds * size / SIZES[_nearest(size)]
+
+    def describe(self, kind: Kind) -> str:
+        runs = groupby(zip(SIZES, self.choices[kind], strict=True), lambda each: each[1].path)
+        return ", ".join(f"{path} from {next(run)[0] >> 10} KiB" for path, run in runs)
+
+
+class Tuner:
+    def __init__(self, group: Group, player: Player, wire: Wire, collectives: str) -> None:
+        self._group, self._player, self._wire = group, player, wire
+        self._algorithms, self._comm = ALGORITHMS[collectives], group.speakers
+
+    def tune(self, kinds: Sequence[Kind], afresh: bool = False) -> Tuning:
+        """All ranks of the group call this together. It also sets the group's ring."""
+        tuning = self._recall_or_measure(kinds, afresh) if self._group.is_speaker else None
+        tuning = share(self._group.comm, tuning)
+        self._group.ring = tuning.ring
+        return tuning
+
+    def _recall_or_measure(self, kinds: Sequence[Kind], afresh: bool) -> Tuning:
+        hosts, is_first = self._comm.allgather(socket.gethostname()), self._comm.rank == 0
+        cluster = hosts, MPI.Get_library_version(), self._wire.name, self._algorithms, SIZES, CHUNKS
+        memo = Memo("tuning", cluster, Tuning)
+        known: Tuning | None = self._comm.bcast(memo.read() if is_first and not afresh else None)
+        if known and not self._still_holds(known):
+            known = None
+            if is_first:
+                log.info("The network's speed has changed since it was tuned.")
+        if known and all(kind in known.choices for kind in kinds):
+            return known
+        if is_first:
+            log.info("Tuning collectives for %d peers; later starts will reuse that.", len(hosts))
+        links = known.links if known else survey(self._comm)
+        self._group.ring = ring = known.ring if known else self._comm.bcast(order_ring(links))
+        choices = dict(known.choices) if known else {}
+        choices |= {kind: self._choose(kind) for kind in kinds if kind not in choices}
+        tuning = Tuning(links, ring, choices)
+        if is_first:
+            memo.write(tuning)
+        return tuning
+
+    def _still_holds(self, known: Tuning) -> bool:
+        self._group.ring, kind = known.ring, next(iter(known.choices))
+        choice = known.choices[kind][CHECKED]
+        script = self._script(kind, SIZES[CHECKED], choice.path)
+        return any(  # a busy moment is no reason to tune again
+            1 / CHANGED < race(self._comm, [script], 0.002, 3)[0] / choice.seconds < CHANGED
+            for _ in range(3)
+        )
+
+    def _choose(self, kind: Kind) -> list[Choice]:
+        algorithms, choices = list(self._algorithms[kind]), list[Choice]()
+        if len(self._group.hosts) == 2:  # nothing sends less, or in fewer trips
+            algorithms = ["exchange"] if "exchange" in algorithms else algorithms[:1]
+        for size in SIZES:
+            if len(choices) > CHECKED and choices[-1].seconds > SATURATED_SECONDS:
+                choices.append(Choice(choices[-1].path, 2 * choices[-1].seconds))
+                continue
+            # A chunk that cuts no message is the same as any other such.
+            scripts: dict[tuple[str, int], tuple[Path, Script]] = {}
+            for path in (Path(name, chunk) for name in algorithms for chunk in CHUNKS):
+                script = self._script(kind, size, path)
+                messages = self._comm.allreduce(script.messages)
+                scripts.setdefault((path.algorithm, messages), (path, script))
+            paths, entrants = zip(*scripts.values(), strict=True)
+            times = race(self._comm, entrants, 0.008, 5 if size < 1 << 17 else 2)
+            seconds = dict(zip(paths, times, strict=True))
+            best = next(path for path in paths if seconds[path] <= TIE * min(times))
+            choices.append(Choice(best, seconds[best]))
+            close = {path.algorithm for path in paths if seconds[path] < HOPELESS * min(times)}
+            algorithms = algorithms[:2] + [name for name in algorithms[2:] if name in close]
+        return choices
+
+    def _script(self, kind: Kind, size: int, path: Path) -> Script:
+        script, wire, hosts = Script(self._player), self._wire, len(self._group.hosts)
+        if kind == "allreduce":
+            blocks = script.stage("zeros", size // wire.block_bytes, wire.plain.block_bytes)
+            self._group.reduce_between_hosts(script, blocks, wire, path)
+        else:
+            bundles = np.array_split(script.stage("pieces", size), hosts)
+            self._group.spread_between_hosts(script, bundles, path)
+        return script
+
+
+def _nearest(size: int) -> int:
+    return min(max(round(log2(max(size, 1) / SIZES[0])), 0), len(SIZES) - 1)

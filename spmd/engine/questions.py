@@ -1,0 +1,93 @@
+"""What can be asked of a row of logits that is split over ranks.
+
+Each rank shortlists a few candidates from its part. Some questions then need the probability
+above certain logits, which each rank weighs too. No answer depends on how the row is split.
+"""
+
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+from spmd.kernels.formats import Floats
+
+Ids = NDArray[np.intp]
+PEAK_MASS = 2.0**40  # masses are integers, so their sum does not depend on its order
+WEIGHTLESS = 28.0  # this far below the peak, a mass rounds to zero
+
+
+class Candidates(NamedTuple):
+    ids: Ids
+    logits: Floats
+
+    def keep(self, places: Ids) -> "Candidates":
+        return Candidates(self.ids[places], self.logits[places])
+
+
+class Scales(NamedTuple):
+    marks: Floats  # logits, the first of which is the largest of the whole row
+    temperature: float
+
+    def weigh(self, logits: Floats) -> NDArray[np.int64]:
+        """The mass above each mark, and then the mass of all."""
+        logits = logits[logits >= self.marks[0] - WEIGHTLESS * self.temperature]
+        chances = np.exp((logits - self.marks[0]) / np.float32(self.temperature))
+        masses = (chances * np.float32(PEAK_MASS)).astype(np.int64)
+        return np.array(
+            [0, *(masses[logits > mark].sum() for mark in self.marks[1:]), masses.sum()]
+        )
+
+
+class Question(Protocol):
+    @property
+    def weighs(self) -> bool:
+        """Whether it may need the ranks to weigh their logits."""
+
+    def shortlist(self, logits: Floats, first_id: int) -> Candidates: ...
+
+    def scales(self, candidates: Candidates) -> Scales | None: ...
+
+    def answer(self, candidates: Candidates, masses: NDArray[np.int64] | None) -> Any: ...
+
+
+class Surprise(NamedTuple):
+    """Minus the log-probability of a token."""
+
+    token: int
+
+    @property
+    def weighs(self) -> bool:
+        return True
+
+    def shortlist(self, logits: Floats, first_id: int) -> Candidates:
+        places = best_of(logits, 0).ids
+        if 0 <= self.token - first_id < len(logits):
+            places = np.append(places, self.token - first_id)
+        return Candidates(places + first_id, logits[places])
+
+    def scales(self, candidates: Candidates) -> Scales:
+        return Scales(candidates.logits.max(keepdims=True), 1.0)
+
+    def answer(self, candidates: Candidates, masses: NDArray[np.int64] | None) -> float:
+        assert masses is not None
+        own = float(candidates.logits[candidates.ids == self.token][0])
+        return float(np.log(masses[-1] / PEAK_MASS)) + float(candidates.logits.max()) - own
+
+
+class AllLogits:
+    weighs = False
+
+    def shortlist(self, logits: Floats, first_id: int) -> Candidates:
+        return Candidates(np.arange(0), logits)
+
+    def scales(self, candidates: Candidates) -> None:
+        return None
+
+    def answer(self, candidates: Candidates, masses: NDArray[np.int64] | None) -> Floats:
+        return candidates.logits
+
+
+def best_of(logits: Floats, first_id: int) -> Candidates:
+    """The largest, or a NaN if there is one. A rank with no vocabulary has none."""
+    places = logits.argmax(0, keepdims=True) if len(logits) else np.arange(0)
+    return Candidates(places + first_id, logits[places])

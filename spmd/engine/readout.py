@@ -1,0 +1,67 @@
+"""Answering questions about logits, among the ranks that hold them."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from spmd.comm.mailbox import Mailbox, Topic
+from spmd.engine.questions import Candidates, Question, Scales
+from spmd.io.tensors import vocabulary_axis
+from spmd.kernels.formats import Floats
+from spmd.planning.shard import Shard
+
+
+class Readout:
+    def __init__(self, mailbox: Mailbox, shard: Shard) -> None:
+        axis = vocabulary_axis(shard.spec)
+        self._first_id = shard.held(axis.units).start * axis.unit
+        self._unpadded = max(axis.size - self._first_id, 0)
+        self._mailbox, self._is_chair = mailbox, shard.member == 0
+        self._chair, *self._others = shard.stage.ranks
+
+    def answer(self, questions: Sequence[Question], logits: Floats) -> list[Any] | None:
+        """All ranks of the last stage call this together, and the first gets the answers."""
+        rows = logits[:, : self._unpadded]
+        own = [q.shortlist(row, self._first_id) for q, row in zip(questions, rows, strict=True)]
+        packed = self._gather([(ids.tobytes(), values.tobytes()) for ids, values in own])
+        joined = list(map(_join, zip(*packed, strict=True)))
+        masses = [None] * len(questions)
+        if any(question.weighs for question in questions):
+            masses = self._weigh(self._agree_on_scales(questions, joined), rows)
+        if not self._is_chair:
+            return None
+        return [q.answer(c, m) for q, c, m in zip(questions, joined, masses, strict=True)]
+
+    def _agree_on_scales(
+        self, questions: Sequence[Question], joined: list[Candidates]
+    ) -> list[Scales | None]:
+        if not self._is_chair:
+            given: list[Scales | None] = self._mailbox.take(self._chair, Topic.READOUT)
+            return given
+        scales = [q.scales(c) if q.weighs else None for q, c in zip(questions, joined, strict=True)]
+        self._mailbox.post(self._others, Topic.READOUT, scales)
+        return scales
+
+    def _weigh(self, scales: list[Scales | None], rows: Floats) -> list[Any]:
+        if not any(scales):
+            return scales
+        own = [each and each.weigh(row).tolist() for each, row in zip(scales, rows, strict=True)]
+        return [
+            parts[0] and np.sum(parts, axis=0) for parts in zip(*self._gather(own), strict=True)
+        ]
+
+    def _gather(self, own: list[Any]) -> list[list[Any]]:
+        """On the chair, every rank's value."""
+        if self._is_chair:
+            return [own, *(self._mailbox.take(rank, Topic.READOUT) for rank in self._others)]
+        self._mailbox.post([self._chair], Topic.READOUT, own)
+        return []
+
+
+def _join(shortlists: Sequence[tuple[bytes, bytes]]) -> Candidates:
+    ids, logits = map(b"".join, zip(*shortlists, strict=True))
+    joined = Candidates(np.frombuffer(ids, np.intp), np.frombuffer(logits, np.float32))
+    if not np.isfinite(joined.logits.max()):
+        raise FloatingPointError("the model gave logits that are not finite")
+    return joined

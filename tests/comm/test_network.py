@@ -1,0 +1,53 @@
+"""Traffic and tuning, between hosts."""
+
+import json
+import subprocess
+
+import numpy as np
+
+from support import jobs
+
+ROOT = jobs.HERE.parents[1]
+
+
+def bytes_on_links():
+    lines = subprocess.check_output([jobs.TESTNET, "bytes"], text=True).splitlines()
+    return np.array([line.split()[1:] for line in lines], int)
+
+
+def test_a_token_of_qwen3_8b_costs_under_600_kb_on_eight_hosts(tmp_path):
+    """Traffic depends on the width and the depth, so the model can be thin in other ways."""
+    config = json.loads((ROOT / "tests/shapes/qwen3-8b/config.json").read_text())
+    thin = {"num_attention_heads": 8, "head_dim": 32, "intermediate_size": 256, "vocab_size": 1024}
+    (tmp_path / "config.json").write_text(json.dumps(config | thin))
+    jobs.run(jobs.python(ROOT / "benchmarks/random_model.py", tmp_path, tmp_path / "model.h5"))
+    flags = ("--model", tmp_path / "model.h5", "--plan", "tensor", "--context", 64, "--json")
+    flags += ("--raw", "--max-tokens", 10, "--ignore-eos", "--top-p", 0.9)
+    with (
+        jobs.network([1] * 8, "100mbit") as launch,
+        jobs.started(launch("-m", "spmd.infer", *flags)) as job,
+    ):
+        for prompt in "ab":
+            before = bytes_on_links()
+            print(prompt, file=job.stdin, flush=True)
+            ranks = json.loads(job.stdout.readline())["ranks"]
+        carried = (bytes_on_links() - before) / 10
+        job.communicate()
+    counted = np.array([(rank["sent_bytes"], rank["recv_bytes"]) for rank in ranks])
+    assert counted.max() < 600_000
+    # A message of 544 bytes has 98 of headers, and may cause an acknowledgement of 66.
+    assert (counted < carried).all() and (carried < 1.35 * counted).all(), carried / counted
+
+
+def test_tuning_is_kept_until_the_network_changes_and_changes_no_text(model_file, fresh_cache):
+    flags = ("--model", model_file("llama", "q8_0"), "--plan", "tensor", "--stats")
+    flags += ("--prompt", "hi", "--seed", 1, "--max-tokens", 30)
+    runs = []
+    for rate, times in (((), 2), (("30mbit",), 1)):
+        with jobs.network([1] * 3, *rate) as launch:
+            command = launch("-m", "spmd.infer", *flags)
+            runs += [jobs.run(command, SPMD_CACHE=fresh_cache) for _ in range(times)]
+    assert ["Tuning collectives" in run.stderr for run in runs] == [True, False, True]
+    assert "speed has changed" in runs[2].stderr
+    assert all(" via f32 " in run.stderr and "allreduce: " in run.stderr for run in runs)
+    assert len({run.stdout for run in runs}) == 1
