@@ -120,7 +120,7 @@ class Link:
         if not (tuning := self._tuning) or rows < LEAST_HALVED_ROWS:
             return False
         seconds = sum(tuning.seconds(_kind(op), self._size(op, rows)) for op in self._joint)
-        return seconds > self._pass_seconds
+        return seconds * tuning.hidden > self._pass_seconds
 
 
 class _Channel:

@@ -119,10 +119,10 @@ class Script:
         self._instructions.clear()
         return np.array([pointer(self._table), len(self._table)], np.int64)
 
-    def play(self, times: int = 1) -> None:
+    def play(self, times: int = 1, starts: bool = True, waits: bool = True) -> None:
         """Outside a step."""
         cursor, start = pointer(self.player.cursor), pointer(self.start)
-        args = record(PlayArgs(start, start, cursor, cursor, starts=1, waits=1))
+        args = record(PlayArgs(start, start, cursor, cursor, starts, waits))
         function, address = KernelFunction(self.player.address(PLAY)), pointer(args)
         for _ in range(times):
             function(address, 0, 0, None)

@@ -11,7 +11,7 @@ import numpy as np
 
 from spmd.comm.group import Group, Path
 from spmd.comm.script import Player, Script
-from spmd.comm.stopwatch import race
+from spmd.comm.stopwatch import hidden_fraction, race
 from spmd.comm.survey import Links, order_ring, survey
 from spmd.comm.wire import Wire
 from spmd.comm.world import MPI, share
@@ -47,6 +47,7 @@ class Tuning(Record, frozen=True):
     links: Links
     ring: tuple[int, ...]
     choices: dict[Kind, list[Choice]]  # for each of SIZES
+    hidden: float  # the fraction of a transfer's time that arithmetic can hide
 
     def path(self, kind: Kind, size: int) -> Path:
         return self.choices[kind][_nearest(size)].path
@@ -88,7 +89,7 @@ class Tuner:
         self._group.ring = ring = known.ring if known else self._comm.bcast(order_ring(links))
         choices = dict(known.choices) if known else {}
         choices |= {kind: self._choose(kind) for kind in kinds if kind not in choices}
-        tuning = Tuning(links, ring, choices)
+        tuning = Tuning(links, ring, choices, self._hidden(kinds[0], choices[kinds[0]]))
         if is_first:
             memo.write(tuning)
         return tuning
@@ -102,13 +103,19 @@ class Tuner:
             for _ in range(3)
         )
 
+    def _hidden(self, kind: Kind, choices: list[Choice]) -> float:
+        n = max(sum(choice.seconds < SATURATED_SECONDS for choice in choices[:-2]) - 1, 0)
+        script = self._script(kind, SIZES[n], choices[n].path)
+        return hidden_fraction(self._comm, script, choices[n].seconds)
+
     def _choose(self, kind: Kind) -> list[Choice]:
         algorithms, choices = list(self._algorithms[kind]), list[Choice]()
         if len(self._group.hosts) == 2:  # nothing sends less, or in fewer trips
             algorithms = ["exchange"] if "exchange" in algorithms else algorithms[:1]
         for size in SIZES:
             if len(choices) > CHECKED and choices[-1].seconds > SATURATED_SECONDS:
-                choices.append(Choice(choices[-1].path, 2 * choices[-1].seconds))
+                path = Path(choices[-1].path.algorithm, CHUNKS[0])
+                choices.append(Choice(path, 2 * choices[-1].seconds))
                 continue
             # A chunk that cuts no message is the same as any other such.
             scripts: dict[tuple[str, int], tuple[Path, Script]] = {}
