@@ -22,8 +22,9 @@ from spmd.kernels.backend import Capacity, Segment
 from spmd.kernels.cpu import isa
 from spmd.kernels.cpu.compiler import Compiler
 from spmd.kernels.cpu.executable import CpuExecutable
+from spmd.planning.experts import prefers_whole
 from spmd.planning.forward import forward
-from spmd.planning.layouts import lay_out
+from spmd.planning.layouts import tensor_plan
 from spmd.planning.shard import Shard
 
 
@@ -55,12 +56,12 @@ def compare(model: Path, *, ranks: tuple[int, ...] = (2, 8, 16, 32), prefill: in
     for count in ranks:
         cells = []
         for rows, steps in ((1, 20), (prefill, 3)):
-            for way in ("inside", "whole"):
-                plan = lay_out(manifest.header, [1] * count, experts=way)
+            for whole_experts in (False, True):
+                plan = tensor_plan(manifest.spec, count, whole_experts)
                 shards = (Shard(manifest.spec, plan, rank) for rank in range(count))
                 slowest = np.max([layer_times(manifest, each, rows, steps) for each in shards], 0)
                 cells.append(f"{np.median(slowest.sum(1)):.2f}")
-        choice = "whole" if lay_out(manifest.header, [1] * count).whole_experts else "inside"
+        choice = "whole" if prefers_whole(manifest.spec.layers[-1].ffn, (1,) * count) else "inside"
         table.append([count, *cells, choice])
     header = "ranks", "decode ms, inside", "whole", "prefill ms, inside", "whole", "auto"
     print_table(header, table, sys.stdout)

@@ -33,7 +33,7 @@ def map_parts(manifest: Manifest, parts: Iterable[Part]) -> dict[str, Matrix | F
 def _map_part(descriptor: int, manifest: Manifest, part: Part) -> Matrix | Floats:
     header, tensor = manifest.header, part.tensor
     data, *supers = (
-        _map_box(descriptor, manifest.extents[name].offset, box, part.is_read_whole)
+        _map_box(descriptor, manifest.extents[name].offset, box)
         for name, box in part.boxes(header).items()
     )
     if not tensor.columns:
@@ -49,14 +49,13 @@ def _map_part(descriptor: int, manifest: Manifest, part: Part) -> Matrix | Float
     return Matrix(format, data, by_strip, part.tiles.start % SUPER_TILES)
 
 
-def _map_box(descriptor: int, dataset: int, box: Box, load: bool) -> Bytes:
+def _map_box(descriptor: int, dataset: int, box: Box) -> Bytes:
     """[column pieces, bytes]. Other ranks' experts keep their places in it, and are never read."""
     start, shape, step = box.frame
     lead = (dataset + start) % mmap.PAGESIZE
     length = lead + (shape[0] - 1) * step + shape[1]
     memory = _map(descriptor, dataset + start - lead, length)
-    if load:
-        _load(memory, box.offsets() - start + lead, box.run_bytes)
+    _load(memory, box.offsets() - start + lead, box.run_bytes)
     frame: Bytes = np.ndarray(shape, np.uint8, memory, lead, (step, 1))
     if len(rows := box.held[3]) == box.shape[3]:
         return frame

@@ -16,7 +16,7 @@ import xxhash
 from spmd.io.errors import UserError, reading
 from spmd.io.spec import ModelSpec, Record, TextSpec
 from spmd.io.tensors import Tensor, inventory
-from spmd.kernels.formats import BLOCK, FORMATS, LANES, SUPER_TILES
+from spmd.kernels.formats import BLOCK, FORMATS, LANES, SUPER_TILES, IntegerFormat
 
 FORMAT_NAME = "spmd-model"
 FORMAT_VERSION = 1
@@ -31,6 +31,10 @@ class Header(Record, frozen=True):
     text: TextSpec
     quant: str
     formats: dict[str, str]  # of each matrix; vectors are f32
+
+    @property
+    def is_quantised(self) -> bool:
+        return any(isinstance(FORMATS[name], IntegerFormat) for name in self.formats.values())
 
     def datasets(self, tensor: Tensor) -> dict[str, tuple[int, ...]]:
         """A tensor's datasets, and their shapes in bytes."""

@@ -53,7 +53,15 @@ class Part(NamedTuple):
     rows: range | None = None
     columns: range | None = None
     experts: range | None = None
-    is_read_whole: bool = True  # whereas a step looks up only a few rows of an embedding
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """[experts, rows, columns] as stored, without the axes that the tensor lacks."""
+        tensor = self.tensor
+        axes = (tensor.rows, self.rows), (tensor.columns, self.columns)
+        sizes = [a.length if held is None else len(held) * a.unit for a, held in axes if a]
+        experts = tensor.experts if self.experts is None else len(self.experts)
+        return (experts, *sizes) if tensor.role.startswith("expert_") else tuple(sizes)
 
     @property
     def tiles(self) -> range:

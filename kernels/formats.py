@@ -173,6 +173,10 @@ class Matrix:
         return cls(format, np.ascontiguousarray(runs.transpose(1, 0, 2)), supers)
 
     @property
+    def size(self) -> int:
+        return self.data.nbytes + (0 if self.supers is None else self.supers.nbytes)
+
+    @property
     def rows(self) -> int:
         return int(self.data.shape[1]) * LANES
 

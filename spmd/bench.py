@@ -7,7 +7,6 @@ from cyclopts import Parameter
 from cyclopts.validators import Number
 
 from spmd.cli.command import command, execute
-from spmd.cli.units import Size
 from spmd.engine.settings import ModelSettings
 
 Positive = Annotated[int, Parameter(validator=Number(gte=1))]
@@ -78,8 +77,8 @@ def bench_model(
 def bench_collectives(
     *,
     op: tuple[Literal["allreduce", "allgather", "alltoall", "dispatch", "combine"], ...] = (),
-    smallest: Size = 4 << 10,
-    largest: Size = 4 << 20,
+    smallest: str = "4K",
+    largest: str = "4M",
     wire: Literal["auto", "f32", "f16", "q8"] = "auto",
     repeats: Positive = 5,
     baseline: Path | None = None,
@@ -109,9 +108,9 @@ def bench_collectives(
     json
         Print one JSON object in place of text.
     """
-    from spmd.cli.collectives_report import print_report, read_baseline
+    from spmd.cli.collectives_report import print_report, read_baseline, sizes_between
     from spmd.cli.job import job
-    from spmd.comm.benchmark import measure, sizes_between
+    from spmd.comm.benchmark import measure
 
     with job() as world:
         with world.together():

@@ -37,6 +37,7 @@ def perplexity(
     from spmd.engine.runner import Runner
     from spmd.engine.scoring import score
     from spmd.io.text.tokenizer import Tokenizer
+    from spmd.planning.plan import STEP_ROWS
 
     def work(runner: Runner) -> None:
         tokens = Tokenizer(runner.manifest.read_tokenizer()).encode(content, add_bos=False)
@@ -48,7 +49,7 @@ def perplexity(
     with job() as world:
         with world.together():
             content = read_text_file(text) if world.is_root else ""
-        lead(world, model, work)
+        lead(world, model, work, output_rows=STEP_ROWS)
 
 
 if __name__ == "__main__":

@@ -75,9 +75,11 @@ def open_checkpoint(folder: Path, text: Text | None, rope_theta: float | None) -
     return Source(folder, spec, tensors, text, is_converted=False)
 
 
-def read_spec(folder: Path, rope_theta: float | None = None) -> ModelSpec:
-    config = read_json(folder / "config.json")
-    with about(folder / "config.json", "model config"):
+def read_spec(path: Path, rope_theta: float | None = None) -> ModelSpec:
+    """From a folder, or from the config itself."""
+    path = path / "config.json" if path.is_dir() else path
+    config = read_json(path)
+    with about(path, "model config"):
         return spec_from_config(config, rope_theta)
 
 

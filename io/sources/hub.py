@@ -36,6 +36,10 @@ def download(repo: str) -> Path:
     return _fetch(repo, weight_files(folder), revision=folder.name)
 
 
+def download_config(repo: str) -> Path:
+    return _fetch(repo, ["config.json"])
+
+
 def download_tokenizer(repo: str) -> Path:
     from spmd.io.sources.text_files import TEXT_FILES
 

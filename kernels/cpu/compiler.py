@@ -48,7 +48,7 @@ class Compiler:
         paths = {kernel: self.object_file(kernel) for kernel in kernels}
         with FileLock(self._folder / f"{self.isa.name}.lock"):
             if missing := {kernel: path for kernel, path in paths.items() if not path.exists()}:
-                log.info("Compiling kernels for %s; later starts will reuse them.", self.isa.name)
+                _announce(self.isa.name)
                 self._run_codegen(missing)
 
     def _run_codegen(self, outputs: dict[Kernel, Path]) -> None:
@@ -65,6 +65,11 @@ class Compiler:
             errors = process.stderr.read().decode()
             if process.wait():
                 raise RuntimeError(f"the kernels did not compile:\n{errors}")
+
+
+@cache
+def _announce(name: str) -> None:
+    log.info("Compiling kernels for %s; later starts will reuse them.", name)
 
 
 @cache

@@ -11,9 +11,20 @@ from spmd.cli.display import print_table, say
 from spmd.cli.prompt import read_text_file
 from spmd.comm.benchmark import Report, Result
 from spmd.io.errors import UserError, reading
+from spmd.planning.units import parse_size
 
 SLOWER = 1.3  # times; runs of one cluster differ by less
 NOISE_US = 20.0
+
+
+def sizes_between(first: str, last: str) -> list[int]:
+    try:
+        smallest, largest = parse_size(first), parse_size(last)
+    except ValueError as error:
+        raise UserError(str(error)) from None
+    if not 4 <= smallest <= largest <= 256 << 20:
+        raise UserError("sizes must run from --smallest up to --largest, within 4 bytes and 256M")
+    return [smallest << shift for shift in range(0, (largest // smallest).bit_length(), 2)]
 
 
 def read_baseline(path: Path, ranks: int) -> Report:

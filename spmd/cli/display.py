@@ -27,19 +27,24 @@ def print_table(header: Sequence[str], rows: Iterable[Sequence[object]], file: T
 
 
 def print_ranks(runner: Runner) -> None:
-    say(f"{runner.manifest.path.name}: {runner.manifest.header.quant}, context {runner.context}")
+    name, quant = runner.manifest.path.name, runner.manifest.header.quant
+    say(f"{name}: {quant}, context {runner.context}, {runner.plan.describe()}")
     rows = [
         (
             n,
             r.host,
             r.threads,
             r.kernels,
-            "{:g}-{:g}".format(*r.layers),
+            describe_layers(r.layers),
             round(r.mapped_bytes / 1e6),
         )
         for n, r in enumerate(runner.ranks)
     ]
     print_table(("rank", "host", "threads", "kernels", "layers", "MB"), rows, sys.stderr)
+
+
+def describe_layers(layers: tuple[float, float]) -> str:
+    return "{:g}-{:g}".format(*layers) if any(layers) else "idle"
 
 
 def describe_cost(cost: Cost) -> str:

@@ -9,11 +9,13 @@ import time
 import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from pathlib import Path
 
 from spmd.cli.command import INTERRUPTED, print_error
 from spmd.cli.display import print_ranks
 from spmd.cli.streams import bypass_mpirun
-from spmd.comm.world import JobError, World, describe
+from spmd.comm.environment import launch_rank, launch_size
+from spmd.comm.world import MPI, JobError, World, describe
 from spmd.engine.runner import Runner
 from spmd.engine.settings import ModelSettings
 
@@ -21,6 +23,7 @@ from spmd.engine.settings import ModelSettings
 @contextmanager
 def job() -> Iterator[World]:
     world = World()
+    _check_launcher(world)
     if world.is_root:
         bypass_mpirun()
     _exit_on_signals(world)
@@ -40,15 +43,31 @@ def job() -> Iterator[World]:
         world.abort()
 
 
-def lead(world: World, settings: ModelSettings, work: Callable[[Runner], None]) -> None:
+def lead(
+    world: World, settings: ModelSettings, work: Callable[[Runner], None], output_rows: int = 1
+) -> None:
     """Loads the model on every rank, and has rank 0 do `work` with it."""
-    runner = Runner(world, settings)
+    runner = Runner(world, settings, output_rows)
     if world.is_root:
         print_ranks(runner)
         with runner.leading():
             work(runner)
     else:
         runner.follow()
+
+
+def _check_launcher(world: World) -> None:
+    """Another MPI's launcher starts processes that each think themselves alone."""
+    if world.size == 1 and (started := launch_size() or 1) > 1:
+        if launch_rank():
+            sys.exit(0)
+        beside = Path(sys.executable).with_name("mpirun")
+        print_error(
+            f"the launcher started {started} ranks, but {MPI.get_vendor()[0]} sees only one, so "
+            f"they are from different MPIs; use {beside if beside.exists() else 'its own mpirun'}, "
+            "or srun --mpi=pmix"
+        )
+        sys.exit(1)
 
 
 def _exit_on_signals(world: World) -> None:

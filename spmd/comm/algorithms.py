@@ -6,7 +6,7 @@ peers' order, and encode the sum. So the choice among them never changes a bit.
 
 from collections.abc import Callable, Sequence
 from functools import partial
-from itertools import pairwise
+from itertools import chain, pairwise
 from typing import NamedTuple
 
 from spmd.comm.script import Script
@@ -96,7 +96,7 @@ def scatter(
     total, count = script.stage("total", len(x), wire.block_bytes), len(peers.ranks)
     owned = [cut(part, chunk) for part in _even(range(len(x)), owners or count)]
     owned += [[]] * (count - len(owned))
-    _sum_at_owners(script, peers, x, wire, owned, total)
+    _sum_at_owners(script, peers, x, wire, owned, total, is_paced=spread is spread_by_ring)
     spread(script, peers, [[total[part] for part in parts] for parts in owned])
     script.decode(total, x, wire)
 
@@ -127,28 +127,35 @@ def ring(script: Script, peers: Peers, x: Bytes, wire: Wire, chunk: int) -> None
 
 
 def _sum_at_owners(
-    script: Script, peers: Peers, x: Bytes, wire: Wire, owned: list[list[slice]], total: Bytes
+    script: Script,
+    peers: Peers,
+    x: Bytes,
+    wire: Wire,
+    owned: list[list[slice]],
+    total: Bytes,
+    is_paced: bool = False,
 ) -> None:
-    """Each peer gets everybody's part of the blocks that it owns, and sums them into `total`."""
+    """Each peer gets everybody's part of the blocks that it owns, and sums them into `total`.
+
+    If paced, peers keep in step, so that a link carries one stream at a time and no queue builds.
+    """
     parts = script.stage("parts", len(peers.ranks), len(x), wire.block_bytes)
     arrivals = [
-        [
-            r
-            for other in peers.others
-            for r in script.receive(peers.ranks[other], parts[other, part])
-        ]
+        [script.receive(peers.ranks[other], parts[other, part]) for other in peers.others[::-1]]
         for part in owned[peers.me]
     ]
     encoded = set()
-    for owner in (*peers.others, peers.me):
-        for part in owned[owner]:
+    for turn, owner in enumerate((*peers.others, peers.me)):
+        for n, part in enumerate(owned[owner]):
             if part.start not in encoded:
                 script.encode(x[part], parts[peers.me, part], wire)
                 encoded.add(part.start)
+            if is_paced and turn and n < len(arrivals):
+                script.wait(arrivals[n][turn - 1])
             if owner != peers.me:
                 script.send(peers.ranks[owner], parts[peers.me, part])
     for part, requests in zip(owned[peers.me], arrivals, strict=True):
-        script.wait(requests)
+        script.wait(chain(*requests))
         script.convert(parts[:, part], wire, total[part], wire)
 
 

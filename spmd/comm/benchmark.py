@@ -7,22 +7,20 @@ from tqdm import tqdm
 
 from spmd.comm import wire
 from spmd.comm.group import Group
+from spmd.comm.links import Links
 from spmd.comm.script import PLAY, Player
 from spmd.comm.stopwatch import race
-from spmd.comm.survey import Links
 from spmd.comm.trials import Trial, Trials
 from spmd.comm.tuning import Tuner
 from spmd.comm.window import MEET
 from spmd.comm.wire import Wire
 from spmd.comm.world import MPI, World
 from spmd.io.cache_folder import cache_folder
-from spmd.io.errors import UserError
 from spmd.io.spec import Record
 from spmd.kernels.cpu import isa
 from spmd.kernels.cpu.compiler import Compiler
 
 OPS = ("allreduce", "allgather", "alltoall", "dispatch", "combine")
-LARGEST = 256 << 20
 
 
 class Result(Record, frozen=True):
@@ -44,12 +42,6 @@ class Report(Record, frozen=True):
     ring: tuple[int, ...]
     results: list[Result]
     slower: Sequence[str] = ()  # than the baseline
-
-
-def sizes_between(smallest: int, largest: int) -> list[int]:
-    if not 4 <= smallest <= largest <= LARGEST:
-        raise UserError("sizes must run from --smallest up to --largest, within 4 bytes and 256M")
-    return [smallest << shift for shift in range(0, (largest // smallest).bit_length(), 2)]
 
 
 def measure(

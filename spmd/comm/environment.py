@@ -6,11 +6,17 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 RANK_VARIABLES = ("OMPI_COMM_WORLD_RANK", "PMIX_RANK", "PMI_RANK", "SLURM_PROCID")
+SIZE_VARIABLES = ("OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "SLURM_STEP_NUM_TASKS")
 
 
 def launch_rank() -> int | None:
     """This process's rank, if a launcher started it."""
     return next((int(os.environ[name]) for name in RANK_VARIABLES if name in os.environ), None)
+
+
+def launch_size() -> int | None:
+    """How many ranks a launcher says that it started."""
+    return next((int(os.environ[name]) for name in SIZE_VARIABLES if name in os.environ), None)
 
 
 def under_open_mpi() -> bool:

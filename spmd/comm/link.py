@@ -72,6 +72,9 @@ class Link:
             self._tuning = tuner.tune(kinds)
             self._pass_seconds = self._group.comm.allreduce(self._pass_seconds, MPI.MAX)
 
+    def close(self) -> None:
+        self._group.close()
+
     def describe(self) -> list[str]:
         if not self._tuning:
             return []
@@ -102,10 +105,7 @@ class Link:
         return Wire(self._sync.wire, wire.LONG_BLOCK)
 
     def _wire(self, op: ops.AllReduce | ops.AllGather) -> Wire:
-        if isinstance(op, ops.AllGather):
-            return wire.ROUNDED if op.is_rounded else wire.F32
-        is_rounded = self._is_tuned and not op.is_precise
-        return Wire.for_sums(self._sync.wire if is_rounded else "f32", op.x.width)
+        return wire.wire_of(op, self._sync.wire if self._is_tuned else "f32")
 
     def _size(self, op: ops.AllReduce | ops.AllGather, rows: int) -> int:
         width = op.x.width if isinstance(op, ops.AllReduce) else op.out.width

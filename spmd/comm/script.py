@@ -76,7 +76,7 @@ class Script:
 
     def wait(self, requests: Iterable[int]) -> None:
         player = self.player
-        for request in requests:
+        for request in [each for each in requests if each in self._open]:
             del self._open[request]
             arguments = player.requests[request:], player.done, player.status
             self.mpi("MPI_Test", *arguments, done=player.done)
@@ -109,7 +109,7 @@ class Script:
 
     def settle(self) -> None:
         """Waits for every message that is still under way."""
-        self.wait(list(self._open))
+        self.wait(self._open)
 
     @cached_property
     def start(self) -> NDArray[np.int64]:

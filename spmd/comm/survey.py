@@ -1,63 +1,65 @@
-"""Measuring the links between hosts, and ordering a ring by them."""
+"""Measuring the links between hosts. `comm` has a rank on each, and all call these together."""
 
+import socket
 import time
 from collections.abc import Iterator
-from itertools import combinations
 
 import numpy as np
-from numpy.typing import NDArray
 
+from spmd.comm.links import SMALL_BYTES, Links
 from spmd.comm.world import MPI, collect
-from spmd.io.spec import Record
+from spmd.io.cache_folder import Memo
 
 BULK_BYTES = 1 << 19
+CHECK_BYTES = 60_000
 PINGS = 15
+REST_SECONDS = 0.0005  # about what lies between two syncs
+CHANGED = 2.5  # times faster or slower than when it was measured
 
 
-class Links(Record, frozen=True):
-    """[from][to], with zeros on the diagonal."""
-
-    latency_us: list[list[float]]  # half a round trip
-    megabytes_per_s: list[list[float]]
+def known_links(comm: MPI.Comm, afresh: bool = False) -> Links:
+    """The last survey of these hosts, unless a quick look shows that a link has changed."""
+    memo = Memo("links", comm.allgather(socket.gethostname()), Links)
+    known: Links | None = comm.bcast(memo.read() if comm.rank == 0 and not afresh else None)
+    if known and any(all(comm.allgather(_still_holds(comm, known))) for _ in range(3)):
+        return known
+    links = survey(comm)
+    if comm.rank == 0:
+        memo.write(links)
+    return links
 
 
 def survey(comm: MPI.Comm) -> Links:
-    """All ranks call this together. Pairs that share no host are measured at the same time."""
-    latency, rate = [0.0] * comm.size, [0.0] * comm.size
+    """Pairs that share no host are measured at the same time."""
+    latency, small, rate = np.zeros((3, comm.size))
     for partner in _partners(comm.rank, comm.size):
         collect(comm, None)
         for sender in sorted({comm.rank, partner}) if partner != comm.rank else ():
-            ping = float(np.median(_round_trips(comm, partner, sender, 1, PINGS)))
+            ping, short = (
+                np.median(_round_trips(comm, partner, sender, size, PINGS))
+                for size in (1, SMALL_BYTES)
+            )
             bulk = min(_round_trips(comm, partner, sender, BULK_BYTES, 2))
             if sender == comm.rank:
-                latency[partner] = ping / 2 * 1e6
-                rate[partner] = BULK_BYTES / max(bulk - ping, bulk / 4) / 1e6
-    return Links(collect(comm, latency), collect(comm, rate))
+                latency[partner], small[partner] = ping / 2, max(short - ping / 2, ping / 2)
+                rate[partner] = BULK_BYTES / max(bulk - ping, bulk / 4)
+    return Links(*(collect(comm, own.tolist()) for own in (latency * 1e6, small * 1e6, rate / 1e6)))
 
 
-def order_ring(links: Links) -> tuple[int, ...]:
-    """A tour that avoids slow links. Those within a factor of two count as equal, as noise."""
-    rates = np.array(links.megabytes_per_s) + np.eye(len(links.latency_us))
-    micros = np.array(links.latency_us) + 60_000 / rates  # for a message of usual size
-    micros = np.maximum(micros, micros.T)
-    best = micros[~np.eye(len(micros), dtype=bool)].min(initial=np.inf)
-    # A ring runs at the pace of its slowest link, so one bad link outweighs many middling ones.
-    return _shorten(16.0 ** np.floor(np.log2(np.maximum(micros / best, 1))))
-
-
-def _shorten(costs: NDArray[np.float64]) -> tuple[int, ...]:
-    """Nearest neighbours first, then any stretch whose reversal helps is reversed."""
-    tour, rest = [0], list(range(1, len(costs)))
-    while rest:
-        tour.append(rest.pop(int(costs[tour[-1], rest].argmin())))
-    cost, has_improved = costs.tolist(), True
-    while has_improved:
-        has_improved = False
-        for i, j in combinations(range(1, len(tour)), 2):
-            a, b, c, d = tour[i - 1], tour[i], tour[j], tour[(j + 1) % len(tour)]
-            if cost[a][c] + cost[b][d] < cost[a][b] + cost[c][d]:
-                tour[i : j + 1], has_improved = reversed(tour[i : j + 1]), True
-    return tuple(tour)
+def _still_holds(comm: MPI.Comm, known: Links) -> bool:
+    """Each host tries its link to the next."""
+    holds = True
+    for turn in range(3):
+        for sender in range(comm.size):
+            taker = (sender + 1) % comm.size
+            is_due = turn == (sender % 2 if taker else 2)  # so that no host is in two pairs at once
+            if is_due and comm.rank in (sender, taker):
+                partner = sender + taker - comm.rank
+                seconds = min(_round_trips(comm, partner, sender, CHECK_BYTES, 2))
+                expected = CHECK_BYTES / known.megabytes_per_s[sender][taker]
+                expected += 2 * known.latency_us[sender][taker]
+                holds &= comm.rank == taker or 1 / CHANGED < seconds * 1e6 / expected < CHANGED
+    return holds
 
 
 def _partners(rank: int, ranks: int) -> Iterator[int]:
@@ -68,7 +70,9 @@ def _partners(rank: int, ranks: int) -> Iterator[int]:
 def _round_trips(comm: MPI.Comm, partner: int, sender: int, size: int, times: int) -> list[float]:
     data, reply, seconds = bytearray(size), bytearray(1), []
     for _ in range(times):
-        started = time.perf_counter()
+        rested = time.perf_counter() + REST_SECONDS * (sender == comm.rank)
+        while (started := time.perf_counter()) < rested:
+            pass  # asleep, the core would wake as slowly as it never does in a step
         if sender == comm.rank:
             comm.Send(data, partner)
             comm.Recv(reply, partner)

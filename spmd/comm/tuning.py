@@ -10,9 +10,10 @@ from typing import Literal
 import numpy as np
 
 from spmd.comm.group import Group, Path
+from spmd.comm.links import Links, order_ring
 from spmd.comm.script import Player, Script
 from spmd.comm.stopwatch import hidden_fraction, race
-from spmd.comm.survey import Links, order_ring, survey
+from spmd.comm.survey import CHANGED, known_links
 from spmd.comm.wire import Wire
 from spmd.comm.world import MPI, share
 from spmd.io.cache_folder import Memo
@@ -35,7 +36,6 @@ TIE = 1.03  # among paths this close to the fastest, the one that sends least wi
 HOPELESS = 1.8  # a path that sends more, and is this much slower, is not tried on larger sizes
 SATURATED_SECONDS = 0.02  # past this only bandwidth counts, and larger sizes teach nothing new
 CHECKED = SIZES.index(1 << 15)
-CHANGED = 2.5  # times faster or slower than when it was tuned
 
 
 class Choice(Record, frozen=True):
@@ -85,7 +85,7 @@ class Tuner:
             return known
         if is_first:
             log.info("Tuning collectives for %d peers; later starts will reuse that.", len(hosts))
-        links = known.links if known else survey(self._comm)
+        links = known.links if known else known_links(self._comm, afresh)
         self._group.ring = ring = known.ring if known else self._comm.bcast(order_ring(links))
         choices = dict(known.choices) if known else {}
         choices |= {kind: self._choose(kind) for kind in kinds if kind not in choices}

@@ -9,6 +9,7 @@ rounded  the int8 that an integer matmul makes of its input, then the peak as f3
 from typing import NamedTuple
 
 from spmd.comm.native import abi
+from spmd.kernels import ops
 from spmd.kernels.cpu.abi import Kernel
 from spmd.kernels.formats import BLOCK, LANES
 
@@ -46,3 +47,9 @@ class Wire(NamedTuple):
 
 
 F32, ROUNDED = Wire("f32", LANES), Wire("rounded", BLOCK)
+
+
+def wire_of(op: ops.AllReduce | ops.AllGather, for_sums: str) -> Wire:
+    if isinstance(op, ops.AllGather):
+        return ROUNDED if op.is_rounded else F32
+    return Wire.for_sums("f32" if op.is_precise else for_sums, op.x.width)

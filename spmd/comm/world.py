@@ -50,6 +50,9 @@ class World:
     def collect(self, value: T) -> list[T]:
         return collect(self.comm, value)
 
+    def any(self, value: bool) -> bool:
+        return any(self.collect(value))
+
     def fatal_copy(self, colour: int = 0, key: int = 0) -> MPI.Intracomm:
         """The ranks of one colour, for use in a step, which has nobody to return an error to."""
         comm = MPI.Intracomm(self.comm.Split(colour, key))

@@ -82,7 +82,7 @@ class Generator:
             text = "" if token in stop_ids else stream.push(token)
             done = token in stop_ids or stream.stopped or len(pieces) + 1 == limit
             text += stream.finish() if done else ""
-            pieces.append(Piece(token, text, cost, runner.worker.link.paths))
+            pieces.append(Piece(token, text, cost, runner.worker.paths))
             emit(pieces[-1])
             if done:
                 break

@@ -1,5 +1,6 @@
 """From settings to a loaded model. All ranks call these together."""
 
+import logging
 import os
 from pathlib import Path
 from typing import NamedTuple
@@ -9,9 +10,12 @@ from spmd.comm.link import Link, Sync
 from spmd.comm.mailbox import Mailbox
 from spmd.comm.world import World
 from spmd.engine import host
-from spmd.engine.context import choose_context
+from spmd.engine.census import count_cluster, measure_cluster
+from spmd.engine.facts import Facts, gather_facts
+from spmd.engine.findings import cheap_findings
+from spmd.engine.probe import Probe, Sample
 from spmd.engine.readout import Readout
-from spmd.engine.settings import ClusterSettings, ModelSettings
+from spmd.engine.settings import ModelSettings, RankSettings
 from spmd.engine.trace import Recorder, check_trace_path
 from spmd.engine.worker import Worker
 from spmd.io.cache_folder import cache_folder
@@ -19,18 +23,20 @@ from spmd.io.errors import UserError
 from spmd.io.mapping import map_parts
 from spmd.io.model_file import Header, Manifest
 from spmd.io.resolve import resolve
-from spmd.io.spec import Mixture
+from spmd.io.spec import Mixture, ModelSpec
 from spmd.kernels.backend import Capacity, pages_for
 from spmd.kernels.cpu import isa
 from spmd.kernels.cpu.compiler import Compiler
 from spmd.kernels.cpu.executable import CpuExecutable
-from spmd.kernels.formats import FORMATS, IntegerFormat
+from spmd.planning import advice
+from spmd.planning.cluster import Cluster
+from spmd.planning.forecast import Demand
 from spmd.planning.forward import forward
-from spmd.planning.layouts import lay_out
-from spmd.planning.plan import Plan
+from spmd.planning.plan import STEP_ROWS, Plan
+from spmd.planning.search import Planner
 from spmd.planning.shard import Shard
 
-STEP_ROWS = 256  # the most tokens in one step
+log = logging.getLogger(__name__)
 
 
 class RankInfo(NamedTuple):
@@ -38,9 +44,9 @@ class RankInfo(NamedTuple):
     device: str
     kernels: str
     threads: int
-    mapped_bytes: int
-    layers: tuple[float, float]  # from the first up to the second; a half is a layer's attention
-    paths: list[str]  # what tuning chose
+    mapped_bytes: int = 0
+    layers: tuple[float, float] = (0, 0)  # from one up to the other; an idle rank has none
+    paths: tuple[str, ...] = ()  # what tuning chose
 
 
 class Loaded(NamedTuple):
@@ -49,44 +55,92 @@ class Loaded(NamedTuple):
     context: int
     ranks: list[RankInfo]
     worker: Worker
-    group: Group
 
 
-def load(world: World, settings: ModelSettings, mailbox: Mailbox) -> Loaded:
-    cluster = settings.cluster
-    threads = host.claim_threads(world, settings.threads)
+def prepare_rank(world: World, settings: RankSettings) -> tuple[Compiler, list[Facts]]:
+    threads, usable = host.claim_threads(world, settings.threads), isa.available()
     with world.together():
-        cluster.check(world.size)
-        if settings.trace and world.is_root:
-            check_trace_path(settings.trace)
-        compiler = Compiler(_instruction_set(settings.kernels), cache_folder("kernels"))
+        chosen = next((each for each in usable if settings.kernels in (None, each.name)), None)
+        if not chosen:
+            names = " or ".join(each.name for each in usable)
+            raise UserError(f"this processor cannot run --kernels {settings.kernels}; use {names}")
+    return Compiler(chosen, cache_folder("kernels")), gather_facts(world, threads, chosen)
+
+
+def own_cluster(
+    world: World, compiler: Compiler, everyone: list[Facts], header: Header, is_measured: bool
+) -> Cluster:
+    cluster = count_cluster(everyone)
+    with world.together():
+        for finding in cheap_findings(everyone, cluster):
+            if finding.level == "error":
+                raise UserError(str(finding))
+            if finding.level == "warning" and world.is_root:
+                log.warning("Warning: %s.", finding)
+    if not is_measured:
+        return cluster
+    memory = cluster.hosts[cluster.ranks[world.rank].host].memory / world.neighbours.size
+    probe = Probe(compiler, everyone[world.rank].threads, Sample.like(header, world.size, memory))
+    return measure_cluster(world, cluster, probe)
+
+
+def load(world: World, settings: ModelSettings, output_rows: int, mailbox: Mailbox) -> Loaded:
+    with world.together():
+        if world.is_root:
+            settings.cluster.check(world.size)
+            if settings.trace:
+                check_trace_path(settings.trace)
     manifest = _share_manifest(world, settings)
-    header, spec = manifest.header, manifest.spec
-    stages = cluster.stages or (world.size if cluster.plan == "pipeline" else 1)
-    wanted = settings.context or spec.context
-    plan = lay_out(header, [1] * world.size, stages, wanted, cluster.exact, cluster.experts)
-    shard = Shard(spec, plan, world.rank)
-    _check_rounding(world, shard, compiler.isa)
-    program, parts = forward(shard, header.formats), shard.parts()
-    resident = sum(part.size(header) for part in parts if part.is_read_whole)
-    context = choose_context(world, settings.context, spec.context, program, resident)
-    group = _join_stage(world, shard, cluster)
-    sync = Sync(_wire(cluster, header), cluster.collectives)
-    link = Link(world.fatal_copy(), group, sync, program, resident, compiler)
+    header, wishes = manifest.header, settings.cluster
+    compiler, everyone = prepare_rank(world, settings.rank)
+    has_choice = world.size > 1 and wishes.named_plan == "auto"
+    cluster = own_cluster(world, compiler, everyone, header, is_measured=has_choice)
+    decision = None
     with world.together():
-        if not world.is_root:
-            manifest.check_local_copy()
-        capacity, weights = Capacity(STEP_ROWS, pages_for(context)), map_parts(manifest, parts)
-        executable = CpuExecutable(program, weights, capacity, compiler, threads, link)
-    link.tune()
-    readout = Readout(mailbox, shard) if shard.has_logits else None
-    recorder = Recorder(world, settings.trace) if settings.trace else None
-    blocks = shard.stage.blocks
-    layers = blocks.start / 2, min(blocks.stop / 2, len(spec.layers))
-    mapped = sum(part.size(header) for part in parts)
-    info = RankInfo(world.host, "cpu", compiler.isa.name, threads, mapped, layers, link.describe())
-    worker = Worker(executable, link, mailbox, readout, recorder)
-    return Loaded(manifest, plan, context, world.collect(info), worker, group)
+        if world.is_root:
+            decision = _decide(
+                Planner(header, cluster, wishes, Demand(settings.context, output_rows))
+            )
+            _check_rounding(header.spec, decision[0], everyone)
+    plan, context = world.share(decision)
+
+    info = RankInfo(world.host, "cpu", compiler.isa.name, everyone[world.rank].threads)
+    stage = next((n for n, each in enumerate(plan.stages) if world.rank in each.ranks), None)
+    shard = None if stage is None else Shard(header.spec, plan, world.rank)
+    comm, own = (
+        world.fatal_copy(),
+        world.fatal_copy(
+            len(plan.stages) if stage is None else stage, shard.member if shard else 0
+        ),
+    )
+    worker = Worker(mailbox, Recorder(world, settings.trace) if settings.trace else None)
+    if shard:
+        program, parts = forward(shard, header.formats), shard.parts()
+        mapped = sum(part.size(header) for part in parts)
+        hosts = len({cluster.ranks[rank].host for rank in shard.stage.ranks})
+        group = Group(own, world.rank, wishes.is_flat(hosts))
+        sync = Sync(wishes.wire_for(header.is_quantised, plan.exact), wishes.collectives)
+        link = Link(comm, group, sync, program, mapped, compiler)
+    with world.together():
+        if shard:
+            if not world.is_root:
+                manifest.check_local_copy()
+            capacity, weights = Capacity(STEP_ROWS, pages_for(context)), map_parts(manifest, parts)
+            executable = CpuExecutable(program, weights, capacity, compiler, info.threads, link)
+    if shard:
+        link.tune()
+        worker.take_on(executable, link, Readout(mailbox, shard) if shard.has_logits else None)
+        info = info._replace(mapped_bytes=mapped, layers=shard.layers, paths=tuple(link.describe()))
+    return Loaded(manifest, plan, context, world.collect(info), worker)
+
+
+def _decide(planner: Planner) -> tuple[Plan, int]:
+    choice = planner.choose()
+    if not choice.fits:
+        raise UserError(advice.refusal(choice, advice.remedies(planner, choice)))
+    for remark in advice.remarks(planner, choice):
+        log.info(remark)
+    return choice.forecast.plan, choice.context
 
 
 def _share_manifest(world: World, settings: ModelSettings) -> Manifest:
@@ -107,40 +161,18 @@ def _share_manifest(world: World, settings: ModelSettings) -> Manifest:
     return world.share(manifest)
 
 
-def _join_stage(world: World, shard: Shard, cluster: ClusterSettings) -> Group:
-    comm = world.fatal_copy(shard.plan.stages.index(shard.stage), shard.member)
-    return Group(comm, world.rank, cluster.is_flat(len(set(comm.allgather(world.host)))))
-
-
-def _wire(cluster: ClusterSettings, header: Header) -> str:
-    """A quantised model rounds its activations to 8 bits anyway."""
-    if cluster.wire != "auto":
-        return cluster.wire
-    if cluster.exact or cluster.collectives == "mpi":
-        return "f32"
-    formats = (FORMATS[name] for name in header.formats.values())
-    return "q8" if any(isinstance(format, IntegerFormat) for format in formats) else "f16"
-
-
-def _instruction_set(name: str | None) -> isa.InstructionSet:
-    usable = {each.name: each for each in isa.available()}
-    if name and name not in usable:
-        raise UserError(f"this processor cannot run --kernels {name}; use {' or '.join(usable)}")
-    return usable[name] if name else isa.available()[0]
-
-
-def _check_rounding(world: World, shard: Shard, own: isa.InstructionSet) -> None:
+def _check_rounding(spec: ModelSpec, plan: Plan, everyone: list[Facts]) -> None:
     """The ranks of a stage each pick the experts by themselves, so they must round alike."""
-    fuses = world.collect(own.has_fma_and_f16)
-    routes = any(isinstance(shard.spec.half(block), Mixture) for block in shard.stage.blocks)
-    with world.together():
-        if shard.plan.exact and len(set(fuses)) > 1:
-            problem = "cannot give the same bits for --exact"
-        elif routes and len({fuses[rank] for rank in shard.stage.ranks}) > 1:
-            problem = "could pick different experts"
-        else:
-            return
-        raise UserError(
-            f"ranks with and without fused multiply-add {problem}; "
-            "leave out the processors without AVX2, or give --kernels portable"
-        )
+
+    def check(ranks: list[int], problem: str) -> None:
+        if len({everyone[rank].fuses for rank in ranks}) > 1:
+            raise UserError(
+                f"ranks with and without fused multiply-add {problem}; "
+                "leave out the processors without AVX2, or give --kernels portable"
+            )
+
+    if plan.exact:
+        check(plan.ranks, "cannot give the same bits for --exact")
+    for stage in plan.stages:
+        if any(isinstance(spec.half(block), Mixture) for block in stage.blocks):
+            check(list(stage.ranks), "could pick different experts")

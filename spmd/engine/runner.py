@@ -20,12 +20,13 @@ class RankReport(NamedTuple):
 
 
 class Runner:
-    def __init__(self, world: World, settings: ModelSettings) -> None:
+    def __init__(self, world: World, settings: ModelSettings, output_rows: int = 1) -> None:
         """All ranks call this together."""
         self.world, self._mailbox = world, Mailbox(world.fatal_copy())
-        loaded = load(world, settings, self._mailbox)
-        self.manifest, self.plan, self.context, self.ranks, self.worker, self._group = loaded
+        loaded = load(world, settings, output_rows, self._mailbox)
+        self.manifest, self.plan, self.context, self.ranks, self.worker = loaded
         self._chair = self.plan.stages[-1].ranks[0]  # who has the answers
+        self._followers = [rank for rank in self.plan.ranks if rank]
         self._answers: deque[list[Any] | None] = deque()  # None where the chair will send them
         self._reported = Cost(), 0
 
@@ -51,7 +52,7 @@ class Runner:
 
     def submit(self, step: Step) -> None:
         """Runs rank 0's part. In a pipeline, later stages go on with it while the next is begun."""
-        self._order(step)
+        self._mailbox.post(self._followers, Topic.ORDER, step)
         answers = self.worker.run(step)
         self._answers.append(answers if step.questions else [])
 
@@ -68,7 +69,7 @@ class Runner:
         self._order("report")
         return self._report()
 
-    def _order(self, order: Step | str) -> None:
+    def _order(self, order: str) -> None:
         self._mailbox.post(range(1, self.world.size), Topic.ORDER, order)
 
     def _report(self) -> list[RankReport]:
@@ -81,10 +82,7 @@ class Runner:
         while self._answers:
             self.collect()
         self._mailbox.flush()
-        self._group.close()
-        if self.worker.recorder:
-            self.worker.recorder.write()
+        self.worker.close()
         with self.world.together():
-            self.worker.executable.close()
             if problem:
                 raise problem

@@ -4,14 +4,11 @@ from collections.abc import Sequence
 from itertools import takewhile
 from typing import Any
 
-from spmd.engine.loading import STEP_ROWS
 from spmd.engine.questions import Question
 from spmd.engine.runner import Runner
 from spmd.engine.worker import Step
-from spmd.io.spec import round_up
 from spmd.kernels.backend import Segment, pages_for
-
-PASS_ROWS = 4  # a step costs as much as its rows and so many more
+from spmd.planning.plan import chunk_rows
 
 
 class CachedSequence:
@@ -37,10 +34,3 @@ class CachedSequence:
             self._runner.submit(Step([Segment(chunk, position, pages, len(asked))], asked))
             self.tokens += chunk
         return [answer for _ in starts for answer in self._runner.collect()]
-
-
-def chunk_rows(tokens: int, stages: int) -> int:
-    """Short chunks fill a pipeline sooner, and long ones go through the weights less often."""
-    if stages == 1:
-        return STEP_ROWS
-    return min(round_up(int((tokens * PASS_ROWS / (stages - 1)) ** 0.5) + 1, 8), STEP_ROWS)

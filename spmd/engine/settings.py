@@ -7,7 +7,7 @@ from typing import Annotated, Literal
 from cyclopts import Parameter
 from cyclopts.validators import Number
 
-from spmd.io.errors import UserError
+from spmd.planning.wishes import ClusterSettings
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 Quant = Literal["q4", "q5", "q6", "q4_0", "q8_0", "f16", "bf16"]
@@ -25,40 +25,13 @@ class RepackSettings:
     """The rope base, for a file that lacks it."""
 
 
-@Parameter(name="*", group="Cluster")
+@Parameter(name="*", group="Each rank")
 @dataclass(frozen=True, kw_only=True)
-class ClusterSettings:
-    plan: Literal["auto", "tensor", "pipeline"] = "auto"
-    """tensor splits every layer over all ranks; pipeline gives each rank some layers."""
-    stages: Count = None
-    """Make a pipeline of this many stages, each split over its ranks."""
-    experts: Literal["auto", "inside", "whole"] = "auto"
-    """Give a rank some columns of every expert, or some whole experts."""
-    exact: bool = False
-    """Give the same bits as one rank does, on any number of ranks. It sends more."""
-    wire: Literal["auto", "f32", "f16", "q8"] = "auto"
-    """How sums cross the network. auto is q8 for a quantised model, and f16 for others."""
-    collectives: Literal["auto", "mpi", "ring", "direct"] = "auto"
-    """auto shares memory within a host, and measures the fastest way between hosts."""
-
-    def check(self, ranks: int) -> None:
-        is_rounded = self.wire in ("f16", "q8")
-        if is_rounded and self.exact:
-            raise UserError(f"--exact rounds nothing, so it cannot have --wire {self.wire}")
-        if is_rounded and self.collectives == "mpi":
-            raise UserError(
-                f"MPI sums only f32, so --collectives mpi cannot have --wire {self.wire}"
-            )
-        if self.exact and self.experts == "whole":
-            raise UserError("--exact splits inside each expert, so it cannot have --experts whole")
-        if self.stages and self.stages > ranks:
-            raise UserError(f"--stages {self.stages} needs as many ranks, and there are {ranks}")
-        if self.plan == "tensor" and self.stages not in (None, 1):
-            raise UserError("--plan tensor has one stage; for more, give --plan pipeline")
-
-    def is_flat(self, hosts: int) -> bool:
-        """Whether ranks on one host should treat each other as they do those on others."""
-        return self.collectives != "auto" or (hosts == 1 and self.wire in ("f16", "q8"))
+class RankSettings:
+    threads: Annotated[int | None, Parameter(validator=Number(gte=1, lte=1024))] = None
+    """Default: this host's usable cores, shared among its ranks."""
+    kernels: Literal["avx512-vnni", "avx2", "portable"] | None = None
+    """The instruction set. Default: the fastest that the processor has."""
 
 
 @Parameter(name="*", group="Model")
@@ -68,12 +41,9 @@ class ModelSettings(RepackSettings):
     """A .h5 file; or a hub id, checkpoint folder, .gguf or .m, repacked once into $SPMD_CACHE."""
     context: Count = None
     """Tokens per sequence. Default: the model's, cut to what memory holds."""
-    threads: Annotated[int | None, Parameter(validator=Number(gte=1, lte=1024))] = None
-    """Per rank. Default: this host's usable cores, shared among its ranks."""
-    kernels: Literal["avx512-vnni", "avx2", "portable"] | None = None
-    """The instruction set. Default: the fastest that each rank's processor has."""
     trace: Path | None = None
     """Write every rank's ops and waits to this file, for Perfetto."""
+    rank: RankSettings = RankSettings()
     cluster: ClusterSettings = ClusterSettings()
 
 

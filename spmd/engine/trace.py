@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import msgspec
 
 from spmd.comm.world import World
-from spmd.io.errors import UserError
+from spmd.io.output_file import check_own_file
 from spmd.kernels import ops
 from spmd.kernels.backend import Segment, Timeline
 
@@ -27,14 +27,7 @@ class _Recorded(NamedTuple):
 
 
 def check_trace_path(path: Path) -> None:
-    try:
-        with path.open("a+b") as file:
-            file.seek(0)
-            opening = file.read(len(OPENING))
-    except OSError as error:
-        raise UserError(f"cannot write {path}: {error.strerror or error}") from None
-    if opening not in (b"", OPENING):
-        raise UserError(f"{path} exists and is not a trace; give --trace another name")
+    check_own_file(path, OPENING, "trace")
 
 
 class Recorder:

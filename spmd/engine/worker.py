@@ -31,37 +31,57 @@ class Cost(NamedTuple):
         )
 
 
+class _Share(NamedTuple):
+    executable: Executable
+    link: Link
+    readout: Readout | None
+
+
 class Worker:
-    def __init__(
-        self,
-        executable: Executable,
-        link: Link,
-        mailbox: Mailbox,
-        readout: Readout | None,
-        recorder: Recorder | None,
-    ) -> None:
-        self.executable, self.link, self.recorder = executable, link, recorder
-        self._mailbox, self._readout = mailbox, readout
+    """It is idle unless it takes on a shard."""
+
+    def __init__(self, mailbox: Mailbox, recorder: Recorder | None) -> None:
+        self._mailbox, self._recorder = mailbox, recorder
+        self._share: _Share | None = None
         self._compute = self._sync = 0.0  # seconds, so far
         self.steps = 0
 
+    def take_on(self, executable: Executable, link: Link, readout: Readout | None) -> None:
+        self._share = _Share(executable, link, readout)
+
     def run(self, step: Step) -> list[Any] | None:
         """The answers, if this is the rank that gets them."""
+        self.steps += 1
+        if not self._share:
+            return None
+        executable, _, readout = self._share
         started, waited = time.monotonic_ns(), self._mailbox.waited
-        logits, answers = self.executable.run(step.batch), None
-        if self._readout and step.questions:
-            answers = self._readout.answer(step.questions, logits)
-        timeline, ended = self.executable.timeline, time.monotonic_ns()
+        logits = executable.run(step.batch)
+        answers = readout.answer(step.questions, logits) if readout and step.questions else None
+        timeline, ended = executable.timeline, time.monotonic_ns()
         sync = float((timeline.clock[1:] - timeline.clock[:-1]) @ timeline.is_sync) / 1e9
         self._compute += (ended - started) / 1e9 - sync - (self._mailbox.waited - waited)
         self._sync += sync
-        self.steps += 1
-        if self.recorder:
-            self.recorder.add(step.batch, timeline, started, ended)
+        if self._recorder:
+            self._recorder.add(step.batch, timeline, started, ended)
         return answers
 
     @property
     def total(self) -> Cost:
-        link, mailbox = self.link, self._mailbox
-        sent, received = link.sent + mailbox.sent, link.received + mailbox.received
-        return Cost(self._compute * 1e3, (self._sync + mailbox.waited) * 1e3, sent, received)
+        carriers: list[Mailbox | Link]
+        carriers = [self._mailbox, self._share.link] if self._share else [self._mailbox]
+        sent, received = sum(c.sent for c in carriers), sum(c.received for c in carriers)
+        return Cost(self._compute * 1e3, (self._sync + self._mailbox.waited) * 1e3, sent, received)
+
+    @property
+    def paths(self) -> list[str]:
+        """How the latest step's collectives travelled."""
+        return self._share.link.paths if self._share else []
+
+    def close(self) -> None:
+        """All ranks call this together."""
+        if self._share:
+            self._share.link.close()
+            self._share.executable.close()
+        if self._recorder:
+            self._recorder.write()

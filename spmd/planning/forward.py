@@ -11,7 +11,7 @@ from spmd.io.tensors import Axis, Split, output_axis, panelled_axis, tensor_name
 from spmd.kernels import ops
 from spmd.kernels.formats import FORMATS, LANES, IntegerFormat
 from spmd.kernels.ops import Buffer, Rows
-from spmd.planning.shard import Shard
+from spmd.planning.shard import EMBEDDING, Shard
 
 
 def forward(shard: Shard, formats: Mapping[str, str]) -> ops.Program:
@@ -22,11 +22,23 @@ def forward(shard: Shard, formats: Mapping[str, str]) -> ops.Program:
     else:
         builder.receive()
     for block in shard.stage.blocks[: -1 if shard.has_logits else None]:
-        (builder.feed_forward if block % 2 else builder.attention)(block // 2)
+        builder.half_layer(block)
     result = builder.logits() if shard.has_logits else builder.send()
     frequencies = np.zeros(spec.head_width // 2)
     frequencies[: len(spec.frequencies)] = spec.frequencies
     return ops.Program(tuple(builder.ops), result, frequencies)
+
+
+def block_ops(shard: Shard, formats: Mapping[str, str], block: int) -> list[ops.Op]:
+    """One block of `forward`, for the planner to price."""
+    builder = _Builder(shard, formats)
+    if block == EMBEDDING:
+        builder.embed()
+    elif block == shard.spec.blocks - 1:
+        builder.logits()
+    else:
+        builder.half_layer(block)
+    return builder.ops
 
 
 class _Builder:
@@ -58,7 +70,10 @@ class _Builder:
             self.ops.append(ops.Send(self._residual, self._shard.targets))
         return Buffer("logits", 0, Rows.OUTPUTS)
 
-    def attention(self, layer: int) -> None:
+    def half_layer(self, block: int) -> None:
+        (self._feed_forward if block % 2 else self._attention)(block // 2)
+
+    def _attention(self, layer: int) -> None:
         half, x = self._spec.layers[layer].attention, None
         if half:
             x = self._norm("attention_norm", layer)
@@ -76,7 +91,7 @@ class _Builder:
         elif x:
             self._linear(x, tensor_name("attention_linear", layer))
 
-    def feed_forward(self, layer: int) -> None:
+    def _feed_forward(self, layer: int) -> None:
         if not (half := self._spec.layers[layer].ffn):
             return
         x = self._norm("ffn_norm", layer)
@@ -123,9 +138,11 @@ class _Builder:
 
     def _mixture(self, x: Buffer, half: Mixture, layer: int) -> None:
         axis, name = panelled_axis(half.width, Split.FFN), partial(tensor_name, layer=layer)
-        held, inner = range(half.experts), replace(self._own("inner", axis), slots=half.active)
+        held, inner = (
+            self._shard.experts(half),
+            replace(self._own("inner", axis), slots=half.active),
+        )
         if self._shard.plan.whole_experts:
-            held = self._shard.held(half.experts)
             inner = replace(inner, width=axis.length if held else 0)
         experts = ops.Experts(half.experts, half.active, half.renormalise, held)
         scores = self._matmul(x, "router", layer, round_up(half.experts, LANES))

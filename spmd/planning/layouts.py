@@ -1,33 +1,40 @@
-"""The plans that a user can ask for by name."""
+"""From groups of ranks and their shares to a plan."""
 
 from collections.abc import Sequence
 
-from spmd.io.model_file import Header
-from spmd.io.spec import Mixture
+from spmd.io.spec import Mixture, ModelSpec
 from spmd.planning.experts import prefers_whole
 from spmd.planning.plan import Plan, Stage
 from spmd.planning.shard import divide
-from spmd.planning.stages import block_loads, cut_stages
+from spmd.planning.stages import Loads, cut_stages
+
+
+def even_groups(ranks: Sequence[int], stages: int) -> tuple[tuple[int, ...], ...]:
+    return tuple(tuple(ranks[n] for n in own) for own in divide(len(ranks), (1,) * stages))
 
 
 def lay_out(
-    header: Header,
+    spec: ModelSpec,
+    loads: Loads,
+    groups: Sequence[tuple[int, ...]],
     shares: Sequence[float],
-    stages: int = 1,
-    context: int = 0,
     exact: bool = False,
     experts: str = "auto",
 ) -> Plan:
-    """Neighbouring ranks make a stage. One stage is plain tensor parallelism."""
-    groups = divide(len(shares), (1,) * min(stages, header.spec.blocks))
+    """Each group of ranks becomes a stage. `shares` has one for every rank of the job."""
     weights = [tuple(shares[rank] for rank in group) for group in groups]
-    cuts = cut_stages(block_loads(header, context), list(map(sum, weights)))
-    found = tuple(
-        Stage(blocks[0], blocks[-1], tuple(group), own)
+    cuts = cut_stages(loads, list(map(sum, weights)))
+    stages = tuple(
+        Stage(blocks[0], blocks[-1], group, own)
         for blocks, group, own in zip(cuts, groups, weights, strict=True)
     )
     whole_experts = experts == "whole"
     if experts == "auto" and not exact:
-        mixtures = {each.ffn for each in header.spec.layers if isinstance(each.ffn, Mixture)}
+        mixtures = {each.ffn for each in spec.layers if isinstance(each.ffn, Mixture)}
         whole_experts = any(prefers_whole(each, max(weights, key=len)) for each in mixtures)
-    return Plan(found, exact, whole_experts)
+    return Plan(stages, exact, whole_experts)
+
+
+def tensor_plan(spec: ModelSpec, ranks: int, whole_experts: bool = False) -> Plan:
+    stage = Stage(0, spec.blocks - 1, tuple(range(ranks)), (1,) * ranks)
+    return Plan((stage,), whole_experts=whole_experts)

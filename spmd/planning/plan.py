@@ -1,6 +1,9 @@
 """How a model is divided among the ranks of a job."""
 
-from spmd.io.spec import Record
+from spmd.io.spec import Record, round_up
+
+STEP_ROWS = 256  # the most tokens in one step
+PASS_ROWS = 4  # a step costs as much as its rows and so many more
 
 
 class Stage(Record, frozen=True):
@@ -22,3 +25,20 @@ class Plan(Record, frozen=True):
     stages: tuple[Stage, ...]
     exact: bool = False  # whether every matrix is split by rows, so that no sum crosses ranks
     whole_experts: bool = False  # whether a rank holds some experts, not some columns of each
+
+    @property
+    def ranks(self) -> list[int]:
+        return [rank for stage in self.stages for rank in stage.ranks]
+
+    def describe(self) -> str:
+        ranks, stages = len(self.ranks), len(self.stages)
+        kind = f"a pipeline of {stages} stages" if stages > 1 else "tensor parallel"
+        options = ", exact" * self.exact + ", by whole experts" * self.whole_experts
+        return f"{kind} on {ranks} ranks{options}" if ranks > 1 else "one rank"
+
+
+def chunk_rows(tokens: int, stages: int) -> int:
+    """Short chunks fill a pipeline sooner, and long ones go through the weights less often."""
+    if stages == 1:
+        return STEP_ROWS
+    return min(round_up(int((tokens * PASS_ROWS / (stages - 1)) ** 0.5) + 1, 8), STEP_ROWS)

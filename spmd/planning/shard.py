@@ -1,14 +1,15 @@
 """The sharding rule: which blocks, heads, FFN columns, experts and vocabulary a rank holds."""
 
-from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
 from itertools import accumulate, pairwise
 
 from spmd.io.parts import Part
-from spmd.io.spec import Attention, ModelSpec
+from spmd.io.spec import Attention, Mixture, ModelSpec
 from spmd.io.tensors import Axis, Split, Tensor, block_tensors, embedding
 from spmd.planning.plan import Plan, Stage
+
+EMBEDDING = -1  # as a block; it goes with block 0
 
 
 @dataclass(frozen=True)
@@ -40,6 +41,11 @@ class Shard:
         return self.stage.last_block == self.spec.blocks - 1
 
     @property
+    def layers(self) -> tuple[float, float]:
+        """From one up to the other. A half is where a layer's attention ends."""
+        return self.stage.first_block / 2, min(self.stage.blocks.stop / 2, len(self.spec.layers))
+
+    @property
     def source(self) -> int:
         """The rank of the stage before that feeds this one."""
         before = self.plan.stages[self.plan.stages.index(self.stage) - 1].ranks
@@ -62,16 +68,20 @@ class Shard:
         heads, group = self.held(attention.heads), attention.group
         return heads and range(heads.start // group, -(-heads.stop // group))
 
+    def experts(self, mixture: Mixture) -> range:
+        """Those of which it holds any part."""
+        return self.held(mixture.experts) if self.plan.whole_experts else range(mixture.experts)
+
     def parts(self) -> list[Part]:
         """What the rank maps. Norms and routers are held whole."""
-        return [part for part in self._parts() if all(each is None or each for each in part[1:4])]
+        blocks = [EMBEDDING] * self.embeds + list(self.stage.blocks)
+        return list(dict.fromkeys(part for block in blocks for part in self.block_parts(block)))
 
-    def _parts(self) -> Iterator[Part]:
-        is_output = self.has_logits and self.spec.tied
-        if self.embeds or is_output:
-            yield self._part(embedding(self.spec))._replace(is_read_whole=is_output)
-        for block in self.stage.blocks:
-            yield from map(self._part, block_tensors(self.spec, block))
+    def block_parts(self, block: int) -> list[Part]:
+        tensors = [] if block == EMBEDDING else list(block_tensors(self.spec, block))
+        if block == EMBEDDING or (self.spec.tied and block == self.spec.blocks - 1):
+            tensors.append(embedding(self.spec))
+        return [part for part in map(self._part, tensors) if all(part.shape)]
 
     def _part(self, tensor: Tensor) -> Part:
         if self.plan.whole_experts and tensor.role.startswith("expert_"):

@@ -1,6 +1,7 @@
 """Cutting a model into the stages of a pipeline."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from math import prod
 from typing import NamedTuple
 
 import numpy as np
@@ -12,44 +13,51 @@ from spmd.io.spec import Attention, Mixture
 from spmd.io.tensors import block_tensors, embedding
 from spmd.kernels.ops import Cache
 
+POWER = 16
+
 
 class Loads(NamedTuple):
     """Bytes for each block, with the context full."""
 
     held: NDArray[np.float64]
     read: NDArray[np.float64]  # for a token, and so a measure of its time
+    table_twice: float = 0  # of a tied embedding, which both ends of a pipeline hold
 
 
-def block_loads(header: Header, context: int) -> Loads:
+def block_loads(header: Header) -> Callable[[int], Loads]:
+    """By the length of the context."""
     spec = header.spec
-    held, read = np.zeros((2, spec.blocks))
+    held, read, kv_bytes, windows = np.zeros((4, spec.blocks))
     for block in range(spec.blocks):
         half = spec.half(block)
         active = half.active if isinstance(half, Mixture) else 1
         for tensor in block_tensors(spec, block):
-            size = Part(tensor).size(header)
+            size = sum(map(prod, header.datasets(tensor).values()))
             held[block] += size
             read[block] += size * min(active / tensor.experts, 1)
         if isinstance(half, Attention):
-            per_token = Cache(0, half.kv_heads, spec.head_width).bytes_per_token
-            held[block] += per_token * context
-            read[block] += per_token * min(context, half.window or context)
+            kv_bytes[block] = Cache(0, half.kv_heads, spec.head_width).bytes_per_token
+            windows[block] = half.window or np.inf
     table = Part(embedding(spec)).size(header)
     held[0] += table
     held[-1] += table * spec.tied
     read[-1] += table * spec.tied
-    return Loads(held, read)
+    return lambda context: Loads(
+        held + kv_bytes * context, read + kv_bytes * windows.clip(0, context), table * spec.tied
+    )
 
 
 def cut_stages(loads: Loads, shares: Sequence[float]) -> list[range]:
     """Gives each stage a block at least, and as nearly as can be its share of bytes and of time."""
-    sums = [np.cumsum([0, *each]) / each.sum() for each in loads]
+    if len(shares) == 1:
+        return [range(len(loads.held))]
+    sums = [np.cumsum([0, *each]) / each.sum() for each in (loads.held, loads.read)]
     spans = np.maximum(*(each - each[:, None] for each in sums))  # [first, one past the last]
-    is_empty = np.tri(len(spans), dtype=bool)
+    # A high power minimises the worst stage first, and then evens out the others.
+    costs = np.where(np.tri(len(spans), dtype=bool), np.inf, spans**POWER)
     best, choices = np.where(np.arange(len(spans)) == 0, 0, np.inf), []
     for share in shares:
-        # A high power minimises the worst stage first, and then evens out the others.
-        totals = best[:, None] + np.where(is_empty, np.inf, (spans * sum(shares) / share) ** 16)
+        totals = best[:, None] + costs * min(sum(shares) / share, 1e9) ** POWER
         choices.append(totals.argmin(axis=0))
         best = totals.min(axis=0)
     stages, stop = [], len(spans) - 1

@@ -11,8 +11,9 @@ from instruction_sets import FUSING
 from spmd.cli.job import job, lead
 from spmd.engine.questions import AllLogits
 from spmd.engine.sequence import CachedSequence
-from spmd.engine.settings import ClusterSettings, ModelSettings
+from spmd.engine.settings import ModelSettings, RankSettings
 from spmd.kernels.cpu import isa
+from spmd.planning.wishes import ClusterSettings
 
 
 def save(tokens, path, runner):
@@ -30,6 +31,10 @@ with job() as world:
         threads, own = 1 + (world.rank + world.size) % 3, FUSING[world.rank % len(FUSING)]
         isa.available = lambda: (own,)
     for n, (model, tokens) in enumerate(task["cases"]):
-        cluster = ClusterSettings(**task["cluster"])
-        settings = ModelSettings(model=model, context=256, threads=threads, cluster=cluster)
+        cluster = ClusterSettings(
+            **{"plan": "pipeline" if "stages" in task["cluster"] else "tensor"} | task["cluster"]
+        )
+        settings = ModelSettings(
+            model=model, context=256, rank=RankSettings(threads=threads), cluster=cluster
+        )
         lead(world, settings, partial(save, tokens, folder / f"{n}.npy"))

@@ -1,0 +1,36 @@
+"""A model's header without its weights: all that a plan needs."""
+
+from pathlib import Path
+
+from spmd.io.errors import UserError
+from spmd.io.mixes import choose_formats, default_quant, formats_for
+from spmd.io.model_file import Header, Manifest
+from spmd.io.sources import hub
+from spmd.io.sources.checkpoint import read_spec
+from spmd.io.sources.paths import is_source_file
+from spmd.io.spec import ModelSpec, SamplingDefaults, TextSpec
+
+NO_TEXT = TextSpec(None, {}, (), SamplingDefaults())
+
+
+def outline(
+    name: str, quant: str | None, tokenizer: str | None, rope_theta: float | None
+) -> Header:
+    """Of a model file or of any source. A config alone will do, with no weights beside it."""
+    path = hub.download_config(name) if hub.is_hub_id(name) else Path(name).expanduser()
+    if is_source_file(path):
+        from spmd.io.sources.opening import open_source  # slow to import
+
+        source = open_source(name, tokenizer, rope_theta)
+        return Header(source.spec, NO_TEXT, *choose_formats(source, quant))
+    if path.is_dir() or path.suffix.lower() == ".json":
+        spec = read_spec(path, rope_theta)
+        return with_quant(spec, quant or default_quant(spec))
+    header = Manifest.read(path).header
+    if quant not in (None, header.quant):
+        raise UserError(f"{path} is already {header.quant}; for --quant {quant}, give its source")
+    return header
+
+
+def with_quant(spec: ModelSpec, quant: str) -> Header:
+    return Header(spec, NO_TEXT, quant, formats_for(spec, quant))

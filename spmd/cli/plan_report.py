@@ -1,0 +1,116 @@
+"""What `spmd.plan` prints, draws and saves."""
+
+import json
+import sys
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from spmd.cli.chart import draw_chart, print_chart
+from spmd.cli.display import describe_layers, print_table, say
+from spmd.io.spec import Attention, Mixture
+from spmd.planning import advice
+from spmd.planning.plan_file import write_plan
+from spmd.planning.search import Choice, Planner
+from spmd.planning.shard import Shard
+
+COLUMNS = "rank,host,layers,heads,experts,weight MB,KV MB,all MB,compute ms,sync ms,sent kB"
+
+
+@dataclass(frozen=True)
+class PlanReport:
+    planner: Planner
+    choice: Choice
+
+    def show(self, as_json: bool, with_tensors: bool) -> None:
+        ranks = [self._rank(rank, with_tensors) for rank in range(len(self.planner.cluster.ranks))]
+        if as_json:
+            print(json.dumps(self._summary() | {"ranks": ranks}), flush=True)
+            return
+        forecast, quant = self.choice.forecast, self.planner.header.quant
+        print(f"{forecast.plan.describe()}; {quant}, context {self.choice.context}\n")
+        print_table(COLUMNS.split(","), map(_cells, range(len(ranks)), ranks), sys.stdout)
+        if with_tensors:
+            print()
+            names = dict.fromkeys(name for rank in ranks for name in rank["tensors"])
+            rows = (
+                [name, *("x".join(map(str, rank["tensors"].get(name, "-"))) for rank in ranks)]
+                for name in names
+            )
+            print_table(["tensor", *(f"rank {n}" for n in range(len(ranks)))], rows, sys.stdout)
+        if self.choice.fits:
+            rates = f"decode {1 / forecast.decode_s:.1f}, prefill {1 / forecast.prefill_s:.1f}"
+            print(f"\nForecast tokens/s: {rates}.\nBottleneck: {advice.bottleneck(self.choice)}")
+            for line in self._advice:
+                print(line)
+        if len(self._scaling) > 1:
+            print_chart(self._scaling, len(forecast.plan.ranks) * self.choice.fits)
+        sys.stdout.flush()
+
+    def draw(self, path: Path) -> None:
+        draw_chart(self._scaling, path)
+        say(f"Wrote {path}.")
+
+    def save(self, path: Path) -> None:
+        ranks = len(self.planner.cluster.ranks)
+        write_plan(path, self.choice.forecast.plan, self.planner.header.spec, ranks)
+        say(f"Wrote {path}; run it with --plan {path}.")
+
+    @property
+    def refusal(self) -> str:
+        return advice.refusal(self.choice, self._advice)
+
+    @cached_property
+    def _advice(self) -> list[str]:
+        tell = advice.remarks if self.choice.fits else advice.remedies
+        return list(tell(self.planner, self.choice))
+
+    @cached_property
+    def _scaling(self) -> dict[int, Choice | None]:
+        return self.planner.by_rank_count()
+
+    def _summary(self) -> dict[str, Any]:
+        forecast = self.choice.forecast
+        return {
+            "fits": self.choice.fits,
+            "plan": forecast.plan.describe(),
+            "quant": self.planner.header.quant,
+            "context": self.choice.context,
+            "decode_tok_s": 1 / forecast.decode_s,
+            "prefill_tok_s": 1 / forecast.prefill_s,
+            "bottleneck": advice.bottleneck(self.choice),
+            "advice": " ".join(self._advice),
+        }
+
+    def _rank(self, rank: int, with_tensors: bool) -> dict[str, Any]:
+        (forecast, context), cluster = self.choice, self.planner.cluster
+        spec, figures = self.planner.header.spec, forecast.ranks
+        shard = Shard(spec, forecast.plan, rank) if rank in forecast.plan.ranks else None
+        halves = {spec.half(block) for block in shard.stage.blocks} if shard else set()
+        heads = [len(shard.held(h.heads)) for h in halves if shard and isinstance(h, Attention)]
+        experts = [len(shard.experts(h)) for h in halves if shard and isinstance(h, Mixture)]
+        found = {
+            "host": cluster.hosts[cluster.ranks[rank].host].name,
+            "layers": shard.layers if shard else (0, 0),
+            "heads": max(heads, default=0),
+            "experts": max(experts, default=0),
+            "weight_bytes": int(figures.weight_bytes[rank]),
+            "kv_bytes": int(figures.kv_bytes_per_token[rank] * context),
+            "memory_bytes": int(forecast.memory(context)[rank]),
+            "compute_ms": figures.compute_s[rank] * 1e3,
+            "sync_ms": figures.sync_s[rank] * 1e3,
+            "sent_bytes": int(figures.sent_bytes[rank]),
+            "recv_bytes": int(figures.recv_bytes[rank]),
+        }
+        if with_tensors:
+            found["tensors"] = {p.tensor.name: p.shape for p in (shard.parts() if shard else ())}
+        return found
+
+
+def _cells(number: int, rank: dict[str, Any]) -> list[object]:
+    layers = describe_layers(rank["layers"])
+    sizes = (round(rank[f"{name}_bytes"] / 1e6) for name in ("weight", "kv", "memory"))
+    times = (f"{rank[name]:.2f}" for name in ("compute_ms", "sync_ms"))
+    counts = rank["heads"], rank["experts"] or "-"
+    return [number, rank["host"], layers, *counts, *sizes, *times, round(rank["sent_bytes"] / 1e3)]

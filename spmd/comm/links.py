@@ -1,0 +1,43 @@
+"""What is known of the links between hosts, and a ring that suits them."""
+
+from itertools import combinations
+
+import numpy as np
+from numpy.typing import NDArray
+
+from spmd.io.spec import Record
+
+SMALL_BYTES = 2500  # about what one token's sum takes
+
+
+class Links(Record, frozen=True):
+    """[from][to], with zeros on the diagonal."""
+
+    latency_us: list[list[float]]  # half a round trip
+    small_us: list[list[float]]  # for a message of SMALL_BYTES on an idle link
+    megabytes_per_s: list[list[float]]
+
+
+def order_ring(links: Links) -> tuple[int, ...]:
+    """A tour that avoids slow links. Those within a factor of two count as equal, as noise."""
+    rates = np.array(links.megabytes_per_s) + np.eye(len(links.latency_us))
+    micros = np.array(links.latency_us) + 60_000 / rates  # for a message of usual size
+    micros = np.maximum(micros, micros.T)
+    best = micros[~np.eye(len(micros), dtype=bool)].min(initial=np.inf)
+    # A ring runs at the pace of its slowest link, so one bad link outweighs many middling ones.
+    return _shorten(16.0 ** np.floor(np.log2(np.maximum(micros / best, 1))))
+
+
+def _shorten(costs: NDArray[np.float64]) -> tuple[int, ...]:
+    """Nearest neighbours first, then any stretch whose reversal helps is reversed."""
+    tour, rest = [0], list(range(1, len(costs)))
+    while rest:
+        tour.append(rest.pop(int(costs[tour[-1], rest].argmin())))
+    cost, has_improved = costs.tolist(), True
+    while has_improved:
+        has_improved = False
+        for i, j in combinations(range(1, len(tour)), 2):
+            a, b, c, d = tour[i - 1], tour[i], tour[j], tour[(j + 1) % len(tour)]
+            if cost[a][c] + cost[b][d] < cost[a][b] + cost[c][d]:
+                tour[i : j + 1], has_improved = reversed(tour[i : j + 1]), True
+    return tuple(tour)

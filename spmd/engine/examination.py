@@ -1,0 +1,115 @@
+"""The doctor's slower checks. All ranks call these together."""
+
+import socket
+from collections.abc import Iterator
+from pathlib import Path
+
+import psutil
+
+from spmd.comm.world import World, describe
+from spmd.engine.census import count_cluster, measure_cluster
+from spmd.engine.findings import Finding, cheap_findings, link_findings, speed_findings
+from spmd.engine.loading import prepare_rank
+from spmd.engine.probe import MOST_BYTES, Probe, Sample
+from spmd.engine.settings import RankSettings
+from spmd.io.errors import UserError
+from spmd.io.model_file import Manifest, verify
+from spmd.planning.units import megabytes
+
+BULK_BYTES = 500_000  # that measuring a link sends at least
+
+
+def examine(world: World, settings: RankSettings, model: Path | None) -> list[Finding]:
+    compiler, everyone = prepare_rank(world, settings)
+    cluster = count_cluster(everyone)
+    findings = cheap_findings(everyone, cluster)
+    if any(finding.level == "error" for finding in findings):
+        return findings  # ranks with different code might not understand each other
+    least = min(cluster.hosts, key=lambda host: host.memory)
+    findings.append(
+        Finding("ok", "memory", f"the least free is {megabytes(least.memory)}, on {least.name}")
+    )
+    if model:
+        findings += _model_findings(world, model)
+    sample = Sample(size=int(min(MOST_BYTES, least.memory / 4 / world.neighbours.size)))
+    before = psutil.net_io_counters(pernic=True)
+    probe = Probe(compiler, everyone[world.rank].threads, sample)
+    cluster = measure_cluster(world, cluster, probe, afresh=True)
+    sent = {
+        n: now.bytes_sent - before[n].bytes_sent
+        for n, now in psutil.net_io_counters(pernic=True).items()
+        if n in before
+    }
+    own = []
+    if world.neighbours.rank == 0:
+        own = [*_transport(world.host, len(cluster.hosts), sent), *_opencl_devices(world.host)]
+    by_host = [finding for each in world.collect(own) for finding in each]
+    by_host.sort(key=lambda finding: finding.check, reverse=True)
+    return [*findings, *speed_findings(cluster), *link_findings(cluster), *by_host]
+
+
+def _model_findings(world: World, path: Path) -> list[Finding]:
+    content = problem = None
+    if world.neighbours.rank == 0:
+        try:
+            content = Manifest.read(path).content_id
+            verify(path)
+        except (UserError, OSError) as error:
+            problem = describe(error)
+    reports, findings = world.collect((world.host, content, problem)), []
+    for host, content, problem in reports:
+        if content and reports[0][1] not in (None, content):
+            problem = f"{path} differs from {reports[0][0]}'s"
+        if problem:
+            fix = "put the same intact .h5 file at this path on every host"
+            findings.append(Finding("error", "model", f"on {host}, {problem}", fix))
+    return findings or [Finding("ok", "model", f"{path} is intact, and the same on every host")]
+
+
+def _transport(host: str, hosts: int, sent: dict[str, int]) -> Iterator[Finding]:
+    """By the interfaces that carried the bytes while the links were measured."""
+    if hosts == 1:
+        yield Finding("ok", "transport", f"ranks on {host} share memory")
+        return
+    stats, addresses = psutil.net_if_stats(), psutil.net_if_addrs()
+    wired = {
+        name: stats[name].speed
+        for name, own in addresses.items()
+        if any(each.family == socket.AF_INET for each in own)
+        and Path("/sys/class/net", name, "device").exists()
+        and stats[name].isup
+        and not _is_wireless(name)
+    }
+    used = [name for name, size in sent.items() if size > BULK_BYTES / 4 and name != "lo"]
+    if not used:
+        yield Finding("ok", "transport", f"{host} bypasses the kernel's network, as RDMA does")
+    for name in used:
+        rated = f" ({stats[name].speed} Mbit/s)" if stats[name].speed > 0 else ""
+        text, best = (
+            f"{host} sends by TCP over {name}{rated}",
+            max(wired, key=wired.__getitem__, default=name),
+        )
+        choose = f"give mpirun --mca btl_tcp_if_include {best}"
+        if _is_wireless(name):
+            fix = choose if wired else "use a cable"
+            yield Finding("warning", "transport", f"{text}, which is Wi-Fi", fix)
+        elif wired.get(best, 0) > stats[name].speed > 0:
+            yield Finding("warning", "transport", f"{text}, though {best} is faster", choose)
+        else:
+            yield Finding("ok", "transport", text)
+
+
+def _is_wireless(interface: str) -> bool:
+    return Path("/sys/class/net", interface, "wireless").exists()
+
+
+def _opencl_devices(host: str) -> Iterator[Finding]:
+    import pyopencl  # slow to import
+
+    try:
+        devices = [each for platform in pyopencl.get_platforms() for each in platform.get_devices()]
+    except pyopencl.Error:  # how it says that there is no driver
+        devices = []
+    names = ", ".join(f"{each.name} ({megabytes(each.global_mem_size)})" for each in devices)
+    text = f"{host} has {names}, but spmd runs on CPUs" if devices else f"{host} has no device"
+    yield Finding("note" if devices else "ok", "opencl", text)

@@ -1,0 +1,84 @@
+"""What a rank can find out about itself in a few milliseconds."""
+
+import os
+import platform
+import re
+from contextlib import suppress
+from importlib.metadata import version
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+import psutil
+import xxhash
+
+import spmd
+from spmd.comm.world import MPI, World
+from spmd.engine import host, limits
+from spmd.kernels.cpu import isa
+
+VECTOR_FLAGS = {"avx2", "avx_vnni", "avx512_vnni", "asimddp", "i8mm"}
+
+
+class Facts(NamedTuple):
+    host: str
+    first_on_host: int  # a rank
+    versions: dict[str, str]
+    cores: frozenset[str]  # that it may use
+    machine_cores: int
+    cpu_quota: int
+    threads: int
+    kernels: str
+    best_kernels: str
+    fuses: bool  # whether its kernels have a fused multiply-add
+    vector_flags: frozenset[str]
+    free_memory: int
+    own_memory: int
+    swapped: int | None  # bytes in use; None if the host has no swap
+
+
+def gather_facts(world: World, threads: int, own: isa.InstructionSet) -> list[Facts]:
+    """All ranks call this together."""
+    swap, memory = psutil.swap_memory(), psutil.Process().memory_info()
+    facts = Facts(
+        host=world.host,
+        first_on_host=world.neighbours.bcast(world.rank),
+        versions=_versions(world.size > 1),
+        cores=host.cores_of(host.granted_cpus()),
+        machine_cores=len(host.cores_of(set(range(os.cpu_count() or 1)))),
+        cpu_quota=limits.cpu_quota(),
+        threads=threads,
+        kernels=own.name,
+        best_kernels=isa.available()[0].name,
+        fuses=own.has_fma_and_f16,
+        vector_flags=_vector_flags(),
+        free_memory=limits.free_memory(),
+        own_memory=memory.rss,
+        swapped=swap.used if swap.total else None,
+    )
+    return world.collect(facts)
+
+
+def _versions(is_compared: bool) -> dict[str, str]:
+    release = version("spmd")
+    if is_compared:  # checkouts of different commits can carry one version
+        digest = xxhash.xxh3_64()
+        for folder, folders, names in os.walk(spmd.__path__[0], followlinks=True):
+            folders.sort()
+            for name in sorted(name for name in names if name.endswith(".py")):
+                digest.update(Path(folder, name).read_bytes())
+        release += f"+{digest.hexdigest()[:8]}"
+    library, numbers = MPI.get_vendor()
+    return {
+        "spmd": release,
+        "Python": ".".join(platform.python_version_tuple()[:2]),
+        "NumPy": np.__version__,
+        "MPI": f"{library} {'.'.join(map(str, numbers))}",
+    }
+
+
+def _vector_flags() -> frozenset[str]:
+    with suppress(OSError), Path("/proc/cpuinfo").open() as lines:
+        flags = next((line for line in lines if re.match("flags|Features", line)), "")
+        return frozenset(VECTOR_FLAGS.intersection(flags.split()))
+    return frozenset()

@@ -1,0 +1,136 @@
+"""How fast this rank reads weights and multiplies, measured with the real kernels."""
+
+import logging
+import mmap
+import resource
+import time
+from collections import Counter
+from contextlib import closing
+from typing import NamedTuple
+
+import numpy as np
+
+from spmd.comm.world import World
+from spmd.io.cache_folder import Memo
+from spmd.io.model_file import Header
+from spmd.io.parts import Part
+from spmd.io.tensors import inventory
+from spmd.kernels import ops
+from spmd.kernels.backend import Capacity, Segment
+from spmd.kernels.cpu.compiler import Compiler
+from spmd.kernels.cpu.executable import CpuExecutable
+from spmd.kernels.formats import BLOCK, FORMATS, LANES, SUPER_TILES, Matrix
+from spmd.planning.cluster import Speeds
+
+log = logging.getLogger(__name__)
+SIDE = 2048  # of each matrix
+ROWS = 64
+MOST_BYTES = 1 << 28  # more than a processor's caches hold
+CHANGED = 1.35  # times faster or slower than when it was measured
+LONG_TURN_SECONDS = 1e-3
+
+
+class Sample(NamedTuple):
+    """What to measure on: weights like a rank's share of the model, and never more of them."""
+
+    format: str = "q4_0"
+    size: int = MOST_BYTES
+
+    @classmethod
+    def like(cls, header: Header, ranks: int, memory: float) -> "Sample":
+        sizes: Counter[str] = Counter()
+        for tensor in inventory(header.spec):
+            sizes[header.formats.get(tensor.name, "f32")] += Part(tensor).size(header)
+        size = int(min(max(min(sizes.total() / ranks, memory / 2), 1 << 22), MOST_BYTES))
+        return cls(sizes.most_common(1)[0][0], 1 << size.bit_length() - 1)
+
+
+class Probe(NamedTuple):
+    compiler: Compiler
+    threads: int
+    sample: Sample
+
+    def speeds(self, world: World, takes_part: bool, afresh: bool = False) -> Speeds | None:
+        """All ranks call this together, so that those of a host share it as they will later.
+
+        A rank keeps each state that it was found in, so one that recovers gets its old plan back.
+        """
+        place = world.host, world.neighbours.rank, world.neighbours.size
+        key = place, self.compiler.isa.name, self.threads, self.sample
+        memo = Memo("speeds", key, list[Speeds])
+        known = memo.read() or []
+        found = _alike(known, self._measure(world, takes_part, 0, 0.03).int8_ops_per_s)
+        if not world.any(takes_part and (afresh or not found)):
+            return found
+        if world.is_root:
+            log.info("Measuring each rank's speed; later starts will reuse that.")
+        speeds = self._measure(world, takes_part, 0.8, 0.4)
+        if not takes_part:
+            return None
+        earlier = _alike(known, speeds.int8_ops_per_s)
+        if earlier and not afresh:
+            return earlier
+        memo.write([*(each for each in known if each != earlier), speeds])
+        return speeds
+
+    def _measure(self, world: World, takes_part: bool, reading: float, adding: float) -> Speeds:
+        """Spends so many seconds on each of the two."""
+        matrices = {}
+        with world.together():
+            if takes_part:
+                matrices = self._matrices(self.sample.size if reading else 0)
+                decoder, prefiller = self._bind(matrices), self._bind({"0": matrices["0"]})
+        if not takes_part:
+            world.collect(None)
+            return Speeds()
+        with closing(decoder), closing(prefiller):
+            size = sum(matrix.size for matrix in matrices.values())
+            steps, stalled = self._repeat(decoder, 1, reading) if reading else (0, 0)
+            products, _ = self._repeat(prefiller, ROWS, adding)
+        world.collect(None)
+        return Speeds(steps * size, products * 2 * ROWS * SIDE * SIDE, stalled)
+
+    def _matrices(self, size: int) -> dict[str, Matrix]:
+        format, strips, tiles = FORMATS[self.sample.format], SIDE // LANES, SIDE // BLOCK
+        shapes = (1, strips, tiles * format.tile_bytes), (strips, tiles // SUPER_TILES, -1)
+        data_bytes = strips * tiles * format.tile_bytes
+        each = data_bytes + strips * tiles // SUPER_TILES * format.super_bytes
+        memory = mmap.mmap(
+            -1, max(size // each, 1) * each
+        )  # shared, so in small pages, as files are
+        rows = np.frombuffer(memory, np.uint8).reshape(-1, each)
+        rows[:] = 0x31  # an ordinary number in every format
+        return {
+            str(n): Matrix(
+                format,
+                row[:data_bytes].reshape(shapes[0]),
+                row[data_bytes:].reshape(shapes[1]) if format.super_bytes else None,
+            )
+            for n, row in enumerate(rows)
+        }
+
+    def _bind(self, matrices: dict[str, Matrix]) -> CpuExecutable:
+        x, out = ops.Buffer("x", SIDE), ops.Buffer("out", SIDE)
+        program = ops.Program(tuple(ops.Matmul(x, name, out) for name in matrices), out, np.ones(1))
+        bound = CpuExecutable(program, matrices, Capacity(ROWS, 2), self.compiler, self.threads)
+        bound.memory(x)[:] = 1
+        return bound
+
+    def _repeat(self, bound: CpuExecutable, rows: int, seconds: float) -> tuple[float, float]:
+        """Steps per second, and the part of the time that went to other programs in long turns."""
+        batch, steps, busy = [Segment([0] * rows, 0, range(2))], 0, 0
+        bound.run(batch)
+        before, started = resource.getrusage(resource.RUSAGE_THREAD), time.perf_counter()
+        while (wall := time.perf_counter() - started) < seconds:
+            bound.run(batch)
+            steps, busy = steps + 1, busy + int(bound.timeline.clock[-1] - bound.timeline.clock[0])
+        after = resource.getrusage(resource.RUSAGE_THREAD)
+        lost = wall - (after.ru_utime + after.ru_stime - before.ru_utime - before.ru_stime)
+        has_long_turns = lost > LONG_TURN_SECONDS * (after.ru_nivcsw - before.ru_nivcsw)
+        return steps / busy * 1e9, min(lost / wall, 0.9) * (has_long_turns and lost > wall / 5)
+
+
+def _alike(known: list[Speeds], rate: float) -> Speeds | None:
+    return next(
+        (each for each in known if 1 / CHANGED < rate / each.int8_ops_per_s < CHANGED), None
+    )

@@ -1,0 +1,72 @@
+"""`python -m spmd.plan`"""
+
+from pathlib import Path
+
+from spmd.cli.command import command, execute
+from spmd.cli.elsewhere import Elsewhere
+from spmd.engine.settings import ModelSettings
+
+app = command("python -m spmd.plan")
+
+
+@app.default
+def plan(
+    *,
+    model: ModelSettings = ModelSettings(),
+    elsewhere: Elsewhere = Elsewhere(),
+    tensors: bool = False,
+    chart: Path | None = None,
+    save: Path | None = None,
+    json: bool = False,
+) -> None:
+    """Forecast what each rank would hold and how fast it would run, before anything loads.
+
+    A model's config.json is enough. It plans for the job's own ranks, or for those described.
+
+    ```
+    mpirun -np 8 --hostfile hosts python -m spmd.plan --model model.h5 --save plan.json
+    python -m spmd.plan --model Qwen/Qwen3-8B --ranks 8 --link 1gbit --memory 8G
+    ```
+
+    Parameters
+    ----------
+    tensors
+        Also list the shape of each rank's part of each tensor.
+    chart
+        Draw tokens/s against the number of ranks, as a .png, .svg or .pdf file.
+    save
+        Write the plan, for --plan FILE.
+    json
+        Print one JSON object in place of text.
+    """
+    from spmd.cli.job import job
+    from spmd.cli.plan_report import PlanReport
+    from spmd.engine.loading import own_cluster, prepare_rank
+    from spmd.io.errors import UserError
+    from spmd.io.outline import outline
+    from spmd.planning.forecast import Demand
+    from spmd.planning.search import Planner
+
+    with job() as world:
+        with world.together():
+            cluster, header = elsewhere.cluster_or_none(), None
+            if world.is_root:
+                header = outline(model.model, model.quant, model.tokenizer, model.rope_theta)
+        header = world.share(header)
+        if not cluster:
+            cluster = own_cluster(world, *prepare_rank(world, model.rank), header, is_measured=True)
+        with world.together():
+            if world.is_root:
+                planner = Planner(header, cluster, model.cluster, Demand(model.context))
+                report = PlanReport(planner, planner.choose())
+                report.show(json, tensors)
+                if chart:
+                    report.draw(chart)
+                if not report.choice.fits:
+                    raise UserError(report.refusal)
+                if save:
+                    report.save(save)
+
+
+if __name__ == "__main__":
+    execute(app)

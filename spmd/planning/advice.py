@@ -1,0 +1,114 @@
+"""A plan in words: what limits it, or why it does not fit and what would."""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
+
+import numpy as np
+
+from spmd.planning.cluster import Cluster, through_a_switch
+from spmd.planning.search import LEAST_CONTEXT, Choice, Planner
+from spmd.planning.units import megabytes
+from spmd.planning.wishes import ClusterSettings
+
+SMALLER_QUANTS = ("q8_0", "q6", "q5", "q4", "q4_0")
+MOST_NAMED = 8
+MOST_HOSTS = 128  # that are worth suggesting
+
+
+def bottleneck(choice: Choice) -> str:
+    forecast = choice.forecast
+    cluster, plan = forecast.cluster, forecast.plan
+    if not choice.fits:
+        return f"Memory: {_shortfalls(choice)}."
+    network = forecast.network_s / forecast.decode_s
+    if network > 0.4:
+        link = cluster.slowest_link(sorted({cluster.ranks[rank].host for rank in plan.ranks}))
+        return (
+            f"The network: sync is {network:.0%} of a token's time, over links of "
+            f"{link.bytes_per_s / 1e6:.0f} MB/s and {link.latency * 1e6:.0f} us."
+        )
+    times = forecast.ranks.compute_s
+    rank = int(times.argmax())
+    rate = f"{cluster.ranks[rank].speeds.read_bytes_per_s / 1e9:.1f} GB/s"
+    if len(plan.stages) > 1:
+        return f"Memory bandwidth: stages take turns on a token, so one at a time reads, at {rate}."
+    if times[rank] > 1.25 * times[plan.ranks].mean():
+        ratio, host = (
+            times[rank] / times[plan.ranks].mean(),
+            cluster.hosts[cluster.ranks[rank].host],
+        )
+        return f"Rank {rank} on {host.name}: it computes {ratio:.1f} times as long as the average."
+    return f"Memory bandwidth: reading weights at {rate} is {1 - network:.0%} of a token's time."
+
+
+def remarks(planner: Planner, choice: Choice) -> Iterator[str]:
+    """What a user would not expect of a plan that fits."""
+    forecast, trained = choice.forecast, planner.header.spec.context
+    if not planner.demand.context and choice.context < trained:
+        host = planner.cluster.hosts[int(forecast.shortfalls(trained).argmax())].name
+        yield f"Context cut from {trained} to {choice.context} tokens to fit {host}'s memory."
+    idle = sorted(set(range(len(planner.cluster.ranks))) - set(forecast.plan.ranks))
+    if idle and planner.wishes.named_plan == "auto" and not planner.wishes.shares:
+        who = f"Rank {idle[0]} is" if len(idle) == 1 else f"Ranks {_some(list(map(str, idle)))} are"
+        yield f"{who} left idle, since using more would be no faster; --plan tensor uses all."
+
+
+def refusal(choice: Choice, remedies: Iterable[str]) -> str:
+    return f"the model does not fit: {_shortfalls(choice)}. {' '.join(remedies)}"
+
+
+def remedies(planner: Planner, choice: Choice) -> Iterator[str]:
+    from spmd.io.outline import with_quant  # slow to import, and most starts fit
+
+    header, cluster, wishes, demand = (
+        planner.header,
+        planner.cluster,
+        planner.wishes,
+        planner.demand,
+    )
+    free = replace(wishes, plan="auto", shares=None, stages=None)
+    if free != wishes and Planner(planner.ledger, cluster, free, demand).would_fit():
+        yield "It would fit with --plan auto, and no --shares or --stages."
+    if demand.context and demand.context > LEAST_CONTEXT:
+        shorter = Planner(planner.ledger, cluster, wishes, demand._replace(context=None)).choose()
+        if shorter.fits:
+            yield f"It would fit with --context {shorter.context}."
+    for quant in SMALLER_QUANTS:
+        smaller = with_quant(header.spec, quant)
+        if Planner(smaller, cluster, wishes, demand).would_fit():
+            yield f"It would fit with --quant {quant}."
+            break
+    if hosts := _hosts_needed(planner, free):
+        yield f"It would fit on {hosts} such hosts, with a rank on each."
+    most = choice.forecast.shortfalls(choice.context).max()
+    yield f"It would fit with {megabytes(most + 1e6)} more free on each host that is short."
+
+
+def _hosts_needed(planner: Planner, wishes: ClusterSettings) -> int | None:
+    cluster, count = planner.cluster, len(planner.cluster.hosts)
+    ranks = {rank.host: rank for rank in cluster.ranks}
+    while (count := count + 1 + count // 6) <= MOST_HOSTS:
+        picks = [n % len(cluster.hosts) for n in range(count)]
+        grown = Cluster(
+            [cluster.hosts[n] for n in picks],
+            [ranks[n]._replace(host=place) for place, n in enumerate(picks)],
+            through_a_switch([cluster.typical_links[n] for n in picks]),
+        )
+        if Planner(planner.ledger, grown, wishes, planner.demand).would_fit():
+            return count
+    return None
+
+
+def _shortfalls(choice: Choice) -> str:
+    hosts, short = choice.forecast.cluster.hosts, choice.forecast.shortfalls(choice.context)
+    lines = [
+        f"{hosts[n].name} needs {megabytes(hosts[n].memory + short[n])} and is "
+        f"{megabytes(max(short[n], 1e6))} short"
+        for n in np.flatnonzero(short > 0).tolist()
+    ]
+    return f"with a context of {choice.context}, {_some(lines)}"
+
+
+def _some(items: list[str]) -> str:
+    rest = f" and {len(items) - MOST_NAMED} more" if len(items) > MOST_NAMED else ""
+    return ", ".join(items[:MOST_NAMED]) + rest

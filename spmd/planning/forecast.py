@@ -1,0 +1,142 @@
+"""A plan's memory and speed on a cluster, before anything loads."""
+
+from collections import Counter
+from dataclasses import dataclass
+from functools import cache
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from spmd.kernels.backend import PAGE
+from spmd.planning.cluster import Cluster
+from spmd.planning.plan import STEP_ROWS, Plan, Stage, chunk_rows
+from spmd.planning.traffic import Fabric
+from spmd.planning.wishes import ClusterSettings
+from spmd.planning.work import SHARED_BUFFERS, Ledger, Work
+
+PROMPT = 512  # tokens in the prefill that is forecast
+DEPTH = 32  # tokens in the cache at the decode that is forecast
+# `benchmarks/forecasts.py` checks these against real runs.
+BASE_BYTES = 128e6  # Python, MPI and the libraries
+TOKENIZER_BYTES = 600  # on rank 0, for each token of the vocabulary
+STEP_SECONDS = 250e-6  # Python's part of a step
+CALL_SECONDS = 1e-6
+CROWDED_SECONDS = 20e-6  # for a collective, for each rank that shares a core
+
+Array = NDArray[np.float64]
+
+
+class Demand(NamedTuple):
+    context: int | None = None  # None asks for as much as fits
+    output_rows: int = 1  # the most rows of logits in a step
+
+
+class RankForecast(NamedTuple):
+    """Each field has a value for every rank. Times and traffic are for a decoded token."""
+
+    weight_bytes: Array
+    kv_bytes_per_token: Array
+    other_bytes: Array
+    compute_s: Array
+    sync_s: Array  # without the waits for slower ranks and other stages
+    sent_bytes: Array
+    recv_bytes: Array
+
+
+@dataclass(frozen=True)
+class Forecast:
+    plan: Plan
+    cluster: Cluster
+    ranks: RankForecast
+    decode_s: float
+    network_s: float  # the part of that which is sync
+    prefill_s: float  # for a token
+
+    def memory(self, context: int) -> Array:
+        kv_bytes = self.ranks.kv_bytes_per_token * -(-context // PAGE) * PAGE
+        return self.ranks.weight_bytes + kv_bytes + self.ranks.other_bytes
+
+    def shortfalls(self, context: int) -> Array:
+        """For each host. Negative ones are room to spare."""
+        return self._by_host(self.memory(context)) - [host.memory for host in self.cluster.hosts]
+
+    @property
+    def longest_context(self) -> float:
+        per_token = np.maximum(self._by_host(self.ranks.kv_bytes_per_token), 1e-9)
+        return float(np.floor((-self.shortfalls(0) / per_token).min() / PAGE) * PAGE)
+
+    def _by_host(self, values: Array) -> Array:
+        return np.bincount([rank.host for rank in self.cluster.ranks], values).astype(float)
+
+
+class Forecaster:
+    def __init__(
+        self, ledger: Ledger, cluster: Cluster, wishes: ClusterSettings, output_rows: int
+    ) -> None:
+        self._ledger, self._cluster, self._wishes = ledger, cluster, wishes
+        self._spec, self._output_rows = ledger.header.spec, output_rows
+        self.forecast = cache(self._forecast)
+
+    def _forecast(self, plan: Plan) -> Forecast:
+        cluster, ranks = self._cluster, RankForecast(*np.zeros((7, len(self._cluster.ranks))))
+        ranks.other_bytes[:] = BASE_BYTES
+        ranks.other_bytes[0] += TOKENIZER_BYTES * self._spec.vocabulary
+        threads: Counter[int] = Counter()
+        for rank in plan.ranks:
+            threads[cluster.ranks[rank].host] += cluster.ranks[rank].threads
+        crowding = {host: max(n / cluster.hosts[host].cores, 1) for host, n in threads.items()}
+        rows, count = chunk_rows(PROMPT, len(plan.stages)), len(plan.stages)
+        times = np.array([self._stage(plan, stage, crowding, rows, ranks) for stage in plan.stages])
+        for n, stage in enumerate(plan.stages):  # to the next stage, or the answer to rank 0
+            takers = plan.stages[n + 1].ranks if n + 1 < count else ()
+            hosts = {cluster.ranks[rank].host for rank in (stage.ranks[0], *(takers or [0]))}
+            link, size = cluster.slowest_link(list(hosts)), 4 * self._spec.hidden
+            each = size * -(-len(takers) // len(stage.ranks))
+            times[n] += np.array([1, 1, 0]) * link.seconds(each) + [0, 0, link.seconds(rows * each)]
+            ranks.sync_s[list(stage.ranks)] += link.seconds(each) * (count > 1)
+            ranks.sent_bytes[list(stage.ranks)] += size * len(takers) / len(stage.ranks)
+            ranks.recv_bytes[list(takers)] += size
+        decode, network, chunk = times.sum(axis=0).tolist()
+        prefill = chunk + (PROMPT / rows - 1) * times[:, 2].max()
+        return Forecast(plan, cluster, ranks, decode + STEP_SECONDS, network, prefill / PROMPT)
+
+    def _stage(
+        self, plan: Plan, stage: Stage, crowding: dict[int, float], rows: int, ranks: RankForecast
+    ) -> tuple[float, float, float]:
+        """Fills in `ranks`. Returns seconds: of a token, of its sync, and of a chunk of `rows`."""
+        members, own = list(stage.ranks), [self._cluster.ranks[rank] for rank in stage.ranks]
+        crowd = np.array([crowding[rank.host] for rank in own])
+        read, rate, stalled = np.array([rank.speeds for rank in own]).T
+        # While one rank is stalled, those that it syncs with stand still too.
+        pace = np.prod(1 - stalled) / (1 - stalled) / crowd
+        read, rate = read * pace, rate * pace
+        wire = self._wishes.wire_for(self._ledger.header.is_quantised, plan.exact)
+        is_flat = self._wishes.is_flat(len({rank.host for rank in own}))
+        fabric, switching = Fabric(self._cluster, members, wire, is_flat), crowd.max() - 1
+        ranks.other_bytes[members] += STEP_ROWS * 4 * self._spec.hidden * len(SHARED_BUFFERS)
+        compute = sync = busy = chunk = staging = 0.0
+        for block, count, (table, collectives) in self._ledger.stage(plan, stage):
+            work, is_logits = Work(*table.T), block == self._spec.blocks - 1
+            token = (work.read_bytes + work.kv_bytes * DEPTH) / read + work.calls * CALL_SECONDS
+            many = rows * (work.ops + work.attention_ops * PROMPT / 2) / rate
+            many += work.weight_bytes * (block >= 0) / read
+            compute += count * token.max()
+            chunk += count * (token * rows / PROMPT if is_logits else many).max()
+            ranks.weight_bytes[members] += count * work.weight_bytes
+            ranks.kv_bytes_per_token[members] += count * work.kv_bytes
+            ranks.other_bytes[members] += work.row_bytes * (
+                self._output_rows if is_logits else STEP_ROWS
+            )
+            ranks.compute_s[members] += count * token
+            for op in collectives:
+                one, bulk = fabric.price(op, 1), fabric.price(op, rows)
+                sync += count * (one.seconds + switching * CROWDED_SECONDS)
+                busy, chunk = busy + count * one.busy, chunk + count * bulk.seconds
+                staging = max(staging, STEP_ROWS * float(one.received.max()))
+                ranks.sent_bytes[members] += count * one.sent
+                ranks.recv_bytes[members] += count * one.received
+        sync = max(sync, busy - compute)
+        ranks.sync_s[members] += sync
+        ranks.other_bytes[members] += 2 * staging
+        return compute + sync, sync, chunk

@@ -1,0 +1,141 @@
+"""Choosing a plan. Rough figures rank the candidates, and forecasts decide among the best."""
+
+from functools import cache
+from typing import NamedTuple
+
+import numpy as np
+
+from spmd.io.errors import UserError
+from spmd.io.model_file import Header
+from spmd.planning.candidates import Candidates, Groups, fill
+from spmd.planning.cluster import Cluster
+from spmd.planning.forecast import Demand, Forecast, Forecaster
+from spmd.planning.layouts import lay_out
+from spmd.planning.plan_file import read_plan
+from spmd.planning.wishes import ClusterSettings
+from spmd.planning.work import Ledger
+
+AMPLE_CONTEXT = 32768  # by default, no speed is given up for a longer one
+CONTEXT_WORTH = 0.3  # below that, twice the context is worth 2 ** 0.3 times the time
+LEAST_CONTEXT = 512
+PROMPT_PER_ANSWER = 0.5  # tokens prefilled for each one decoded, in the use that is planned for
+TIE = 1.02  # among plans this close to the fastest, the simplest wins
+EFFORT = 400  # how many ranks the candidates that get a forecast may have in all
+REFITS = 3
+
+
+class Choice(NamedTuple):
+    forecast: Forecast
+    context: int
+
+    @property
+    def shortfall(self) -> float:
+        return float(self.forecast.shortfalls(self.context).clip(0).sum())
+
+    @property
+    def fits(self) -> bool:
+        return not self.shortfall
+
+
+class Planner:
+    def __init__(
+        self, model: Header | Ledger, cluster: Cluster, wishes: ClusterSettings, demand: Demand
+    ) -> None:
+        self.ledger = model if isinstance(model, Ledger) else Ledger(model)
+        self.header, self.cluster = self.ledger.header, cluster
+        self.wishes, self.demand = wishes, demand
+        trained, asked = self.header.spec.context, demand.context
+        wishes.check(len(cluster.ranks))
+        if asked and asked > trained:
+            raise UserError(f"--context {asked} is more than the model's limit of {trained}")
+        ample, least = asked or min(trained, AMPLE_CONTEXT), asked or min(trained, LEAST_CONTEXT)
+        self._contexts = sorted({max(ample >> n, least) for n in (0, 1, 2, 3, 5, 7)}, reverse=True)
+        self._candidates = Candidates(self.ledger, cluster, wishes)
+        self._forecast = Forecaster(self.ledger, cluster, wishes, demand.output_rows).forecast
+        self._fit = cache(self._fit_memory)
+
+    def choose(self) -> Choice:
+        """The best trade of speed against context. If nothing fits, the nearest miss."""
+        if self.wishes.plan_file:
+            plan = read_plan(self.wishes, self.header.spec, len(self.cluster.ranks))
+            return self._with_context(self._forecast(plan))
+        counts = self._candidates.counts()
+        is_free = self.wishes.named_plan == "auto" and not self.wishes.shares
+        if choice := self._best(counts if is_free else counts[-1:], EFFORT):
+            return choice
+        groupings, least = list(self._candidates.groupings(counts[-1])), self._contexts[-1]
+        leanest = sorted(groupings, key=lambda groups: -self._candidates.spare(groups, least))
+        tried = (self._with_context(self._fit(groups, least).forecast) for groups in leanest[:2])
+        return min(tried, key=lambda choice: choice.shortfall)
+
+    def would_fit(self) -> bool:
+        candidates, least = self._candidates, self._contexts[-1]
+        groupings = candidates.groupings(candidates.counts()[-1])
+        return any(candidates.spare(each, least) > 0 for each in groupings) and self.choose().fits
+
+    def by_rank_count(self) -> dict[int, Choice | None]:
+        """What the best ranks would do, by how many of them work."""
+        chosen = self.choose()
+        found = {count: self._best([count], EFFORT // 16) for count in self._candidates.counts()}
+        return found | {len(chosen.forecast.plan.ranks): chosen} if chosen.fits else found
+
+    def _best(self, counts: list[int], effort: int) -> Choice | None:
+        candidates, ample = self._candidates, self._contexts[0]
+        options = [
+            (groups, context, (ample / context) ** CONTEXT_WORTH)
+            for count in counts
+            for groups in candidates.groupings(count)
+            for context in [c for c in self._contexts if candidates.spare(groups, c) > 0][:2]
+        ]
+        scores, spent = dict[int, float](), 0
+        hopes = [candidates.least_seconds(groups) * penalty for groups, _, penalty in options]
+        for n in np.argsort(hopes, kind="stable").tolist():
+            if spent > effort * (1 if scores else 2) or hopes[n] > min(
+                scores.values(), default=1e9
+            ):
+                break
+            groups, context, penalty = options[n]
+            choice, spent = self._fit(groups, context), spent + sum(map(len, groups))
+            if choice.fits:
+                seconds = choice.forecast.decode_s + PROMPT_PER_ANSWER * choice.forecast.prefill_s
+                scores[n] = seconds * penalty
+        if not scores:
+            return None
+        groups, context, _ = options[
+            min(n for n in scores if scores[n] <= TIE * min(scores.values()))
+        ]
+        choice = self._with_context(self._fit(groups, context).forecast)
+        # Stages are balanced for the context that they will really have.
+        again = self._fit(groups, choice.context) if len(groups) > 1 else choice
+        return again if again.fits else choice
+
+    def _with_context(self, forecast: Forecast) -> Choice:
+        trained, longest = self.header.spec.context, forecast.longest_context
+        if self.demand.context or longest >= trained:
+            return Choice(forecast, self.demand.context or trained)
+        # A round number stays the same while free memory wavers.
+        tokens = int(max(longest, self._contexts[-1]))
+        spare_bits = max(tokens.bit_length() - 4, 0)
+        return Choice(forecast, max(tokens >> spare_bits << spare_bits, self._contexts[-1]))
+
+    def _fit_memory(self, groups: Groups, context: int) -> Choice:
+        """Takes work from the hosts that are over their memory, as long as others have room."""
+        wishes, hosts = self.wishes, np.array([rank.host for rank in self.cluster.ranks])
+        shares = wanted = self._candidates.shares * np.isin(
+            range(len(hosts)), np.concatenate(groups)
+        )
+        limits, tried = np.full(len(hosts), np.inf), list[Choice]()
+        while True:
+            spec, loads = self.header.spec, self.ledger.loads(context)
+            plan = lay_out(spec, loads, groups, shares.tolist(), wishes.exact, wishes.experts)
+            tried.append(Choice(forecast := self._forecast(plan), context))
+            over = forecast.shortfalls(context)
+            used = np.bincount(hosts, forecast.memory(context) - forecast.ranks.other_bytes)
+            has_room = over[used > 0].sum() < 0
+            if tried[-1].fits or wishes.shares or not has_room or len(tried) > REFITS:
+                return min(tried, key=lambda choice: choice.shortfall)
+            # Shares come in whole heads and blocks, so each try leaves a wider margin.
+            scale = (1 - over / np.maximum(used, 1))[hosts].clip(1e-3, 1e3)
+            fitted = shares / shares.sum() * scale * (1 - 0.01 * len(tried) ** 2)
+            limits = np.where(over[hosts] > 0, np.minimum(limits, fitted), limits)
+            shares = fill(wanted, np.minimum(limits, fitted) if len(tried) == 1 else limits)
