@@ -44,9 +44,9 @@ def speed(*models: Path) -> None:
             for model in models:
                 ask, found = (hosts, "spmd.plan", "--model", model.resolve()), {}
                 for plan in ("tensor", "pipeline")[:hosts]:
-                    forecast = on_hosts(*ask, "--plan", plan)
+                    forecast = on_hosts(*ask, "--plan", plan, "--remeasure")
                     found[forecast["plan"]] = real = rates(
-                        hosts, model, "--plan", plan, "--repeats", 1
+                        hosts, model, "--plan", plan, "--repeats", 2
                     )
                     expected = forecast["prefill_tok_s"], forecast["decode_tok_s"]
                     cells = [
@@ -81,9 +81,10 @@ def memory(*models: Path, context: int = 1024) -> None:
                 words = (context - 16) * 8 // len(trial["prompt_token_ids"])
                 real = on_hosts(hosts, "spmd.infer", *flags, *prompt, " a" * words)["ranks"]
                 forecast = on_hosts(hosts, "spmd.plan", *flags)["ranks"]
+                peaks = [rank["peak_rss_bytes"] for rank in real]
                 cells = [
-                    f"{r['peak_rss_bytes'] / 1e6:.0f} ({f['memory_bytes'] / r['peak_rss_bytes'] - 1:+.1%})"
-                    for f, r in zip(forecast, real, strict=True)
+                    f"{peak / 1e6:.0f} ({rank['memory_bytes'] / peak - 1:+.1%})"
+                    for rank, peak in zip(forecast, peaks, strict=True)
                 ]
                 rows.append([model.stem, hosts, plan, *cells])
     print_table(("model", "hosts", "plan", "rank 0 MB (forecast)", "rank 1"), rows, sys.stdout)

@@ -14,6 +14,7 @@ def plan(
     *,
     model: ModelSettings = ModelSettings(),
     elsewhere: Elsewhere = Elsewhere(),
+    remeasure: bool = False,
     tensors: bool = False,
     chart: Path | None = None,
     save: Path | None = None,
@@ -30,6 +31,8 @@ def plan(
 
     Parameters
     ----------
+    remeasure
+        Measure the ranks and links again, in place of the figures that were kept.
     tensors
         Also list the shape of each rank's part of each tensor.
     chart
@@ -54,7 +57,7 @@ def plan(
                 header = outline(model.model, model.quant, model.tokenizer, model.rope_theta)
         header = world.share(header)
         if not cluster:
-            cluster = own_cluster(world, *prepare_rank(world, model.rank), header, is_measured=True)
+            cluster = own_cluster(world, *prepare_rank(world, model.rank), header, afresh=remeasure)
         with world.together():
             if world.is_root:
                 planner = Planner(header, cluster, model.cluster, Demand(model.context))

@@ -17,7 +17,7 @@ def count_cluster(everyone: list[Facts]) -> Cluster:
         own = [facts for facts in everyone if facts.first_on_host == first]
         # Forecasts include what the ranks have taken already.
         free = USABLE * min(facts.free_memory for facts in own)
-        memory = free + sum(facts.own_memory for facts in own)
+        memory = min(free + sum(f.own_memory for f in own), USABLE * own[0].granted_memory)
         cores = min(len(set().union(*(facts.cores for facts in own))), own[0].cpu_quota)
         hosts.append(Host(own[0].host, memory, cores))
     ranks = [Rank(firsts.index(facts.first_on_host), facts.threads) for facts in everyone]

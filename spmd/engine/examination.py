@@ -50,12 +50,12 @@ def examine(world: World, settings: RankSettings, model: Path | None) -> list[Fi
 
 def _model_findings(world: World, path: Path) -> list[Finding]:
     content = problem = None
-    if world.neighbours.rank == 0:
-        try:
-            content = Manifest.read(path).content_id
+    try:
+        content = Manifest.read(path).content_id
+        if world.neighbours.rank == 0:
             verify(path)
-        except (UserError, OSError) as error:
-            problem = describe(error)
+    except (UserError, OSError) as error:
+        problem = describe(error)
     reports, findings = world.collect((world.host, content, problem)), []
     for host, content, problem in reports:
         if content and reports[0][1] not in (None, content):
@@ -63,7 +63,9 @@ def _model_findings(world: World, path: Path) -> list[Finding]:
         if problem:
             fix = "put the same intact .h5 file at this path on every host"
             findings.append(Finding("error", "model", f"on {host}, {problem}", fix))
-    return findings or [Finding("ok", "model", f"{path} is intact, and the same on every host")]
+    return list(dict.fromkeys(findings)) or [
+        Finding("ok", "model", f"{path} is intact, and the same on every host")
+    ]
 
 
 def _transport(host: str, hosts: int, sent: dict[str, int]) -> Iterator[Finding]:

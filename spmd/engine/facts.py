@@ -34,6 +34,7 @@ class Facts(NamedTuple):
     vector_flags: frozenset[str]
     free_memory: int
     own_memory: int
+    granted_memory: float
     swapped: int | None  # bytes in use; None if the host has no swap
 
 
@@ -53,7 +54,8 @@ def gather_facts(world: World, threads: int, own: isa.InstructionSet) -> list[Fa
         fuses=own.has_fma_and_f16,
         vector_flags=_vector_flags(),
         free_memory=limits.free_memory(),
-        own_memory=memory.rss,
+        own_memory=memory.rss - memory.shared,
+        granted_memory=limits.granted_memory(),
         swapped=swap.used if swap.total else None,
     )
     return world.collect(facts)

@@ -23,8 +23,6 @@ def free_memory() -> int:
             stat = dict(zip(words[::2], map(int, words[1::2]), strict=True))
             held = ("anon", "shmem", "total_rss", "total_shmem")
             free.append(int(limit[0]) - sum(stat.get(name, 0) for name in held))
-    if granted := _slurm_megabytes():  # a site need not enforce it through a control group
-        free.append((granted << 20) - psutil.Process().memory_info().rss)
     return max(min(free), 0)
 
 
@@ -37,10 +35,11 @@ def cpu_quota() -> int:
     return min(quotas)
 
 
-def _slurm_megabytes() -> int:
+def granted_memory() -> float:
+    """By Slurm, in bytes. A site need not enforce it through a control group."""
     names = "SLURM_MEM_PER_NODE", "SLURM_MEM_PER_CPU", "SLURM_CPUS_ON_NODE"
     per_node, per_cpu, cpus = (int(os.environ.get(name) or 0) for name in names)
-    return per_node or per_cpu * cpus
+    return (per_node or per_cpu * cpus) << 20 or math.inf
 
 
 def _groups(controller: str) -> Iterator[Path]:

@@ -68,7 +68,12 @@ def prepare_rank(world: World, settings: RankSettings) -> tuple[Compiler, list[F
 
 
 def own_cluster(
-    world: World, compiler: Compiler, everyone: list[Facts], header: Header, is_measured: bool
+    world: World,
+    compiler: Compiler,
+    everyone: list[Facts],
+    header: Header,
+    is_measured: bool = True,
+    afresh: bool = False,
 ) -> Cluster:
     cluster = count_cluster(everyone)
     with world.together():
@@ -81,7 +86,7 @@ def own_cluster(
         return cluster
     memory = cluster.hosts[cluster.ranks[world.rank].host].memory / world.neighbours.size
     probe = Probe(compiler, everyone[world.rank].threads, Sample.like(header, world.size, memory))
-    return measure_cluster(world, cluster, probe)
+    return measure_cluster(world, cluster, probe, afresh)
 
 
 def load(world: World, settings: ModelSettings, output_rows: int, mailbox: Mailbox) -> Loaded:

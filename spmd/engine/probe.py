@@ -5,7 +5,7 @@ import mmap
 import resource
 import time
 from collections import Counter
-from contextlib import closing
+from contextlib import ExitStack, closing
 from typing import NamedTuple
 
 import numpy as np
@@ -59,12 +59,12 @@ class Probe(NamedTuple):
         key = place, self.compiler.isa.name, self.threads, self.sample
         memo = Memo("speeds", key, list[Speeds])
         known = memo.read() or []
-        found = _alike(known, self._measure(world, takes_part, 0, 0.03).int8_ops_per_s)
+        found = _alike(known, self._measure(world, takes_part, is_brief=True).int8_ops_per_s)
         if not world.any(takes_part and (afresh or not found)):
             return found
         if world.is_root:
             log.info("Measuring each rank's speed; later starts will reuse that.")
-        speeds = self._measure(world, takes_part, 0.8, 0.4)
+        speeds = self._measure(world, takes_part, is_brief=False)
         if not takes_part:
             return None
         earlier = _alike(known, speeds.int8_ops_per_s)
@@ -73,41 +73,24 @@ class Probe(NamedTuple):
         memo.write([*(each for each in known if each != earlier), speeds])
         return speeds
 
-    def _measure(self, world: World, takes_part: bool, reading: float, adding: float) -> Speeds:
-        """Spends so many seconds on each of the two."""
-        matrices = {}
-        with world.together():
-            if takes_part:
-                matrices = self._matrices(self.sample.size if reading else 0)
-                decoder, prefiller = self._bind(matrices), self._bind({"0": matrices["0"]})
-        if not takes_part:
-            world.collect(None)
-            return Speeds()
-        with closing(decoder), closing(prefiller):
-            size = sum(matrix.size for matrix in matrices.values())
-            steps, stalled = self._repeat(decoder, 1, reading) if reading else (0, 0)
-            products, _ = self._repeat(prefiller, ROWS, adding)
+    def _measure(self, world: World, takes_part: bool, is_brief: bool) -> Speeds:
+        """A brief look finds only the int8 rate."""
+        own = self.sample.format
+        trials = [(own, 0, ROWS, 0.03 if is_brief else 0.3)]
+        trials += [] if is_brief else [(own, self.sample.size, 1, 1.2), ("f16", 0, ROWS, 0.2)]
+        rates, stalled = [0.0] * 3, 0.0
+        with ExitStack() as stack:
+            with world.together():
+                weights = [_matrices(format, size) for format, size, *_ in trials if takes_part]
+                bound = [stack.enter_context(closing(self._bind(each))) for each in weights]
+            for n, (executable, matrices) in enumerate(zip(bound, weights, strict=True)):
+                *_, rows, seconds = trials[n]
+                steps, lost = _repeat(executable, rows, seconds)
+                size = sum(matrix.size for matrix in matrices.values())
+                rates[n] = steps * (size if rows == 1 else 2 * rows * SIDE * SIDE)
+                stalled = lost if rows == 1 else stalled
         world.collect(None)
-        return Speeds(steps * size, products * 2 * ROWS * SIDE * SIDE, stalled)
-
-    def _matrices(self, size: int) -> dict[str, Matrix]:
-        format, strips, tiles = FORMATS[self.sample.format], SIDE // LANES, SIDE // BLOCK
-        shapes = (1, strips, tiles * format.tile_bytes), (strips, tiles // SUPER_TILES, -1)
-        data_bytes = strips * tiles * format.tile_bytes
-        each = data_bytes + strips * tiles // SUPER_TILES * format.super_bytes
-        memory = mmap.mmap(
-            -1, max(size // each, 1) * each
-        )  # shared, so in small pages, as files are
-        rows = np.frombuffer(memory, np.uint8).reshape(-1, each)
-        rows[:] = 0x31  # an ordinary number in every format
-        return {
-            str(n): Matrix(
-                format,
-                row[:data_bytes].reshape(shapes[0]),
-                row[data_bytes:].reshape(shapes[1]) if format.super_bytes else None,
-            )
-            for n, row in enumerate(rows)
-        }
+        return Speeds(rates[1], rates[0], rates[2], stalled)
 
     def _bind(self, matrices: dict[str, Matrix]) -> CpuExecutable:
         x, out = ops.Buffer("x", SIDE), ops.Buffer("out", SIDE)
@@ -116,18 +99,37 @@ class Probe(NamedTuple):
         bound.memory(x)[:] = 1
         return bound
 
-    def _repeat(self, bound: CpuExecutable, rows: int, seconds: float) -> tuple[float, float]:
-        """Steps per second, and the part of the time that went to other programs in long turns."""
-        batch, steps, busy = [Segment([0] * rows, 0, range(2))], 0, 0
+
+def _matrices(name: str, size: int) -> dict[str, Matrix]:
+    format, strips, tiles = FORMATS[name], SIDE // LANES, SIDE // BLOCK
+    shapes = (1, strips, tiles * format.tile_bytes), (strips, tiles // SUPER_TILES, -1)
+    data_bytes = strips * tiles * format.tile_bytes
+    each = data_bytes + strips * tiles // SUPER_TILES * format.super_bytes
+    memory = mmap.mmap(-1, max(size // each, 1) * each)  # shared, so in small pages, as files are
+    rows = np.frombuffer(memory, np.uint8).reshape(-1, each)
+    rows[:] = 0x31  # an ordinary number in every format
+    return {
+        str(n): Matrix(
+            format,
+            row[:data_bytes].reshape(shapes[0]),
+            row[data_bytes:].reshape(shapes[1]) if format.super_bytes else None,
+        )
+        for n, row in enumerate(rows)
+    }
+
+
+def _repeat(bound: CpuExecutable, rows: int, seconds: float) -> tuple[float, float]:
+    """Steps per second, and the part of the time that went to other programs in long turns."""
+    batch, steps, busy = [Segment([0] * rows, 0, range(2))], 0, 0
+    bound.run(batch)
+    before, started = resource.getrusage(resource.RUSAGE_THREAD), time.perf_counter()
+    while (wall := time.perf_counter() - started) < seconds:
         bound.run(batch)
-        before, started = resource.getrusage(resource.RUSAGE_THREAD), time.perf_counter()
-        while (wall := time.perf_counter() - started) < seconds:
-            bound.run(batch)
-            steps, busy = steps + 1, busy + int(bound.timeline.clock[-1] - bound.timeline.clock[0])
-        after = resource.getrusage(resource.RUSAGE_THREAD)
-        lost = wall - (after.ru_utime + after.ru_stime - before.ru_utime - before.ru_stime)
-        has_long_turns = lost > LONG_TURN_SECONDS * (after.ru_nivcsw - before.ru_nivcsw)
-        return steps / busy * 1e9, min(lost / wall, 0.9) * (has_long_turns and lost > wall / 5)
+        steps, busy = steps + 1, busy + int(bound.timeline.clock[-1] - bound.timeline.clock[0])
+    after = resource.getrusage(resource.RUSAGE_THREAD)
+    lost = wall - (after.ru_utime + after.ru_stime - before.ru_utime - before.ru_stime)
+    has_long_turns = lost > LONG_TURN_SECONDS * (after.ru_nivcsw - before.ru_nivcsw)
+    return steps / busy * 1e9, min(lost / wall, 0.9) if has_long_turns and lost > wall / 5 else 0.0
 
 
 def _alike(known: list[Speeds], rate: float) -> Speeds | None:

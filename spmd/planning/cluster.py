@@ -18,6 +18,7 @@ class Speeds(NamedTuple):
 
     read_bytes_per_s: float = 15e9  # weights, as a decoded token reads them
     int8_ops_per_s: float = 200e9
+    float_ops_per_s: float = 80e9
     stalled: float = 0.0  # the part of the time that other programs have its cores, in long turns
 
 

@@ -44,7 +44,7 @@ def build_cluster(kinds: list[Machines]) -> Cluster:
     hosts, ranks, ports = list[Host](), [], []
     for kind in kinds:
         memory = math.inf if kind.memory is None else parse_size(kind.memory)
-        speeds = Speeds(kind.read_gb_s * 1e9, kind.int8_gop_s * 1e9)
+        speeds = Speeds(kind.read_gb_s * 1e9, kind.int8_gop_s * 1e9, kind.int8_gop_s * 0.4e9)
         ports += [Link.rated(parse_link(kind.link), kind.latency_us / 1e6)] * kind.count
         for n in range(kind.count):
             ranks.append(Rank(len(hosts), 1, speeds))

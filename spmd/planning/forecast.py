@@ -18,9 +18,11 @@ from spmd.planning.work import SHARED_BUFFERS, Ledger, Work
 PROMPT = 512  # tokens in the prefill that is forecast
 DEPTH = 32  # tokens in the cache at the decode that is forecast
 # `benchmarks/forecasts.py` checks these against real runs.
-BASE_BYTES = 128e6  # Python, MPI and the libraries
-TOKENIZER_BYTES = 600  # on rank 0, for each token of the vocabulary
-STEP_SECONDS = 250e-6  # Python's part of a step
+BASE_BYTES = 130e6  # Python, MPI and the libraries
+TUNING_BYTES = 10e6  # that trying out collectives leaves behind
+MERGE_BYTES = 800  # on rank 0, for each of the tokenizer's merges
+STEP_SECONDS = 450e-6  # Python's part of a step
+HIDDEN = 0.65  # of a prefill's transfers, behind its arithmetic
 CALL_SECONDS = 1e-6
 CROWDED_SECONDS = 20e-6  # for a collective, for each rank that shares a core
 
@@ -81,7 +83,7 @@ class Forecaster:
     def _forecast(self, plan: Plan) -> Forecast:
         cluster, ranks = self._cluster, RankForecast(*np.zeros((7, len(self._cluster.ranks))))
         ranks.other_bytes[:] = BASE_BYTES
-        ranks.other_bytes[0] += TOKENIZER_BYTES * self._spec.vocabulary
+        ranks.other_bytes[0] += MERGE_BYTES * _merges(self._spec.vocabulary)
         threads: Counter[int] = Counter()
         for rank in plan.ranks:
             threads[cluster.ranks[rank].host] += cluster.ranks[rank].threads
@@ -107,19 +109,21 @@ class Forecaster:
         """Fills in `ranks`. Returns seconds: of a token, of its sync, and of a chunk of `rows`."""
         members, own = list(stage.ranks), [self._cluster.ranks[rank] for rank in stage.ranks]
         crowd = np.array([crowding[rank.host] for rank in own])
-        read, rate, stalled = np.array([rank.speeds for rank in own]).T
+        *speeds, stalled = np.array([rank.speeds for rank in own]).T
         # While one rank is stalled, those that it syncs with stand still too.
-        pace = np.prod(1 - stalled) / (1 - stalled) / crowd
-        read, rate = read * pace, rate * pace
+        read, rate, float_rate = (
+            speeds * np.prod(1 - stalled, keepdims=True) / (1 - stalled) / crowd
+        )
         wire = self._wishes.wire_for(self._ledger.header.is_quantised, plan.exact)
         is_flat = self._wishes.is_flat(len({rank.host for rank in own}))
         fabric, switching = Fabric(self._cluster, members, wire, is_flat), crowd.max() - 1
         ranks.other_bytes[members] += STEP_ROWS * 4 * self._spec.hidden * len(SHARED_BUFFERS)
-        compute = sync = busy = chunk = staging = 0.0
+        compute = sync = busy = chunk = moving = staging = 0.0
         for block, count, (table, collectives) in self._ledger.stage(plan, stage):
             work, is_logits = Work(*table.T), block == self._spec.blocks - 1
             token = (work.read_bytes + work.kv_bytes * DEPTH) / read + work.calls * CALL_SECONDS
-            many = rows * (work.ops + work.attention_ops * PROMPT / 2) / rate
+            float_ops = work.other_ops + work.attention_ops * PROMPT / 2
+            many = rows * (work.matmul_ops / rate + float_ops / float_rate)
             many += work.weight_bytes * (block >= 0) / read
             compute += count * token.max()
             chunk += count * (token * rows / PROMPT if is_logits else many).max()
@@ -132,11 +136,17 @@ class Forecaster:
             for op in collectives:
                 one, bulk = fabric.price(op, 1), fabric.price(op, rows)
                 sync += count * (one.seconds + switching * CROWDED_SECONDS)
-                busy, chunk = busy + count * one.busy, chunk + count * bulk.seconds
+                busy, moving = busy + count * one.busy, moving + count * bulk.seconds
                 staging = max(staging, STEP_ROWS * float(one.received.max()))
                 ranks.sent_bytes[members] += count * one.sent
                 ranks.recv_bytes[members] += count * one.received
         sync = max(sync, busy - compute)
         ranks.sync_s[members] += sync
-        ranks.other_bytes[members] += 2 * staging
-        return compute + sync, sync, chunk
+        ranks.other_bytes[members] += 2 * staging + TUNING_BYTES * bool(busy)
+        hidden = max(HIDDEN * min(moving, chunk) - compute, 0)  # it takes a second pass
+        return compute + sync, sync, chunk + moving - hidden
+
+
+def _merges(vocabulary: int) -> int:
+    """A config does not say. SentencePiece, Llama 3 and Tekken have two a token, and others one."""
+    return vocabulary * (2 if vocabulary <= 32768 or 128_000 <= vocabulary <= 131_072 else 1)

@@ -20,8 +20,10 @@ from spmd.planning.plan import Plan, Stage
 from spmd.planning.shard import EMBEDDING, Shard, divide
 from spmd.planning.stages import block_loads
 
-OPS_PER_VALUE = 40  # what rounding, copying or normalising one activation costs, as int8 operations
-FLOAT_SLOWDOWN = 4  # of attention, beside an integer matmul
+# `benchmarks/forecasts.py` checks these against real runs.
+OPS_PER_VALUE = 16  # what rounding, copying or normalising an activation costs, in float operations
+ATTENTION_COST = 1.4  # of one of its operations, beside a matmul's
+EXPERT_COST = 1.4  # of reading a byte of experts, which lie in scattered pieces
 SHARED_BUFFERS = ("residual", "normed", "branch")
 
 
@@ -30,7 +32,8 @@ class Work(NamedTuple):
     kv_bytes: float = 0  # for each token of context
     row_bytes: float = 0  # of activations, for each row of a step
     read_bytes: float = 0  # by a step of one row
-    ops: float = 0  # for each row
+    matmul_ops: float = 0  # for each row
+    other_ops: float = 0
     attention_ops: float = 0  # for each row and each position before it
     calls: float = 0
 
@@ -116,12 +119,12 @@ def _count_op(op: ops.Op, sizes: dict[str, int]) -> Work:
         case ops.Combine(x, experts, down, out):
             return _product(x, out, sizes[down] * experts.active / experts.count, 1, experts)
         case ops.Attend(queries, cache):
-            attention_ops = 4 * queries.width * FLOAT_SLOWDOWN
+            attention_ops = 4 * queries.width * ATTENTION_COST
             return Work(kv_bytes=cache.bytes_per_token, attention_ops=attention_ops, calls=1)
         case ops.RopeStore(queries, keys):
-            return Work(ops=(queries.width + 4 * keys.width) * OPS_PER_VALUE, calls=1)
+            return Work(other_ops=(queries.width + 4 * keys.width) * OPS_PER_VALUE, calls=1)
         case ops.AddNorm(residual):
-            return Work(ops=2 * residual.width * OPS_PER_VALUE, calls=1)
+            return Work(other_ops=2 * residual.width * OPS_PER_VALUE, calls=1)
     return Work(calls=1)
 
 
@@ -129,6 +132,10 @@ def _product(
     x: ops.Buffer, out: ops.Buffer, size: float, matrices: int, experts: ops.Experts | None = None
 ) -> Work:
     slots = experts.active * len(experts.held) / experts.count if experts else 1
-    each = 2 * matrices * x.width * out.width + (x.width + matrices * out.width) * OPS_PER_VALUE
-    temporaries = 4 * out.width * (matrices - 1) + 1.4 * x.width + 2 * bool(experts) * x.width
-    return Work(0, 0, slots * temporaries, size, slots * each, 0, 2 * matrices)
+    return Work(
+        row_bytes=slots * (4 * out.width * (matrices - 1) + (1.4 + 2 * bool(experts)) * x.width),
+        read_bytes=size * (EXPERT_COST if experts else 1),
+        matmul_ops=slots * 2 * matrices * x.width * out.width,
+        other_ops=slots * (x.width + matrices * out.width) * OPS_PER_VALUE,
+        calls=2 * matrices,
+    )

@@ -35,6 +35,10 @@ def test_a_token_of_qwen3_8b_costs_under_600_kb_on_eight_hosts(tmp_path):
         job.communicate()
     counted = np.array([(rank["sent_bytes"], rank["recv_bytes"]) for rank in ranks])
     assert counted.max() < 600_000
+    elsewhere = ("--plan", "tensor", "--ranks", 8, "--link", "100mbit", "--json")
+    forecast = json.loads(jobs.run(jobs.python("-m", "spmd.plan", *flags[:2], *elsewhere)).stdout)
+    expected = [(rank["sent_bytes"], rank["recv_bytes"]) for rank in forecast["ranks"]]
+    np.testing.assert_allclose(counted, expected, rtol=0.015)
     # A message of 544 bytes has 98 of headers, and may cause an acknowledgement of 66.
     assert (counted < carried).all() and (carried < 1.35 * counted).all(), carried / counted
 

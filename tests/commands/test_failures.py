@@ -11,7 +11,7 @@ from support import jobs, tiny
 
 
 def refusal(*flags, ranks=3):
-    return jobs.refusal(jobs.python("-m", "spmd.infer", *flags, ranks=ranks))
+    return jobs.refusal(jobs.python("-m", "spmd.infer", "--plan", "tensor", *flags, ranks=ranks))
 
 
 def test_bad_model_files(model_file, tmp_path):
@@ -46,7 +46,8 @@ def test_bad_model_files(model_file, tmp_path):
         (("--tempo", "1"), "--tempo"),
         (("--template-arg", "x"), "KEY=VALUE"),
         (("--exact", "--wire", "q8"), "--exact rounds nothing"),
-        (("--stages", 3), "there are 2"),
+        (("--shares", "1,1,1"), "there are 2 ranks"),
+        (("--shares", "1,nan"), "not a list of numbers"),
         (("--trace", __file__), "exists and is not a trace"),
     ],
 )
@@ -63,7 +64,9 @@ other = pathlib.Path({str(model_file("llama", "q8_0"))!r})
 Manifest.check_local_copy = lambda self: check(dataclasses.replace(self, path=other))
 runpy.run_module("spmd.infer", run_name="__main__")
 """
-    message = jobs.refusal(jobs.python("-c", script, "--model", model_file(), ranks=3))
+    message = jobs.refusal(
+        jobs.python("-c", script, "--model", model_file(), "--plan", "tensor", ranks=3)
+    )
     assert "rank 1 on" in message and "differs from rank 0's" in message
 
 
@@ -77,7 +80,9 @@ if os.environ["PMIX_RANK"] == "{rank}":
 runpy.run_module("spmd.infer", run_name="__main__")
 """
     message = jobs.refusal(
-        jobs.python("-c", script, "--model", model_file(), "--prompt", "hi", ranks=3)
+        jobs.python(
+            "-c", script, "--model", model_file(), "--prompt", "hi", "--plan", "tensor", ranks=3
+        )
     )
     assert f"rank {rank} on" in message and "ZeroDivisionError" in message
 
@@ -85,7 +90,7 @@ runpy.run_module("spmd.infer", run_name="__main__")
 @pytest.mark.parametrize("ranks", [None, 3])
 @pytest.mark.parametrize("moment", ["Compiling", "> ", "token    5"])
 def test_ctrl_c(model_file, spmd_cache, tmp_path, ranks, moment):
-    flags = ("--model", model_file(), "--stats", "--ignore-eos")
+    flags = ("--model", model_file(), "--stats", "--ignore-eos", "--plan", "tensor")
     cache = tmp_path if moment == "Compiling" else spmd_cache
     with jobs.started(
         jobs.python("-m", "spmd.infer", *flags, ranks=ranks), SPMD_CACHE=str(cache)

@@ -119,6 +119,8 @@ def test_a_checkpoint_folder_is_repacked_and_kernels_compiled_once(checkpoint, t
         checkpoint(),
         "--quant",
         "f16",
+        "--plan",
+        "tensor",
         "--prompt",
         "hi",
         *SHORT,
@@ -129,7 +131,7 @@ def test_a_checkpoint_folder_is_repacked_and_kernels_compiled_once(checkpoint, t
     assert len(list((tmp_path / "models").iterdir())) == 1
 
 
-@pytest.mark.parametrize("command", ["infer", "repack", "bench"])
+@pytest.mark.parametrize("command", ["infer", "repack", "bench", "plan", "doctor"])
 def test_help_is_printed_once(command):
     done = jobs.run(jobs.python("-m", f"spmd.{command}", "--help", ranks=3))
     assert done.stdout.count("Usage:") == 1

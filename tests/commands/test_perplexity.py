@@ -12,7 +12,7 @@ TEXT = "The quick brown fox jumps over the lazy dog.\n" * 15
 
 def command(model, path, *flags, ranks=None):
     flags = ("--model", model, "--text", path, "--json", *flags)
-    return jobs.python("-m", "spmd.perplexity", *flags, ranks=ranks)
+    return jobs.python("-m", "spmd.perplexity", "--plan", "tensor", *flags, ranks=ranks)
 
 
 @pytest.mark.parametrize(

@@ -11,9 +11,9 @@ from spmd.io.parts import Part
 from spmd.io.spec import Mixture
 from spmd.io.tensors import inventory
 from spmd.planning.experts import prefers_whole
-from spmd.planning.layouts import lay_out
+from spmd.planning.layouts import even_groups, lay_out
 from spmd.planning.shard import Shard
-from spmd.planning.stages import Loads, cut_stages
+from spmd.planning.stages import Loads, block_loads, cut_stages
 from support import tiny
 
 read = cache(Manifest.read)
@@ -27,7 +27,8 @@ read = cache(Manifest.read)
 )
 def test_shards_cover_the_file_and_only_small_things_repeat(model_file, name, shares, stages, way):
     header = read(Path(model_file(name, "q4"))).header
-    plan = lay_out(header, shares, min(stages, len(shares)), **way)
+    groups = even_groups(range(len(shares)), min(stages, len(shares), header.spec.blocks))
+    plan = lay_out(header.spec, block_loads(header)(64), groups, shares, **way)
     boxes = {k: v for t in inventory(header.spec) for k, v in Part(t).boxes(header).items()}
     holders = {dataset: np.zeros(box.size, int) for dataset, box in boxes.items()}
     may_repeat = {"embedding", "embedding.supers"} if header.spec.tied and stages > 1 else set()

@@ -61,7 +61,9 @@ def run(command, stdin="", check=True, **environment):
 
 
 def infer(model, *flags, ranks=None, stdin="", launch=python):
-    """The JSON object of each answer."""
+    """The JSON object of each answer. Every rank works, unless the flags say otherwise."""
+    if not {"--plan", "--stages"} & set(flags):
+        flags = (*flags, "--plan", "tensor")
     done = run(launch("-m", "spmd.infer", "--model", model, "--json", *flags, ranks=ranks), stdin)
     return [json.loads(line) for line in done.stdout.splitlines()]
 

@@ -1,0 +1,140 @@
+import math
+from functools import cache
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from spmd.io.outline import outline
+from spmd.planning import advice
+from spmd.planning.cluster import Cluster, Host, Link, Rank, Speeds, through_a_switch
+from spmd.planning.cluster_file import Machines, build_cluster
+from spmd.planning.forecast import Demand
+from spmd.planning.forward import forward
+from spmd.planning.search import Planner
+from spmd.planning.shard import Shard
+from spmd.planning.wishes import ClusterSettings
+from spmd.planning.work import Ledger
+from support import jobs
+
+SHAPES = jobs.HERE.parent / "shapes"
+
+
+@cache
+def ledger(shape, quant=None):
+    return Ledger(outline(str(SHAPES / shape), quant, None, None))
+
+
+def planner(shape, *kinds, quant=None, context=None, **wishes):
+    cluster = kinds[0] if isinstance(kinds[0], Cluster) else build_cluster(list(kinds))
+    return Planner(ledger(shape, quant), cluster, ClusterSettings(**wishes), Demand(context))
+
+
+machines = st.builds(
+    Machines,
+    count=st.sampled_from([1, 1, 2, 3, 7]),
+    memory=st.sampled_from(["1G", "3G", "8G", "30G"]),
+    read_gb_s=st.sampled_from([4, 15, 60]),
+    link=st.sampled_from(["100mbit", "1gbit", "10gbit"]),
+)
+
+
+@given(
+    st.sampled_from(sorted(each.name for each in SHAPES.iterdir())),
+    st.lists(machines, min_size=1, max_size=3),
+    st.sampled_from(["auto", "auto", "tensor", "pipeline"]),
+    st.sampled_from([None, 3000]),
+    st.booleans(),
+)
+def test_a_plan_covers_the_model_once_and_respects_memory(shape, kinds, plan, context, exact):
+    """Sizes are counted again here from each rank's whole Program, without the planner's ledger."""
+    asked = planner(shape, *kinds, plan=plan, context=context, exact=exact)
+    header, choice = asked.header, asked.choose()
+    forecast, spec = choice.forecast, header.spec
+    assert [b for stage in forecast.plan.stages for b in stage.blocks] == list(range(spec.blocks))
+    assert len(set(forecast.plan.ranks)) == len(forecast.plan.ranks)
+    assert plan == "auto" or len(forecast.plan.ranks) == len(asked.cluster.ranks)
+    values = {}
+    for rank in forecast.plan.ranks:
+        shard = Shard(spec, forecast.plan, rank)
+        weights = sum(part.size(header) for part in shard.parts())
+        kv = sum(cache.bytes_per_token for cache in forward(shard, header.formats).caches)
+        assert (weights, kv) == (forecast.ranks[0][rank], forecast.ranks[1][rank])
+        assert not choice.fits or weights + kv * choice.context < asked.cluster.hosts[rank].memory
+        for part in shard.parts():
+            if any(part[1:]) and part.tensor.role not in ("key", "value"):
+                values[part.tensor] = values.get(part.tensor, 0) + math.prod(part.shape)
+    for tensor, count in values.items():
+        assert count == tensor.experts * tensor.rows.length * tensor.columns.length
+
+
+def test_a_pipeline_of_unequal_layers_has_equal_memory():
+    for context in (None, 4096):
+        two = Machines(count=2, memory="24G")
+        choice = planner("nemotron-51b", two, quant="q5", plan="pipeline", context=context).choose()
+        memory = choice.forecast.memory(choice.context)
+        assert choice.fits and memory.max() < 1.03 * memory.min()
+
+
+def test_small_boards_get_a_long_context_that_fits():
+    boards = planner("llama-3.1-8b", Machines(count=8, memory="2G"))
+    choice = boards.choose()
+    assert choice.fits and 32768 <= choice.context < 131072
+    assert f"Context cut from 131072 to {choice.context}" in next(advice.remarks(boards, choice))
+
+
+@pytest.mark.parametrize(
+    ("memory", "options", "remedy"),
+    [
+        ("4G", {}, "on 2 such hosts"),
+        ("6G", {"quant": "q8_0"}, "--quant q5"),
+        ("6G", {"context": 40000}, "--context 7168"),
+    ],
+)
+def test_a_refusal_says_what_would_fit(memory, options, remedy):
+    small = planner("qwen3-8b", Machines(memory=memory), **options)
+    choice = small.choose()
+    message = advice.refusal(choice, advice.remedies(small, choice))
+    assert not choice.fits and "MB short" in message and remedy in message, message
+
+
+def test_shares_follow_speed_until_memory_runs_out():
+    def weights(memory):
+        kinds = Machines(read_gb_s=30, memory=memory), Machines(read_gb_s=15)
+        choice = planner("qwen3-8b", *kinds, context=1024).choose()
+        assert choice.fits
+        return choice.forecast.ranks.weight_bytes
+
+    assert np.divide(*weights("16G")) == pytest.approx(2, rel=0.05)
+    assert 2.4e9 < weights("3G")[0] < 2.9e9
+
+
+def test_a_rank_that_would_slow_the_others_is_left_idle():
+    kinds = Machines(link="10mbit"), Machines(count=3)
+    mixed = planner("qwen3-8b", *kinds)
+    choice = mixed.choose()
+    assert choice.forecast.plan.ranks == [1, 2, 3]
+    assert "Rank 0 is left idle" in next(advice.remarks(mixed, choice))
+
+
+def test_ranks_beyond_a_hosts_cores_are_left_idle():
+    crowded = Cluster([Host("a", 1e11, 2)], [Rank(0, 1)] * 8, through_a_switch([Link.rated()]))
+    assert planner("qwen3-8b", crowded).choose().forecast.plan.ranks == [0, 1]
+
+
+def test_noise_in_speeds_and_memory_changes_no_plan():
+    rng, found = np.random.default_rng(0), set()
+    for _ in range(5):
+        hosts = [Host(str(n), 3e9 * rng.uniform(0.99, 1), 1) for n in range(4)]
+        ranks = [Rank(n, 1, Speeds(15e9 * rng.uniform(0.9, 1))) for n in range(4)]
+        cluster = Cluster(hosts, ranks, through_a_switch([Link.rated()] * 4))
+        found.add(planner("qwen3-8b", cluster, context=8192).choose().forecast.plan)
+    assert len(found) == 1
+
+
+@pytest.mark.parametrize("shape", ["qwen3-8b", "qwen3-30b-a3b"])
+def test_more_machines_are_never_much_slower(shape):
+    choices = [planner(shape, Machines(count=n)).choose() for n in (1, 2, 3, 5, 8, 20, 256)]
+    seconds = np.array([choice.forecast.decode_s for choice in choices])
+    assert (seconds[1:] < 1.1 * seconds[:-1]).all() and seconds[-1] < seconds[0] / 1.5
