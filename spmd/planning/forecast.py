@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from spmd.kernels.backend import PAGE
 from spmd.planning.cluster import Cluster
 from spmd.planning.plan import STEP_ROWS, Plan, Stage, chunk_rows
+from spmd.planning.stages import tokenizer_bytes
 from spmd.planning.traffic import Fabric
 from spmd.planning.wishes import ClusterSettings
 from spmd.planning.work import SHARED_BUFFERS, Ledger, Work
@@ -20,7 +21,6 @@ DEPTH = 32  # tokens in the cache at the decode that is forecast
 # `benchmarks/forecasts.py` checks these against real runs.
 BASE_BYTES = 130e6  # Python, MPI and the libraries
 TUNING_BYTES = 10e6  # that trying out collectives leaves behind
-MERGE_BYTES = 800  # on rank 0, for each of the tokenizer's merges
 STEP_SECONDS = 450e-6  # Python's part of a step
 HIDDEN = 0.65  # of a prefill's transfers, behind its arithmetic
 CALL_SECONDS = 1e-6
@@ -83,7 +83,7 @@ class Forecaster:
     def _forecast(self, plan: Plan) -> Forecast:
         cluster, ranks = self._cluster, RankForecast(*np.zeros((7, len(self._cluster.ranks))))
         ranks.other_bytes[:] = BASE_BYTES
-        ranks.other_bytes[0] += MERGE_BYTES * _merges(self._spec.vocabulary)
+        ranks.other_bytes[0] += tokenizer_bytes(self._spec.vocabulary)
         threads: Counter[int] = Counter()
         for rank in plan.ranks:
             threads[cluster.ranks[rank].host] += cluster.ranks[rank].threads
@@ -145,8 +145,3 @@ class Forecaster:
         ranks.other_bytes[members] += 2 * staging + TUNING_BYTES * bool(busy)
         hidden = max(HIDDEN * min(moving, chunk) - compute, 0)  # it takes a second pass
         return compute + sync, sync, chunk + moving - hidden
-
-
-def _merges(vocabulary: int) -> int:
-    """A config does not say. SentencePiece, Llama 3 and Tekken have two a token, and others one."""
-    return vocabulary * (2 if vocabulary <= 32768 or 128_000 <= vocabulary <= 131_072 else 1)

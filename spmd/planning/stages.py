@@ -14,6 +14,8 @@ from spmd.io.tensors import block_tensors, embedding
 from spmd.kernels.ops import Cache
 
 POWER = 16
+TIME_SLACK = 1.05  # times are known less well than bytes
+MERGE_BYTES = 800  # for each of a tokenizer's merges
 
 
 class Loads(NamedTuple):
@@ -39,7 +41,7 @@ def block_loads(header: Header) -> Callable[[int], Loads]:
             kv_bytes[block] = Cache(0, half.kv_heads, spec.head_width).bytes_per_token
             windows[block] = half.window or np.inf
     table = Part(embedding(spec)).size(header)
-    held[0] += table
+    held[0] += table + tokenizer_bytes(spec.vocabulary)
     held[-1] += table * spec.tied
     read[-1] += table * spec.tied
     return lambda context: Loads(
@@ -47,12 +49,20 @@ def block_loads(header: Header) -> Callable[[int], Loads]:
     )
 
 
+def tokenizer_bytes(vocabulary: int) -> int:
+    """SentencePiece, Llama 3 and Tekken have two merges for each token, and others one."""
+    return (
+        MERGE_BYTES * vocabulary * (1 + (vocabulary <= 32768 or 128_000 <= vocabulary <= 131_072))
+    )
+
+
 def cut_stages(loads: Loads, shares: Sequence[float]) -> list[range]:
     """Gives each stage a block at least, and as nearly as can be its share of bytes and of time."""
     if len(shares) == 1:
         return [range(len(loads.held))]
-    sums = [np.cumsum([0, *each]) / each.sum() for each in (loads.held, loads.read)]
-    spans = np.maximum(*(each - each[:, None] for each in sums))  # [first, one past the last]
+    held, read = (np.cumsum([0, *each]) / each.sum() for each in (loads.held, loads.read))
+    # [first block, one past the last]
+    spans = np.maximum(held - held[:, None], (read - read[:, None]) / TIME_SLACK)
     # A high power minimises the worst stage first, and then evens out the others.
     costs = np.where(np.tri(len(spans), dtype=bool), np.inf, spans**POWER)
     best, choices = np.where(np.arange(len(spans)) == 0, 0, np.inf), []

@@ -14,6 +14,7 @@ from spmd.io.model_file import Header
 from spmd.io.spec import Attention, Mixture
 from spmd.io.tensors import block_tensors, embedding
 from spmd.kernels import ops
+from spmd.kernels.formats import BLOCK, SUPER_TILES
 from spmd.planning.experts import imbalance
 from spmd.planning.forward import block_ops
 from spmd.planning.plan import Plan, Stage
@@ -81,10 +82,13 @@ class Ledger:
         half = None if block == EMBEDDING else spec.half(block)
         units = {axis.units for t in tensors for axis in (t.rows, t.columns) if axis}
         cuts = [divide(count, shares) for count in sorted({*units, *(t.experts for t in tensors)})]
+        panelled = {t.columns for t in tensors if t.columns and t.columns.split}
+        panels = [(divide(axis.units, shares), axis.unit) for axis in panelled]
         found = []
         for member in members:
             shard = Shard(spec, plan, member)
             sizes = [len(cut[member]) for cut in cuts]
+            sizes += [_super_columns(cut[member], unit) for cut, unit in panels]
             if isinstance(half, Attention):
                 sizes.append(len(shard.kv_heads(half)))
             key = block, len(shares) == 1, exact, whole_experts, *sizes
@@ -104,6 +108,11 @@ class Ledger:
         held = Work(sum(sizes.values()), row_bytes=sum(4 * b.width * b.slots for b in own))
         total = np.sum([held, *(_count_op(op, sizes) for op in program)], axis=0)
         return Work(*total), [op for op in program if isinstance(op, ops.Collective)]
+
+
+def _super_columns(held: range, unit: int) -> int:
+    width = BLOCK * SUPER_TILES
+    return -(-held.stop * unit // width) - held.start * unit // width
 
 
 def _count_op(op: ops.Op, sizes: dict[str, int]) -> Work:

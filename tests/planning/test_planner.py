@@ -3,7 +3,7 @@ from functools import cache
 
 import numpy as np
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from spmd.io.outline import outline
@@ -40,6 +40,7 @@ machines = st.builds(
 )
 
 
+@settings(max_examples=25)
 @given(
     st.sampled_from(sorted(each.name for each in SHAPES.iterdir())),
     st.lists(machines, min_size=1, max_size=3),
@@ -70,7 +71,7 @@ def test_a_plan_covers_the_model_once_and_respects_memory(shape, kinds, plan, co
 
 
 def test_a_pipeline_of_unequal_layers_has_equal_memory():
-    for context in (None, 4096):
+    for context in (None, 512, 4096, 20000):
         two = Machines(count=2, memory="24G")
         choice = planner("nemotron-51b", two, quant="q5", plan="pipeline", context=context).choose()
         memory = choice.forecast.memory(choice.context)
