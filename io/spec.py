@@ -1,7 +1,10 @@
 """What a model is, whatever file it came from."""
 
+from collections.abc import Sequence
+
 from msgspec import Struct
 
+from spmd.io.errors import UserError
 from spmd.kernels.formats import BLOCK
 
 
@@ -66,6 +69,10 @@ class ModelSpec(Record, frozen=True):
     def blocks(self) -> int:
         """What a pipeline is cut between: each half of each layer, and then the logits."""
         return 2 * len(self.layers) + 1
+
+    def check_tokens(self, tokens: Sequence[int]) -> None:
+        if (highest := max(tokens, default=0)) >= self.vocabulary:
+            raise UserError(f"the tokenizer gave id {highest}, which the model has no row for")
 
     def half(self, block: int) -> Attention | FeedForward | Mixture | Linear | None:
         if block // 2 == len(self.layers):

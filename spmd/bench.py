@@ -1,5 +1,6 @@
 """`python -m spmd.bench`"""
 
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Literal
 
@@ -7,7 +8,7 @@ from cyclopts import Parameter
 from cyclopts.validators import Number
 
 from spmd.cli.command import command, execute
-from spmd.engine.settings import ModelSettings
+from spmd.engine.settings import MOST_BATCH, ModelSettings
 
 Positive = Annotated[int, Parameter(validator=Number(gte=1))]
 app = command(
@@ -30,6 +31,7 @@ def bench_model(
     prefill: Positive = 512,
     decode: Positive = 64,
     depth: Annotated[int, Parameter(validator=Number(gte=0))] = 0,
+    sequences: Annotated[int, Parameter(validator=Number(gte=1, lte=MOST_BATCH))] = 1,
     repeats: Positive = 3,
     json: bool = False,
 ) -> None:
@@ -47,6 +49,8 @@ def bench_model(
         Tokens decoded one at a time.
     depth
         Tokens already in the cache.
+    sequences
+        So many are decoded at once.
     repeats
         Runs to take the median of.
     json
@@ -57,10 +61,12 @@ def bench_model(
     from spmd.cli.display import describe_cost
     from spmd.cli.job import job, lead
     from spmd.engine.runner import Runner
-    from spmd.engine.speed import measure
+    from spmd.generation.engine import Engine
+    from spmd.generation.speed import cache_needed, measure
+    from spmd.planning.forecast import Demand
 
     def work(runner: Runner) -> None:
-        speed = measure(runner, prefill, decode, depth, repeats)
+        speed = measure(Engine(runner), prefill, decode, depth, repeats)
         if json:
             print(dumps(speed._asdict() | {"ranks": [cost._asdict() for cost in speed.ranks]}))
             return
@@ -70,7 +76,9 @@ def bench_model(
             print(f"rank {rank:3}  {describe_cost(cost)}  per decoded token")
 
     with job() as world:
-        lead(world, model, work)
+        tokens = model.cache_tokens or cache_needed(prefill, decode, depth, sequences)
+        plain = replace(model, draft="none", cache_tokens=max(tokens, model.context or 0))
+        lead(world, plain, work, Demand(sequences=sequences, requests=sequences))
 
 
 @app.command(name="collectives")

@@ -1,5 +1,6 @@
 """`python -m spmd.infer`"""
 
+from spmd.cli.batch_flags import BatchSettings
 from spmd.cli.command import command, execute
 from spmd.cli.prompt import PromptSettings
 from spmd.engine.settings import ModelSettings, SamplingSettings
@@ -13,14 +14,16 @@ def infer(
     model: ModelSettings = ModelSettings(),
     prompts: PromptSettings = PromptSettings(),
     sampling: SamplingSettings = SamplingSettings(),
+    files: BatchSettings = BatchSettings(),
     json: bool = False,
     stats: bool = False,
 ) -> None:
-    """Answer a prompt, or chat, with a model split over all ranks.
+    """Answer a prompt, a chat or a file of requests, with a model split over all ranks.
 
     ```
     python -m spmd.infer --prompt "Why is the sky blue?"
     mpirun -np 8 --hostfile hosts python -m spmd.infer --model model.h5
+    python -m spmd.infer --input requests.jsonl --output results.jsonl
     ```
 
     Parameters
@@ -30,14 +33,25 @@ def infer(
     stats
         Print each token's compute time, sync time and traffic.
     """
+    from spmd.cli.batch_run import answer_file
     from spmd.cli.conversation import Conversation
     from spmd.cli.job import job, lead
+    from spmd.generation.asks import Ask
 
     with job() as world:
         with world.together():
             prompt = prompts.read() if world.is_root else None
-        conversation = Conversation(prompts, sampling, json, stats)
-        lead(world, model, lambda runner: conversation.hold(runner, prompt))
+            files.check(has_prompt=prompt is not None)
+            sampling.check()
+            variables = prompts.template_variables()
+        defaults = Ask(
+            system=prompts.system, raw=prompts.raw, template_args=variables, sampling=sampling
+        )
+        if files.input:
+            answer_file(world, model, files, defaults, json)
+        else:
+            conversation = Conversation(defaults, json, stats)
+            lead(world, model, lambda runner: conversation.hold(runner, prompt))
 
 
 if __name__ == "__main__":

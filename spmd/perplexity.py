@@ -1,5 +1,6 @@
 """`python -m spmd.perplexity`"""
 
+from dataclasses import replace
 from pathlib import Path
 
 from spmd.cli.command import command, execute
@@ -37,11 +38,11 @@ def perplexity(
     from spmd.engine.runner import Runner
     from spmd.engine.scoring import score
     from spmd.io.text.tokenizer import Tokenizer
-    from spmd.planning.plan import STEP_ROWS
+    from spmd.planning.forecast import Demand
 
     def work(runner: Runner) -> None:
         tokens = Tokenizer(runner.manifest.read_tokenizer()).encode(content, add_bos=False)
-        runner.check_tokens(tokens)
+        runner.manifest.spec.check_tokens(tokens)
         found = score(runner, tokens, model.context or min(WINDOW, runner.context), windows)
         plain = f"perplexity {found.perplexity:.4f} over {found.tokens} tokens"
         print(dumps(found._asdict()) if json else plain)
@@ -49,7 +50,7 @@ def perplexity(
     with job() as world:
         with world.together():
             content = read_text_file(text) if world.is_root else ""
-        lead(world, model, work, output_rows=STEP_ROWS)
+        lead(world, replace(model, draft="none"), work, Demand(scores_prompts=True))
 
 
 if __name__ == "__main__":

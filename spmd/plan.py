@@ -52,15 +52,21 @@ def plan(
 
     with job() as world:
         with world.together():
-            cluster, header = elsewhere.cluster_or_none(), None
+            cluster, header, draft = elsewhere.cluster_or_none(), None, None
             if world.is_root:
                 header = outline(model.model, model.quant, model.tokenizer, model.rope_theta)
+                draft = outline(model.draft, None, None, None) if model.has_draft_model else None
         header = world.share(header)
         if not cluster:
             cluster = own_cluster(world, *prepare_rank(world, model.rank), header, afresh=remeasure)
         with world.together():
             if world.is_root:
-                planner = Planner(header, cluster, model.cluster, Demand(model.context))
+                planner = Planner(
+                    header,
+                    cluster,
+                    model.cluster,
+                    Demand().under(model.context, model.cache_tokens, draft),
+                )
                 report = PlanReport(planner, planner.choose())
                 report.show(json, tensors)
                 if chart:

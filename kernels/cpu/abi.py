@@ -76,9 +76,13 @@ class Call(NamedTuple):
     overlaps: int  # whether the next call may start before this one has ended
 
 
-class PoolArgs(NamedTuple):
+class Table(NamedTuple):
     calls: BytePtr
     clock: LongPtr  # nanoseconds at the start of each of a step's calls, and at its end
+
+
+class PoolArgs(NamedTuple):
+    table: LongPtr  # the Table of the step under way
     state: LongPtr  # STATE_WORDS for the whole pool, then as many for each thread
     threads: int
 
@@ -98,7 +102,7 @@ class TileCode(NamedTuple):
 
 
 HALF, BRAIN_HALF, SINGLE = 1, 2, 3  # float kinds
-LEAST_SCRATCH_BYTES = 1 << 16
+LEAST_SCRATCH_BYTES = 1 << 22  # untouched, it takes no memory
 
 # 32 activations as int8, and an f32 scale. Then for each of the weights' scales an i32 of
 # -zero * the sum of its activations; or, for weights with a minimum, an f32 of minus their sum.

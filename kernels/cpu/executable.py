@@ -1,13 +1,13 @@
 """A Program bound to this processor."""
 
 from collections.abc import Sequence
-from itertools import accumulate, chain, pairwise
 
 import numpy as np
+from numpy.typing import NDArray
 
 from spmd.kernels import ops
 from spmd.kernels.backend import PAGE, Capacity, Segment, Timeline, Weights
-from spmd.kernels.cpu.abi import Call, pointer
+from spmd.kernels.cpu.abi import Call, Kernel, pointer
 from spmd.kernels.cpu.compiler import Compiler
 from spmd.kernels.cpu.link import Channel, Link
 from spmd.kernels.cpu.lowering import Lowering, Planned
@@ -26,7 +26,9 @@ class CpuExecutable:
         compiler: Compiler,
         threads: int = 1,
         link: Link | None = None,
+        beside: "CpuExecutable | None" = None,
     ) -> None:
+        """It borrows the threads of `beside`, since two sets would spin on each other's cores."""
         self._link = link
         caches = {
             cache: allocate((capacity.pages, PAGE, cache.bytes_per_token), np.uint8)
@@ -40,14 +42,13 @@ class CpuExecutable:
         steps = [whole, *(list(interleave(whole, calls)) for calls in second)]
         kernels = [LEAD, FOLLOW, *(call.kernel for call in whole), *(link.kernels if link else ())]
         addresses = compiler.load(kernels)
-        table = [
-            Call(addresses[c.kernel], pointer(c.args), c.rows, c.grain, c.units, c.overlaps)
-            for c in chain(*steps)
-        ]
-        self._calls = [range(*ends) for ends in pairwise(accumulate(map(len, steps), initial=0))]
+        self._tables = [_table(calls, addresses) for calls in steps]
         self._timelines = list(map(_empty_timeline, steps))
-        self.timeline = self._timelines[0]
-        self._pool = Pool(table, addresses, threads, self._lanes[0].lowering.scratch_bytes)
+        self.timeline, scratch_bytes = self._timelines[0], self._lanes[0].lowering.scratch_bytes
+        if beside and beside._pool.scratch_bytes >= scratch_bytes:
+            self._pool: Pool = beside._pool
+        else:
+            self._pool = Pool(addresses, threads, scratch_bytes)
 
     def memory(self, buffer: ops.Buffer) -> Floats:
         return self._lanes[0].workspace.memory(buffer)
@@ -57,8 +58,8 @@ class CpuExecutable:
         is_halved = bool(self._link and self._link.overlaps(rows))
         for lane, part in zip(self._lanes, halves(batch) if is_halved else [batch], strict=False):
             lane.fill(part)
-        clock = self._pool.step(self._calls[is_halved])
-        self.timeline = self._timelines[is_halved]._replace(clock=clock)
+        self.timeline = self._timelines[is_halved]
+        self._pool.step(self._tables[is_halved], self.timeline.clock)
         if is_halved:
             return np.concatenate([lane.result() for lane in self._lanes])
         return self._lanes[0].result()
@@ -82,6 +83,14 @@ class _Lane:
     def result(self) -> Floats:
         rows = self.workspace.inputs.counts[self._result.rows]
         return self.workspace.memory(self._result)[:rows]
+
+
+def _table(calls: Sequence[Planned], addresses: dict[Kernel, int]) -> NDArray[np.int64]:
+    rows = [
+        Call(addresses[c.kernel], pointer(c.args), c.rows, c.grain, c.units, c.overlaps)
+        for c in calls
+    ]
+    return np.array(rows, np.int64)
 
 
 def _empty_timeline(calls: Sequence[Planned]) -> Timeline:

@@ -11,10 +11,10 @@ from numpy.typing import DTypeLike, NDArray
 
 from spmd.kernels.cpu.abi import (
     STATE_WORDS,
-    Call,
     Kernel,
     KernelFunction,
     PoolArgs,
+    Table,
     pointer,
     record,
 )
@@ -30,16 +30,12 @@ def allocate(shape: Sequence[int], dtype: DTypeLike) -> NDArray[Any]:
 
 
 class Pool:
-    def __init__(
-        self, calls: Sequence[Call], addresses: dict[Kernel, int], threads: int, scratch_bytes: int
-    ) -> None:
-        self._clock = np.zeros(len(calls) + 1, np.int64)
-        self._table = np.array(calls, np.int64)
+    def __init__(self, addresses: dict[Kernel, int], threads: int, scratch_bytes: int) -> None:
+        self.scratch_bytes = scratch_bytes
+        self._table = np.zeros(len(Table._fields), np.int64)
         self._state = allocate((1 + threads, STATE_WORDS), np.int64)
         self._scratch = [allocate((scratch_bytes,), np.uint8) for _ in range(threads)]
-        self._args = record(
-            PoolArgs(pointer(self._table), pointer(self._clock), pointer(self._state), threads)
-        )
+        self._args = record(PoolArgs(pointer(self._table), pointer(self._state), threads))
         self._lead, self._follow = (KernelFunction(addresses[role]) for role in (LEAD, FOLLOW))
         self._closed = False
         self._wake = [threading.Event() for _ in range(1, threads)]
@@ -50,12 +46,12 @@ class Pool:
         for follower in self._followers:
             follower.start()
 
-    def step(self, calls: range) -> NDArray[np.int64]:
-        """Returns the nanoseconds at which each call began, and at which the last one ended."""
+    def step(self, calls: NDArray[np.int64], clock: NDArray[np.int64]) -> None:
+        """Fills `clock` with the nanoseconds at which each call began, and the last one ended."""
+        self._table[:] = pointer(calls), pointer(clock)
         for wake in self._wake:
             wake.set()
-        self._lead(pointer(self._args), calls.start, len(calls), pointer(self._scratch[0]))
-        return self._clock[: len(calls) + 1]
+        self._lead(pointer(self._args), len(calls), 0, pointer(self._scratch[0]))
 
     def close(self) -> None:
         self._closed = True

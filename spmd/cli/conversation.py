@@ -2,55 +2,60 @@
 
 import json
 from collections.abc import Iterator
-from dataclasses import dataclass
-from itertools import count
+from dataclasses import dataclass, replace
 
 from spmd.cli.display import describe_cost, say
-from spmd.cli.prompt import MOST_CHARACTERS, PromptSettings, check_text
-from spmd.engine.generator import Completion, Generator, Piece
-from spmd.engine.runner import Runner
-from spmd.engine.settings import SamplingSettings
+from spmd.engine.runner import RankReport, Runner
+from spmd.generation.asks import Ask
+from spmd.generation.engine import Engine
+from spmd.generation.request import Completion, Request
+from spmd.io.text.limits import MOST_CHARACTERS
 
 
 @dataclass(frozen=True)
 class Conversation:
-    prompts: PromptSettings
-    sampling: SamplingSettings
+    defaults: Ask
     as_json: bool
     stats: bool
 
     def hold(self, runner: Runner, prompt: str | None) -> None:
-        generator, raw, system = Generator(runner), self.prompts.raw, self.prompts.system
-        encode_chat = None if raw else generator.chat_encoder(self.prompts.template_variables())
-        messages = [] if system is None else [{"role": "system", "content": system}]
+        engine, messages = Engine(runner), list[dict[str, str]]()
+        if not self.defaults.raw:
+            engine.prompts.template(self.defaults.template_args)  # fails before anything is typed
         for turn in _typed_lines() if prompt is None else [prompt]:
-            check_text(turn + (system or ""))
-            generator.check_length(turn)
             messages.append({"role": "user", "content": turn})
-            ids = encode_chat(messages) if encode_chat else generator.tokenizer.encode(turn)
-            completion = self._answer(generator, ids)
+            if self.defaults.raw:
+                ask = replace(self.defaults, prompt=turn)
+            else:
+                ask = replace(self.defaults, messages=messages)
+            completion = self._answer(engine, ask.add_to(engine))
             messages.append({"role": "assistant", "content": completion.text})
-            self._finish(runner, completion)
+            self._finish(runner, completion, runner.report())
 
-    def _answer(self, generator: Generator, prompt: list[int]) -> Completion:
-        numbers = count(1)
+    def _answer(self, engine: Engine, request: Request) -> Completion:
+        worker, shown = engine.runner.worker, 0
+        before = worker.total
+        while not request.completion:
+            if not (pieces := engine.step().get(request)):
+                continue
+            cost, before = worker.total.since(before).per(len(pieces)), worker.total
+            if not shown:
+                engine.runner.report()  # so that the next one covers decoding alone
+            for piece in pieces:
+                shown += 1
+                if self.stats:
+                    via = f"  via {', '.join(worker.paths)}" if worker.paths else ""
+                    say(f"token {shown:4}  {describe_cost(cost)}{via}  {piece.text!r}")
+                elif not self.as_json:
+                    print(piece.text, end="", flush=True)
+        return request.completion
 
-        def show(piece: Piece) -> None:
-            if self.stats:
-                via = f"  via {', '.join(piece.paths)}" if piece.paths else ""
-                say(f"token {next(numbers):4}  {describe_cost(piece.cost)}{via}  {piece.text!r}")
-            elif not self.as_json:
-                print(piece.text, end="", flush=True)
-
-        return generator.generate(prompt, self.sampling, show, continues_text=self.prompts.raw)
-
-    def _finish(self, runner: Runner, done: Completion) -> None:
+    def _finish(self, runner: Runner, done: Completion, reports: list[RankReport]) -> None:
+        costs = [report.cost.per(len(done.token_ids) - 1) for report in reports]
         if self.as_json:
             ranks = [
-                info._asdict()
-                | {"peak_rss_bytes": report.peak_rss_bytes}
-                | report.mean_step._asdict()
-                for info, report in zip(runner.ranks, done.ranks, strict=True)
+                info._asdict() | {"peak_rss_bytes": report.peak_rss_bytes} | cost._asdict()
+                for info, report, cost in zip(runner.ranks, reports, costs, strict=True)
             ]
             print(json.dumps(vars(done) | {"ranks": ranks}), flush=True)
         else:  # with --stats the text has waited, so as not to be cut up by those lines
@@ -58,12 +63,14 @@ class Conversation:
         if len(done.prompt_token_ids) + len(done.token_ids) == runner.context:
             say(f"The context of {runner.context} tokens is full.")
         if self.stats:
-            for rank, report in enumerate(done.ranks):
-                say(f"rank  {rank:4}  {describe_cost(report.mean_step)}  per decoded token")
+            for rank, cost in enumerate(costs):
+                say(f"rank  {rank:4}  {describe_cost(cost)}  per decoded token")
             for stage in runner.plan.stages:
                 for line in runner.ranks[stage.ranks[0]].paths:
                     say(line)
-            say(f"tokens/s: prefill {done.prefill_tok_s:.1f}, decode {done.decode_tok_s:.1f}")
+            guessed = f"; {done.drafted_tokens} of {len(done.token_ids)} tokens were guessed"
+            rates = f"prefill {done.prefill_tok_s:.1f}, decode {done.decode_tok_s:.1f}"
+            say(f"tokens/s: {rates}{guessed * runner.speculates}")
 
 
 def _typed_lines() -> Iterator[str]:

@@ -18,6 +18,7 @@ from spmd.comm.environment import launch_rank, launch_size
 from spmd.comm.world import MPI, JobError, World, describe
 from spmd.engine.runner import Runner
 from spmd.engine.settings import ModelSettings
+from spmd.planning.forecast import Demand
 
 
 @contextmanager
@@ -44,12 +45,17 @@ def job() -> Iterator[World]:
 
 
 def lead(
-    world: World, settings: ModelSettings, work: Callable[[Runner], None], output_rows: int = 1
+    world: World,
+    settings: ModelSettings,
+    work: Callable[[Runner], None],
+    demand: Demand = Demand(),
+    replicas: int | None = 1,
 ) -> None:
-    """Loads the model on every rank, and has rank 0 do `work` with it."""
-    runner = Runner(world, settings, output_rows)
+    """Loads the model on every rank, and has the leader of each copy do `work` with it."""
+    runner = Runner(world, settings, demand, replicas)
     if world.is_root:
         print_ranks(runner)
+    if world.rank in runner.leaders:
         with runner.leading():
             work(runner)
     else:

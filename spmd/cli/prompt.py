@@ -8,8 +8,8 @@ from typing import Annotated, Any
 from cyclopts import Parameter
 
 from spmd.io.errors import UserError, reading
+from spmd.io.text.limits import MOST_CHARACTERS, check_text
 
-MOST_CHARACTERS = 1 << 24
 FreeText = Annotated[str | None, Parameter(allow_leading_hyphen=True)]
 
 
@@ -60,12 +60,3 @@ def read_text_file(path: Path) -> str:
         text: str = file.read(MOST_CHARACTERS + 1)
     check_text(text)
     return text
-
-
-def check_text(text: str) -> None:
-    if len(text) > MOST_CHARACTERS:
-        raise UserError(f"a text may have at most {MOST_CHARACTERS} characters")
-    try:
-        text.encode()
-    except UnicodeError:
-        raise UserError("the prompt is not UTF-8 text") from None

@@ -46,6 +46,7 @@ class Link:
     ) -> None:
         self._group, self._sync = group, sync
         self._joint = [op for op in program.ops if isinstance(op, ops.AllReduce | ops.AllGather)]
+        self.weight_bytes = weight_bytes
         self._pass_seconds = weight_bytes / PASS_BYTES_PER_S
         self._is_tuned = len(group.hosts) > 1 and sync.collectives != "mpi" and bool(self._joint)
         self._tuning: Tuning | None = None

@@ -12,7 +12,6 @@ import numpy as np
 import psutil
 import xxhash
 
-import spmd
 from spmd.comm.world import MPI, World
 from spmd.engine import host, limits
 from spmd.kernels.cpu import isa
@@ -65,7 +64,7 @@ def _versions(is_compared: bool) -> dict[str, str]:
     release = version("spmd")
     if is_compared:  # checkouts of different commits can carry one version
         digest = xxhash.xxh3_64()
-        for folder, folders, names in os.walk(spmd.__path__[0], followlinks=True):
+        for folder, folders, names in os.walk(Path(__file__).parents[1], followlinks=True):
             folders.sort()
             for name in sorted(name for name in names if name.endswith(".py")):
                 digest.update(Path(folder, name).read_bytes())

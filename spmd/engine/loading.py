@@ -1,8 +1,6 @@
 """From settings to a loaded model. All ranks call these together."""
 
 import logging
-import os
-from pathlib import Path
 from typing import NamedTuple
 
 from spmd.comm.group import Group
@@ -13,6 +11,7 @@ from spmd.engine import host
 from spmd.engine.census import count_cluster, measure_cluster
 from spmd.engine.facts import Facts, gather_facts
 from spmd.engine.findings import cheap_findings
+from spmd.engine.models import share_manifests
 from spmd.engine.probe import Probe, Sample
 from spmd.engine.readout import Readout
 from spmd.engine.settings import ModelSettings, RankSettings
@@ -22,19 +21,19 @@ from spmd.io.cache_folder import cache_folder
 from spmd.io.errors import UserError
 from spmd.io.mapping import map_parts
 from spmd.io.model_file import Header, Manifest
-from spmd.io.resolve import resolve
 from spmd.io.spec import Mixture, ModelSpec
-from spmd.kernels.backend import Capacity, pages_for
+from spmd.kernels.backend import Capacity, Executable, pages_for
 from spmd.kernels.cpu import isa
 from spmd.kernels.cpu.compiler import Compiler
 from spmd.kernels.cpu.executable import CpuExecutable
-from spmd.planning import advice
 from spmd.planning.cluster import Cluster
 from spmd.planning.forecast import Demand
 from spmd.planning.forward import forward
 from spmd.planning.plan import STEP_ROWS, Plan
+from spmd.planning.replicas import Decision, decide
 from spmd.planning.search import Planner
 from spmd.planning.shard import Shard
+from spmd.planning.wishes import ClusterSettings
 
 log = logging.getLogger(__name__)
 
@@ -51,10 +50,10 @@ class RankInfo(NamedTuple):
 
 class Loaded(NamedTuple):
     manifest: Manifest
-    plan: Plan
-    context: int
+    decision: Decision
     ranks: list[RankInfo]
     worker: Worker
+    draft: tuple[Executable, int] | None  # on a leader: the draft model, and its vocabulary
 
 
 def prepare_rank(world: World, settings: RankSettings) -> tuple[Compiler, list[Facts]]:
@@ -89,81 +88,78 @@ def own_cluster(
     return measure_cluster(world, cluster, probe, afresh)
 
 
-def load(world: World, settings: ModelSettings, output_rows: int, mailbox: Mailbox) -> Loaded:
+def load(
+    world: World, settings: ModelSettings, demand: Demand, replicas: int | None, mailbox: Mailbox
+) -> Loaded:
+    wishes = settings.cluster
     with world.together():
         if world.is_root:
-            settings.cluster.check(world.size)
+            wishes.check(world.size)
             if settings.trace:
                 check_trace_path(settings.trace)
-    manifest = _share_manifest(world, settings)
-    header, wishes = manifest.header, settings.cluster
+    manifest, draft = share_manifests(world, settings)
+    header = manifest.header
     compiler, everyone = prepare_rank(world, settings.rank)
     has_choice = world.size > 1 and wishes.named_plan == "auto"
     cluster = own_cluster(world, compiler, everyone, header, is_measured=has_choice)
     decision = None
     with world.together():
         if world.is_root:
-            decision = _decide(
-                Planner(header, cluster, wishes, Demand(settings.context, output_rows))
-            )
-            _check_rounding(header.spec, decision[0], everyone)
-    plan, context = world.share(decision)
+            drafter = draft.header if draft else None
+            demand = demand.under(settings.context, settings.cache_tokens, drafter)
+            decision = decide(Planner(header, cluster, wishes, demand), replicas)
+            for plan in decision.plans:
+                _check_rounding(header.spec, plan, everyone)
+            for remark in decision.remarks:
+                log.info(remark)
+    decision = world.share(decision)
 
-    info = RankInfo(world.host, "cpu", compiler.isa.name, everyone[world.rank].threads)
-    stage = next((n for n, each in enumerate(plan.stages) if world.rank in each.ranks), None)
-    shard = None if stage is None else Shard(header.spec, plan, world.rank)
-    comm, own = (
-        world.fatal_copy(),
-        world.fatal_copy(
-            len(plan.stages) if stage is None else stage, shard.member if shard else 0
-        ),
-    )
+    plan, threads = decision.plans[decision.copy_of(world.rank)], everyone[world.rank].threads
+    shard = Shard(header.spec, plan, world.rank) if world.rank in plan.ranks else None
+    capacity = Capacity(STEP_ROWS, pages_for(decision.cache_tokens))
     worker = Worker(mailbox, Recorder(world, settings.trace) if settings.trace else None)
-    if shard:
-        program, parts = forward(shard, header.formats), shard.parts()
-        mapped = sum(part.size(header) for part in parts)
-        hosts = len({cluster.ranks[rank].host for rank in shard.stage.ranks})
-        group = Group(own, world.rank, wishes.is_flat(hosts))
-        sync = Sync(wishes.wire_for(header.is_quantised, plan.exact), wishes.collectives)
-        link = Link(comm, group, sync, program, mapped, compiler)
+    info = RankInfo(world.host, "cpu", compiler.isa.name, threads)
+    link = _join_stage(world, shard, header, cluster, wishes, compiler)
+    executable = guesser = None
+
+    def bind(model: Manifest, own: Shard, link: Link | None = None) -> CpuExecutable:
+        if not world.is_root:
+            model.check_local_copy()
+        program, weights = forward(own, model.header.formats), map_parts(model, own.parts())
+        return CpuExecutable(program, weights, capacity, compiler, threads, link, executable)
+
     with world.together():
         if shard:
-            if not world.is_root:
-                manifest.check_local_copy()
-            capacity, weights = Capacity(STEP_ROWS, pages_for(context)), map_parts(manifest, parts)
-            executable = CpuExecutable(program, weights, capacity, compiler, info.threads, link)
-    if shard:
+            executable = bind(manifest, shard, link)
+        if draft and world.rank in decision.leaders:
+            vocabulary = min(draft.spec.vocabulary, header.spec.vocabulary)
+            guesser = bind(draft, Shard.whole(draft.spec)), vocabulary
+    if shard and link and executable:
         link.tune()
         worker.take_on(executable, link, Readout(mailbox, shard) if shard.has_logits else None)
-        info = info._replace(mapped_bytes=mapped, layers=shard.layers, paths=tuple(link.describe()))
-    return Loaded(manifest, plan, context, world.collect(info), worker)
+        paths = tuple(link.describe())
+        info = info._replace(mapped_bytes=link.weight_bytes, layers=shard.layers, paths=paths)
+    return Loaded(manifest, decision, world.collect(info), worker, guesser)
 
 
-def _decide(planner: Planner) -> tuple[Plan, int]:
-    choice = planner.choose()
-    if not choice.fits:
-        raise UserError(advice.refusal(choice, advice.remedies(planner, choice)))
-    for remark in advice.remarks(planner, choice):
-        log.info(remark)
-    return choice.forecast.plan, choice.context
-
-
-def _share_manifest(world: World, settings: ModelSettings) -> Manifest:
-    manifest = None
-    with world.together():
-        if world.is_root:
-            bound = os.sched_getaffinity(0)
-            os.sched_setaffinity(0, host.granted_cpus())  # a repack may use the idle ranks' cores
-            path = resolve(settings.model, settings.quant, settings.tokenizer, settings.rope_theta)
-            manifest = Manifest.read(path)
-            os.sched_setaffinity(0, bound)
-            is_given = path == Path(settings.model).expanduser()
-            if is_given and settings.quant not in (None, manifest.header.quant):
-                raise UserError(
-                    f"{manifest.path} is already {manifest.header.quant}; "
-                    f"for --quant {settings.quant}, give the model that it was made from"
-                )
-    return world.share(manifest)
+def _join_stage(
+    world: World,
+    shard: Shard | None,
+    header: Header,
+    cluster: Cluster,
+    wishes: ClusterSettings,
+    compiler: Compiler,
+) -> Link | None:
+    everyone = world.fatal_copy()
+    if not shard:
+        world.fatal_copy(world.rank)
+        return None
+    stage = world.fatal_copy(shard.stage.ranks[0], shard.member)
+    hosts = len({cluster.ranks[rank].host for rank in shard.stage.ranks})
+    group = Group(stage, world.rank, wishes.is_flat(hosts))
+    sync = Sync(wishes.wire_for(header.is_quantised, shard.plan.exact), wishes.collectives)
+    weight_bytes = sum(part.size(header) for part in shard.parts())
+    return Link(everyone, group, sync, forward(shard, header.formats), weight_bytes, compiler)
 
 
 def _check_rounding(spec: ModelSpec, plan: Plan, everyone: list[Facts]) -> None:

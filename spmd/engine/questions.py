@@ -26,16 +26,17 @@ class Candidates(NamedTuple):
 
 class Scales(NamedTuple):
     marks: Floats  # logits, the first of which is the largest of the whole row
-    temperature: float
+    temperatures: tuple[float, ...]
 
     def weigh(self, logits: Floats) -> NDArray[np.int64]:
-        """The mass above each mark, and then the mass of all."""
-        logits = logits[logits >= self.marks[0] - WEIGHTLESS * self.temperature]
-        chances = np.exp((logits - self.marks[0]) / np.float32(self.temperature))
-        masses = (chances * np.float32(PEAK_MASS)).astype(np.int64)
-        return np.array(
-            [0, *(masses[logits > mark].sum() for mark in self.marks[1:]), masses.sum()]
-        )
+        """At each temperature: the mass above each mark, and then the mass of all."""
+        found, peak = [], self.marks[0]
+        for temperature in self.temperatures:
+            near = logits[logits >= peak - WEIGHTLESS * temperature]
+            chances = np.exp((near - peak) / np.float32(temperature))
+            masses = (chances * np.float32(PEAK_MASS)).astype(np.int64)
+            found.append([0, *(masses[near > mark].sum() for mark in self.marks[1:]), masses.sum()])
+        return np.array(found)
 
 
 class Question(Protocol):
@@ -66,12 +67,12 @@ class Surprise(NamedTuple):
         return Candidates(places + first_id, logits[places])
 
     def scales(self, candidates: Candidates) -> Scales:
-        return Scales(candidates.logits.max(keepdims=True), 1.0)
+        return Scales(candidates.logits.max(keepdims=True), (1.0,))
 
     def answer(self, candidates: Candidates, masses: NDArray[np.int64] | None) -> float:
         assert masses is not None
         own = float(candidates.logits[candidates.ids == self.token][0])
-        return float(np.log(masses[-1] / PEAK_MASS)) + float(candidates.logits.max()) - own
+        return log_total(candidates, masses[0, -1]) - own
 
 
 class AllLogits:
@@ -85,6 +86,11 @@ class AllLogits:
 
     def answer(self, candidates: Candidates, masses: NDArray[np.int64] | None) -> Floats:
         return candidates.logits
+
+
+def log_total(candidates: Candidates, mass: int) -> float:
+    """What turns logits into log-probabilities, from the mass of all at a temperature of 1."""
+    return float(np.log(mass / PEAK_MASS)) + float(candidates.logits.max())
 
 
 def best_of(logits: Floats, first_id: int) -> Candidates:

@@ -1,10 +1,10 @@
-"""A model loaded on every rank. Rank 0 orders the steps, and the others follow."""
+"""A model loaded on every rank. In each copy of it, one rank orders steps and the others follow."""
 
 import resource
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 from spmd.comm.mailbox import Mailbox, Topic
 from spmd.comm.world import World
@@ -12,76 +12,105 @@ from spmd.engine.loading import load
 from spmd.engine.settings import ModelSettings
 from spmd.engine.worker import Cost, Step
 from spmd.io.errors import UserError
+from spmd.planning.forecast import Demand
+
+T = TypeVar("T")
 
 
 class RankReport(NamedTuple):
     peak_rss_bytes: int
-    mean_step: Cost  # since the last report
+    cost: Cost  # since the last report
+
+
+class Told(NamedTuple):
+    value: Any
 
 
 class Runner:
-    def __init__(self, world: World, settings: ModelSettings, output_rows: int = 1) -> None:
+    def __init__(
+        self, world: World, settings: ModelSettings, demand: Demand, replicas: int | None = 1
+    ) -> None:
         """All ranks call this together."""
-        self.world, self._mailbox = world, Mailbox(world.fatal_copy())
-        loaded = load(world, settings, output_rows, self._mailbox)
-        self.manifest, self.plan, self.context, self.ranks, self.worker = loaded
+        self.world, self.mailbox = world, Mailbox(world.fatal_copy())
+        loaded = load(world, settings, demand, replicas, self.mailbox)
+        self.manifest, decision, self.ranks, self.worker, self.draft = loaded
+        self.context, self.cache_tokens = decision.context, decision.cache_tokens
+        self.sequences, self.speculates = demand.sequences, settings.draft.lower() != "none"
+        self.leaders, copy = decision.leaders, decision.copy_of(world.rank)
+        self.plan, self._leader = decision.plans[copy], decision.leaders[copy]
+        self._crew = decision.crews[copy][1:]
+        self._working = [rank for rank in self.plan.ranks if rank != self._leader]
         self._chair = self.plan.stages[-1].ranks[0]  # who has the answers
-        self._followers = [rank for rank in self.plan.ranks if rank]
         self._answers: deque[list[Any] | None] = deque()  # None where the chair will send them
-        self._reported = Cost(), 0
+        self._reported = Cost()
 
     @contextmanager
     def leading(self) -> Iterator[None]:
-        """On rank 0, around its orders."""
+        """On a leader, around its orders."""
         problem = None
         try:
             yield
         except UserError as error:  # raised between steps, so the others are listening
             problem = error
-        self._order("stop")
+        self.stop(problem)
+
+    def stop(self, problem: UserError | None = None) -> None:
+        self.mailbox.post(self._crew, Topic.ORDER, "stop")
+        while self._answers:
+            self.collect()
         self._close(problem)
 
     def follow(self) -> None:
-        """On the other ranks: does what rank 0 orders, until it is done."""
-        while (order := self._mailbox.take(0, Topic.ORDER)) != "stop":
+        """On the other ranks: does what the leader orders, until it stops."""
+        while self.listen():
+            pass
+
+    def listen(self) -> Told | None:
+        """Follows until the leader tells something, or stops."""
+        while (order := self.mailbox.take(self._leader, Topic.ORDER)) != "stop":
+            if isinstance(order, Told):
+                self.mailbox.flush()
+                return order
             if order == "report":
                 self._report()
             elif (answers := self.worker.run(order)) is not None:
-                self._mailbox.post([0], Topic.ANSWER, answers)
+                self.mailbox.post([self._leader], Topic.ANSWER, answers)
         self._close()
+        return None
+
+    def tell(self, value: T) -> T:
+        """Hands a value to all who listen. Their scripts may then make no MPI call for long."""
+        while None in self._answers:
+            self._answers[self._answers.index(None)] = self.mailbox.take(self._chair, Topic.ANSWER)
+        self.mailbox.post(self._crew, Topic.ORDER, Told(value))
+        self.mailbox.flush()
+        return value
 
     def submit(self, step: Step) -> None:
-        """Runs rank 0's part. In a pipeline, later stages go on with it while the next is begun."""
-        self._mailbox.post(self._followers, Topic.ORDER, step)
+        """Runs the leader's part. In a pipeline, later stages go on while the next is begun."""
+        self.mailbox.post(self._working, Topic.ORDER, step)
         answers = self.worker.run(step)
         self._answers.append(answers if step.questions else [])
 
     def collect(self) -> list[Any]:
         """The answers of the oldest step that has not been collected."""
         answers = self._answers.popleft()
-        return self._mailbox.take(self._chair, Topic.ANSWER) if answers is None else answers
-
-    def check_tokens(self, tokens: Sequence[int]) -> None:
-        if (highest := max(tokens, default=0)) >= self.manifest.spec.vocabulary:
-            raise UserError(f"the tokenizer gave id {highest}, which the model has no row for")
+        return self.mailbox.take(self._chair, Topic.ANSWER) if answers is None else answers
 
     def report(self) -> list[RankReport]:
-        self._order("report")
+        """Of a job with one copy."""
+        self.mailbox.post(self._crew, Topic.ORDER, "report")
         return self._report()
-
-    def _order(self, order: str) -> None:
-        self._mailbox.post(range(1, self.world.size), Topic.ORDER, order)
 
     def _report(self) -> list[RankReport]:
         peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
-        (cost, steps), self._reported = self._reported, (self.worker.total, self.worker.steps)
-        mean = self.worker.total.since(cost, self.worker.steps - steps)
-        return self.world.collect(RankReport(peak, mean))
+        earlier, self._reported = self._reported, self.worker.total
+        return self.world.collect(RankReport(peak, self._reported.since(earlier)))
 
     def _close(self, problem: UserError | None = None) -> None:
-        while self._answers:
-            self.collect()
-        self._mailbox.flush()
+        # After a problem, some may never be taken; the job then ends without them.
+        if not self.world.any(problem is not None):
+            self.mailbox.flush()
         self.worker.close()
         with self.world.together():
             if problem:

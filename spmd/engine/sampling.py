@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from spmd.engine.questions import Candidates, Ids, Scales, best_of
+from spmd.engine.questions import Candidates, Ids, Scales, best_of, log_total
 from spmd.kernels.formats import Floats
 
 NOISE_SPAN = 20.0  # so a token that is further behind can never win
@@ -31,46 +31,94 @@ class Sampler:
         return self.temperature < 1e-6
 
 
+class Adjustments(NamedTuple):
+    """Penalties and biases, which come before all else."""
+
+    repeated: NDArray[np.int32]
+    divisor: float
+    shifted: NDArray[np.int32]
+    shifts: Floats
+
+    def apply(self, logits: Floats, first_id: int) -> None:
+        repeated, shifted = self.repeated - first_id, self.shifted - first_id
+        repeated = repeated[(repeated >= 0) & (repeated < len(logits))]
+        logits[repeated] *= np.where(logits[repeated] > 0, 1 / self.divisor, self.divisor)
+        is_held = (shifted >= 0) & (shifted < len(logits))
+        logits[shifted[is_held]] += self.shifts[is_held]
+
+
+class Drawn(NamedTuple):
+    token: int
+    logprob: float | None = None
+    likeliest: tuple[tuple[int, float], ...] = ()
+
+
 class Draw(NamedTuple):
     """The question of which token comes next."""
 
     sampler: Sampler
     position: int
     tokens: int  # ids from here on have no text
+    adjustments: Adjustments | None = None
+    logprobs: int | None = None
 
     @property
     def weighs(self) -> bool:
+        return self._has_open_nucleus or self.logprobs is not None
+
+    @property
+    def _has_open_nucleus(self) -> bool:
+        """Whether top-p depends on tokens that are not shortlisted."""
         return self.sampler.top_p < 1 and not self.sampler.top_k and not self.sampler.is_greedy
 
     def shortlist(self, logits: Floats, first_id: int) -> Candidates:
-        sampler, logits = self.sampler, logits[: max(self.tokens - first_id, 0)]
-        best = best_of(logits, first_id)
-        if sampler.is_greedy or not np.isfinite(best.logits).any():
-            return best
-        if sampler.top_k:
+        """It changes `logits` to what is sampled from."""
+        sampler, with_text = self.sampler, max(self.tokens - first_id, 0)
+        logits[with_text:], logits = -np.inf, logits[:with_text]
+        if self.adjustments:
+            self.adjustments.apply(logits, first_id)
+        places, best = best_of(logits, 0)
+        if not np.isfinite(best).any():
+            return Candidates(places + first_id, best)
+        if sampler.top_k and not sampler.is_greedy:
             places = _top(logits, sampler.top_k)
-            return Candidates(places + first_id, logits[places])
-        places = np.flatnonzero(logits >= best.logits[0] - NOISE_SPAN * sampler.temperature)
-        return self._contenders(Candidates(places + first_id, logits[places]))
+        elif not sampler.is_greedy:
+            near = np.flatnonzero(logits >= best[0] - NOISE_SPAN * sampler.temperature)
+            places = self._contenders(Candidates(near + first_id, logits[near])).ids - first_id
+        if self.logprobs:
+            places = np.union1d(places, _top(logits, self.logprobs))
+        return Candidates(places + first_id, logits[places])
 
     def scales(self, candidates: Candidates) -> Scales | None:
-        contenders = self._contenders(candidates)
-        return (
-            Scales(contenders.logits, self.sampler.temperature) if len(contenders.ids) > 1 else None
-        )
+        marks = candidates.logits.max(keepdims=True)
+        if self._has_open_nucleus:
+            marks = self._contenders(candidates).logits
+        temperatures = [self.sampler.temperature] * (len(marks) > 1)
+        temperatures += [1.0] * (self.logprobs is not None)
+        return Scales(marks, tuple(temperatures)) if temperatures else None
 
-    def answer(self, candidates: Candidates, masses: NDArray[np.int64] | None) -> int:
+    def answer(self, candidates: Candidates, masses: NDArray[np.int64] | None) -> Drawn:
+        token = self._choose(candidates, masses)
+        if self.logprobs is None or masses is None:
+            return Drawn(token)
+        logprobs = candidates.logits.astype(float) - log_total(candidates, masses[-1, -1])
+        top = np.lexsort((candidates.ids, -logprobs))[: self.logprobs]
+        likeliest = zip(candidates.ids[top].tolist(), logprobs[top].tolist(), strict=True)
+        return Drawn(token, float(logprobs[candidates.ids == token][0]), tuple(likeliest))
+
+    def _choose(self, candidates: Candidates, masses: NDArray[np.int64] | None) -> int:
         sampler = self.sampler
         if sampler.is_greedy:
             return int(candidates.ids[candidates.logits.argmax()])
         if sampler.top_k:
             candidates = candidates.keep(_top(candidates.logits, sampler.top_k))
         ids, logits = self._contenders(candidates)
-        if sampler.top_k and sampler.top_p < 1:
-            masses = Scales(logits, sampler.temperature).weigh(candidates.logits)
         passes = np.exp((logits - np.float64(logits[0])) / sampler.temperature) >= sampler.min_p
-        if masses is not None:
-            passes &= masses[:-1] < sampler.top_p * masses[-1]
+        if sampler.top_p < 1 and len(ids) > 1:
+            if sampler.top_k:
+                masses = Scales(logits, (sampler.temperature,)).weigh(candidates.logits)
+            assert masses is not None
+            passes &= masses[0, :-1] < sampler.top_p * masses[0, -1]
         return int(ids[passes][-1])
 
     def _contenders(self, candidates: Candidates) -> Candidates:

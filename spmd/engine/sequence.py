@@ -1,7 +1,6 @@
-"""One sequence of tokens and its place in the KV cache."""
+"""One sequence that has the whole KV cache, for asking about the logits of known text."""
 
 from collections.abc import Sequence
-from itertools import takewhile
 from typing import Any
 
 from spmd.engine.questions import Question
@@ -15,13 +14,6 @@ class CachedSequence:
     def __init__(self, runner: Runner) -> None:
         self.tokens: list[int] = []
         self._runner = runner
-
-    def rewind(self, prompt: Sequence[int]) -> Sequence[int]:
-        """Keeps the cached tokens that `prompt` starts with, and returns the rest: one at least."""
-        pairs = zip(self.tokens, prompt[:-1], strict=False)
-        shared = sum(1 for _ in takewhile(lambda pair: pair[0] == pair[1], pairs))
-        del self.tokens[shared:]
-        return prompt[shared:]
 
     def extend(self, tokens: Sequence[int], questions: Sequence[Question]) -> list[Any]:
         """Appends tokens, and answers a question about the logits after each of the last ones."""

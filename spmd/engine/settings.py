@@ -1,15 +1,23 @@
 """What a user can choose. Light to import, since `--help` is built from these."""
 
-from dataclasses import dataclass
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from functools import cache
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal, TypeVar, cast, get_type_hints
 
 from cyclopts import Parameter
 from cyclopts.validators import Number
 
+from spmd.io.errors import UserError
 from spmd.planning.wishes import ClusterSettings
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
+BATCH, MOST_BATCH = 32, 128  # sequences at once
+MOST_STOPS = 64
+S = TypeVar("S")
+Penalty = Annotated[float, Parameter(validator=Number(gte=-2, lte=2))]
 Quant = Literal["q4", "q5", "q6", "q4_0", "q8_0", "f16", "bf16"]
 Count = Annotated[int | None, Parameter(validator=Number(gte=1))]
 
@@ -41,10 +49,18 @@ class ModelSettings(RepackSettings):
     """A .h5 file; or a hub id, checkpoint folder, .gguf or .m, repacked once into $SPMD_CACHE."""
     context: Count = None
     """Tokens per sequence. Default: the model's, cut to what memory holds."""
+    cache_tokens: Count = None
+    """The KV cache that all sequences share. Default: the context, or more for many at once."""
+    draft: str = "auto"
+    """How tokens are guessed ahead: auto or ngram (from the context), none, or a small model."""
     trace: Path | None = None
     """Write every rank's ops and waits to this file, for Perfetto."""
     rank: RankSettings = RankSettings()
     cluster: ClusterSettings = ClusterSettings()
+
+    @property
+    def has_draft_model(self) -> bool:
+        return self.draft.lower() not in ("auto", "ngram", "none")
 
 
 @Parameter(name="*", group="Sampling")
@@ -66,3 +82,49 @@ class SamplingSettings:
     """Drop tokens less likely than this fraction of the likeliest. Default: the model's."""
     seed: int | None = None
     """The same seed gives the same answer. Default: a new one each time."""
+    presence_penalty: Penalty = 0.0
+    """Taken from the logit of each token that the answer has already."""
+    frequency_penalty: Penalty = 0.0
+    """The same, for each time that the answer has it."""
+    repetition_penalty: Annotated[float, Parameter(validator=Number(gte=0.01, lte=100))] = 1.0
+    """Divides the logit of each token in the prompt or the answer, as transformers does."""
+    logit_bias: dict[int, float] = field(default_factory=dict)
+    """Added to tokens' logits: --logit-bias.ID VALUE, from -100 to 100."""
+    logprobs: Annotated[int | None, Parameter(validator=Number(gte=0, lte=20))] = None
+    """Report each token's log-probability, and so many of the likeliest in its place."""
+
+    def check(self) -> None:
+        if not all(-100 <= bias <= 100 for bias in self.logit_bias.values()):
+            raise UserError("each logit_bias must be from -100 to 100")
+        if len(self.stop) > MOST_STOPS or any(len(stop) > 1000 for stop in self.stop):
+            raise UserError(f"there may be {MOST_STOPS} stop strings, of 1000 characters each")
+
+
+def changed(settings: S, changes: Mapping[str, Any]) -> S:
+    """A dataclass with some fields replaced, each held to its type and to its flag's range."""
+    import msgspec  # slow to import
+
+    kinds, checked = _field_types(cast(Any, type(settings))), {}
+    for name, value in changes.items():
+        if name not in kinds:
+            raise UserError(f"there is no option {name!r:.60}")
+        if value is None:
+            continue
+        try:
+            plain = msgspec.to_builtins(value, str_keys=True, enc_hook=os.fspath)
+            checked[name] = msgspec.convert(plain, kinds[name], str_keys=True, dec_hook=_path)
+            for flag in getattr(kinds[name], "__metadata__", ()):
+                for validator in flag.validator:
+                    validator(kinds[name], checked[name])
+        except (msgspec.ValidationError, ValueError, TypeError, RecursionError) as error:
+            raise UserError(f"{name}: {error}") from None
+    return replace(settings, **checked)  # type: ignore[type-var]
+
+
+@cache
+def _field_types(kind: type) -> dict[str, Any]:
+    return get_type_hints(kind, include_extras=True)
+
+
+def _path(_: type, text: str) -> Path:
+    return Path(text)

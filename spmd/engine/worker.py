@@ -25,10 +25,11 @@ class Cost(NamedTuple):
     sent_bytes: float = 0
     recv_bytes: float = 0
 
-    def since(self, earlier: "Cost", steps: int = 1) -> "Cost":
-        return Cost(
-            *((now - then) / max(steps, 1) for now, then in zip(self, earlier, strict=True))
-        )
+    def since(self, earlier: "Cost") -> "Cost":
+        return Cost(*(now - then for now, then in zip(self, earlier, strict=True)))
+
+    def per(self, tokens: int) -> "Cost":
+        return Cost(*(each / max(tokens, 1) for each in self))
 
 
 class _Share(NamedTuple):
@@ -44,14 +45,12 @@ class Worker:
         self._mailbox, self._recorder = mailbox, recorder
         self._share: _Share | None = None
         self._compute = self._sync = 0.0  # seconds, so far
-        self.steps = 0
 
     def take_on(self, executable: Executable, link: Link, readout: Readout | None) -> None:
         self._share = _Share(executable, link, readout)
 
     def run(self, step: Step) -> list[Any] | None:
         """The answers, if this is the rank that gets them."""
-        self.steps += 1
         if not self._share:
             return None
         executable, _, readout = self._share

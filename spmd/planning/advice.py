@@ -1,6 +1,6 @@
 """A plan in words: what limits it, or why it does not fit and what would."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -41,13 +41,16 @@ def bottleneck(choice: Choice) -> str:
     return f"Memory bandwidth: reading weights at {rate} is {1 - network:.0%} of a token's time."
 
 
-def remarks(planner: Planner, choice: Choice) -> Iterator[str]:
-    """What a user would not expect of a plan that fits."""
+def remarks(
+    planner: Planner, choice: Choice, numbers: Sequence[int] | None = None
+) -> Iterator[str]:
+    """What a user would not expect of a plan that fits. `numbers` are its ranks' in the job."""
     forecast, trained = choice.forecast, planner.header.spec.context
-    if not planner.demand.context and choice.context < trained:
+    if not planner.asked_tokens and choice.context < trained:
         host = planner.cluster.hosts[int(forecast.shortfalls(trained).argmax())].name
         yield f"Context cut from {trained} to {choice.context} tokens to fit {host}'s memory."
     idle = sorted(set(range(len(planner.cluster.ranks))) - set(forecast.plan.ranks))
+    idle = [numbers[rank] for rank in idle] if numbers else idle
     if idle and planner.wishes.named_plan == "auto" and not planner.wishes.shares:
         who = f"Rank {idle[0]} is" if len(idle) == 1 else f"Ranks {_some(list(map(str, idle)))} are"
         yield f"{who} left idle, since using more would be no faster; --plan tensor uses all."
@@ -69,10 +72,13 @@ def remedies(planner: Planner, choice: Choice) -> Iterator[str]:
     free = replace(wishes, plan="auto", shares=None, stages=None)
     if free != wishes and Planner(planner.ledger, cluster, free, demand).would_fit():
         yield "It would fit with --plan auto, and no --shares or --stages."
-    if demand.context and demand.context > LEAST_CONTEXT:
-        shorter = Planner(planner.ledger, cluster, wishes, demand._replace(context=None)).choose()
+    if (planner.asked_tokens or 0) > LEAST_CONTEXT:
+        shorter = Planner(
+            planner.ledger, cluster, wishes, demand._replace(context=None, cache_tokens=None)
+        ).choose()
         if shorter.fits:
-            yield f"It would fit with --context {shorter.context}."
+            flag = "--cache-tokens" if demand.cache_tokens else "--context"
+            yield f"It would fit with {flag} {shorter.context}."
     for quant in SMALLER_QUANTS:
         smaller = with_quant(header.spec, quant)
         if Planner(smaller, cluster, wishes, demand).would_fit():

@@ -8,15 +8,19 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from spmd.io.errors import UserError
+from spmd.io.model_file import Header
 from spmd.kernels.backend import PAGE
-from spmd.planning.cluster import Cluster
-from spmd.planning.plan import STEP_ROWS, Plan, Stage, chunk_rows
+from spmd.planning.cluster import Cluster, Host, Rank
+from spmd.planning.plan import STEP_ROWS, Plan, Stage, chunk_rows, output_rows
+from spmd.planning.shard import Shard
 from spmd.planning.stages import tokenizer_bytes
 from spmd.planning.traffic import Fabric
 from spmd.planning.wishes import ClusterSettings
 from spmd.planning.work import SHARED_BUFFERS, Ledger, Work
 
 PROMPT = 512  # tokens in the prefill that is forecast
+PROMPT_PER_ANSWER = 0.5  # tokens prefilled for each one decoded, in the use that is planned for
 DEPTH = 32  # tokens in the cache at the decode that is forecast
 # `benchmarks/forecasts.py` checks these against real runs.
 BASE_BYTES = 130e6  # Python, MPI and the libraries
@@ -30,8 +34,30 @@ Array = NDArray[np.float64]
 
 
 class Demand(NamedTuple):
+    """What a job will ask of the model."""
+
     context: int | None = None  # None asks for as much as fits
-    output_rows: int = 1  # the most rows of logits in a step
+    cache_tokens: int | None = None
+    sequences: int = 1  # the most at once
+    requests: int = 1  # that are known to be waiting
+    scores_prompts: bool = False  # whether it wants the logits of every row
+    draft: Header | None = None
+
+    def under(
+        self, context: int | None, cache_tokens: int | None, draft: Header | None
+    ) -> "Demand":
+        if context and cache_tokens and cache_tokens < context:
+            raise UserError(f"--cache-tokens {cache_tokens} cannot hold a --context of {context}")
+        return self._replace(context=context, cache_tokens=cache_tokens, draft=draft)
+
+    @property
+    def at_once(self) -> int:
+        return min(self.sequences, self.requests)
+
+    def seconds(self, forecast: "Forecast") -> float:
+        """For each token of an answer, with its part of the prompt."""
+        rows = PROMPT_PER_ANSWER + 1 - 1 / self.at_once
+        return forecast.decode_s / self.at_once + rows * forecast.prefill_s
 
 
 class RankForecast(NamedTuple):
@@ -74,16 +100,19 @@ class Forecast:
 
 class Forecaster:
     def __init__(
-        self, ledger: Ledger, cluster: Cluster, wishes: ClusterSettings, output_rows: int
+        self, ledger: Ledger, cluster: Cluster, wishes: ClusterSettings, demand: Demand
     ) -> None:
         self._ledger, self._cluster, self._wishes = ledger, cluster, wishes
-        self._spec, self._output_rows = ledger.header.spec, output_rows
+        self._spec, self._draft = ledger.header.spec, _draft_needs(demand)
+        self._output_rows = STEP_ROWS if demand.scores_prompts else output_rows(demand.sequences)
         self.forecast = cache(self._forecast)
 
     def _forecast(self, plan: Plan) -> Forecast:
         cluster, ranks = self._cluster, RankForecast(*np.zeros((7, len(self._cluster.ranks))))
         ranks.other_bytes[:] = BASE_BYTES
         ranks.other_bytes[0] += tokenizer_bytes(self._spec.vocabulary)
+        for total, needs in zip(ranks, self._draft, strict=False):
+            total[0] += needs
         threads: Counter[int] = Counter()
         for rank in plan.ranks:
             threads[cluster.ranks[rank].host] += cluster.ranks[rank].threads
@@ -145,3 +174,18 @@ class Forecaster:
         ranks.other_bytes[members] += 2 * staging + TUNING_BYTES * bool(busy)
         hidden = max(HIDDEN * min(moving, chunk) - compute, 0)  # it takes a second pass
         return compute + sync, sync, chunk + moving - hidden
+
+
+def _draft_needs(demand: Demand) -> tuple[float, ...]:
+    """The first fields of a RankForecast, for the rank that runs the draft model."""
+    if not demand.draft:
+        return ()
+    spec = demand.draft.spec
+    alone = Cluster([Host("", 0, 1)], [Rank(0, 1)], np.zeros((1, 1, 3)))
+    forecaster = Forecaster(
+        Ledger(demand.draft), alone, ClusterSettings(), Demand(sequences=demand.sequences)
+    )
+    weights, kv_bytes, other, *_ = (
+        each[0] for each in forecaster.forecast(Shard.whole(spec).plan).ranks
+    )
+    return weights, kv_bytes, other - BASE_BYTES - tokenizer_bytes(spec.vocabulary)

@@ -3,6 +3,7 @@
 from spmd.io.spec import Record, round_up
 
 STEP_ROWS = 256  # the most tokens in one step
+MOST_DRAFT = 15  # guessed tokens in one step
 PASS_ROWS = 4  # a step costs as much as its rows and so many more
 
 
@@ -35,6 +36,10 @@ class Plan(Record, frozen=True):
         kind = f"a pipeline of {stages} stages" if stages > 1 else "tensor parallel"
         options = ", exact" * self.exact + ", by whole experts" * self.whole_experts
         return f"{kind} on {ranks} ranks{options}" if ranks > 1 else "one rank"
+
+
+def output_rows(sequences: int) -> int:
+    return sequences + MOST_DRAFT
 
 
 def chunk_rows(tokens: int, stages: int) -> int:

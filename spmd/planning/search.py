@@ -18,7 +18,6 @@ from spmd.planning.work import Ledger
 AMPLE_CONTEXT = 32768  # by default, no speed is given up for a longer one
 CONTEXT_WORTH = 0.3  # below that, twice the context is worth 2 ** 0.3 times the time
 LEAST_CONTEXT = 512
-PROMPT_PER_ANSWER = 0.5  # tokens prefilled for each one decoded, in the use that is planned for
 TIE = 1.02  # among plans this close to the fastest, the simplest wins
 EFFORT = 400  # how many ranks the candidates that get a forecast may have in all
 REFITS = 3
@@ -26,7 +25,7 @@ REFITS = 3
 
 class Choice(NamedTuple):
     forecast: Forecast
-    context: int
+    context: int  # tokens of cache
 
     @property
     def shortfall(self) -> float:
@@ -48,10 +47,13 @@ class Planner:
         wishes.check(len(cluster.ranks))
         if asked and asked > trained:
             raise UserError(f"--context {asked} is more than the model's limit of {trained}")
+        self.asked_tokens = asked = demand.cache_tokens or asked  # of cache
+        # A host's ranks keep one plan for every job, so that a request has one answer there.
+        self._aim = demand if len(cluster.hosts) > 1 else Demand()
         ample, least = asked or min(trained, AMPLE_CONTEXT), asked or min(trained, LEAST_CONTEXT)
         self._contexts = sorted({max(ample >> n, least) for n in (0, 1, 2, 3, 5, 7)}, reverse=True)
         self._candidates = Candidates(self.ledger, cluster, wishes)
-        self._forecast = Forecaster(self.ledger, cluster, wishes, demand.output_rows).forecast
+        self._forecast = Forecaster(self.ledger, cluster, wishes, demand).forecast
         self._fit = cache(self._fit_memory)
 
     def choose(self) -> Choice:
@@ -88,7 +90,10 @@ class Planner:
             for context in [c for c in self._contexts if candidates.spare(groups, c) > 0][:2]
         ]
         scores, spent = dict[int, float](), 0
-        hopes = [candidates.least_seconds(groups) * penalty for groups, _, penalty in options]
+        hopes = [
+            candidates.least_seconds(groups) / self._aim.at_once * penalty
+            for groups, _, penalty in options
+        ]
         for n in np.argsort(hopes, kind="stable").tolist():
             if spent > effort * (1 if scores else 2) or hopes[n] > min(
                 scores.values(), default=1e9
@@ -97,8 +102,7 @@ class Planner:
             groups, context, penalty = options[n]
             choice, spent = self._fit(groups, context), spent + sum(map(len, groups))
             if choice.fits:
-                seconds = choice.forecast.decode_s + PROMPT_PER_ANSWER * choice.forecast.prefill_s
-                scores[n] = seconds * penalty
+                scores[n] = self._aim.seconds(choice.forecast) * penalty
         if not scores:
             return None
         groups, context, _ = options[
@@ -111,8 +115,8 @@ class Planner:
 
     def _with_context(self, forecast: Forecast) -> Choice:
         trained, longest = self.header.spec.context, forecast.longest_context
-        if self.demand.context or longest >= trained:
-            return Choice(forecast, self.demand.context or trained)
+        if self.asked_tokens or longest >= trained:
+            return Choice(forecast, self.asked_tokens or trained)
         # A round number stays the same while free memory wavers.
         tokens = int(max(longest, self._contexts[-1]))
         spare_bits = max(tokens.bit_length() - 4, 0)

@@ -9,7 +9,19 @@ QUICK = ("-m", "spmd.bench", "collectives", "--largest", "64k", "--repeats", 1)
 
 
 def test_model_reports_both_rates(model_file):
-    flags = ("--model", model_file(), "--prefill", 300, "--decode", 4, "--depth", 40, "--json")
+    flags = (
+        "--model",
+        model_file(),
+        "--prefill",
+        300,
+        "--decode",
+        4,
+        "--depth",
+        40,
+        "--sequences",
+        3,
+        "--json",
+    )
     speed = json.loads(jobs.run(jobs.python("-m", "spmd.bench", "model", *flags, ranks=2)).stdout)
     assert min(speed["prefill_tok_s"], speed["decode_tok_s"]) > 0
     assert len(speed["ranks"]) == 2

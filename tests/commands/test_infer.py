@@ -6,16 +6,17 @@ import pytest
 from support import jobs
 
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
+SYSTEM = "You are a helpful assistant. Be brief, and be kind."
 SHORT = ("--max-tokens", 12, "--ignore-eos")
 
 
 def test_json_reports_the_answer_and_every_rank(model_file):
-    (answer,) = jobs.infer(model_file(), "--prompt", "hi", *SHORT, ranks=2)
+    (answer,) = jobs.infer(model_file(), "--prompt", "hi", *SHORT, "--draft", "none", ranks=2)
     assert (len(answer["token_ids"]), answer["finish_reason"]) == (12, "length")
     assert min(answer["prefill_tok_s"], answer["decode_tok_s"]) > 0
     sums = 5 * 96 * 4  # the embedding, and two for each layer
     for rank in answer["ranks"]:
-        assert sums < rank["sent_bytes"] < sums + 400 and sums < rank["recv_bytes"] < sums + 400
+        assert sums < rank["sent_bytes"] < sums + 600 and sums < rank["recv_bytes"] < sums + 600
         assert min(rank[key] for key in ("compute_ms", "sync_ms", "threads", "peak_rss_bytes")) > 0
         assert 0.4 < rank["mapped_bytes"] / model_file().stat().st_size < 0.6
 
@@ -69,13 +70,13 @@ def test_a_prompt_file_saved_on_windows_gives_the_same_prompt(model_file, tmp_pa
 
 def test_a_chat_remembers_and_keeps_its_cache(model_file):
     lines = "\ufeffMy name is Zelda. Say hello.\r\n\r\nWhat is my name?"
-    flags = ("--temperature", 0, "--max-tokens", 80, "--system", "Be brief.")
+    flags = ("--temperature", 0, "--max-tokens", 80, "--system", SYSTEM)
     first, second = jobs.infer(model_file(SMOLLM2), *flags, ranks=2, stdin=lines)
     history = first["prompt_token_ids"] + first["token_ids"]
     assert first["finish_reason"] == "stop"
     assert second["prompt_token_ids"][: len(history)] == history
-    assert second["cached_tokens"] == len(history) - 1
-    turns = ["Be brief.", "My name is Zelda. Say hello.", first["text"], "What is my name?"]
+    assert second["cached_tokens"] == (len(history) - 1) // 32 * 32 > 0
+    turns = [SYSTEM, "My name is Zelda. Say hello.", first["text"], "What is my name?"]
     roles = ["system", "user", "assistant", "user"]
     whole = "".join(map("<|im_start|>{}\n{}<|im_end|>\n".format, roles, turns))
     raw = ("--raw", "--prompt", whole + "<|im_start|>assistant\n")

@@ -6,7 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from spmd.engine.questions import Candidates, Surprise
-from spmd.engine.sampling import Draw, Sampler, gumbel_noise
+from spmd.engine.sampling import Adjustments, Draw, Sampler, gumbel_noise
 
 
 def distribution(logits, sampler):
@@ -23,7 +23,7 @@ def distribution(logits, sampler):
 
 def ask(question, logits, borders=()):
     """As ranks would, whose parts of the vocabulary end at these borders."""
-    parts = [(logits[a:b], a) for a, b in pairwise([0, *sorted(borders), len(logits)])]
+    parts = [(logits[a:b].copy(), a) for a, b in pairwise([0, *sorted(borders), len(logits)])]
     shortlists = [question.shortlist(*part) for part in parts]
     joined = Candidates(*map(np.concatenate, zip(*shortlists, strict=True)))
     scales = question.weighs and question.scales(joined)
@@ -50,13 +50,15 @@ def test_a_split_vocabulary_gives_the_best_draw_that_the_usual_filters_keep(samp
     with np.errstate(divide="ignore"):
         draws = np.log(distribution(logits[:190], sampler))
     draws += gumbel_noise(sampler.seed, 5, np.arange(190))
-    assert ask(Draw(sampler, 5, 190), logits, borders) == draws.argmax()
+    assert ask(Draw(sampler, 5, 190), logits, borders).token == draws.argmax()
 
 
 @pytest.mark.parametrize("sampler", [Sampler(1.5), Sampler(0.8, top_k=6, top_p=0.9, seed=-3)])
 def test_samples_follow_the_distribution(sampler):
     logits, draws = np.random.default_rng(0).standard_normal(12, np.float32), 8000
-    counts = np.bincount([ask(Draw(sampler, at, 12), logits) for at in range(draws)], minlength=12)
+    counts = np.bincount(
+        [ask(Draw(sampler, at, 12), logits).token for at in range(draws)], minlength=12
+    )
     expected = draws * distribution(logits, sampler)
     assert (np.abs(counts - expected) <= 4 * np.sqrt(expected)).all()
 
@@ -73,3 +75,21 @@ def test_surprise_is_right_and_does_not_depend_on_the_split(token, borders):
     expected = np.log(np.exp(logits.astype(float)).sum()) - logits[token]
     assert ask(Surprise(token), logits, borders) == ask(Surprise(token), logits)
     assert ask(Surprise(token), logits) == pytest.approx(expected, abs=1e-6)
+
+
+@given(st.sampled_from([Sampler(0), Sampler(2, top_p=0.9), Sampler(1, top_k=2)]), borders)
+def test_penalties_biases_and_logprobs_follow_their_definitions(sampler, borders):
+    logits = np.random.default_rng(len(borders)).standard_normal(200, np.float32) * 3
+    repeated, shifted = np.argsort(-logits)[[0, 1, 150]], np.array([7, 199])
+    adjustments = Adjustments(repeated, 1.5, shifted, np.float32([9, -100]))
+    drawn = ask(Draw(sampler, 3, 200, adjustments, logprobs=4), logits, borders)
+
+    logits[repeated] = np.where(
+        logits[repeated] > 0, logits[repeated] / 1.5, logits[repeated] * 1.5
+    )
+    logits[shifted] += [9, -100]
+    expected = logits - np.log(np.exp(logits.astype(float)).sum())
+    assert drawn.token == ask(Draw(sampler, 3, 200), logits).token
+    assert drawn.logprob == pytest.approx(expected[drawn.token], abs=1e-5)
+    likeliest = {id: expected[id] for id in np.argsort(-expected)[:4]}
+    assert dict(drawn.likeliest) == pytest.approx(likeliest, abs=1e-5)

@@ -4,10 +4,18 @@ Each output is one chain of multiply-adds over the tiles of its row, in column o
 bits depend neither on the number of rows in the step nor on how the work is blocked.
 """
 
-from spmd.kernels.cpu.abi import ROUNDED_BYTES, BytePtr, FloatPtr, MatmulArgs, TileCode
+from typing import NamedTuple
+
+from spmd.kernels.cpu.abi import ROUNDED_BYTES, BytePtr, FloatPtr, LongPtr, MatmulArgs, TileCode
 from spmd.kernels.cpu.native.integer_tile import accumulate, unpack, unpacked_vectors
 from spmd.kernels.cpu.native.language import IntsPtr, inline
-from spmd.kernels.cpu.native.memory import as_int_vectors, float_registers, int_registers, prefetch
+from spmd.kernels.cpu.native.memory import (
+    as_int_vectors,
+    as_longs,
+    float_registers,
+    int_registers,
+    prefetch,
+)
 from spmd.kernels.cpu.native.pieces import Piece, piece_at, run_at, supers_at
 from spmd.kernels.cpu.native.target import ISA
 from spmd.kernels.cpu.native.vector import load, splat, store
@@ -19,11 +27,9 @@ AHEAD = 2304  # bytes between a prefetch and its use
 
 
 @inline
-def prefetch_tile(tile: BytePtr, supers: BytePtr, code: TileCode) -> None:
+def prefetch_tile(tile: BytePtr, code: TileCode) -> None:
     for line in range((code.tile_bytes + 63) // 64):
         prefetch(tile + 64 * line)
-    if code.has_supers:
-        prefetch(supers)
 
 
 @inline
@@ -44,9 +50,9 @@ def one_row(args: MatmulArgs, piece: Piece, x: BytePtr, code: TileCode) -> None:
             total[0] = load(piece.out + strip * LANES) if panel > 0 else splat(0.0)
             for k in range(panel * args.run_tiles, (panel + 1) * args.run_tiles):
                 supers = supers_at(args, piece.first_strip + strip, k)
-                prefetch_tile(
-                    at + (near if left > bytes_ahead else far), supers + supers_ahead, code
-                )
+                prefetch_tile(at + (near if left > bytes_ahead else far), code)
+                if code.has_supers:
+                    prefetch(supers + supers_ahead)
                 unpack(at, supers, tile, code)
                 accumulate(total, 1, tile, x + k * ROUNDED_BYTES, 0, code)
                 at += code.tile_bytes
@@ -54,63 +60,74 @@ def one_row(args: MatmulArgs, piece: Piece, x: BytePtr, code: TileCode) -> None:
             store(piece.out + strip * LANES, total[0])
 
 
+class Chunk(NamedTuple):
+    """Some of a strip's tiles, unpacked into scratch memory."""
+
+    tiles: IntsPtr
+    depth: int
+    upcoming: LongPtr  # for each, where the same tile of the next strip is among the weights
+    resume: bool
+
+
 @inline
 def row_block(
     height: int,
-    tiles: IntsPtr,
-    depth: int,
+    args: MatmulArgs,
+    chunk: Chunk,
     x: BytePtr,
-    x_step: int,
     out: FloatPtr,
-    out_step: int,
-    resume: bool,
+    fetches: bool,
     code: TileCode,
 ) -> None:
+    x_step, out_step = args.panels * args.run_tiles * ROUNDED_BYTES, args.strips * LANES
     totals = float_registers()
     for row in range(height):
-        totals[row] = load(out + row * out_step) if resume else splat(0.0)
+        totals[row] = load(out + row * out_step) if chunk.resume else splat(0.0)
         prefetch(out + (height + row) * out_step)
-    for k in range(depth):
-        tile = tiles + k * unpacked_vectors(code)
+    for k in range(chunk.depth):
+        if fetches:  # here, so that memory is read while the arithmetic runs
+            prefetch_tile(args.weights + chunk.upcoming[k], code)
+        tile = chunk.tiles + k * unpacked_vectors(code)
         accumulate(totals, height, tile, x + k * ROUNDED_BYTES, x_step, code)
     for row in range(height):
         store(out + row * out_step, totals[row])
 
 
 @inline
-def unpack_strip(
-    args: MatmulArgs, strip: int, ahead: int, start: int, depth: int, into: IntsPtr, code: TileCode
+def unpack_chunk(
+    args: MatmulArgs, strip: int, ahead: int, start: int, chunk: Chunk, code: TileCode
 ) -> None:
-    """Unpacks `depth` tiles, and prefetches the same ones of the strip `ahead` further on."""
-    panel, within = divmod(start, args.run_tiles)
-    for k in range(depth):
-        tile = run_at(args, panel, strip, code.tile_bytes) + within * code.tile_bytes
+    """The next strip to be read is `ahead` further on."""
+    run_bytes, (panel, within) = args.run_tiles * code.tile_bytes, divmod(start, args.run_tiles)
+    for k in range(chunk.depth):
+        offset = panel * args.panel_step + strip * run_bytes + within * code.tile_bytes
         supers = supers_at(args, strip, start + k)
-        upcoming = tile + ahead * args.run_tiles * code.tile_bytes
-        prefetch_tile(upcoming, supers + ahead * args.supers_strip_step, code)
-        unpack(tile, supers, into + k * unpacked_vectors(code), code)
+        chunk.upcoming[k] = offset + ahead * run_bytes
+        if code.has_supers:
+            prefetch(supers + ahead * args.supers_strip_step)
+        unpack(args.weights + offset, supers, chunk.tiles + k * unpacked_vectors(code), code)
         within += 1
         if within == args.run_tiles:
             panel, within = panel + 1, 0
 
 
 @inline
-def many_rows(args: MatmulArgs, piece: Piece, x: BytePtr, tiles: IntsPtr, code: TileCode) -> None:
-    """Prefill is bound by arithmetic: unpack each tile once, for all rows."""
+def many_rows(args: MatmulArgs, piece: Piece, x: BytePtr, scratch: BytePtr, code: TileCode) -> None:
+    """Unpacks each tile once, for all rows."""
     blocks, most = args.panels * args.run_tiles, UNPACKED // unpacked_vectors(code) // 8 * 8
-    x_step, out_step = blocks * ROUNDED_BYTES, args.strips * LANES
-    for chunk in range((blocks + most - 1) // most):
-        depth = min(most, blocks - chunk * most)
+    tiles = as_int_vectors(scratch)
+    for n in range((blocks + most - 1) // most):
+        chunk = Chunk(tiles, min(most, blocks - n * most), as_longs(tiles + UNPACKED), n > 0)
         for strip in range(piece.strips):
             ahead = 1 if strip + 1 < piece.strips else 1 + piece.skipped
-            unpack_strip(args, piece.first_strip + strip, ahead, chunk * most, depth, tiles, code)
+            unpack_chunk(args, piece.first_strip + strip, ahead, n * most, chunk, code)
             row = 0
             for halvings in range(4):
                 height = TALLEST >> halvings
                 while height > 0 and row + height <= piece.rows:
-                    block = x + row * x_step + chunk * most * ROUNDED_BYTES
-                    out = piece.out + row * out_step + strip * LANES
-                    row_block(height, tiles, depth, block, x_step, out, out_step, chunk > 0, code)
+                    block = x + (row * blocks + n * most) * ROUNDED_BYTES
+                    out = piece.out + (row * args.strips + strip) * LANES
+                    row_block(height, args, chunk, block, out, row == 0, code)
                     row += height
 
 
@@ -122,5 +139,5 @@ def matmul(args: MatmulArgs, first: int, last: int, scratch: BytePtr, code: Tile
         if piece.rows == 1:
             one_row(args, piece, x, code)
         else:
-            many_rows(args, piece, x, as_int_vectors(scratch), code)
+            many_rows(args, piece, x, scratch, code)
         first += piece.strips

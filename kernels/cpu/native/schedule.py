@@ -5,7 +5,7 @@ range, then takes from the far end of the others', so a slow or sleeping thread 
 A range is one atomic word: the call, its next task and its end.
 """
 
-from spmd.kernels.cpu.abi import STATE_WORDS, BytePtr, Call, PoolArgs
+from spmd.kernels.cpu.abi import STATE_WORDS, BytePtr, Call, PoolArgs, Table
 from spmd.kernels.cpu.native.language import inline
 from spmd.kernels.cpu.native.memory import call_address, reader
 from spmd.kernels.cpu.native.waiting import (
@@ -22,7 +22,7 @@ TASK_BITS = 22
 TASK_MASK = (1 << TASK_BITS) - 1
 UNFINISHED, STEPPING = 0, 8  # words of the pool's state, a cache line apart
 CALL_BYTES = 8 * len(Call._fields)
-read_call = reader(Call)
+read_call, read_table = reader(Call), reader(Table)
 
 
 @inline
@@ -43,7 +43,7 @@ def drain(pool: PoolArgs, owner: int, is_own: bool, scratch: BytePtr) -> int:
         rest = seen + (count << TASK_BITS) if is_own else seen - count
         if compare_and_swap(word, seen, rest):
             start = first if is_own else last - count
-            call = read_call(pool.calls + index * CALL_BYTES)
+            call = read_call(read_table(pool.table).calls + index * CALL_BYTES)
             call_address(call.function, call.args, start, start + count, scratch)
             done += count
 
@@ -57,12 +57,13 @@ def work(pool: PoolArgs, thread: int, scratch: BytePtr) -> None:
 
 
 @inline
-def lead(pool: PoolArgs, first_call: int, calls: int, scratch: BytePtr) -> None:
+def lead(pool: PoolArgs, calls: int, _: int, scratch: BytePtr) -> None:
     """Runs one step. A call of one task, as every collective is, stays on this thread."""
     atomic_store(pool.state + STEPPING, 1)
-    for index in range(first_call, first_call + calls):
-        pool.clock[index - first_call] = nanoseconds()
-        call = read_call(pool.calls + index * CALL_BYTES)
+    table = read_table(pool.table)
+    for index in range(calls):
+        table.clock[index] = nanoseconds()
+        call = read_call(table.calls + index * CALL_BYTES)
         tasks = (call.rows[0] + call.grain - 1) // call.grain * call.units
         if tasks > 1 and pool.threads > 1:
             atomic_add(pool.state + UNFINISHED, tasks)
@@ -76,7 +77,7 @@ def lead(pool: PoolArgs, first_call: int, calls: int, scratch: BytePtr) -> None:
         while not call.overlaps and atomic_load(pool.state + UNFINISHED) > 0:
             back_off(tries)
             tries += 1
-    pool.clock[calls] = nanoseconds()
+    table.clock[calls] = nanoseconds()
     atomic_store(pool.state + STEPPING, 0)
 
 

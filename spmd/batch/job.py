@@ -1,0 +1,132 @@
+"""Working through a file of requests. Rank 0 has the files, and deals lines to the replicas."""
+
+import time
+from collections.abc import Iterator
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+import msgspec
+from tqdm import tqdm
+
+from spmd.batch.requests_file import Line, RequestsFile
+from spmd.batch.results_file import Job, ResultsFile
+from spmd.comm.mailbox import Topic
+from spmd.comm.world import wait_for
+from spmd.engine.runner import Runner
+from spmd.generation.asks import Ask
+from spmd.generation.engine import Engine
+from spmd.generation.request import Request
+from spmd.io.errors import UserError
+
+BACKLOG = 2  # times what a replica runs at once, so that it has work while rank 0 is in a step
+
+Result = dict[str, Any]
+
+
+class BatchJob:
+    def __init__(self, input: Path, output: Path, part: str | None, defaults: Ask) -> None:
+        """On rank 0, before the model loads."""
+        self._requests, self._defaults = RequestsFile(input, part), defaults
+        if output.exists() and output.samefile(input):
+            raise UserError("--output is the same file as --input")
+        self._results = ResultsFile(output)
+        self._results.check(self._job(model=""))
+
+    def __len__(self) -> int:
+        return len(self._requests.ids)
+
+    def run(self, runner: Runner) -> dict[str, float]:
+        """Returns a summary."""
+        results, started = self._results, time.perf_counter()
+        try:
+            results.begin(self._job(runner.manifest.content_id))
+            earlier, tokens = len(results.done & self._requests.ids), 0
+            lines = (line for line in self._requests if line.id not in results.done)
+            with tqdm(desc="Answering", total=len(self), initial=earlier, unit=" requests") as bar:
+                for result in _deal(lines, runner, Replica(runner, self._defaults)):
+                    results.write(result)
+                    tokens += len(result.get("token_ids", ()))
+                    bar.update()
+            results.sync()
+        finally:
+            runner.mailbox.post(runner.leaders[1:], Topic.WORK, None)
+        counts = {"requests": len(self), "resumed": earlier, "errors": results.errors}
+        seconds = time.perf_counter() - started
+        return counts | {"tokens": tokens, "seconds": seconds, "replicas": len(runner.leaders)}
+
+    def _job(self, model: str) -> Job:
+        now, usual = (_flat(ask) for ask in (self._defaults, Ask()))
+        settings = {name: value for name, value in now.items() if value != usual[name]}
+        requests = self._requests
+        return Job(input=requests.digest, part=requests.part, model=model, settings=settings)
+
+
+class Replica:
+    """One copy of the model, turning lines into results."""
+
+    def __init__(self, runner: Runner, defaults: Ask) -> None:
+        self._engine, self._defaults = Engine(runner), defaults
+        self._lines: dict[Request, Line] = {}
+        self._refused: list[Result] = []
+
+    def add(self, line: Line) -> None:
+        try:
+            if line.problem:
+                raise UserError(line.problem)
+            self._lines[self._defaults.changed(line.fields).add_to(self._engine)] = line
+        except UserError as error:
+            problem = f"line {line.number}: {error}"
+            self._refused.append({"id": line.id, "error": problem, "line": line.number})
+
+    def step(self) -> list[Result]:
+        results, self._refused = self._refused, []
+        for request in self._engine.step():
+            if done := request.completion:
+                result: Result = {"id": self._lines.pop(request).id, "text": done.text}
+                result |= {"finish_reason": done.finish_reason, "token_ids": done.token_ids}
+                result |= {"prompt_tokens": len(done.prompt_token_ids)}
+                results.append(result | ({"logprobs": done.logprobs} if done.logprobs else {}))
+        return results
+
+    def serve(self) -> None:
+        """On the leader of a replica other than rank 0's, until rank 0 is done."""
+        mailbox = self._engine.runner.mailbox
+        while True:
+            while not (self._lines or self._refused) or mailbox.has(0, Topic.WORK):
+                if (line := mailbox.take(0, Topic.WORK)) is None:
+                    return
+                self.add(line)
+            for result in self.step():
+                mailbox.post([0], Topic.WORK, result)
+
+
+def _deal(lines: Iterator[Line], runner: Runner, own: Replica) -> Iterator[Result]:
+    """Each line goes to the replica that has the fewest."""
+    mailbox, others, loads = runner.mailbox, runner.leaders[1:], dict.fromkeys(runner.leaders, 0)
+    while True:
+        while min(loads.values()) < BACKLOG * runner.sequences and (line := next(lines, None)):
+            leader = min(loads, key=loads.__getitem__)
+            loads[leader] += 1
+            if leader == 0:
+                own.add(line)
+            else:
+                mailbox.post([leader], Topic.WORK, line)
+        if not any(loads.values()):
+            return
+        if loads[0]:
+            results = own.step()
+            loads[0] -= len(results)
+            yield from results
+        else:
+            wait_for(lambda: any(mailbox.has(rank, Topic.WORK) for rank in others))
+        for rank in others:
+            while mailbox.has(rank, Topic.WORK):
+                loads[rank] -= 1
+                yield mailbox.take(rank, Topic.WORK)
+
+
+def _flat(ask: Ask) -> dict[str, Any]:
+    """As it reads back from JSON."""
+    fields: dict[str, Any] = msgspec.json.decode(msgspec.json.encode(asdict(ask)))
+    return {**fields.pop("sampling"), **fields}

@@ -1,0 +1,93 @@
+"""Reading a file of requests, one JSON object a line."""
+
+import codecs
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import msgspec
+import xxhash
+
+from spmd.io.errors import UserError, reading
+
+MOST_LINE_BYTES = 1 << 26
+Id = str | int
+
+
+class Line(NamedTuple):
+    id: Id
+    number: int  # in the file
+    fields: dict[str, Any]
+    problem: str | None = None
+
+
+class RequestsFile:
+    """It is read once to check it, and again as the job goes, so its size costs little memory."""
+
+    def __init__(self, path: Path, part: str | None) -> None:
+        self.path, self.part = path, _parse_part(part)
+        self._digest = xxhash.xxh3_128()
+        numbers, self.ids = dict[Id, int](), set[Id]()
+        with reading(path, "file of requests"):
+            self._state = _state(path)
+            if not path.is_file():
+                raise UserError(f"{path} is not a plain file, which a job needs to go on from")
+            for is_ours, text, line in self._lines():
+                self._digest.update(text + b"\n")
+                if (first := numbers.setdefault(line.id, line.number)) != line.number:
+                    raise UserError(
+                        f"{path}: lines {first} and {line.number} have the id {line.id!r:.80}"
+                    )
+                if is_ours:
+                    self.ids.add(line.id)
+
+    @property
+    def digest(self) -> str:
+        """Blank lines, line ends and a BOM make no difference to it."""
+        return self._digest.hexdigest()
+
+    def __iter__(self) -> Iterator[Line]:
+        for is_ours, _, line in self._lines():
+            if _state(self.path) != self._state:
+                raise UserError(f"{self.path} has changed while the job ran")
+            if is_ours:
+                yield line
+
+    def _lines(self) -> Iterator[tuple[bool, bytes, Line]]:
+        index, parts = self.part
+        with self.path.open("rb") as file:
+            if file.peek(2).startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+                raise UserError(f"{self.path} is UTF-16; save it as UTF-8")
+            number = count = 0
+            while text := file.readline(MOST_LINE_BYTES):
+                number += 1
+                if len(text) == MOST_LINE_BYTES:
+                    raise UserError(f"{self.path}: line {number} is longer than 64 MiB")
+                if text := text.removeprefix(codecs.BOM_UTF8).strip():
+                    if text == b"[" and not count:
+                        raise UserError(f"{self.path} is one JSON array; give one object a line")
+                    count += 1
+                    yield count % parts == index, text, _parse(text, number, f"request-{count}")
+
+
+def _parse(text: bytes, number: int, default_id: str) -> Line:
+    try:
+        fields = msgspec.json.decode(text, type=dict[str, Any])
+    except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
+        return Line(default_id, number, {}, f"it is not a JSON object in UTF-8: {error}")
+    if (id := fields.pop("id", None)) is not None and type(id) not in (str, int):
+        return Line(default_id, number, {}, "its id must be a string or an integer")
+    return Line(default_id if id is None else id, number, fields)
+
+
+def _parse_part(text: str | None) -> tuple[int, int]:
+    """Parts 0 and N are the same, so job arrays may count from either 0 or 1."""
+    match = re.fullmatch(r"\s*(\d{1,9})\s*/\s*(\d{1,9})\s*", "0/1" if text is None else text)
+    if not match or not int(match[2]) or int(match[1]) > int(match[2]):
+        raise UserError(f"--part {text} is not of the form I/N, with I up to N")
+    return int(match[1]) % int(match[2]), int(match[2])
+
+
+def _state(path: Path) -> tuple[int, int]:
+    return (status := path.stat()).st_size, status.st_mtime_ns

@@ -1,0 +1,38 @@
+"""`spmd.infer --input`, on every rank."""
+
+import json
+
+from spmd.batch.job import BatchJob, Replica
+from spmd.cli.batch_flags import BatchSettings
+from spmd.cli.display import say
+from spmd.cli.job import lead
+from spmd.comm.world import World
+from spmd.engine.runner import Runner
+from spmd.engine.settings import ModelSettings
+from spmd.generation.asks import Ask
+from spmd.planning.forecast import Demand
+
+
+def answer_file(
+    world: World, model: ModelSettings, flags: BatchSettings, defaults: Ask, as_json: bool
+) -> None:
+    job = None
+    with world.together():
+        if world.is_root and flags.input and flags.output:
+            job = BatchJob(flags.input, flags.output, flags.part, defaults)
+    requests = max(world.share(len(job) if job is not None else 0), 1)
+
+    def work(runner: Runner) -> None:
+        if job is None:
+            Replica(runner, defaults).serve()
+            return
+        summary = job.run(runner)
+        if as_json:
+            print(json.dumps(summary), flush=True)
+        earlier = f", {summary['resumed']} of them from before" * bool(summary["resumed"])
+        errors = f"; {summary['errors']} are errors" * bool(summary["errors"])
+        rate = f"{summary['tokens'] / summary['seconds']:.1f} tokens/s"
+        say(f"{flags.output} has all {len(job)} results{earlier}{errors}. {rate}.")
+
+    demand = Demand(sequences=min(flags.batch, requests), requests=requests)
+    lead(world, model, work, demand, flags.copies)

@@ -1,0 +1,106 @@
+"""The engine that every command calls: requests go in, and each step gives some of their text."""
+
+import time
+from collections import deque
+from typing import NamedTuple
+
+from spmd.engine.runner import Runner
+from spmd.engine.sampling import Drawn
+from spmd.engine.settings import SamplingSettings
+from spmd.engine.worker import Step
+from spmd.generation.draft_model import DraftModel
+from spmd.generation.prompts import Prompts
+from spmd.generation.request import Piece, Request
+from spmd.generation.scheduler import Scheduler, Turn
+from spmd.generation.speculation import Draft, Speculator
+from spmd.kernels.backend import Segment, pages_for
+from spmd.planning.plan import MOST_DRAFT, STEP_ROWS, output_rows
+
+
+class _Flight(NamedTuple):
+    """A step whose answers are still to be collected."""
+
+    turns: list[Turn[Request]]
+    drafts: dict[Request, Draft]
+    drafting_s: float
+    started: float
+
+
+class Engine:
+    """It runs on the rank that leads a copy of the model."""
+
+    def __init__(self, runner: Runner) -> None:
+        self.runner, self.prompts = runner, Prompts(runner.manifest, runner.context)
+        self._stages, self._speculator = len(runner.plan.stages), None
+        if runner.speculates:
+            self._speculator = Speculator(DraftModel(*runner.draft) if runner.draft else None)
+        pages, spare = pages_for(runner.cache_tokens), MOST_DRAFT * runner.speculates
+        self._scheduler = Scheduler[Request](pages, runner.sequences, self._stages, spare)
+        self._flights: deque[_Flight] = deque()
+        self._open: set[Request] = set()
+
+    def __len__(self) -> int:
+        """The requests that have not ended."""
+        return len(self._open)
+
+    def add(self, prompt: list[int], settings: SamplingSettings, is_raw: bool = False) -> Request:
+        prompts, room = self.prompts, self.runner.context - len(prompt)
+        prompts.check(prompt, settings)
+        limit, text = min(settings.max_tokens or room, room), self.runner.manifest.header.text
+        request = Request(prompt, settings, limit, prompts.tokenizer, text, is_raw)
+        self._open.add(request)
+        self._scheduler.add(request)
+        return request
+
+    def cancel(self, request: Request) -> None:
+        """It takes part in no further step, and gives no further text."""
+        self._open.discard(request)
+        self._scheduler.remove(request)
+
+    def step(self) -> dict[Request, list[Piece]]:
+        """A request that has ended has its `completion`."""
+        while len(self._flights) < self._stages and (turns := self._scheduler.schedule()):
+            self._launch(turns)
+        if not self._flights:
+            return {}
+        flight, answers = self._flights.popleft(), deque(self.runner.collect())
+        seconds, progress = time.perf_counter() - flight.started, {}
+        for request, draft in flight.drafts.items():
+            drawn = [answers.popleft() for _ in range(1 + draft.sent)]
+            if request in self._open:
+                progress[request] = self._accept(request, draft, drawn)
+        if self._speculator and progress and all(t.stop - t.start == 1 for t in flight.turns):
+            rows = sum(1 + draft.sent for draft in flight.drafts.values())
+            tokens = sum(map(len, progress.values()))
+            self._speculator.time(len(flight.drafts), rows, tokens, seconds, flight.drafting_s)
+        return progress
+
+    def _launch(self, turns: list[Turn[Request]]) -> None:
+        began, drafts = time.perf_counter(), {t.sequence: Draft() for t in turns if t.is_last}
+        if self._speculator:
+            decoding = [t.sequence for t in turns if t.is_last and t.stop - t.start == 1]
+            rows = STEP_ROWS - sum(turn.stop - turn.start for turn in turns)
+            rows = min(rows, output_rows(self.runner.sequences) - len(drafts))
+            drafts |= zip(decoding, self._speculator.propose(decoding, rows), strict=True)
+        batch, questions = [], []
+        for request, start, stop, pages, is_last in turns:
+            guesses = drafts[request].tokens[: drafts[request].sent] if is_last else []
+            outputs = len(guesses) + is_last
+            batch.append(Segment(request.tokens[start:stop] + guesses, start, pages, outputs))
+            questions += [request.draw(guesses[:n]) for n in range(outputs)]
+        started = time.perf_counter()
+        self.runner.submit(Step(batch, questions))
+        self._flights.append(_Flight(turns, drafts, started - began, started))
+
+    def _accept(self, request: Request, draft: Draft, drawn: list[Drawn]) -> list[Piece]:
+        right = next(
+            (n for n in range(draft.sent) if drawn[n].token != draft.tokens[n]), draft.sent
+        )
+        pieces = request.accept(drawn[: right + 1])
+        tokens = [piece.token for piece in pieces]
+        self._scheduler.extend(request, tokens)
+        if self._speculator:
+            self._speculator.learn(draft, tokens)
+        if request.completion:
+            self.cancel(request)
+        return pieces

@@ -1,0 +1,143 @@
+"""`spmd.LLM`: the engine in a user's own script."""
+
+import atexit
+import sys
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from types import TracebackType
+from typing import Any, Self, overload
+
+from spmd.comm.world import World
+from spmd.engine.runner import Runner, Told
+from spmd.engine.settings import BATCH, MOST_BATCH, ModelSettings, changed
+from spmd.generation.asks import Ask
+from spmd.generation.engine import Engine
+from spmd.generation.request import Completion, Request
+from spmd.io.errors import UserError
+from spmd.io.text.tokenizer import Message
+from spmd.planning.forecast import Demand
+
+
+class LLM:
+    """A model split over all ranks. Every rank makes the same calls, and gets the same results.
+
+    Options are the commands' flags, with underscores. Only rank 0's prompts are read.
+    """
+
+    def __init__(self, model: object, *, batch: int = BATCH, **options: Any) -> None:
+        self._world = World()
+        self.rank, self.size = self._world.rank, self._world.size
+        if self.size > 1:
+            _abort_on_uncaught_exceptions(self._world)
+        with self._world.together():
+            settings = _settings({"model": str(model), **options})
+            if batch not in range(1, MOST_BATCH + 1):
+                raise UserError(f"batch must be from 1 to {MOST_BATCH}")
+        self._runner = Runner(self._world, settings, Demand(sequences=batch))
+        self._is_open, self.context = True, self._runner.context
+        self._engine = Engine(self._runner) if self.rank == 0 else None
+        atexit.register(self.close)
+
+    @overload
+    def generate(self, prompts: str, **options: Any) -> Completion: ...
+    @overload
+    def generate(self, prompts: Sequence[str], **options: Any) -> list[Completion]: ...
+    def generate(
+        self, prompts: str | Sequence[str], **options: Any
+    ) -> Completion | list[Completion]:
+        """Answers a prompt, or many at once. With `raw=True` it continues them as plain text."""
+        if isinstance(prompts, str):
+            return self._complete([{"prompt": prompts, **options}])[0]
+        return self._complete([{"prompt": prompt, **options} for prompt in prompts or ()])
+
+    def chat(self, messages: Sequence[Message], **options: Any) -> Completion:
+        """The next message. Earlier turns are still in the cache."""
+        return self._complete([{"messages": messages, **options}])[0]
+
+    def stream(self, prompt: str | Sequence[Message], **options: Any) -> Iterator[str]:
+        """The answer to a prompt or to messages, as it comes. Leaving the loop cancels it."""
+        if self._engine is None:
+            while (text := self._hear()) is not None:
+                yield text
+            return
+        fields = {"prompt" if isinstance(prompt, str) else "messages": prompt, **options}
+        with self._added(self._engine, [fields]) as (request,):
+            while not request.completion:
+                if text := "".join(piece.text for piece in self._engine.step().get(request, ())):
+                    yield self._runner.tell(text)
+            self._runner.tell(None)
+
+    def close(self) -> None:
+        if self._is_open:
+            self._is_open = False
+            atexit.unregister(self.close)
+            self._runner.stop() if self.rank == 0 else self._runner.follow()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
+        if not kind or self.size == 1:  # the other ranks may know nothing of an exception
+            self.close()
+
+    def _complete(self, asked: list[dict[str, Any]]) -> list[Completion]:
+        if self._engine is None:
+            completions: list[Completion] = self._hear()
+            return completions
+        with self._added(self._engine, asked) as requests:
+            for request in requests:
+                while not request.completion:
+                    self._engine.step()
+            return self._runner.tell([each.completion for each in requests if each.completion])
+
+    @contextmanager
+    def _added(self, engine: Engine, asked: list[dict[str, Any]]) -> Iterator[list[Request]]:
+        self._check_open()
+        requests = []
+        try:
+            for fields in asked:
+                requests.append(Ask().changed(fields).add_to(engine))
+            yield requests
+        except UserError as error:
+            raise self._runner.tell(error) from None
+        finally:
+            for request in requests:
+                engine.cancel(request)
+
+    def _hear(self) -> Any:
+        self._check_open()
+        told = self._runner.listen()
+        if not isinstance(told, Told):
+            self._is_open = False
+            raise UserError("rank 0 has closed the model; every rank must make the same calls")
+        if isinstance(told.value, UserError):
+            raise told.value
+        return told.value
+
+    def _check_open(self) -> None:
+        if not self._is_open:
+            raise UserError("this LLM is closed")
+
+
+def _settings(options: dict[str, Any]) -> ModelSettings:
+    settings, inner = ModelSettings(), {}
+    if isinstance(options.get("shares"), list | tuple):
+        options["shares"] = ",".join(map(str, options["shares"]))
+    for name in ("rank", "cluster"):
+        part = getattr(settings, name)
+        inner[name] = changed(part, {key: options.pop(key) for key in vars(part) if key in options})
+    return replace(changed(settings, options), **inner)
+
+
+def _abort_on_uncaught_exceptions(world: World) -> None:
+    """Otherwise the other ranks would wait for this one for ever."""
+    show = sys.excepthook
+
+    def hook(kind: type[BaseException], error: BaseException, where: TracebackType | None) -> None:
+        show(kind, error, where)
+        sys.stdout.flush()
+        sys.stderr.flush()
+        world.abort()
+
+    sys.excepthook = hook

@@ -1,0 +1,130 @@
+import json
+import signal
+import time
+
+import psutil
+import pytest
+
+from support import jobs
+
+SHORT = ("--max-tokens", 6, "--seed", 1, "--ignore-eos")
+
+
+@pytest.fixture
+def files(tmp_path):
+    return tmp_path / "requests.jsonl", tmp_path / "results.jsonl"
+
+
+def write(path, count):
+    lines = (json.dumps({"id": n, "prompt": f"question {n}"}) for n in range(count))
+    path.write_text("\n".join(lines) + "\n")
+
+
+def command(model, files, *flags, ranks=None, launch=jobs.python):
+    paths = "--model", model, "--input", files[0], "--output", files[1]
+    return launch("-m", "spmd.infer", *paths, *flags, ranks=ranks)
+
+
+def results(path):
+    lines = list(map(json.loads, path.read_text().splitlines()))
+    assert len({line["id"] for line in lines}) == len(lines)
+    return {line["id"]: line for line in lines}
+
+
+def test_good_lines_are_answered_and_bad_ones_named(model_file, files):
+    lines = [
+        '\ufeff{"prompt": "hi"}',
+        "",
+        '{"id": "chat", "messages": [{"role": "user", "content": "hi"}], "logprobs": 1}',
+        '{"id": 7, "prompt": "hi", "max_tokens": 2, "stop": "zzz", "temperature": null}',
+        '{"prompt": "hi"',
+        '{"prompt": "hi", "max_token": 2}',
+        '{"prompt": "hi", "temperature": -1}',
+        '{"prompt": 5}',
+        '{"messages": [{"content": "hi"}]}',
+        json.dumps({"prompt": "x" * 900}),
+        '{"prompt": "\\ud800"}',
+        "[" * 100_000,
+    ]
+    files[0].write_bytes("\r\n".join(lines).encode() + b'\r\n{"prompt": "\xff"}')
+    summary = json.loads(jobs.run(command(model_file(), files, *SHORT, "--json")).stdout)
+    found, (alone,) = results(files[1]), jobs.infer(model_file(), "--prompt", "hi", *SHORT)
+    assert found["request-1"]["text"] == found["chat"]["text"] == alone["text"]
+    assert found[7]["token_ids"] == alone["token_ids"][:2] and len(found["chat"]["logprobs"]) == 6
+    errors = {each["line"]: each["error"] for each in found.values() if "error" in each}
+    assert sorted(errors) == list(range(5, 14)) and summary["errors"] == 9
+    assert errors[6] == "line 6: there is no option 'max_token'" and "temperature" in errors[7]
+
+
+def test_a_killed_job_goes_on_with_nothing_lost_or_doubled(model_file, files, tmp_path):
+    write(files[0], 1500)
+    whole = files[0], tmp_path / "whole.jsonl"
+    jobs.run(command(model_file(), whole, *SHORT))
+    start = command(model_file(), files, *SHORT, "--plan", "pipeline", "--batch", 2, ranks=2)
+    for number in (signal.SIGKILL, signal.SIGTERM):
+        before = files[1].stat().st_size if files[1].exists() else 0
+        with jobs.started(start) as job:
+            while not files[1].exists() or files[1].stat().st_size < before + 5000:
+                assert job.poll() is None
+                time.sleep(0.005)
+            ranks = psutil.Process(job.pid).children()
+            for rank in ranks:
+                rank.suspend()
+            assert "another job is writing" in jobs.refusal(command(model_file(), files, *SHORT))
+            for rank in ranks:
+                rank.send_signal(number)
+                rank.resume() if number == signal.SIGTERM else None
+            job.communicate()
+            assert job.returncode != 0
+        files[1].write_bytes(files[1].read_bytes()[:-25])
+    files[0].write_bytes(files[0].read_bytes().replace(b"\n", b"\r\n\r\n"))
+    summary = json.loads(jobs.run([*start, "--json"]).stdout)
+    assert 0 < summary["resumed"] < 1500 and results(files[1]) == results(whole[1])
+
+
+def test_another_job_never_touches_the_results(model_file, files):
+    write(files[0], 3)
+    jobs.run(command(model_file(), files, *SHORT))
+    before = files[1].read_bytes()
+    other = command(model_file("qwen3"), files, *SHORT, "--replicas", 2, ranks=2)
+    assert "another model" in jobs.refusal(other)
+    assert "another top_k" in jobs.refusal(command(model_file(), files, *SHORT, "--top-k", 3))
+    assert "same file" in jobs.refusal(command(model_file(), [files[1]] * 2))
+    assert "cannot be resumed" in jobs.refusal(command(model_file(), files[::-1]))
+    write(files[0], 4)
+    assert "another input" in jobs.refusal(command(model_file(), files, *SHORT))
+    assert files[1].read_bytes() == before
+
+
+@pytest.mark.parametrize(
+    ("content", "cause"),
+    [
+        (b'{"id": "a"}\n\n{"id": "a"}', "lines 1 and 3 have the id 'a'"),
+        ('{"prompt": "hi"}'.encode("utf-16"), "UTF-16"),
+        (b'[\n{"prompt": "hi"}\n]', "one JSON array"),
+    ],
+)
+def test_files_that_cannot_be_used(model_file, files, content, cause):
+    files[0].write_bytes(content)
+    assert cause in jobs.refusal(command(model_file(), files, ranks=2))
+
+
+def test_replicas_and_parts_give_the_same_results(model_file, files, tmp_path):
+    write(files[0], 90)
+    model, flags = model_file("llama", "q8_0"), (*SHORT, "--exact", "--batch", 4, "--json")
+    copies = command(model, files, *flags, "--replicas", 2, "--plan", "tensor", ranks=3)
+    assert json.loads(jobs.run(copies).stdout)["replicas"] == 2
+    joined = {}
+    for part in (1, 2):
+        own = files[0], tmp_path / f"{part}.jsonl"
+        jobs.run(command(model, own, *flags, "--part", f"{part}/2"))
+        assert len(results(own[1])) == 45
+        joined |= results(own[1])
+    assert joined == results(files[1])
+
+
+def test_hosts_on_a_slow_link_each_take_a_copy(model_file, files):
+    write(files[0], 200)
+    with jobs.network([1, 1], "100mbit") as launch:
+        done = jobs.run(command(model_file(), files, *SHORT, "--json", launch=launch))
+    assert json.loads(done.stdout)["replicas"] == 2 and len(results(files[1])) == 200
