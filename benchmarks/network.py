@@ -25,6 +25,9 @@ def network(hosts: int, rate: str = "", delay_ms: float = 0) -> Iterator[None]:
 
 
 def on_hosts(hosts: int, command: str, *arguments: object) -> Any:
-    """The JSON of an spmd command, with one rank on each host."""
+    """The JSON of an spmd command or a script, with one rank on each host."""
+    module = () if command.endswith(".py") else ("-m",)
     start = "mpirun", "-np", hosts, "--host", ",".join(f"host{n}" for n in range(hosts))
-    return json.loads(output(TESTNET, *start, sys.executable, "-m", command, *arguments, "--json"))
+    return json.loads(
+        output(TESTNET, *start, sys.executable, *module, command, *arguments, "--json")
+    )

@@ -1,13 +1,14 @@
 """What a user can choose. Light to import, since `--help` is built from these."""
 
+import json
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cache
 from pathlib import Path
 from typing import Annotated, Any, Literal, TypeVar, cast, get_type_hints
 
-from cyclopts import Parameter
+from cyclopts import Parameter, Token
 from cyclopts.validators import Number
 
 from spmd.io.errors import UserError
@@ -20,6 +21,13 @@ S = TypeVar("S")
 Penalty = Annotated[float, Parameter(validator=Number(gte=-2, lte=2))]
 Quant = Literal["q4", "q5", "q6", "q4_0", "q8_0", "f16", "bf16"]
 Count = Annotated[int | None, Parameter(validator=Number(gte=1))]
+
+
+def _biases(_: object, tokens: Sequence[Token]) -> dict[int, float]:
+    return {int(id): float(bias) for id, bias in dict(json.loads(tokens[-1].value)).items()}
+
+
+Biases = Annotated[dict[int, float], Parameter(converter=_biases, accepts_keys=False, n_tokens=1)]
 
 
 @Parameter(name="*", group="Model")
@@ -88,8 +96,8 @@ class SamplingSettings:
     """The same, for each time that the answer has it."""
     repetition_penalty: Annotated[float, Parameter(validator=Number(gte=0.01, lte=100))] = 1.0
     """Divides the logit of each token in the prompt or the answer, as transformers does."""
-    logit_bias: dict[int, float] = field(default_factory=dict)
-    """Added to tokens' logits: --logit-bias.ID VALUE, from -100 to 100."""
+    logit_bias: Biases = field(default_factory=dict)
+    """Added to tokens' logits: a JSON object from token ids to numbers from -100 to 100."""
     logprobs: Annotated[int | None, Parameter(validator=Number(gte=0, lte=20))] = None
     """Report each token's log-probability, and so many of the likeliest in its place."""
 

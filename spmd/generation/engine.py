@@ -39,9 +39,9 @@ class Engine:
         self._flights: deque[_Flight] = deque()
         self._open: set[Request] = set()
 
-    def __len__(self) -> int:
-        """The requests that have not ended."""
-        return len(self._open)
+    @property
+    def is_busy(self) -> bool:
+        return bool(self._open)
 
     def add(self, prompt: list[int], settings: SamplingSettings, is_raw: bool = False) -> Request:
         prompts, room = self.prompts, self.runner.context - len(prompt)

@@ -49,7 +49,7 @@ def measure(engine: Engine, prefill: int, decode: int, depth: int, repeats: int)
             engine.step()
         runner.report()
         started, tokens = time.perf_counter(), 0
-        while tokens < decode * sequences and len(engine):
+        while tokens < decode * sequences and engine.is_busy:
             tokens += sum(map(len, engine.step().values()))
         rate = tokens / (time.perf_counter() - started)
         for request in requests:

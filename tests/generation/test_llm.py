@@ -18,7 +18,7 @@ SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
     ids=str,
 )
 def test_batches_prefixes_preemption_and_drafts_change_no_token(model_file, ranks, options):
-    models = model_file(SMOLLM2, "q4"), model_file(SMOLLM2, "q4")
+    models = model_file(SMOLLM2, "q4"), model_file(SMOLLM2)
     check = jobs.python(jobs.HERE / "check_engine.py", *models, json.dumps(options), ranks=ranks)
     jobs.run(check)
 
@@ -63,7 +63,7 @@ def test_penalties_and_mistakes(model_file):
                 llm.generate(["fine", "also"], **mistake)
         with pytest.raises(UserError, match="the context of"):
             llm.generate(["fine", "x" * 600])
-        assert len(llm._engine) == 0
+        assert not llm._engine.is_busy
     with pytest.raises(UserError, match="closed"):
         llm.generate("a")
 

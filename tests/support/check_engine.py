@@ -4,6 +4,9 @@ import json
 import sys
 
 import spmd
+from spmd.generation import speculation
+
+speculation.MARGIN, speculation.RETRY_STEPS = 0.5, -1  # guess also where it does not pay
 
 model, draft, options = sys.argv[1], sys.argv[2], json.loads(sys.argv[3])
 SHARED = "Repeat this list: " + ", ".join(map(str, range(12)))
@@ -18,7 +21,7 @@ def outcomes(llm, prompts):
     done = [
         each
         for sampler in SAMPLERS
-        for each in llm.generate(prompts, max_tokens=40, ignore_eos=True, **sampler)
+        for each in llm.generate(prompts, max_tokens=50, ignore_eos=True, **sampler)
     ]
     return {(str(each.prompt_token_ids), each.logprobs is None): each for each in done}
 
@@ -31,14 +34,14 @@ def check(found, what):
 
 
 alone = {}
-with spmd.LLM(model, draft="none", context=160, **options) as llm:
+with spmd.LLM(model, draft="none", context=192, **options) as llm:
     for prompt in PROMPTS:
         alone |= outcomes(llm, [prompt])
     assert not next(iter(alone.values())).cached_tokens
     for _ in llm.stream(PROMPTS[0], ignore_eos=True):
         break
     assert all(each.cached_tokens for each in check(outcomes(llm, PROMPTS), "in a batch"))
-with spmd.LLM(model, draft="none", cache_tokens=256, **options) as llm:
+with spmd.LLM(model, draft="none", cache_tokens=192, **options) as llm:
     scheduler, stops = llm._engine and llm._engine._scheduler, []
     if llm.rank == 0:
         stop = scheduler._stop
@@ -46,6 +49,6 @@ with spmd.LLM(model, draft="none", cache_tokens=256, **options) as llm:
     check(outcomes(llm, PROMPTS), "with too few pages")
     assert llm.rank or len(stops) > len(set(stops)), "none was preempted"
 for how in ("ngram", draft):
-    with spmd.LLM(model, draft=how, cache_tokens=256, **options) as llm:
+    with spmd.LLM(model, draft=how, cache_tokens=192, **options) as llm:
         found = [*check(outcomes(llm, PROMPTS[:1]), how), *check(outcomes(llm, PROMPTS), how)]
         assert sum(each.drafted_tokens for each in found), how
