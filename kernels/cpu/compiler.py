@@ -33,7 +33,7 @@ class Compiler:
         paths = {kernel: self.object_file(kernel) for kernel in dict.fromkeys(kernels)}
         if not all(path.exists() for path in paths.values()):
             self.compile(paths)
-        return {kernel: _link(path) for kernel, path in paths.items()}
+        return {kernel: _link(path)[path.stem] for kernel, path in paths.items()}
 
     def object_file(self, kernel: Kernel) -> Path:
         module, name = kernel.function.split(":")
@@ -83,11 +83,12 @@ def _sources(module: str) -> str:
 
 @cache
 def _linker() -> Any:
-    return llvm.create_mcjit_compiler(llvm.parse_assembly(""), PORTABLE.target_machine())
+    """JITLink keeps an object in one piece. MCJIT may put its constants out of its code's reach."""
+    return llvm.create_lljit_compiler(PORTABLE.target_machine(), use_jit_link=True)
 
 
 @cache
-def _link(path: Path) -> int:
-    _linker().add_object_file(str(path))
-    _linker().finalize_object()
-    return int(_linker().get_function_address(path.stem))
+def _link(path: Path) -> Any:
+    """The code stays loaded for as long as this is kept."""
+    library = llvm.JITLibraryBuilder().add_object_file(str(path)).add_current_process()
+    return library.export_symbol(path.stem).link(_linker(), path.stem)

@@ -11,6 +11,9 @@ from spmd.engine.settings import ModelSettings
 from spmd.io.errors import UserError
 from spmd.io.model_file import Manifest
 from spmd.io.resolve import resolve
+from spmd.io.sources.paths import is_source_file
+
+DRAFT_QUANT = "q4"
 
 
 class _Vocabulary(msgspec.Struct):
@@ -47,7 +50,8 @@ def _model(settings: ModelSettings) -> Manifest:
 
 def _draft(name: str, target: Manifest) -> Manifest:
     try:
-        draft = Manifest.read(resolve(name))
+        # A draft cannot spoil the text, so it may as well be small and quick.
+        draft = Manifest.read(resolve(name, None if is_source_file(Path(name)) else DRAFT_QUANT))
     except UserError as error:
         raise UserError(f"--draft is not auto, none, ngram or a model: {error}") from None
     ours, theirs = (

@@ -35,7 +35,9 @@ class Scales(NamedTuple):
             near = logits[logits >= peak - WEIGHTLESS * temperature]
             chances = np.exp((near - peak) / np.float32(temperature))
             masses = (chances * np.float32(PEAK_MASS)).astype(np.int64)
-            found.append([0, *(masses[near > mark].sum() for mark in self.marks[1:]), masses.sum()])
+            found.append(
+                [0, *(masses[np.flatnonzero(near > m)].sum() for m in self.marks[1:]), masses.sum()]
+            )
         return np.array(found)
 
 

@@ -8,11 +8,13 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
+import xxhash
 from numpy.typing import NDArray
 
 from spmd.engine.questions import Candidates, Ids, Scales, best_of, log_total
 from spmd.kernels.formats import Floats
 
+HASH_ROUNDS = (0x9E3779B1, 16), (0x85EBCA6B, 13), (0xC2B2AE35, 16)  # multipliers and shifts
 NOISE_SPAN = 20.0  # so a token that is further behind can never win
 
 
@@ -84,7 +86,9 @@ class Draw(NamedTuple):
             places = _top(logits, sampler.top_k)
         elif not sampler.is_greedy:
             near = np.flatnonzero(logits >= best[0] - NOISE_SPAN * sampler.temperature)
-            places = self._contenders(Candidates(near + first_id, logits[near])).ids - first_id
+            running = logits if len(near) == len(logits) else logits[near]
+            near += first_id
+            places = self._contenders(Candidates(near, running)).ids - first_id
         if self.logprobs:
             places = np.union1d(places, _top(logits, self.logprobs))
         return Candidates(places + first_id, logits[places])
@@ -127,9 +131,11 @@ class Draw(NamedTuple):
         Filters cut off the least likely tokens, so the winner is the last of these that passes.
         """
         ids, logits = candidates
-        noise = gumbel_noise(self.sampler.seed, self.position, ids)
-        draws = logits / np.float64(self.sampler.temperature) + noise
-        found, left = [], np.arange(len(ids))
+        draws = gumbel_noise(self.sampler.seed, self.position, ids)
+        draws *= np.float32(self.sampler.temperature)
+        draws += logits
+        found = [draws.argmax()]
+        left = np.flatnonzero(logits > logits[found[0]])
         while len(left):
             found.append(left[draws[left].argmax()])
             left = left[logits[left] > logits[found[-1]]]
@@ -143,14 +149,17 @@ def _top(logits: Floats, count: int) -> Ids:
 
 
 def gumbel_noise(seed: int, position: int, ids: Ids) -> Floats:
-    key = _mix(_mix(np.array([seed % 2**64], np.uint64)) + np.uint64(position))
-    bits = _mix(ids.astype(np.uint64) * np.uint64(0x9E3779B97F4A7C15) + key) >> np.uint64(41)
-    uniform = (bits.astype(np.float32) + np.float32(0.5)) * np.float32(2**-23)
-    return -np.log(-np.log(uniform))
-
-
-def _mix(x: NDArray[np.uint64]) -> NDArray[np.uint64]:
-    """SplitMix64's finaliser."""
-    x = (x ^ (x >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
-    x = (x ^ (x >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
-    return x ^ (x >> np.uint64(31))
+    """In 32 bits and in place, since it may be for a whole vocabulary."""
+    key = xxhash.xxh3_128_digest(position.to_bytes(8, "little"), seed % 2**64)
+    bits, spare = ids.astype(np.uint32), np.empty(len(ids), np.uint32)
+    for salt, (multiplier, shift) in zip(np.frombuffer(key, "<u4"), HASH_ROUNDS, strict=False):
+        bits += salt
+        bits *= multiplier
+        bits ^= np.right_shift(bits, shift, out=spare)
+    bits >>= 9
+    noise = bits.view(np.int32).astype(np.float32)
+    noise += 0.5
+    noise *= 2**-23
+    for _ in range(2):
+        np.negative(np.log(noise, out=noise), out=noise)
+    return noise

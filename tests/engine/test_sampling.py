@@ -93,3 +93,12 @@ def test_penalties_biases_and_logprobs_follow_their_definitions(sampler, borders
     assert drawn.logprob == pytest.approx(expected[drawn.token], abs=1e-5)
     likeliest = {id: expected[id] for id in np.argsort(-expected)[:4]}
     assert dict(drawn.likeliest) == pytest.approx(likeliest, abs=1e-5)
+
+
+def test_noise_is_gumbel_and_unrelated_between_ids_positions_and_seeds():
+    ids = np.arange(150_000)
+    noise = [gumbel_noise(seed, position, ids) for seed in (0, 1) for position in (0, 1)]
+    related = np.corrcoef([*noise, *(np.roll(noise[0], steps) for steps in (1, 2, 256))])
+    assert np.abs(related - np.eye(7)).max() < 4.5 / len(ids) ** 0.5
+    uniform = np.sort(np.exp(-np.exp(-noise[0].astype(float))))
+    assert np.abs(uniform - ids / len(ids)).max() < 2 / len(ids) ** 0.5

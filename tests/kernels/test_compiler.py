@@ -8,6 +8,7 @@ from spmd.kernels.cpu import isa
 from spmd.kernels.cpu.compiler import Compiler
 from spmd.kernels.cpu.lowering import native, tile_code
 from spmd.kernels.formats import FORMATS
+from support import jobs
 
 
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="compiles for x86")
@@ -28,3 +29,24 @@ def test_each_instruction_set_gets_its_own_dot_product(spmd_cache, target, expec
     listing = subprocess.check_output(["objdump", "-d", compiler.object_file(kernel)], text=True)
     assert expected in listing
     assert forbidden not in listing
+
+
+def test_kernels_link_with_gigabytes_mapped_between_them(spmd_cache):
+    """Code finds its constants by 32-bit offsets, so the two must be placed together."""
+    script = f"""
+import mmap, pathlib
+from spmd.kernels.cpu import isa
+from spmd.kernels.cpu.compiler import Compiler
+from spmd.kernels.cpu.lowering import native, tile_code
+from spmd.kernels.formats import FORMATS
+compiler = Compiler(isa.available()[0], pathlib.Path({str(spmd_cache / "kernels")!r}))
+kernels = [native("integer_matmul:matmul", tile_code(FORMATS[name])) for name in ("q4_0", "q8_0")]
+compiler.compile(kernels)
+compiler.load(kernels[:1])
+pages = [mmap.mmap(-1, 4096) for _ in range(9000)]
+far = mmap.mmap(-1, 3 << 30, mmap.MAP_PRIVATE, 0)
+pairs = [mmap.mmap(-1, 8192) for _ in range(9000)]
+del pages[::2]  # holes for constants, but too small for code
+compiler.load(kernels)
+"""
+    jobs.run(jobs.python("-c", script))

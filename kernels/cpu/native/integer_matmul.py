@@ -22,6 +22,7 @@ from spmd.kernels.cpu.native.vector import load, splat, store
 from spmd.kernels.formats import LANES
 
 TALLEST = min(ISA.vectors // 2, 8)  # rows that share each load of a weight
+FEW = 4  # rows that are multiplied as the weights stream by
 UNPACKED = 320  # vectors unpacked at a time; they stay in L1 and their activations in L2
 AHEAD = 2304  # bytes between a prefetch and its use
 
@@ -33,9 +34,10 @@ def prefetch_tile(tile: BytePtr, code: TileCode) -> None:
 
 
 @inline
-def one_row(args: MatmulArgs, piece: Piece, x: BytePtr, code: TileCode) -> None:
+def few_rows(height: int, args: MatmulArgs, piece: Piece, x: BytePtr, code: TileCode) -> None:
     """Decoding is bound by memory: unpack in registers, and keep the reads coming."""
-    tile, total = int_registers(), float_registers()
+    tile, totals = int_registers(), float_registers()
+    x_step, out_step = args.panels * args.run_tiles * ROUNDED_BYTES, args.strips * LANES
     run_bytes = args.run_tiles * code.tile_bytes
     piece_bytes = piece.strips * run_bytes
     # What is read after these strips: the same ones of the next panel, or the next piece.
@@ -47,17 +49,20 @@ def one_row(args: MatmulArgs, piece: Piece, x: BytePtr, code: TileCode) -> None:
     for panel in range(args.panels):
         at, left = run_at(args, panel, piece.first_strip, code.tile_bytes), piece_bytes
         for strip in range(piece.strips):
-            total[0] = load(piece.out + strip * LANES) if panel > 0 else splat(0.0)
+            out = piece.out + strip * LANES
+            for row in range(height):
+                totals[row] = load(out + row * out_step) if panel > 0 else splat(0.0)
             for k in range(panel * args.run_tiles, (panel + 1) * args.run_tiles):
                 supers = supers_at(args, piece.first_strip + strip, k)
                 prefetch_tile(at + (near if left > bytes_ahead else far), code)
                 if code.has_supers:
                     prefetch(supers + supers_ahead)
                 unpack(at, supers, tile, code)
-                accumulate(total, 1, tile, x + k * ROUNDED_BYTES, 0, code)
+                accumulate(totals, height, tile, x + k * ROUNDED_BYTES, x_step, code)
                 at += code.tile_bytes
                 left -= code.tile_bytes
-            store(piece.out + strip * LANES, total[0])
+            for row in range(height):
+                store(out + row * out_step, totals[row])
 
 
 class Chunk(NamedTuple):
@@ -136,8 +141,9 @@ def matmul(args: MatmulArgs, first: int, last: int, scratch: BytePtr, code: Tile
     while first < last:
         piece = piece_at(args, first, last)
         x = args.x + piece.first_row * args.panels * args.run_tiles * ROUNDED_BYTES
-        if piece.rows == 1:
-            one_row(args, piece, x, code)
-        else:
+        for height in range(1, FEW + 1):
+            if piece.rows == height:
+                few_rows(height, args, piece, x, code)
+        if piece.rows > FEW:
             many_rows(args, piece, x, scratch, code)
         first += piece.strips
