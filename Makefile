@@ -17,7 +17,8 @@ run: $(VENV)/installed
 		--max-tokens 400 --prompt "$$PROMPT"
 
 test: $(VENV)/installed-test
-	"$(BIN)/pytest"
+	"$(BIN)/pytest" -m "not alone" -n 2 --dist loadfile
+	"$(BIN)/pytest" -m alone
 
 lint: $(VENV)/installed-lint
 	"$(BIN)/ruff" check .

@@ -1,6 +1,7 @@
 """Reading the HDF5 model file. docs/file-format.md is its specification."""
 
 import os
+from collections import Counter
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
@@ -35,6 +36,13 @@ class Header(Record, frozen=True):
     @property
     def is_quantised(self) -> bool:
         return any(isinstance(FORMATS[name], IntegerFormat) for name in self.formats.values())
+
+    def bytes_by_format(self) -> Counter[str]:
+        sizes: Counter[str] = Counter()
+        for tensor in inventory(self.spec):
+            shapes = self.datasets(tensor).values()
+            sizes[self.formats.get(tensor.name, "f32")] += sum(map(prod, shapes))
+        return sizes
 
     def datasets(self, tensor: Tensor) -> dict[str, tuple[int, ...]]:
         """A tensor's datasets, and their shapes in bytes."""

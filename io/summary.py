@@ -5,16 +5,12 @@ from collections.abc import Iterable
 
 from spmd.io.mixes import count_weights
 from spmd.io.model_file import FORMAT_VERSION, Manifest
-from spmd.io.parts import Part
 from spmd.io.spec import Attention, FeedForward, Linear, Mixture
-from spmd.io.tensors import inventory
 
 
 def summarise(manifest: Manifest) -> dict[str, str]:
     header, spec = manifest.header, manifest.spec
-    sizes: Counter[str] = Counter()
-    for tensor in inventory(spec):
-        sizes[header.formats.get(tensor.name, "f32")] += Part(tensor).size(header)
+    sizes = header.bytes_by_format()
     weights, sampling = count_weights(spec), header.text.sampling
     return {
         "family": spec.family,

@@ -63,7 +63,7 @@ def bench_model(
     from spmd.engine.runner import Runner
     from spmd.generation.engine import Engine
     from spmd.generation.speed import cache_needed, measure
-    from spmd.planning.forecast import Demand
+    from spmd.planning.demand import Demand
 
     def work(runner: Runner) -> None:
         speed = measure(Engine(runner), prefill, decode, depth, repeats)

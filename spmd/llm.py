@@ -16,7 +16,7 @@ from spmd.generation.engine import Engine
 from spmd.generation.request import Completion, Request
 from spmd.io.errors import UserError
 from spmd.io.text.tokenizer import Message
-from spmd.planning.forecast import Demand
+from spmd.planning.demand import Demand
 
 
 class LLM:
@@ -63,8 +63,13 @@ class LLM:
             return
         fields = {"prompt" if isinstance(prompt, str) else "messages": prompt, **options}
         with self._added(self._engine, [fields]) as (request,):
-            while not request.completion:
-                if text := "".join(piece.text for piece in self._engine.step().get(request, ())):
+            shown = 0  # other calls, made while this one waits, move the request on too
+            while not request.completion or shown < len(request.texts):
+                if shown == len(request.texts):
+                    self._check_open()
+                    self._engine.step()
+                text, shown = "".join(request.texts[shown:]), len(request.texts)
+                if text:
                     yield self._runner.tell(text)
             self._runner.tell(None)
 

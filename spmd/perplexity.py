@@ -38,7 +38,7 @@ def perplexity(
     from spmd.engine.runner import Runner
     from spmd.engine.scoring import score
     from spmd.io.text.tokenizer import Tokenizer
-    from spmd.planning.forecast import Demand
+    from spmd.planning.demand import Demand
 
     def work(runner: Runner) -> None:
         tokens = Tokenizer(runner.manifest.read_tokenizer()).encode(content, add_bos=False)

@@ -44,10 +44,10 @@ def plan(
     """
     from spmd.cli.job import job
     from spmd.cli.plan_report import PlanReport
-    from spmd.engine.loading import own_cluster, prepare_rank
+    from spmd.engine.census import Census
     from spmd.io.errors import UserError
     from spmd.io.outline import outline
-    from spmd.planning.forecast import Demand
+    from spmd.planning.demand import Demand
     from spmd.planning.search import Planner
 
     with job() as world:
@@ -58,7 +58,10 @@ def plan(
                 draft = outline(model.draft, None, None, None) if model.has_draft_model else None
         header = world.share(header)
         if not cluster:
-            cluster = own_cluster(world, *prepare_rank(world, model.rank), header, afresh=remeasure)
+            census = Census(world, model.rank)
+            census.heed_findings()
+            census.measure(header, afresh=remeasure)
+            cluster = census.cluster
         with world.together():
             if world.is_root:
                 planner = Planner(

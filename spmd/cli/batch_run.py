@@ -10,7 +10,7 @@ from spmd.comm.world import World
 from spmd.engine.runner import Runner
 from spmd.engine.settings import ModelSettings
 from spmd.generation.asks import Ask
-from spmd.planning.forecast import Demand
+from spmd.planning.demand import Demand
 
 
 def answer_file(

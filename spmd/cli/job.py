@@ -18,7 +18,7 @@ from spmd.comm.environment import launch_rank, launch_size
 from spmd.comm.world import MPI, JobError, World, describe
 from spmd.engine.runner import Runner
 from spmd.engine.settings import ModelSettings
-from spmd.planning.forecast import Demand
+from spmd.planning.demand import Demand
 
 
 @contextmanager

@@ -1,7 +1,8 @@
 """Carrying a Program's collectives: the CPU backend's `Link`."""
 
+from collections import Counter
 from collections.abc import Callable, Sequence
-from functools import cache
+from functools import cache, lru_cache
 from typing import NamedTuple
 
 import numpy as np
@@ -23,6 +24,7 @@ from spmd.kernels.cpu.link import Transfer
 from spmd.kernels.formats import Floats
 
 Memory = Callable[[ops.Buffer], Floats]
+KEPT_SCRIPTS = 128  # more than a step has, since those in use must stay alive
 LEAST_HALVED_ROWS = 32
 PASS_BYTES_PER_S = 10e9  # what it costs to go through the weights a second time
 
@@ -128,39 +130,31 @@ class _Channel:
     def __init__(self, link: Link, player: Player, other: Player) -> None:
         self._link, self._player, self._other = link, player, other
         self._starts: dict[ops.Collective, NDArray[np.int64]] = {}  # layers share theirs
-        self._uses: list[ops.Collective] = []
-        self._step = cache(self._write_step)
+        self._uses: Counter[ops.Collective] = Counter()
+        self._script = lru_cache(KEPT_SCRIPTS)(self._write)
 
     def bind(self, op: ops.Collective, rows: LongPtr, memory: Memory) -> Transfer:
         self._memory = memory
-        self._uses.append(op)
+        self._uses[op] += 1
         start = self._starts.setdefault(op, np.zeros(2, np.int64))
         own, other = pointer(self._player.cursor), pointer(self._other.cursor)
         poll = PlayArgs(rows, pointer(start), own, other, starts=0, waits=0)
         return Transfer(PLAY, poll._replace(starts=1), poll, poll._replace(waits=1))
 
     def prepare(self, counts: Sequence[int]) -> None:
-        step, link = self._step(tuple(counts)), self._link
-        for op, script in step.scripts.items():
-            self._starts[op][:] = script.start
-        link.sent, link.received = link.sent + step.sent, link.received + step.received
-        link.paths = step.paths
+        link, paths = self._link, []
+        for op, uses in self._uses.items():
+            if rows := counts[op.x.rows]:
+                script, path = self._script(op, rows)
+                self._starts[op][:] = script.start
+                link.sent += uses * script.sent
+                link.received += uses * script.received
+                paths.append(path)
+        link.paths = list(dict.fromkeys(paths))
 
-    def _write_step(self, counts: tuple[int, ...]) -> "_Step":
-        scripts = {op: Script(self._player) for op in self._starts if counts[op.x.rows]}
-        ways = [
-            self._link.write(s, op, counts[op.x.rows], self._memory) for op, s in scripts.items()
-        ]
-        used = [scripts[op] for op in self._uses if op in scripts]
-        sent, received = sum(each.sent for each in used), sum(each.received for each in used)
-        return _Step(scripts, sent, received, list(dict.fromkeys(f"{w} {p}" for w, p in ways)))
-
-
-class _Step(NamedTuple):
-    scripts: dict[ops.Collective, Script]
-    sent: int
-    received: int
-    paths: list[str]
+    def _write(self, op: ops.Collective, rows: int) -> tuple[Script, str]:
+        script = Script(self._player)
+        return script, "{} {}".format(*self._link.write(script, op, rows, self._memory))
 
 
 def _kind(op: ops.AllReduce | ops.AllGather) -> Kind:

@@ -1,16 +1,15 @@
 """The doctor's slower checks. All ranks call these together."""
 
 import socket
+from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
 
 import psutil
 
 from spmd.comm.world import World, describe
-from spmd.engine.census import count_cluster, measure_cluster
-from spmd.engine.findings import Finding, cheap_findings, link_findings, speed_findings
-from spmd.engine.loading import prepare_rank
-from spmd.engine.probe import MOST_BYTES, Probe, Sample
+from spmd.engine.census import Census
+from spmd.engine.findings import Finding, link_findings, speed_findings
 from spmd.engine.settings import RankSettings
 from spmd.io.errors import UserError
 from spmd.io.model_file import Manifest, verify
@@ -20,9 +19,8 @@ BULK_BYTES = 500_000  # that measuring a link sends at least
 
 
 def examine(world: World, settings: RankSettings, model: Path | None) -> list[Finding]:
-    compiler, everyone = prepare_rank(world, settings)
-    cluster = count_cluster(everyone)
-    findings = cheap_findings(everyone, cluster)
+    census = Census(world, settings)
+    cluster, findings = census.cluster, list(census.findings)
     if any(finding.level == "error" for finding in findings):
         return findings  # ranks with different code might not understand each other
     least = min(cluster.hosts, key=lambda host: host.memory)
@@ -31,21 +29,19 @@ def examine(world: World, settings: RankSettings, model: Path | None) -> list[Fi
     )
     if model:
         findings += _model_findings(world, model)
-    sample = Sample(size=int(min(MOST_BYTES, least.memory / 4 / world.neighbours.size)))
-    before = psutil.net_io_counters(pernic=True)
-    probe = Probe(compiler, everyone[world.rank].threads, sample)
-    cluster = measure_cluster(world, cluster, probe, afresh=True)
-    sent = {
-        n: now.bytes_sent - before[n].bytes_sent
-        for n, now in psutil.net_io_counters(pernic=True).items()
-        if n in before
-    }
+    before = _bytes_sent()
+    census.measure(None, afresh=True)
+    cluster, sent = census.cluster, _bytes_sent() - before
     own = []
     if world.neighbours.rank == 0:
         own = [*_transport(world.host, len(cluster.hosts), sent), *_opencl_devices(world.host)]
     by_host = [finding for each in world.collect(own) for finding in each]
     by_host.sort(key=lambda finding: finding.check, reverse=True)
     return [*findings, *speed_findings(cluster), *link_findings(cluster), *by_host]
+
+
+def _bytes_sent() -> Counter[str]:
+    return Counter({name: nic.bytes_sent for name, nic in psutil.net_io_counters(True).items()})
 
 
 def _model_findings(world: World, path: Path) -> list[Finding]:

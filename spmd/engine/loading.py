@@ -7,27 +7,22 @@ from spmd.comm.group import Group
 from spmd.comm.link import Link, Sync
 from spmd.comm.mailbox import Mailbox
 from spmd.comm.world import World
-from spmd.engine import host
-from spmd.engine.census import count_cluster, measure_cluster
-from spmd.engine.facts import Facts, gather_facts
-from spmd.engine.findings import cheap_findings
+from spmd.engine.census import Census
+from spmd.engine.facts import Facts
 from spmd.engine.models import share_manifests
-from spmd.engine.probe import Probe, Sample
 from spmd.engine.readout import Readout
-from spmd.engine.settings import ModelSettings, RankSettings
+from spmd.engine.settings import ModelSettings
 from spmd.engine.trace import Recorder, check_trace_path
 from spmd.engine.worker import Worker
-from spmd.io.cache_folder import cache_folder
 from spmd.io.errors import UserError
 from spmd.io.mapping import map_parts
 from spmd.io.model_file import Header, Manifest
 from spmd.io.spec import Mixture, ModelSpec
 from spmd.kernels.backend import Capacity, Executable, pages_for
-from spmd.kernels.cpu import isa
 from spmd.kernels.cpu.compiler import Compiler
 from spmd.kernels.cpu.executable import CpuExecutable
 from spmd.planning.cluster import Cluster
-from spmd.planning.forecast import Demand
+from spmd.planning.demand import Demand
 from spmd.planning.forward import forward
 from spmd.planning.plan import STEP_ROWS, Plan
 from spmd.planning.replicas import Decision, decide
@@ -56,38 +51,6 @@ class Loaded(NamedTuple):
     draft: tuple[Executable, int] | None  # on a leader: the draft model, and its vocabulary
 
 
-def prepare_rank(world: World, settings: RankSettings) -> tuple[Compiler, list[Facts]]:
-    threads, usable = host.claim_threads(world, settings.threads), isa.available()
-    with world.together():
-        chosen = next((each for each in usable if settings.kernels in (None, each.name)), None)
-        if not chosen:
-            names = " or ".join(each.name for each in usable)
-            raise UserError(f"this processor cannot run --kernels {settings.kernels}; use {names}")
-    return Compiler(chosen, cache_folder("kernels")), gather_facts(world, threads, chosen)
-
-
-def own_cluster(
-    world: World,
-    compiler: Compiler,
-    everyone: list[Facts],
-    header: Header,
-    is_measured: bool = True,
-    afresh: bool = False,
-) -> Cluster:
-    cluster = count_cluster(everyone)
-    with world.together():
-        for finding in cheap_findings(everyone, cluster):
-            if finding.level == "error":
-                raise UserError(str(finding))
-            if finding.level == "warning" and world.is_root:
-                log.warning("Warning: %s.", finding)
-    if not is_measured:
-        return cluster
-    memory = cluster.hosts[cluster.ranks[world.rank].host].memory / world.neighbours.size
-    probe = Probe(compiler, everyone[world.rank].threads, Sample.like(header, world.size, memory))
-    return measure_cluster(world, cluster, probe, afresh)
-
-
 def load(
     world: World, settings: ModelSettings, demand: Demand, replicas: int | None, mailbox: Mailbox
 ) -> Loaded:
@@ -97,29 +60,31 @@ def load(
             wishes.check(world.size)
             if settings.trace:
                 check_trace_path(settings.trace)
+    census = Census(world, settings.rank)
+    census.heed_findings()
     manifest, draft = share_manifests(world, settings)
-    header = manifest.header
-    compiler, everyone = prepare_rank(world, settings.rank)
-    has_choice = world.size > 1 and wishes.named_plan == "auto"
-    cluster = own_cluster(world, compiler, everyone, header, is_measured=has_choice)
+    header, compiler, threads = manifest.header, census.compiler, census.threads
+    if world.size > 1 and wishes.named_plan == "auto":
+        census.measure(header)
     decision = None
     with world.together():
         if world.is_root:
-            drafter = draft.header if draft else None
-            demand = demand.under(settings.context, settings.cache_tokens, drafter)
-            decision = decide(Planner(header, cluster, wishes, demand), replicas)
+            demand = demand.under(
+                settings.context, settings.cache_tokens, draft.header if draft else None
+            )
+            decision = decide(Planner(header, census.cluster, wishes, demand), replicas)
             for plan in decision.plans:
-                _check_rounding(header.spec, plan, everyone)
+                _check_rounding(header.spec, plan, census.everyone)
             for remark in decision.remarks:
                 log.info(remark)
     decision = world.share(decision)
 
-    plan, threads = decision.plans[decision.copy_of(world.rank)], everyone[world.rank].threads
+    plan = decision.plans[decision.copy_of(world.rank)]
     shard = Shard(header.spec, plan, world.rank) if world.rank in plan.ranks else None
     capacity = Capacity(STEP_ROWS, pages_for(decision.cache_tokens))
     worker = Worker(mailbox, Recorder(world, settings.trace) if settings.trace else None)
     info = RankInfo(world.host, "cpu", compiler.isa.name, threads)
-    link = _join_stage(world, shard, header, cluster, wishes, compiler)
+    link = _join_stage(world, shard, header, census.cluster, wishes, compiler)
     executable = guesser = None
 
     def bind(model: Manifest, own: Shard, link: Link | None = None) -> CpuExecutable:

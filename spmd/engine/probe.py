@@ -13,8 +13,6 @@ import numpy as np
 from spmd.comm.world import World
 from spmd.io.cache_folder import Memo
 from spmd.io.model_file import Header
-from spmd.io.parts import Part
-from spmd.io.tensors import inventory
 from spmd.kernels import ops
 from spmd.kernels.backend import Capacity, Segment
 from spmd.kernels.cpu.compiler import Compiler
@@ -33,14 +31,12 @@ LONG_TURN_SECONDS = 1e-3
 class Sample(NamedTuple):
     """What to measure on: weights like a rank's share of the model, and never more of them."""
 
-    format: str = "q4_0"
-    size: int = MOST_BYTES
+    format: str
+    size: int
 
     @classmethod
-    def like(cls, header: Header, ranks: int, memory: float) -> "Sample":
-        sizes: Counter[str] = Counter()
-        for tensor in inventory(header.spec):
-            sizes[header.formats.get(tensor.name, "f32")] += Part(tensor).size(header)
+    def like(cls, header: Header | None, ranks: int, memory: float) -> "Sample":
+        sizes = header.bytes_by_format() if header else Counter(q4_0=MOST_BYTES * ranks)
         size = int(min(max(min(sizes.total() / ranks, memory / 2), 1 << 22), MOST_BYTES))
         return cls(sizes.most_common(1)[0][0], 1 << size.bit_length() - 1)
 
@@ -59,7 +55,7 @@ class Probe(NamedTuple):
         key = place, self.compiler.isa.name, self.threads, self.sample
         memo = Memo("speeds", key, list[Speeds])
         known = memo.read() or []
-        found = _alike(known, self._measure(world, takes_part, is_brief=True).int8_ops_per_s)
+        found = _alike(known, self._measure(world, takes_part, is_brief=True))
         if not world.any(takes_part and (afresh or not found)):
             return found
         if world.is_root:
@@ -67,14 +63,14 @@ class Probe(NamedTuple):
         speeds = self._measure(world, takes_part, is_brief=False)
         if not takes_part:
             return None
-        earlier = _alike(known, speeds.int8_ops_per_s)
+        earlier = _alike(known, speeds)
         if earlier and not afresh:
             return earlier
         memo.write([*(each for each in known if each != earlier), speeds])
         return speeds
 
     def _measure(self, world: World, takes_part: bool, is_brief: bool) -> Speeds:
-        """A brief look finds only the int8 rate."""
+        """A brief look finds only the int8 rate, and any stalls."""
         own = self.sample.format
         trials = [(own, 0, ROWS, 0.03 if is_brief else 0.3)]
         trials += [] if is_brief else [(own, self.sample.size, 1, 1.2), ("f16", 0, ROWS, 0.2)]
@@ -88,7 +84,7 @@ class Probe(NamedTuple):
                 steps, lost = _repeat(executable, rows, seconds)
                 size = sum(matrix.size for matrix in matrices.values())
                 rates[n] = steps * (size if rows == 1 else 2 * rows * SIDE * SIDE)
-                stalled = lost if rows == 1 else stalled
+                stalled = lost if rows == 1 or is_brief else stalled
         world.collect(None)
         return Speeds(rates[1], rates[0], rates[2], stalled)
 
@@ -132,7 +128,9 @@ def _repeat(bound: CpuExecutable, rows: int, seconds: float) -> tuple[float, flo
     return steps / busy * 1e9, min(lost / wall, 0.9) if has_long_turns and lost > wall / 5 else 0.0
 
 
-def _alike(known: list[Speeds], rate: float) -> Speeds | None:
-    return next(
-        (each for each in known if 1 / CHANGED < rate / each.int8_ops_per_s < CHANGED), None
-    )
+def _alike(known: list[Speeds], now: Speeds) -> Speeds | None:
+    for each in known:
+        is_close = 1 / CHANGED < now.int8_ops_per_s / each.int8_ops_per_s < CHANGED
+        if is_close and bool(now.stalled) == bool(each.stalled):
+            return each
+    return None

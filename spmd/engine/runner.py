@@ -12,7 +12,7 @@ from spmd.engine.loading import load
 from spmd.engine.settings import ModelSettings
 from spmd.engine.worker import Cost, Step
 from spmd.io.errors import UserError
-from spmd.planning.forecast import Demand
+from spmd.planning.demand import Demand
 
 T = TypeVar("T")
 

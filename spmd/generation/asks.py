@@ -36,6 +36,8 @@ class Ask:
         if self.prompt == "":
             raise UserError("the prompt is empty")
         if self.raw and self.prompt:
+            if self.system is not None or self.template_args:
+                raise UserError("a raw prompt has no chat template, so no system or template_args")
             return engine.add(engine.prompts.encode(self.prompt), self.sampling, is_raw=True)
         messages = (
             [{"role": "user", "content": self.prompt}] if self.prompt else self.messages or ()

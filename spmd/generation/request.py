@@ -59,7 +59,7 @@ class Request(Sequence):
         self._stream = TextStream(tokenizer, settings.stop, prompt if continues_text else ())
         self._stop_ids = () if settings.ignore_eos else text.stop_ids
         self._drawn: list[Drawn] = []
-        self._text: list[str] = []
+        self.texts: list[str] = []  # of each token so far
         self._counts: Counter[int] = Counter()  # of the answer's tokens
         self._prompt_ids = set(prompt if settings.repetition_penalty != 1 else ())
 
@@ -80,8 +80,8 @@ class Request(Sequence):
             self._drafted += bool(pieces)
             has_stopped = each.token in self._stop_ids or self._stream.stopped
             is_done = has_stopped or len(self.prompt) + len(self._drawn) == self.end
-            self._text.append(text + (self._stream.finish() if is_done else ""))
-            pieces.append(Piece(each.token, self._text[-1]))
+            self.texts.append(text + (self._stream.finish() if is_done else ""))
+            pieces.append(Piece(each.token, self.texts[-1]))
             if is_done:
                 self._complete(has_stopped or self._stream.stopped, now)
                 break
@@ -111,7 +111,7 @@ class Request(Sequence):
                 for token, own, top in self._drawn
             ]
         self.completion = Completion(
-            text="".join(self._text),
+            text="".join(self.texts),
             token_ids=[each.token for each in self._drawn],
             prompt_token_ids=self.prompt,
             cached_tokens=cached,

@@ -6,6 +6,7 @@ the newest sequence gives up its own and is computed again later, so the oldest 
 
 from collections import deque
 from dataclasses import dataclass, field
+from itertools import islice
 from typing import Generic, NamedTuple, TypeVar
 
 from spmd.generation.pages import PagePool, page_key
@@ -67,7 +68,9 @@ class Scheduler(Generic[S]):
             if len(turns) < most_decodes and _left(sequence) == 1 and self._make_room(sequence):
                 turns.append(self._take(sequence, 1))
         prompts = deque(each for each in self.running if _left(each) > 1)
-        longest = max((len(each.tokens) for each in (*prompts, *list(self.waiting)[:1])), default=0)
+        longest = max(
+            (len(each.tokens) for each in (*prompts, *islice(self.waiting, 1))), default=0
+        )
         rows = min(chunk_rows(longest, self._stages), STEP_ROWS - len(turns))
         while rows > 0 and (next_up := prompts.popleft() if prompts else self._admit()) is not None:
             turns.append(self._take(next_up, min(rows, _left(next_up))))

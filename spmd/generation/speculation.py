@@ -4,6 +4,7 @@ A guess stands only if it is the very token that the sampler draws, so no text e
 is added where the chance that it yields a token outweighs the time that it takes.
 """
 
+import math
 import time
 from bisect import bisect_right
 from collections.abc import Sequence
@@ -18,8 +19,10 @@ from spmd.kernels.backend import PAGE
 from spmd.planning.plan import MOST_DRAFT
 
 CONFIDENCES = (0.2, 0.4, 0.6, 0.8, 0.95)  # the draft model's own, by which its guesses are sorted
-PRIORS = (0.3, 0.45, 0.55, 0.65, 0.8, 0.88, 0.93, 0.25, 0.4, 0.55, 0.7, 0.85, 0.95)
-FIRST_OF_MODEL = len(LENGTHS)  # kinds of guess: by the length of the match, then by confidence
+# Kinds of guess are numbered: lookups by the length of their match, then the model's by confidence.
+LOOKUP_PRIORS = (0.3, 0.45, 0.55, 0.65, 0.8, 0.88, 0.93)
+MODEL_PRIORS = (0.25, 0.4, 0.55, 0.7, 0.85, 0.95)
+FIRST_OF_MODEL = len(LOOKUP_PRIORS)
 MARGIN = 1.15  # by which a row must pay, since rows and odds are known only roughly
 RETRY_STEPS = 24  # after which a draft model that has not paid is tried again
 
@@ -37,13 +40,17 @@ class Draft:
 class Speculator:
     def __init__(self, model: DraftModel | None) -> None:
         self._model = model
-        self._odds, self._model_odds = Acceptance(PRIORS), Acceptance([0.7])
+        self._odds = Acceptance(LOOKUP_PRIORS + MODEL_PRIORS)
+        self._model_odds = Acceptance([0.7])  # of a guess whose confidence is not known yet
         self._step, self._model_step = StepCost(), StepCost()
         self._lookups: WeakKeyDictionary[Request, Lookup] = WeakKeyDictionary()
         self._gain, self._unmodelled = 1.0, 0  # the recent speed over that of plain decoding
 
     def propose(self, requests: Sequence[Request], rows: int) -> list[Draft]:
-        """For the requests that decode in a step, with so many rows to spare among them."""
+        """For the requests that decode in a step, with so many rows to spare among them.
+
+        A guess must clear a bar: the tokens that the time of its row would otherwise yield.
+        """
         if not requests or not self._step.per_row:
             return [Draft() for _ in requests]
         rate = max(self._gain, 1) * len(requests) / self._step.seconds(len(requests))
@@ -81,7 +88,7 @@ class Speculator:
         tokens, matched = lookup.guess(request.tokens, room + 1)
         for n, token in enumerate(tokens):
             kind = bisect_right(LENGTHS, matched + n) - 1
-            if not self._add(draft, token, kind, bar if n < room else 2):
+            if not self._add(draft, token, kind, bar if n < room else math.inf):
                 break
         return draft
 
@@ -95,25 +102,20 @@ class Speculator:
             effort = self._model_step.seconds(len(active)) * rate / len(active)
             hope = self._model_odds.rates[0]
             is_due = self._unmodelled > RETRY_STEPS and bar < 1
-            if not (
-                active := [r for r in active if is_due or drafts[r].chance * hope > bar + effort]
-            ):
+            active = [r for r in active if is_due or drafts[r].chance * hope > bar + effort]
+            if not active:
                 break
             started, self._unmodelled = time.perf_counter(), 0
             guesses, rows = self._model.guess({r: drafts[r].tokens for r in active})
             if rows <= 2 * len(active):  # and not a prompt that it had to catch up on
                 self._model_step.record(len(active), time.perf_counter() - started)
-            active = [
-                request
-                for request, (token, confidence) in zip(active, guesses, strict=True)
-                if self._add(
+            for request, (token, confidence) in zip(list(active), guesses, strict=True):
+                draft, kind = (
                     drafts[request],
-                    token,
                     FIRST_OF_MODEL + bisect_right(CONFIDENCES, confidence),
-                    bar,
                 )
-                and drafts[request].sent < rooms[request]
-            ]
+                if not self._add(draft, token, kind, bar) or draft.sent == rooms[request]:
+                    active.remove(request)
         return drafts
 
     def _add(self, draft: Draft, token: int, kind: int, bar: float) -> bool:

@@ -8,10 +8,9 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from spmd.io.errors import UserError
-from spmd.io.model_file import Header
 from spmd.kernels.backend import PAGE
 from spmd.planning.cluster import Cluster, Host, Rank
+from spmd.planning.demand import Demand
 from spmd.planning.plan import STEP_ROWS, Plan, Stage, chunk_rows, output_rows
 from spmd.planning.shard import Shard
 from spmd.planning.stages import tokenizer_bytes
@@ -20,7 +19,6 @@ from spmd.planning.wishes import ClusterSettings
 from spmd.planning.work import SHARED_BUFFERS, Ledger, Work
 
 PROMPT = 512  # tokens in the prefill that is forecast
-PROMPT_PER_ANSWER = 0.5  # tokens prefilled for each one decoded, in the use that is planned for
 DEPTH = 32  # tokens in the cache at the decode that is forecast
 # `benchmarks/forecasts.py` checks these against real runs.
 BASE_BYTES = 130e6  # Python, MPI and the libraries
@@ -31,33 +29,6 @@ CALL_SECONDS = 1e-6
 CROWDED_SECONDS = 20e-6  # for a collective, for each rank that shares a core
 
 Array = NDArray[np.float64]
-
-
-class Demand(NamedTuple):
-    """What a job will ask of the model."""
-
-    context: int | None = None  # None asks for as much as fits
-    cache_tokens: int | None = None
-    sequences: int = 1  # the most at once
-    requests: int = 1  # that are known to be waiting
-    scores_prompts: bool = False  # whether it wants the logits of every row
-    draft: Header | None = None
-
-    def under(
-        self, context: int | None, cache_tokens: int | None, draft: Header | None
-    ) -> "Demand":
-        if context and cache_tokens and cache_tokens < context:
-            raise UserError(f"--cache-tokens {cache_tokens} cannot hold a --context of {context}")
-        return self._replace(context=context, cache_tokens=cache_tokens, draft=draft)
-
-    @property
-    def at_once(self) -> int:
-        return min(self.sequences, self.requests)
-
-    def seconds(self, forecast: "Forecast") -> float:
-        """For each token of an answer, with its part of the prompt."""
-        rows = PROMPT_PER_ANSWER + 1 - 1 / self.at_once
-        return forecast.decode_s / self.at_once + rows * forecast.prefill_s
 
 
 class RankForecast(NamedTuple):
@@ -80,6 +51,9 @@ class Forecast:
     decode_s: float
     network_s: float  # the part of that which is sync
     prefill_s: float  # for a token
+
+    def seconds(self, demand: Demand) -> float:
+        return demand.seconds(self.decode_s, self.prefill_s)
 
     def memory(self, context: int) -> Array:
         kv_bytes = self.ranks.kv_bytes_per_token * -(-context // PAGE) * PAGE

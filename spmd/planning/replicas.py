@@ -81,7 +81,7 @@ def _by_hosts(single: _Copy) -> list[_Copy]:
 
 
 def _rate(copies: list[_Copy]) -> float:
-    return sum(1 / own.demand.seconds(choice.forecast) for _, own, choice in copies)
+    return sum(1 / choice.forecast.seconds(own.demand) for _, own, choice in copies)
 
 
 def _copy(whole: Planner, ranks: Sequence[int], copies: int) -> _Copy:

@@ -9,7 +9,8 @@ from spmd.io.errors import UserError
 from spmd.io.model_file import Header
 from spmd.planning.candidates import Candidates, Groups, fill
 from spmd.planning.cluster import Cluster
-from spmd.planning.forecast import Demand, Forecast, Forecaster
+from spmd.planning.demand import Demand
+from spmd.planning.forecast import Forecast, Forecaster
 from spmd.planning.layouts import lay_out
 from spmd.planning.plan_file import read_plan
 from spmd.planning.wishes import ClusterSettings
@@ -102,7 +103,7 @@ class Planner:
             groups, context, penalty = options[n]
             choice, spent = self._fit(groups, context), spent + sum(map(len, groups))
             if choice.fits:
-                scores[n] = self._aim.seconds(choice.forecast) * penalty
+                scores[n] = choice.forecast.seconds(self._aim) * penalty
         if not scores:
             return None
         groups, context, _ = options[

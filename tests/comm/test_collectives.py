@@ -14,6 +14,7 @@ def test_every_algorithm_agrees_with_numpy_and_on_all_ranks(ranks):
     jobs.run(jobs.python(CHECK, 24, ranks=ranks), SPMD_DEBUG="1")
 
 
+@pytest.mark.alone
 def test_so_do_two_levels():
     with jobs.network([2, 1, 3]) as launch:
         jobs.run(launch(CHECK, 12))

@@ -4,6 +4,7 @@ import json
 import subprocess
 
 import numpy as np
+import pytest
 
 from support import jobs
 
@@ -15,6 +16,7 @@ def bytes_on_links():
     return np.array([line.split()[1:] for line in lines], int)
 
 
+@pytest.mark.alone
 def test_a_token_of_qwen3_8b_costs_under_600_kb_on_eight_hosts(tmp_path):
     """Traffic depends on the width and the depth, so the model can be thin in other ways."""
     config = json.loads((ROOT / "tests/shapes/qwen3-8b/config.json").read_text())
@@ -43,6 +45,7 @@ def test_a_token_of_qwen3_8b_costs_under_600_kb_on_eight_hosts(tmp_path):
     assert (counted < carried).all() and (carried < 1.35 * counted).all(), carried / counted
 
 
+@pytest.mark.alone
 def test_tuning_is_kept_until_the_network_changes_and_changes_no_text(model_file, fresh_cache):
     flags = ("--model", model_file("llama", "q8_0"), "--plan", "tensor", "--stats")
     flags += ("--prompt", "hi", "--seed", 1, "--max-tokens", 30)

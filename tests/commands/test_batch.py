@@ -123,6 +123,7 @@ def test_replicas_and_parts_give_the_same_results(model_file, files, tmp_path):
     assert joined == results(files[1])
 
 
+@pytest.mark.alone
 def test_hosts_on_a_slow_link_each_take_a_copy(model_file, files):
     write(files[0], 200)
     with jobs.network([1, 1], "100mbit") as launch:

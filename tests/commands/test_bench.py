@@ -38,6 +38,7 @@ def test_collectives_are_all_right(ranks):
     assert not any(each["wrong"] for each in report["results"])
 
 
+@pytest.mark.alone
 def test_a_baseline_shows_that_the_network_has_become_slower(tmp_path):
     command = (*QUICK, "--op", "dispatch", "--op", "allreduce")
     with jobs.network([1, 1]) as launch:

@@ -61,6 +61,7 @@ def test_a_launcher_from_another_mpi(variable):
     assert "different MPIs" in jobs.refusal(jobs.python(*DOCTOR), **{variable: "4"})
 
 
+@pytest.mark.alone
 def test_a_slow_link_and_the_interface_in_use():
     with jobs.network([1] * 3) as launch:
         shaper = "tc qdisc add dev eth0 root tbf rate 50mbit burst 3100 limit 8mb"

@@ -87,6 +87,7 @@ runpy.run_module("spmd.infer", run_name="__main__")
     assert f"rank {rank} on" in message and "ZeroDivisionError" in message
 
 
+@pytest.mark.alone
 @pytest.mark.parametrize("ranks", [None, 3])
 @pytest.mark.parametrize("moment", ["Compiling", "> ", "token    5"])
 def test_ctrl_c(model_file, spmd_cache, tmp_path, ranks, moment):

@@ -37,6 +37,7 @@ def test_exact_gives_the_bits_of_one_rank(cases, alone, ranks, cluster):
     assert_same_bits(found, alone)
 
 
+@pytest.mark.alone
 def test_exact_holds_across_hosts_with_several_ranks(cases, alone):
     with jobs.network([2, 1, 2]) as launch:
         assert_same_bits(jobs.logits(cases, launch, {"exact": True}), alone)

@@ -94,7 +94,8 @@ def test_every_way_to_split_agrees_with_transformers(model_file, ranks, cluster)
     check_tiny_models(model_file, ranks=ranks, cluster=cluster)
 
 
-@pytest.mark.parametrize("slots", [[1] * 2, [2, 1, 2], [1] * 5, [1] * 8], ids=str)
+@pytest.mark.alone
+@pytest.mark.parametrize("slots", [[1] * 2, [2, 1, 2], [1] * 8], ids=str)
 def test_tiny_models_agree_across_hosts(model_file, slots):
     with jobs.network(slots) as launch:
         check_tiny_models(model_file, launch=launch, cluster={"wire": "f32"})

@@ -51,12 +51,15 @@ def test_sampled_speculation_keeps_the_distribution(model_file, monkeypatch):
     assert sum((counts[path] - mean) ** 2 / max(mean, 5) for path, mean in expected.items()) < 75
 
 
-def test_penalties_and_mistakes(model_file):
+def test_penalties_streams_and_mistakes(model_file):
     with spmd.LLM(model_file()) as llm:
         asked = {"raw": True, "temperature": 0, "max_tokens": 9, "logit_bias": {7: 100, 8: 93}}
         assert set(llm.generate("a", **asked).token_ids) == {7}
         assert set(llm.generate("a", frequency_penalty=2, **asked).token_ids) == {7, 8}
         assert llm.generate("a", repetition_penalty=100, **asked).token_ids[0] == 7
+        pieces = llm.stream("a", seed=1, max_tokens=30)
+        first, whole = next(pieces), llm.generate("a", seed=1, max_tokens=30)
+        assert first + "".join(pieces) == whole.text
         mistakes = [{"temprature": 1}, {"top_p": 2}, {"logit_bias": {999: 1}}, {"max_tokens": "3"}]
         for mistake in mistakes:
             with pytest.raises(UserError, match=next(iter(mistake))):

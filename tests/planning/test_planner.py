@@ -10,7 +10,7 @@ from spmd.io.outline import outline
 from spmd.planning import advice
 from spmd.planning.cluster import Cluster, Host, Link, Rank, Speeds, through_a_switch
 from spmd.planning.cluster_file import Machines, build_cluster
-from spmd.planning.forecast import Demand
+from spmd.planning.demand import Demand
 from spmd.planning.forward import forward
 from spmd.planning.search import Planner
 from spmd.planning.shard import Shard

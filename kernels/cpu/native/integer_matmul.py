@@ -22,7 +22,7 @@ from spmd.kernels.cpu.native.vector import load, splat, store
 from spmd.kernels.formats import LANES
 
 TALLEST = min(ISA.vectors // 2, 8)  # rows that share each load of a weight
-FEW = 4  # rows that are multiplied as the weights stream by
+FEW = min(TALLEST, 4)  # rows that are multiplied as the weights stream by
 UNPACKED = 320  # vectors unpacked at a time; they stay in L1 and their activations in L2
 AHEAD = 2304  # bytes between a prefetch and its use
 
@@ -35,7 +35,7 @@ def prefetch_tile(tile: BytePtr, code: TileCode) -> None:
 
 @inline
 def few_rows(height: int, args: MatmulArgs, piece: Piece, x: BytePtr, code: TileCode) -> None:
-    """Decoding is bound by memory: unpack in registers, and keep the reads coming."""
+    """Decoding a few rows is bound by memory: unpack in registers, and keep the reads coming."""
     tile, totals = int_registers(), float_registers()
     x_step, out_step = args.panels * args.run_tiles * ROUNDED_BYTES, args.strips * LANES
     run_bytes = args.run_tiles * code.tile_bytes
