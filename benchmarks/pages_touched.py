@@ -12,9 +12,10 @@ import psutil
 from spmd.launch import mpirun
 
 
-def measure(model: Path, *, ranks: int = 4) -> None:
+def measure(model: Path, *, ranks: int = 4, exact: bool = False) -> None:
     model = model.resolve()
-    flags = ("--model", str(model), "--json", "--max-tokens", "16")
+    flags = ("--model", str(model), "--json", "--max-tokens", "16", "--plan", "tensor")
+    flags += ("--exact",) * exact
     command, pipe = mpirun.local_command(ranks, "-m", "spmd.infer", *flags), subprocess.PIPE
     with subprocess.Popen(command, env=mpirun.environment(), stdin=pipe, stdout=pipe) as job:
         assert job.stdin and job.stdout

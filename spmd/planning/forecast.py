@@ -24,7 +24,8 @@ DEPTH = 32  # tokens in the cache at the decode that is forecast
 BASE_BYTES = 130e6  # Python, MPI and the libraries
 TUNING_BYTES = 10e6  # that trying out collectives leaves behind
 STEP_SECONDS = 450e-6  # Python's part of a step
-HIDDEN = 0.65  # of a prefill's transfers, behind its arithmetic
+HIDDEN = 0.75  # of a prefill's waits for the link, behind its arithmetic
+CORE_BYTES_PER_S = 125e6  # at which TCP keeps a slow core busy, and leaves no waits to hide
 CALL_SECONDS = 1e-6
 CROWDED_SECONDS = 20e-6  # for a collective, for each rank that shares a core
 
@@ -146,7 +147,8 @@ class Forecaster:
         sync = max(sync, busy - compute)
         ranks.sync_s[members] += sync
         ranks.other_bytes[members] += 2 * staging + TUNING_BYTES * bool(busy)
-        hidden = max(HIDDEN * min(moving, chunk) - compute, 0)  # it takes a second pass
+        waits = moving * max(1 - fabric.link.bytes_per_s / CORE_BYTES_PER_S, 0)
+        hidden = max(HIDDEN * min(waits, chunk) - compute, 0)  # it takes a second pass
         return compute + sync, sync, chunk + moving - hidden
 
 
