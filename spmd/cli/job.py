@@ -32,7 +32,7 @@ def job() -> Iterator[World]:
         yield world
     except JobError as error:
         _debug()
-        if world.is_root:
+        if world.is_root and not isinstance(error.__cause__, BrokenPipeError):
             print_error(str(error))
         world.comm.Barrier()  # mpirun kills all ranks once one has failed
         sys.exit(1)
