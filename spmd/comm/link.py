@@ -34,6 +34,7 @@ class Sync(NamedTuple):
 
     wire: str
     collectives: str
+    may_overlap: bool  # not in a pipeline, whose stages must cut a step alike
 
 
 class Link:
@@ -52,7 +53,8 @@ class Link:
         self._pass_seconds = weight_bytes / PASS_BYTES_PER_S
         self._is_tuned = len(group.hosts) > 1 and sync.collectives != "mpi" and bool(self._joint)
         self._tuning: Tuning | None = None
-        self._players = [Player(comm, tag, compiler) for tag in range(1 + self._is_tuned)]
+        tags = range(2 if self._is_tuned and sync.may_overlap else 1)
+        self._players = [Player(comm, tag, compiler) for tag in tags]
         self.channels = [
             _Channel(self, own, other)
             for own, other in zip(self._players, reversed(self._players), strict=True)
@@ -120,7 +122,7 @@ class Link:
         return MPI_PATH if self._sync.collectives == "mpi" else SHARED_PATH
 
     def _overlaps(self, rows: int) -> bool:
-        if not (tuning := self._tuning) or rows < LEAST_HALVED_ROWS:
+        if not (tuning := self._tuning) or len(self.channels) == 1 or rows < LEAST_HALVED_ROWS:
             return False
         seconds = sum(tuning.seconds(_kind(op), self._size(op, rows)) for op in self._joint)
         return seconds * tuning.hidden > self._pass_seconds

@@ -122,7 +122,8 @@ def _join_stage(
     stage = world.fatal_copy(shard.stage.ranks[0], shard.member)
     hosts = len({cluster.ranks[rank].host for rank in shard.stage.ranks})
     group = Group(stage, world.rank, wishes.is_flat(hosts))
-    sync = Sync(wishes.wire_for(header.is_quantised, shard.plan.exact), wishes.collectives)
+    wire = wishes.wire_for(header.is_quantised, shard.plan.exact)
+    sync = Sync(wire, wishes.collectives, may_overlap=len(shard.plan.stages) == 1)
     weight_bytes = sum(part.size(header) for part in shard.parts())
     return Link(everyone, group, sync, forward(shard, header.formats), weight_bytes, compiler)
 

@@ -148,6 +148,7 @@ class Forecaster:
         ranks.sync_s[members] += sync
         ranks.other_bytes[members] += 2 * staging + TUNING_BYTES * bool(busy)
         waits = moving * max(1 - fabric.link.bytes_per_s / CORE_BYTES_PER_S, 0)
+        waits *= len(plan.stages) == 1
         hidden = max(HIDDEN * min(waits, chunk) - compute, 0)  # it takes a second pass
         return compute + sync, sync, chunk + moving - hidden
 

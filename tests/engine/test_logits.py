@@ -85,6 +85,7 @@ def test_ranks_with_no_share_at_all_still_take_part(tmp_path):
         (8, {"plan": "pipeline"}),  # more ranks than halves of layers
         (5, {"stages": 2, "experts": "whole"}),
         (8, {"experts": "whole"}),
+        (3, {"stages": 2, "collectives": "direct", "wire": "f32"}),  # one stage has a network
         (3, {"collectives": "mpi"}),
         (3, {"collectives": "ring", "wire": "f32"}),
     ],

@@ -9,6 +9,7 @@ import numpy as np
 from instruction_sets import FUSING
 
 from spmd.cli.job import job, lead
+from spmd.comm import link
 from spmd.engine.questions import AllLogits
 from spmd.engine.sequence import CachedSequence
 from spmd.engine.settings import ModelSettings, RankSettings
@@ -23,6 +24,7 @@ def save(tokens, path, runner):
     np.save(path, rows)
 
 
+link.PASS_BYTES_PER_S, link.LEAST_HALVED_ROWS = -1, 8  # halve steps, whether it pays or not
 folder = Path(sys.argv[1])
 task = json.loads((folder / "task.json").read_text())
 with job() as world:
