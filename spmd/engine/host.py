@@ -1,4 +1,4 @@
-"""A rank's share of its host's cores."""
+"""A rank's share of its host's cores and memory."""
 
 import os
 from contextlib import suppress
@@ -27,6 +27,11 @@ def claim_threads(world: World, wanted: int | None) -> int:
     if len(cores_of(os.sched_getaffinity(0))) < threads:
         os.sched_setaffinity(0, granted)
     return threads
+
+
+def peak_memory() -> int:
+    """In bytes. `getrusage` would give the parent's peak, if that was higher."""
+    return int(Path("/proc/self/status").read_text().partition("VmHWM:")[2].split()[0]) * 1024
 
 
 def cores_of(cpus: set[int]) -> frozenset[str]:

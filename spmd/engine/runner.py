@@ -1,6 +1,5 @@
 """A model loaded on every rank. In each copy of it, one rank orders steps and the others follow."""
 
-import resource
 from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -8,6 +7,7 @@ from typing import Any, NamedTuple, TypeVar
 
 from spmd.comm.mailbox import Mailbox, Topic
 from spmd.comm.world import World
+from spmd.engine import host
 from spmd.engine.loading import load
 from spmd.engine.settings import ModelSettings
 from spmd.engine.worker import Cost, Step
@@ -103,9 +103,8 @@ class Runner:
         return self._report()
 
     def _report(self) -> list[RankReport]:
-        peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
         earlier, self._reported = self._reported, self.worker.total
-        return self.world.collect(RankReport(peak, self._reported.since(earlier)))
+        return self.world.collect(RankReport(host.peak_memory(), self._reported.since(earlier)))
 
     def _close(self, problem: UserError | None = None) -> None:
         # After a problem, some may never be taken; the job then ends without them.
