@@ -56,8 +56,7 @@ class Runner:
 
     def stop(self, problem: UserError | None = None) -> None:
         self.mailbox.post(self._crew, Topic.ORDER, "stop")
-        while self._answers:
-            self.collect()
+        self.discard_answers()
         self._close(problem)
 
     def follow(self) -> None:
@@ -96,6 +95,10 @@ class Runner:
         """The answers of the oldest step that has not been collected."""
         answers = self._answers.popleft()
         return self.mailbox.take(self._chair, Topic.ANSWER) if answers is None else answers
+
+    def discard_answers(self) -> None:
+        while self._answers:
+            self.collect()
 
     def report(self) -> list[RankReport]:
         """Of a job with one copy."""

@@ -31,13 +31,20 @@ class Engine:
 
     def __init__(self, runner: Runner) -> None:
         self.runner, self.prompts = runner, Prompts(runner.manifest, runner.context)
-        self._stages, self._speculator = len(runner.plan.stages), None
+        self._stages, self._open = len(runner.plan.stages), set[Request]()
+        self._start_afresh()
+
+    def _start_afresh(self) -> None:
+        runner, self._speculator = self.runner, None
         if runner.speculates:
             self._speculator = Speculator(DraftModel(*runner.draft) if runner.draft else None)
         pages, spare = pages_for(runner.cache_tokens), MOST_DRAFT * runner.speculates
         self._scheduler = Scheduler[Request](pages, runner.sequences, self._stages, spare)
         self._flights: deque[_Flight] = deque()
-        self._open: set[Request] = set()
+        runner.discard_answers()
+        for request in self._open:
+            request.pages, request.computed, request.is_awaited = [], 0, False
+            self._scheduler.add(request)
 
     @property
     def is_busy(self) -> bool:
@@ -59,6 +66,13 @@ class Engine:
 
     def step(self) -> dict[Request, list[Piece]]:
         """A request that has ended has its `completion`."""
+        try:
+            return self._step()
+        except KeyboardInterrupt:  # a notebook goes on, and pages may be listed but not written
+            self._start_afresh()
+            raise
+
+    def _step(self) -> dict[Request, list[Piece]]:
         while len(self._flights) < self._stages and (turns := self._scheduler.schedule()):
             self._launch(turns)
         if not self._flights:

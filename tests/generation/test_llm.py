@@ -71,6 +71,19 @@ def test_penalties_streams_and_mistakes(model_file):
         llm.generate("a")
 
 
+def test_an_interrupted_call_leaves_no_unwritten_pages_in_the_cache(model_file, monkeypatch):
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    asked = {"prompts": "x" * 100, "temperature": 0, "max_tokens": 8}
+    with spmd.LLM(model_file()) as clean, spmd.LLM(model_file()) as llm:
+        with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+            patch.setattr(llm._runner, "submit", interrupt)
+            llm.generate(**asked)
+        again = llm.generate(**asked)
+        assert (again.cached_tokens, again.token_ids) == (0, clean.generate(**asked).token_ids)
+
+
 @pytest.mark.parametrize(
     ("body", "status", "said"),
     [
