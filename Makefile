@@ -10,7 +10,7 @@ export OMPI_ALLOW_RUN_AS_ROOT := 1
 export OMPI_ALLOW_RUN_AS_ROOT_CONFIRM := 1
 endif
 
-.PHONY: run test lint
+.PHONY: run test gpu lint
 
 run: $(VENV)/installed
 	"$(BIN)/mpirun" -np $(RANKS) --oversubscribe "$(BIN)/python" -m spmd.infer \
@@ -19,6 +19,13 @@ run: $(VENV)/installed
 test: $(VENV)/installed-test
 	"$(BIN)/pytest" -m "not alone" -n 2 --dist loadfile
 	"$(BIN)/pytest" -m alone
+
+gpu: $(VENV)/installed-test $(VENV)/qwen3-8b.h5
+	"$(BIN)/pytest" -k opencl
+	"$(BIN)/python" benchmarks/gpu.py "$(VENV)/qwen3-8b.h5" --config tests/shapes/qwen3-8b
+
+$(VENV)/qwen3-8b.h5: | $(VENV)/installed
+	"$(BIN)/python" benchmarks/random_model.py tests/shapes/qwen3-8b $@ --quant q4_0
 
 lint: $(VENV)/installed-lint
 	"$(BIN)/ruff" check .

@@ -39,11 +39,13 @@ def layer_times(manifest: Manifest, shard: Shard, rows: int, steps: int) -> np.n
     dispatches = [op for op in kept if isinstance(op, ops.Dispatch)]
     compiler = Compiler(isa.available()[0], cache_folder("kernels"))
     weights = map_parts(manifest, shard.parts())
-    bound = CpuExecutable(replace(program, ops=tuple(kept)), weights, Capacity(rows, 8), compiler)
+    bound = CpuExecutable(
+        replace(program, ops=tuple(kept)), weights, Capacity(rows, 8, rows), compiler
+    )
     rng, times = np.random.default_rng(0), []
     for _ in range(steps):
         for buffer in (each for op in dispatches for each in (op.x, op.scores)):
-            bound.memory(buffer)[:] = rng.standard_normal((rows, buffer.width))
+            bound.write(buffer, rng.standard_normal((rows, buffer.width), np.float32))
         bound.run([Segment([0] * rows, 0, range(8), rows)])
         pairs = pairwise([None, *bound.timeline.ops])
         layers = np.cumsum([isinstance(op, ops.Dispatch) and op != last for last, op in pairs])

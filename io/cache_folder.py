@@ -5,10 +5,11 @@ import os
 from contextlib import suppress
 from pathlib import Path
 from typing import Generic, TypeVar
-from uuid import uuid4
 
 import msgspec
 import platformdirs
+
+from spmd.kernels.caching import write_whole
 
 T = TypeVar("T")
 
@@ -23,16 +24,14 @@ class Memo(Generic[T]):
 
     def __init__(self, kind: str, key: object, type: type[T]) -> None:
         name = hashlib.sha256(repr(key).encode()).hexdigest()[:24]
-        self._path, self._type = cache_folder(kind) / f"{name}.json", type
+        self.path, self._type = cache_folder(kind) / f"{name}.json", type
 
     def read(self) -> T | None:
         with suppress(OSError, msgspec.DecodeError):
-            return msgspec.json.decode(self._path.read_bytes(), type=self._type)
+            return msgspec.json.decode(self.path.read_bytes(), type=self._type)
         return None
 
     def write(self, value: T) -> None:
-        partial = self._path.with_suffix(f".{uuid4().hex}.partial")
         with suppress(OSError):
-            partial.parent.mkdir(parents=True, exist_ok=True)
-            partial.write_bytes(msgspec.json.encode(value))
-            partial.replace(self._path)
+            self.path.parent.mkdir(parents=True, exist_ok=True)
+            write_whole(self.path, msgspec.json.encode(value))

@@ -4,7 +4,7 @@ import ctypes
 import mmap
 import os
 import weakref
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Mapping
 
 import numpy as np
 from numpy.typing import NDArray
@@ -28,6 +28,36 @@ _libc.munmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t]
 def map_parts(manifest: Manifest, parts: Iterable[Part]) -> dict[str, Matrix | Floats]:
     with manifest.path.open("rb") as file:
         return {part.tensor.name: _map_part(file.fileno(), manifest, part) for part in parts}
+
+
+class PartsInPassing(Mapping[str, Matrix | Floats]):
+    """For a backend that copies its weights: each is mapped only while it is held."""
+
+    def __init__(self, manifest: Manifest, parts: Iterable[Part], evicts: bool) -> None:
+        """If it evicts, their pages then leave the system's file cache too."""
+        self._manifest, self._evicts = manifest, evicts
+        self._parts = {part.tensor.name: part for part in parts}
+        self._last: Part | None = None
+
+    def __getitem__(self, name: str) -> Matrix | Floats:
+        self.release()
+        self._last = self._parts[name]
+        return map_parts(self._manifest, [self._last])[name]
+
+    def release(self) -> None:
+        """Of the part that was asked for last."""
+        if self._evicts and self._last:
+            with self._manifest.path.open("rb") as file:
+                for name, box in self._last.boxes(self._manifest.header).items():
+                    start, (pieces, length), step = box.frame
+                    span = self._manifest.extents[name].offset + start, (pieces - 1) * step + length
+                    os.posix_fadvise(file.fileno(), *span, os.POSIX_FADV_DONTNEED)
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._parts)
+
+    def __len__(self) -> int:
+        return len(self._parts)
 
 
 def _map_part(descriptor: int, manifest: Manifest, part: Part) -> Matrix | Floats:

@@ -40,9 +40,11 @@ class Header(Record, frozen=True):
     def bytes_by_format(self) -> Counter[str]:
         sizes: Counter[str] = Counter()
         for tensor in inventory(self.spec):
-            shapes = self.datasets(tensor).values()
-            sizes[self.formats.get(tensor.name, "f32")] += sum(map(prod, shapes))
+            sizes[self.formats.get(tensor.name, "f32")] += self.size(tensor)
         return sizes
+
+    def size(self, tensor: Tensor) -> int:
+        return sum(map(prod, self.datasets(tensor).values()))
 
     def datasets(self, tensor: Tensor) -> dict[str, tuple[int, ...]]:
         """A tensor's datasets, and their shapes in bytes."""
@@ -85,6 +87,13 @@ class Manifest:
     @property
     def spec(self) -> ModelSpec:
         return self.header.spec
+
+    def check_quant(self, wanted: str | None) -> None:
+        if wanted not in (None, self.header.quant):
+            raise UserError(
+                f"{self.path} is already {self.header.quant}; "
+                f"for --quant {wanted}, give the model that it was made from"
+            )
 
     def read_tokenizer(self) -> str:
         with open_model(self.path) as file:

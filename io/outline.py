@@ -2,7 +2,6 @@
 
 from pathlib import Path
 
-from spmd.io.errors import UserError
 from spmd.io.mixes import choose_formats, default_quant, formats_for
 from spmd.io.model_file import Header, Manifest
 from spmd.io.sources import hub
@@ -26,10 +25,9 @@ def outline(
     if path.is_dir() or path.suffix.lower() == ".json":
         spec = read_spec(path, rope_theta)
         return with_quant(spec, quant or default_quant(spec))
-    header = Manifest.read(path).header
-    if quant not in (None, header.quant):
-        raise UserError(f"{path} is already {header.quant}; for --quant {quant}, give its source")
-    return header
+    manifest = Manifest.read(path)
+    manifest.check_quant(quant)
+    return manifest.header
 
 
 def with_quant(spec: ModelSpec, quant: str) -> Header:

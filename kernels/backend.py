@@ -7,11 +7,17 @@ import numpy as np
 from numpy.typing import NDArray
 
 from spmd.kernels.formats import Floats, Matrix
-from spmd.kernels.ops import Op
+from spmd.kernels.link import Link
+from spmd.kernels.ops import Buffer, Op, Program
 
 PAGE = 32  # tokens in a page of the KV cache
+MOST_SIFTED = 128
 
 Weights = Mapping[str, Matrix | Floats]
+
+
+class BackendError(Exception):
+    """A limit or a failure of a device. Its message names the cause and the fix."""
 
 
 class Segment(NamedTuple):
@@ -26,6 +32,26 @@ class Segment(NamedTuple):
 class Capacity(NamedTuple):
     rows: int  # tokens in a step
     pages: int  # in the KV cache
+    outputs: int  # rows of logits in a step
+
+
+class Sieve(NamedTuple):
+    """Which of a row's logits are wanted: the `best` draws of logit + temperature * noise."""
+
+    first_id: int  # of the row's first column
+    stop_id: int  # ids from here on are left out
+    best: int  # up to MOST_SIFTED
+    temperature: float
+    seed: int
+    position: int
+
+
+class Candidates(NamedTuple):
+    ids: NDArray[np.intp]
+    logits: Floats
+
+    def keep(self, places: NDArray[np.intp]) -> "Candidates":
+        return Candidates(self.ids[places], self.logits[places])
 
 
 class Timeline(NamedTuple):
@@ -39,11 +65,54 @@ class Timeline(NamedTuple):
 class Executable(Protocol):
     timeline: Timeline  # of the last step
 
+    def write(self, buffer: Buffer, values: Floats) -> None: ...
+
     def run(self, batch: Sequence[Segment]) -> Floats:
         """The program's result buffer, valid until the next step."""
+
+    def sift(self, batch: Sequence[Segment], sieves: Sequence[Sieve]) -> Floats | list[Candidates]:
+        """As `run`, but in place of each row it may give candidates that include those wanted."""
 
     def close(self) -> None: ...
 
 
+class Backend(Protocol):
+    @property
+    def name(self) -> str: ...
+
+    @property
+    def kernels(self) -> str: ...
+
+    @property
+    def arithmetic(self) -> str:
+        """Backends for which this is equal compute the same bits."""
+
+    def bind(
+        self,
+        program: Program,
+        weights: Weights,
+        capacity: Capacity,
+        link: Link | None = None,
+        beside: Executable | None = None,
+    ) -> Executable:
+        """`beside` is one that it has bound already, and that takes turns with this one."""
+
+
 def pages_for(tokens: int) -> int:
     return -(-tokens // PAGE)
+
+
+def checked_matrix(weights: Weights, name: str, columns: int, rows: int | None) -> Matrix:
+    matrix = weights[name]
+    if not isinstance(matrix, Matrix) or matrix.columns != columns:
+        raise ValueError(f"{name} is not a matrix of {columns} columns")
+    if rows not in (None, matrix.rows):
+        raise ValueError(f"{name} does not have {rows} rows")
+    return matrix
+
+
+def checked_vector(weights: Weights, name: str, width: int) -> Floats:
+    vector = weights[name]
+    if isinstance(vector, Matrix) or vector.shape != (width,) or vector.dtype != np.float32:
+        raise ValueError(f"{name} is not a vector of {width} floats")
+    return vector

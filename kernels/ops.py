@@ -23,6 +23,10 @@ class Buffer:
     rows: Rows = Rows.TOKENS
     slots: int = 1  # in a mixture, each row has one for each of its experts
 
+    @property
+    def row_bytes(self) -> int:
+        return 4 * self.slots * self.width
+
 
 @dataclass(frozen=True)
 class Cache:

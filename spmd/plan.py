@@ -45,6 +45,7 @@ def plan(
     from spmd.cli.job import job
     from spmd.cli.plan_report import PlanReport
     from spmd.engine.census import Census
+    from spmd.engine.models import draft_quant
     from spmd.io.errors import UserError
     from spmd.io.outline import outline
     from spmd.planning.demand import Demand
@@ -55,21 +56,19 @@ def plan(
             cluster, header, draft = elsewhere.cluster_or_none(), None, None
             if world.is_root:
                 header = outline(model.model, model.quant, model.tokenizer, model.rope_theta)
-                draft = outline(model.draft, None, None, None) if model.has_draft_model else None
+                if model.has_draft_model:
+                    draft = outline(model.draft, draft_quant(model.draft), None, None)
+            demand = Demand().under(model.context, model.cache_tokens, draft)
         header = world.share(header)
         if not cluster:
-            census = Census(world, model.rank)
+            census = Census(world, model.rank, model.cluster.exact)
             census.heed_findings()
+            census.settle_devices(header, model.cluster, demand)
             census.measure(header, afresh=remeasure)
             cluster = census.cluster
         with world.together():
             if world.is_root:
-                planner = Planner(
-                    header,
-                    cluster,
-                    model.cluster,
-                    Demand().under(model.context, model.cache_tokens, draft),
-                )
+                planner = Planner(header, cluster, model.cluster, demand)
                 report = PlanReport(planner, planner.choose())
                 report.show(json, tensors)
                 if chart:

@@ -2,7 +2,7 @@ import os
 from functools import cache
 
 import pytest
-from hypothesis import settings
+from hypothesis import Phase, settings
 
 from spmd.io.errors import UserError
 from spmd.io.repack import repack
@@ -13,6 +13,7 @@ from spmd.kernels.quantize import Quantizer
 from support import tiny
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
+settings.register_profile("examples", deadline=None, phases=[Phase.explicit])
 settings.load_profile("seeded")
 
 

@@ -15,6 +15,7 @@ from typing import Any
 import llvmlite.binding as llvm
 import numba
 
+from spmd.kernels.caching import write_whole
 from spmd.kernels.cpu.abi import Kernel
 from spmd.kernels.cpu.isa import InstructionSet
 from spmd.kernels.cpu.native import target
@@ -60,12 +61,7 @@ def build(isa: InstructionSet, outputs: dict[Kernel, Path]) -> None:
         llvm.set_option("", f"-unroll-{option}")
     machine = isa.target_machine()
     for kernel, path in outputs.items():
-        partial = path.with_suffix(f".{os.getpid()}.partial")
-        with partial.open("wb") as file:
-            file.write(machine.emit_object(optimise(translate(kernel), path.stem, machine)))
-            file.flush()
-            os.fsync(file.fileno())
-        partial.replace(path)
+        write_whole(path, machine.emit_object(optimise(translate(kernel), path.stem, machine)))
 
 
 def _exit_with_parent() -> None:

@@ -16,6 +16,7 @@ from typing import Any
 import llvmlite
 import llvmlite.binding as llvm
 
+from spmd.kernels.caching import locked
 from spmd.kernels.cpu.abi import Kernel
 from spmd.kernels.cpu.isa import PORTABLE, InstructionSet
 
@@ -42,11 +43,8 @@ class Compiler:
 
     def compile(self, kernels: Iterable[Kernel]) -> None:
         """Fills the cache. Of the ranks that start together, one compiles while the others wait."""
-        from filelock import FileLock  # slow to import, and a warm start has no use for it
-
-        self._folder.mkdir(parents=True, exist_ok=True)
         paths = {kernel: self.object_file(kernel) for kernel in kernels}
-        with FileLock(self._folder / f"{self.isa.name}.lock"):
+        with locked(self._folder / self.isa.name):
             if missing := {kernel: path for kernel, path in paths.items() if not path.exists()}:
                 _announce(self.isa.name)
                 self._run_codegen(missing)
@@ -77,7 +75,8 @@ def _sources(module: str) -> str:
     """A digest of all the code that a kernel of this module could be built from."""
     found = importlib.util.find_spec(module)
     assert found and found.origin
-    files = sorted({*Path(found.origin).parent.glob("*.py"), *KERNELS.rglob("*.py")})
+    folders = Path(found.origin).parent, KERNELS, KERNELS / "cpu", KERNELS / "cpu" / "native"
+    files = sorted({file for folder in folders for file in folder.glob("*.py")})
     return hashlib.sha256(b"".join(file.read_bytes() for file in files)).hexdigest()
 
 

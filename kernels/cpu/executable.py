@@ -3,18 +3,17 @@
 from collections.abc import Sequence
 
 import numpy as np
-from numpy.typing import NDArray
 
 from spmd.kernels import ops
-from spmd.kernels.backend import PAGE, Capacity, Segment, Timeline, Weights
-from spmd.kernels.cpu.abi import Call, Kernel, pointer
+from spmd.kernels.backend import PAGE, Capacity, Segment, Sieve, Weights
+from spmd.kernels.cpu.calls import call_table, empty_timeline
 from spmd.kernels.cpu.compiler import Compiler
-from spmd.kernels.cpu.link import Channel, Link
-from spmd.kernels.cpu.lowering import Lowering, Planned
+from spmd.kernels.cpu.lowering import Lowering
 from spmd.kernels.cpu.overlap import halves, interleave
 from spmd.kernels.cpu.pool import FOLLOW, LEAD, Pool, allocate
 from spmd.kernels.cpu.workspace import Workspace
 from spmd.kernels.formats import Floats
+from spmd.kernels.link import Channel, Link
 
 
 class CpuExecutable:
@@ -42,16 +41,16 @@ class CpuExecutable:
         steps = [whole, *(list(interleave(whole, calls)) for calls in second)]
         kernels = [LEAD, FOLLOW, *(call.kernel for call in whole), *(link.kernels if link else ())]
         addresses = compiler.load(kernels)
-        self._tables = [_table(calls, addresses) for calls in steps]
-        self._timelines = list(map(_empty_timeline, steps))
+        self._tables = [call_table(calls, addresses) for calls in steps]
+        self._timelines = list(map(empty_timeline, steps))
         self.timeline, scratch_bytes = self._timelines[0], self._lanes[0].lowering.scratch_bytes
         if beside and beside._pool.scratch_bytes >= scratch_bytes:
             self._pool: Pool = beside._pool
         else:
             self._pool = Pool(addresses, threads, scratch_bytes)
 
-    def memory(self, buffer: ops.Buffer) -> Floats:
-        return self._lanes[0].workspace.memory(buffer)
+    def write(self, buffer: ops.Buffer, values: Floats) -> None:
+        self._lanes[0].workspace.memory(buffer)[: len(values)] = values
 
     def run(self, batch: Sequence[Segment]) -> Floats:
         rows = sum(len(segment.tokens) for segment in batch)
@@ -63,6 +62,9 @@ class CpuExecutable:
         if is_halved:
             return np.concatenate([lane.result() for lane in self._lanes])
         return self._lanes[0].result()
+
+    def sift(self, batch: Sequence[Segment], sieves: Sequence[Sieve]) -> Floats:
+        return self.run(batch)  # the logits are in the host's memory already
 
     def close(self) -> None:
         self._pool.close()
@@ -83,16 +85,3 @@ class _Lane:
     def result(self) -> Floats:
         rows = self.workspace.inputs.counts[self._result.rows]
         return self.workspace.memory(self._result)[:rows]
-
-
-def _table(calls: Sequence[Planned], addresses: dict[Kernel, int]) -> NDArray[np.int64]:
-    rows = [
-        Call(addresses[c.kernel], pointer(c.args), c.rows, c.grain, c.units, c.overlaps)
-        for c in calls
-    ]
-    return np.array(rows, np.int64)
-
-
-def _empty_timeline(calls: Sequence[Planned]) -> Timeline:
-    is_sync = np.array([isinstance(call.op, ops.Collective) for call in calls], bool)
-    return Timeline([call.op for call in calls], is_sync, np.zeros(len(calls) + 1, np.int64))

@@ -3,29 +3,14 @@
 from typing import Any, NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
 from spmd.kernels import ops
 from spmd.kernels.cpu import abi
 from spmd.kernels.cpu.abi import Kernel, pointer
-from spmd.kernels.cpu.link import Channel
+from spmd.kernels.cpu.calls import ALL_ROWS, Planned, transfer_calls
 from spmd.kernels.cpu.workspace import Activations, Grouping, Workspace
 from spmd.kernels.formats import BLOCK, LANES, IntegerFormat, Matrix, WeightFormat
-
-ALL_ROWS = 1 << 40  # as a grain: the call has one task if it has any rows
-
-
-class Planned(NamedTuple):
-    """A call whose kernel is not loaded yet. See `abi.Call`."""
-
-    op: ops.Op
-    kernel: Kernel
-    args: NDArray[np.int64]
-    rows: abi.LongPtr
-    grain: int
-    units: int
-    overlaps: bool = False
-    poll: "Planned | None" = None  # if it starts a transfer: the call that keeps that moving
+from spmd.kernels.link import Channel
 
 
 class Routing(NamedTuple):
@@ -98,11 +83,7 @@ class Lowering:
 
     def _transfer(self, op: ops.Collective, rows: abi.LongPtr) -> None:
         assert self._channel, "a program with collectives needs a link"
-        kernel, *phases = self._channel.bind(op, rows, self._workspace.memory)
-        start, poll, finish = (
-            Planned(op, kernel, abi.record(args), rows, ALL_ROWS, 1) for args in phases
-        )
-        self.calls += [start._replace(poll=poll), finish]
+        self.calls += transfer_calls(op, rows, self._channel, self._workspace.memory)
         self._rounded = None
 
     def _embed(self, op: ops.Embed, out: Activations) -> None:

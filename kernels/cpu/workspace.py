@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
 from spmd.kernels import ops
-from spmd.kernels.backend import Capacity, Weights
+from spmd.kernels.backend import Capacity, Weights, checked_matrix, checked_vector
 from spmd.kernels.cpu.abi import FloatPtr, HalfPtr, LongPtr, pointer
 from spmd.kernels.cpu.inputs import Inputs
 from spmd.kernels.cpu.pool import allocate
@@ -72,18 +72,8 @@ class Workspace:
         return address
 
     def matrix(self, name: str, columns: int, rows: int | None = None) -> Matrix:
-        matrix = self._weights[name]
-        if not isinstance(matrix, Matrix) or matrix.columns != columns:
-            raise ValueError(f"{name} is not a matrix of {columns} columns")
-        if rows not in (None, matrix.rows):
-            raise ValueError(f"{name} does not have {rows} rows")
-        return matrix
+        return checked_matrix(self._weights, name, columns, rows)
 
     def vector(self, name: str | None, width: int) -> Any:
         """Its address, or null if there is no name."""
-        if name is None:
-            return 0
-        vector = self._weights[name]
-        if isinstance(vector, Matrix) or vector.shape != (width,) or vector.dtype != np.float32:
-            raise ValueError(f"{name} is not a vector of {width} floats")
-        return pointer(vector)
+        return 0 if name is None else pointer(checked_vector(self._weights, name, width))

@@ -34,6 +34,7 @@ def print_ranks(runner: Runner) -> None:
         (
             n,
             r.host,
+            r.device,
             r.threads,
             r.kernels,
             describe_layers(r.layers),
@@ -41,7 +42,7 @@ def print_ranks(runner: Runner) -> None:
         )
         for n, r in enumerate(runner.ranks)
     ]
-    print_table(("rank", "host", "threads", "kernels", "layers", "MB"), rows, sys.stderr)
+    print_table(("rank", "host", "device", "threads", "kernels", "layers", "MB"), rows, sys.stderr)
 
 
 def describe_layers(layers: tuple[float, float]) -> str:

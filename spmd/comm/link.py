@@ -1,4 +1,4 @@
-"""Carrying a Program's collectives: the CPU backend's `Link`."""
+"""Carrying a Program's collectives: the backends' `Link`."""
 
 from collections import Counter
 from collections.abc import Callable, Sequence
@@ -20,8 +20,8 @@ from spmd.comm.world import MPI
 from spmd.kernels import ops
 from spmd.kernels.cpu.abi import Kernel, LongPtr, pointer
 from spmd.kernels.cpu.compiler import Compiler
-from spmd.kernels.cpu.link import Transfer
 from spmd.kernels.formats import Floats
+from spmd.kernels.link import Transfer
 
 Memory = Callable[[ops.Buffer], Floats]
 KEPT_SCRIPTS = 128  # more than a step has, since those in use must stay alive
@@ -34,7 +34,7 @@ class Sync(NamedTuple):
 
     wire: str
     collectives: str
-    may_overlap: bool  # not in a pipeline, whose stages must cut a step alike
+    may_overlap: bool  # not in a pipeline, whose stages must cut a step alike, nor on a GPU
 
 
 class Link:
@@ -47,7 +47,7 @@ class Link:
         weight_bytes: int,
         compiler: Compiler,
     ) -> None:
-        self._group, self._sync = group, sync
+        self._group, self._sync, self.program = group, sync, program
         self._joint = [op for op in program.ops if isinstance(op, ops.AllReduce | ops.AllGather)]
         self.weight_bytes = weight_bytes
         self._pass_seconds = weight_bytes / PASS_BYTES_PER_S

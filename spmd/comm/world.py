@@ -12,6 +12,7 @@ import mpi4py
 
 from spmd.comm.environment import open_mpi_defaults, under_open_mpi
 from spmd.io.errors import UserError
+from spmd.kernels.backend import BackendError
 
 mpi4py.rc(initialize=False, finalize=True)  # World starts MPI
 
@@ -91,7 +92,7 @@ class World:
 
 
 def describe(error: BaseException) -> str:
-    if isinstance(error, UserError):
+    if isinstance(error, UserError | BackendError):
         return str(error)
     if isinstance(error, OSError) and error.filename:
         return f"{error.filename}: {error.strerror}"

@@ -5,6 +5,7 @@ import logging
 from spmd.comm.survey import known_links
 from spmd.comm.world import MPI, World
 from spmd.engine import host
+from spmd.engine.devices import Seat, take_seat
 from spmd.engine.facts import Facts, gather_facts
 from spmd.engine.findings import cheap_findings
 from spmd.engine.probe import Probe, Sample
@@ -13,21 +14,48 @@ from spmd.io.cache_folder import cache_folder
 from spmd.io.errors import UserError
 from spmd.io.model_file import Header
 from spmd.kernels.cpu import isa
+from spmd.kernels.cpu.backend import CpuBackend
 from spmd.kernels.cpu.compiler import Compiler
 from spmd.planning.cluster import Cluster, Host, Link, Rank, as_measured, through_a_switch
+from spmd.planning.demand import Demand
+from spmd.planning.search import Planner
+from spmd.planning.wishes import ClusterSettings
 
 log = logging.getLogger(__name__)
 USABLE = 0.95  # of free memory, since the system needs some for its buffers
 
 
 class Census:
-    def __init__(self, world: World, settings: RankSettings) -> None:
+    def __init__(
+        self, world: World, settings: RankSettings, exact: bool = False, traces: bool = False
+    ) -> None:
         self._world, self.threads = world, host.claim_threads(world, settings.threads)
         with world.together():
             self.compiler = Compiler(_instruction_set(settings.kernels), cache_folder("kernels"))
-        self.everyone = gather_facts(world, self.threads, self.compiler.isa)
-        self.cluster = _count(self.everyone)  # with nominal speeds, until they are measured
+            wish = settings.device_of(world.rank, world.size)
+        self._cpu, self._is_free = CpuBackend(self.compiler, self.threads), wish == "auto"
+        # Only CPUs give the same bits on every host.
+        self._count(take_seat(world, "cpu" if exact and self._is_free else wish, self._cpu, traces))
         self.findings = cheap_findings(self.everyone, self.cluster)
+
+    def _count(self, seat: Seat) -> None:
+        self.seat = seat
+        self.everyone = gather_facts(self._world, self.threads, self.compiler.isa, seat)
+        self.cluster = _count(self.everyone)  # with nominal speeds, until they are measured
+
+    def settle_devices(self, header: Header, wishes: ClusterSettings, demand: Demand) -> None:
+        """Gives up the GPUs that `auto` took if the model does not fit them; says what it chose."""
+        world, is_chosen, is_roomy = self._world, self._is_free and bool(self.seat.gpu), True
+        if world.any(is_chosen):
+            with world.together():
+                if world.is_root:
+                    is_roomy = Planner(header, self.cluster, wishes, demand).choose().fits
+            if not world.share(is_roomy):
+                remark = f"uses the CPU, since the model does not fit {self.seat.backend.name}"
+                self._count(Seat(self._cpu, remark=remark) if is_chosen else self.seat)
+        for rank, remark in enumerate(world.collect(self.seat.remark)):
+            if remark and world.is_root:
+                log.info("Rank %d on %s %s.", rank, self.everyone[rank].host, remark)
 
     def heed_findings(self) -> None:
         with self._world.together():
@@ -41,18 +69,18 @@ class Census:
         """On weights like the model's, if there is one."""
         world, (hosts, ranks) = self._world, (self.cluster.hosts, self.cluster.ranks)
         own = ranks[world.rank]
-        before = sum(rank.threads for rank in ranks[: world.rank] if rank.host == own.host)
-        # Ranks beyond a host's cores would only slow the others, and are as fast as they.
-        has_cores = not before or before + own.threads <= hosts[own.host].cores
+        is_first = not any(rank.host == own.host for rank in ranks[: world.rank])
+        # Ranks beyond a host's cores would only slow the others, and are as fast as their like.
+        model = next(n for n, rank in enumerate(ranks) if rank.is_like(own))
+        takes_part = model == world.rank or not self.cluster.surplus[world.rank]
         sample = Sample.like(header, world.size, hosts[own.host].memory / world.neighbours.size)
-        speeds = Probe(self.compiler, self.threads, sample).speeds(world, has_cores, afresh)
-        found = list(zip(ranks, world.collect(speeds if has_cores else None), strict=True))
-        by_host = {rank.host: speeds for rank, speeds in found if speeds}
-        ranks = [rank._replace(speeds=speeds or by_host[rank.host]) for rank, speeds in found]
+        speeds = Probe(self.seat.backend, self.threads, sample).speeds(world, takes_part, afresh)
+        speeds = world.collect(speeds)[world.rank if takes_part else model]
+        ranks = world.collect(own._replace(speeds=speeds or own.speeds))
         links = self.cluster.links
         if len(hosts) > 1:
-            speakers = world.comm.Split(MPI.UNDEFINED if before else 0)
-            links = as_measured(world.share(None if before else known_links(speakers, afresh)))
+            speakers = world.comm.Split(0 if is_first else MPI.UNDEFINED)
+            links = as_measured(world.share(known_links(speakers, afresh) if is_first else None))
         self.cluster = Cluster(hosts, ranks, links)
 
 
@@ -72,5 +100,8 @@ def _count(everyone: list[Facts]) -> Cluster:
         free = USABLE * min(f.free_memory for f in own) + sum(f.own_memory for f in own)
         cores = min(len(set().union(*(facts.cores for facts in own))), own[0].cpu_quota)
         hosts.append(Host(own[0].host, min(free, USABLE * own[0].granted_memory), cores))
-    ranks = [Rank(firsts.index(facts.first_on_host), facts.threads) for facts in everyone]
+    ranks = [
+        Rank(firsts.index(f.first_on_host), f.threads, gpu=f.gpu, arithmetic=f.arithmetic)
+        for f in everyone
+    ]
     return Cluster(hosts, ranks, through_a_switch([Link.rated()] * len(hosts)))

@@ -10,6 +10,7 @@ import psutil
 from spmd.comm.world import World, describe
 from spmd.engine.census import Census
 from spmd.engine.findings import Finding, link_findings, speed_findings
+from spmd.engine.opencl_survey import install_advice, survey
 from spmd.engine.settings import RankSettings
 from spmd.io.errors import UserError
 from spmd.io.model_file import Manifest, verify
@@ -35,6 +36,8 @@ def examine(world: World, settings: RankSettings, model: Path | None) -> list[Fi
     own = []
     if world.neighbours.rank == 0:
         own = [*_transport(world.host, len(cluster.hosts), sent), *_opencl_devices(world.host)]
+    if remark := census.seat.remark:
+        own.append(Finding("ok", "opencl", f"{world.label} {remark}"))
     by_host = [finding for each in world.collect(own) for finding in each]
     by_host.sort(key=lambda finding: finding.check, reverse=True)
     return [*findings, *speed_findings(cluster), *link_findings(cluster), *by_host]
@@ -102,12 +105,14 @@ def _is_wireless(interface: str) -> bool:
 
 
 def _opencl_devices(host: str) -> Iterator[Finding]:
-    import pyopencl  # slow to import
-
     try:
-        devices = [each for platform in pyopencl.get_platforms() for each in platform.get_devices()]
-    except pyopencl.Error:  # how it says that there is no driver
-        devices = []
-    names = ", ".join(f"{each.name} ({megabytes(each.global_mem_size)})" for each in devices)
-    text = f"{host} has {names}, but spmd runs on CPUs" if devices else f"{host} has no device"
-    yield Finding("note" if devices else "ok", "opencl", text)
+        devices = survey(afresh=True)
+    except UserError as error:
+        yield Finding("warning", "opencl", f"on {host}, {error}", "reinstall the driver")
+        return
+    for n, each in enumerate(devices):
+        yield Finding(
+            "ok", "opencl", f"{host} has opencl:{n}, {each.name} ({megabytes(each.memory)})"
+        )
+    if not any(each.is_gpu for each in devices):
+        yield Finding("note", "opencl", f"{host} has no GPU that OpenCL can use", install_advice())

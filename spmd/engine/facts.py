@@ -14,7 +14,9 @@ import xxhash
 
 from spmd.comm.world import MPI, World
 from spmd.engine import host, limits
+from spmd.engine.devices import Seat
 from spmd.kernels.cpu import isa
+from spmd.planning.cluster import Gpu
 
 VECTOR_FLAGS = {"avx2", "avx_vnni", "avx512_vnni", "asimddp", "i8mm"}
 
@@ -29,17 +31,18 @@ class Facts(NamedTuple):
     threads: int
     kernels: str
     best_kernels: str
-    fuses: bool  # whether its kernels have a fused multiply-add
+    arithmetic: str
+    gpu: Gpu | None
     vector_flags: frozenset[str]
     free_memory: int
     own_memory: int
     granted_memory: float
-    swapped: int | None  # bytes in use; None if the host has no swap
+    swapped: int
 
 
-def gather_facts(world: World, threads: int, own: isa.InstructionSet) -> list[Facts]:
+def gather_facts(world: World, threads: int, own: isa.InstructionSet, seat: Seat) -> list[Facts]:
     """All ranks call this together."""
-    swap, memory = psutil.swap_memory(), psutil.Process().memory_info()
+    memory = psutil.Process().memory_info()
     facts = Facts(
         host=world.host,
         first_on_host=world.neighbours.bcast(world.rank),
@@ -47,15 +50,16 @@ def gather_facts(world: World, threads: int, own: isa.InstructionSet) -> list[Fa
         cores=host.cores_of(host.granted_cpus()),
         machine_cores=len(host.cores_of(set(range(os.cpu_count() or 1)))),
         cpu_quota=limits.cpu_quota(),
-        threads=threads,
+        threads=1 if seat.info and seat.info.is_gpu else threads,
         kernels=own.name,
         best_kernels=isa.available()[0].name,
-        fuses=own.has_fma_and_f16,
+        arithmetic=seat.backend.arithmetic,
+        gpu=seat.gpu,
         vector_flags=_vector_flags(),
         free_memory=limits.free_memory(),
         own_memory=memory.rss - memory.shared,
         granted_memory=limits.granted_memory(),
-        swapped=swap.used if swap.total else None,
+        swapped=psutil.swap_memory().used,
     )
     return world.collect(facts)
 
@@ -66,7 +70,7 @@ def _versions(is_compared: bool) -> dict[str, str]:
         digest = xxhash.xxh3_64()
         for folder, folders, names in os.walk(Path(__file__).parents[1], followlinks=True):
             folders.sort()
-            for name in sorted(name for name in names if name.endswith(".py")):
+            for name in sorted(name for name in names if name.endswith((".py", ".cl"))):
                 digest.update(Path(folder, name).read_bytes())
         release += f"+{digest.hexdigest()[:8]}"
     library, numbers = MPI.get_vendor()

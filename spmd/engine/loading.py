@@ -8,23 +8,19 @@ from spmd.comm.link import Link, Sync
 from spmd.comm.mailbox import Mailbox
 from spmd.comm.world import World
 from spmd.engine.census import Census
-from spmd.engine.facts import Facts
+from spmd.engine.devices import Seat
 from spmd.engine.models import share_manifests
 from spmd.engine.readout import Readout
 from spmd.engine.settings import ModelSettings
 from spmd.engine.trace import Recorder, check_trace_path
 from spmd.engine.worker import Worker
 from spmd.io.errors import UserError
-from spmd.io.mapping import map_parts
+from spmd.io.mapping import PartsInPassing, map_parts
 from spmd.io.model_file import Header, Manifest
-from spmd.io.spec import Mixture, ModelSpec
-from spmd.kernels.backend import Capacity, Executable, pages_for
-from spmd.kernels.cpu.compiler import Compiler
-from spmd.kernels.cpu.executable import CpuExecutable
-from spmd.planning.cluster import Cluster
+from spmd.kernels.backend import Capacity, Executable, Weights, pages_for
 from spmd.planning.demand import Demand
 from spmd.planning.forward import forward
-from spmd.planning.plan import STEP_ROWS, Plan
+from spmd.planning.plan import STEP_ROWS
 from spmd.planning.replicas import Decision, decide
 from spmd.planning.search import Planner
 from spmd.planning.shard import Shard
@@ -60,45 +56,37 @@ def load(
             wishes.check(world.size)
             if settings.trace:
                 check_trace_path(settings.trace)
-    census = Census(world, settings.rank)
+    census = Census(world, settings.rank, wishes.exact, traces=bool(settings.trace))
     census.heed_findings()
     manifest, draft = share_manifests(world, settings)
-    header, compiler, threads = manifest.header, census.compiler, census.threads
-    if world.size > 1 and wishes.named_plan == "auto":
-        census.measure(header)
-    decision = None
-    with world.together():
-        if world.is_root:
-            demand = demand.under(
-                settings.context, settings.cache_tokens, draft.header if draft else None
-            )
-            decision = decide(Planner(header, census.cluster, wishes, demand), replicas)
-            for plan in decision.plans:
-                _check_rounding(header.spec, plan, census.everyone)
-            for remark in decision.remarks:
-                log.info(remark)
-    decision = world.share(decision)
+    header = manifest.header
+    decision = _decide(world, census, settings, demand, replicas, manifest, draft)
 
-    plan = decision.plans[decision.copy_of(world.rank)]
-    shard = Shard(header.spec, plan, world.rank) if world.rank in plan.ranks else None
-    capacity = Capacity(STEP_ROWS, pages_for(decision.cache_tokens))
+    plan, shard, seat = decision.plans[decision.copy_of(world.rank)], None, census.seat
+    for stage in plan.stages:
+        if world.rank in stage.ranks:
+            shard = Shard(header.spec, plan, world.rank, census.cluster.is_motley(stage.ranks))
+    capacity = Capacity(STEP_ROWS, pages_for(decision.cache_tokens), demand.outputs)
     worker = Worker(mailbox, Recorder(world, settings.trace) if settings.trace else None)
-    info = RankInfo(world.host, "cpu", compiler.isa.name, threads)
-    link = _join_stage(world, shard, header, census.cluster, wishes, compiler)
+    threads = census.everyone[world.rank].threads
+    info = RankInfo(world.host, seat.backend.name, seat.backend.kernels, threads)
+    link = _join_stage(world, shard, header, census, wishes)
     executable = guesser = None
 
-    def bind(model: Manifest, own: Shard, link: Link | None = None) -> CpuExecutable:
-        if not world.is_root:
-            model.check_local_copy()
-        program, weights = forward(own, model.header.formats), map_parts(model, own.parts())
-        return CpuExecutable(program, weights, capacity, compiler, threads, link, executable)
-
     with world.together():
-        if shard:
-            executable = bind(manifest, shard, link)
+        if plan.exact and len(plan.ranks) > 1 and seat.info and not seat.info.divides_exactly:
+            raise UserError(f"{seat.info.name} divides too roughly for --exact; give --device cpu")
+        if shard and link:
+            weights = _weights(world, manifest, shard, seat)
+            executable = seat.backend.bind(link.program, weights, capacity, link)
         if draft and world.rank in decision.leaders:
+            whole = Shard.whole(draft.spec)
+            program, weights = (
+                forward(whole, draft.header.formats),
+                _weights(world, draft, whole, seat),
+            )
             vocabulary = min(draft.spec.vocabulary, header.spec.vocabulary)
-            guesser = bind(draft, Shard.whole(draft.spec)), vocabulary
+            guesser = seat.backend.bind(program, weights, capacity, None, executable), vocabulary
     if shard and link and executable:
         link.tune()
         worker.take_on(executable, link, Readout(mailbox, shard) if shard.has_logits else None)
@@ -107,39 +95,58 @@ def load(
     return Loaded(manifest, decision, world.collect(info), worker, guesser)
 
 
-def _join_stage(
+def _decide(
     world: World,
-    shard: Shard | None,
-    header: Header,
-    cluster: Cluster,
-    wishes: ClusterSettings,
-    compiler: Compiler,
+    census: Census,
+    settings: ModelSettings,
+    demand: Demand,
+    replicas: int | None,
+    manifest: Manifest,
+    draft: Manifest | None,
+) -> Decision:
+    header, wishes, decision = manifest.header, settings.cluster, None
+    with world.together():
+        demand = demand.under(
+            settings.context, settings.cache_tokens, draft.header if draft else None
+        )
+    census.settle_devices(header, wishes, demand)
+    if world.size > 1 and wishes.named_plan == "auto":
+        census.measure(header)
+    with world.together():
+        if world.is_root:
+            decision = decide(Planner(header, census.cluster, wishes, demand), replicas)
+            working = [census.cluster.ranks[n] for plan in decision.plans for n in plan.ranks]
+            kinds = list(dict.fromkeys(rank.arithmetic for rank in working))
+            if decision.plans[0].exact and len(kinds) > 1:
+                raise UserError(
+                    f"{kinds[0]} and {kinds[1]} cannot give the same bits for --exact; "
+                    "leave one out, or give --device cpu --kernels portable"
+                )
+            for remark in decision.remarks:
+                log.info(remark)
+    return world.share(decision)
+
+
+def _weights(world: World, model: Manifest, shard: Shard, seat: Seat) -> Weights:
+    if not world.is_root:
+        model.check_local_copy()
+    if seat.gpu:
+        return PartsInPassing(model, shard.parts(), evicts=seat.gpu.is_unified)
+    return map_parts(model, shard.parts())
+
+
+def _join_stage(
+    world: World, shard: Shard | None, header: Header, census: Census, wishes: ClusterSettings
 ) -> Link | None:
     everyone = world.fatal_copy()
     if not shard:
         world.fatal_copy(world.rank)
         return None
     stage = world.fatal_copy(shard.stage.ranks[0], shard.member)
-    hosts = len({cluster.ranks[rank].host for rank in shard.stage.ranks})
-    group = Group(stage, world.rank, wishes.is_flat(hosts))
+    ranks = [census.cluster.ranks[rank] for rank in shard.stage.ranks]
+    group = Group(stage, world.rank, wishes.is_flat(len({rank.host for rank in ranks})))
     wire = wishes.wire_for(header.is_quantised, shard.plan.exact)
-    sync = Sync(wire, wishes.collectives, may_overlap=len(shard.plan.stages) == 1)
+    may_overlap = len(shard.plan.stages) == 1 and not any(rank.gpu for rank in ranks)
+    sync, program = Sync(wire, wishes.collectives, may_overlap), forward(shard, header.formats)
     weight_bytes = sum(part.size(header) for part in shard.parts())
-    return Link(everyone, group, sync, forward(shard, header.formats), weight_bytes, compiler)
-
-
-def _check_rounding(spec: ModelSpec, plan: Plan, everyone: list[Facts]) -> None:
-    """The ranks of a stage each pick the experts by themselves, so they must round alike."""
-
-    def check(ranks: list[int], problem: str) -> None:
-        if len({everyone[rank].fuses for rank in ranks}) > 1:
-            raise UserError(
-                f"ranks with and without fused multiply-add {problem}; "
-                "leave out the processors without AVX2, or give --kernels portable"
-            )
-
-    if plan.exact:
-        check(plan.ranks, "cannot give the same bits for --exact")
-    for stage in plan.stages:
-        if any(isinstance(spec.half(block), Mixture) for block in stage.blocks):
-            check(list(stage.ranks), "could pick different experts")
+    return Link(everyone, group, sync, program, weight_bytes, census.compiler)

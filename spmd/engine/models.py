@@ -11,9 +11,6 @@ from spmd.engine.settings import ModelSettings
 from spmd.io.errors import UserError
 from spmd.io.model_file import Manifest
 from spmd.io.resolve import resolve
-from spmd.io.sources.paths import is_source_file
-
-DRAFT_QUANT = "q4"
 
 
 class _Vocabulary(msgspec.Struct):
@@ -37,21 +34,22 @@ def share_manifests(world: World, settings: ModelSettings) -> tuple[Manifest, Ma
     return world.share(found)
 
 
+def draft_quant(name: str) -> str | None:
+    """A draft cannot spoil the text, so a checkpoint may as well be made small and quick."""
+    return None if Path(name).expanduser().is_file() else "q4"
+
+
 def _model(settings: ModelSettings) -> Manifest:
     path = resolve(settings.model, settings.quant, settings.tokenizer, settings.rope_theta)
     manifest, is_given = Manifest.read(path), path == Path(settings.model).expanduser()
-    if is_given and settings.quant not in (None, manifest.header.quant):
-        raise UserError(
-            f"{manifest.path} is already {manifest.header.quant}; "
-            f"for --quant {settings.quant}, give the model that it was made from"
-        )
+    if is_given:
+        manifest.check_quant(settings.quant)
     return manifest
 
 
 def _draft(name: str, target: Manifest) -> Manifest:
     try:
-        # A draft cannot spoil the text, so it may as well be small and quick.
-        draft = Manifest.read(resolve(name, None if is_source_file(Path(name)) else DRAFT_QUANT))
+        draft = Manifest.read(resolve(name, draft_quant(name)))
     except UserError as error:
         raise UserError(f"--draft is not auto, none, ngram or a model: {error}") from None
     ours, theirs = (

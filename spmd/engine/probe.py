@@ -5,7 +5,7 @@ import mmap
 import resource
 import time
 from collections import Counter
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, closing, nullcontext
 from typing import NamedTuple
 
 import numpy as np
@@ -14,9 +14,7 @@ from spmd.comm.world import World
 from spmd.io.cache_folder import Memo
 from spmd.io.model_file import Header
 from spmd.kernels import ops
-from spmd.kernels.backend import Capacity, Segment
-from spmd.kernels.cpu.compiler import Compiler
-from spmd.kernels.cpu.executable import CpuExecutable
+from spmd.kernels.backend import Backend, Capacity, Executable, Segment
 from spmd.kernels.formats import BLOCK, FORMATS, LANES, SUPER_TILES, Matrix
 from spmd.planning.cluster import Speeds
 
@@ -42,7 +40,7 @@ class Sample(NamedTuple):
 
 
 class Probe(NamedTuple):
-    compiler: Compiler
+    backend: Backend
     threads: int
     sample: Sample
 
@@ -52,7 +50,7 @@ class Probe(NamedTuple):
         A rank keeps each state that it was found in, so one that recovers gets its old plan back.
         """
         place = world.host, world.neighbours.rank, world.neighbours.size
-        key = place, self.compiler.isa.name, self.threads, self.sample
+        key = place, self.backend.name, self.backend.kernels, self.threads, self.sample
         memo = Memo("speeds", key, list[Speeds])
         known = memo.read() or []
         found = _alike(known, self._measure(world, takes_part, is_brief=True))
@@ -69,14 +67,17 @@ class Probe(NamedTuple):
         memo.write([*(each for each in known if each != earlier), speeds])
         return speeds
 
-    def _measure(self, world: World, takes_part: bool, is_brief: bool) -> Speeds:
+    def alone(self) -> Speeds:
+        return self._measure(None, takes_part=True, is_brief=False)
+
+    def _measure(self, world: World | None, takes_part: bool, is_brief: bool) -> Speeds:
         """A brief look finds only the int8 rate, and any stalls."""
         own = self.sample.format
         trials = [(own, 0, ROWS, 0.03 if is_brief else 0.3)]
         trials += [] if is_brief else [(own, self.sample.size, 1, 1.2), ("f16", 0, ROWS, 0.2)]
         rates, stalled = [0.0] * 3, 0.0
         with ExitStack() as stack:
-            with world.together():
+            with world.together() if world else nullcontext():
                 weights = [_matrices(format, size) for format, size, *_ in trials if takes_part]
                 bound = [stack.enter_context(closing(self._bind(each))) for each in weights]
             for n, (executable, matrices) in enumerate(zip(bound, weights, strict=True)):
@@ -85,14 +86,16 @@ class Probe(NamedTuple):
                 size = sum(matrix.size for matrix in matrices.values())
                 rates[n] = steps * (size if rows == 1 else 2 * rows * SIDE * SIDE)
                 stalled = lost if rows == 1 or is_brief else stalled
-        world.collect(None)
-        return Speeds(rates[1], rates[0], rates[2], stalled)
+        if world:
+            world.collect(None)
+        # A thread that waits for a device is idle, but not stalled.
+        return Speeds(rates[1], rates[0], rates[2], stalled * (self.backend.name == "cpu"))
 
-    def _bind(self, matrices: dict[str, Matrix]) -> CpuExecutable:
+    def _bind(self, matrices: dict[str, Matrix]) -> Executable:
         x, out = ops.Buffer("x", SIDE), ops.Buffer("out", SIDE)
         program = ops.Program(tuple(ops.Matmul(x, name, out) for name in matrices), out, np.ones(1))
-        bound = CpuExecutable(program, matrices, Capacity(ROWS, 2), self.compiler, self.threads)
-        bound.memory(x)[:] = 1
+        bound = self.backend.bind(program, matrices, Capacity(ROWS, 2, 1))
+        bound.write(x, np.ones((ROWS, SIDE), np.float32))
         return bound
 
 
@@ -114,7 +117,7 @@ def _matrices(name: str, size: int) -> dict[str, Matrix]:
     }
 
 
-def _repeat(bound: CpuExecutable, rows: int, seconds: float) -> tuple[float, float]:
+def _repeat(bound: Executable, rows: int, seconds: float) -> tuple[float, float]:
     """Steps per second, and the part of the time that went to other programs in long turns."""
     batch, steps, busy = [Segment([0] * rows, 0, range(2))], 0, 0
     bound.run(batch)

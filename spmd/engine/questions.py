@@ -9,19 +9,12 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
+from spmd.kernels.backend import Candidates, Sieve
 from spmd.kernels.formats import Floats
 
 Ids = NDArray[np.intp]
 PEAK_MASS = 2.0**40  # masses are integers, so their sum does not depend on its order
 WEIGHTLESS = 28.0  # this far below the peak, a mass rounds to zero
-
-
-class Candidates(NamedTuple):
-    ids: Ids
-    logits: Floats
-
-    def keep(self, places: Ids) -> "Candidates":
-        return Candidates(self.ids[places], self.logits[places])
 
 
 class Scales(NamedTuple):
@@ -46,6 +39,9 @@ class Question(Protocol):
     def weighs(self) -> bool:
         """Whether it may need the ranks to weigh their logits."""
 
+    def sieve(self, first_id: int) -> Sieve | None:
+        """How a device can make the shortlist, unless that takes the whole row."""
+
     def shortlist(self, logits: Floats, first_id: int) -> Candidates: ...
 
     def scales(self, candidates: Candidates) -> Scales | None: ...
@@ -61,6 +57,9 @@ class Surprise(NamedTuple):
     @property
     def weighs(self) -> bool:
         return True
+
+    def sieve(self, first_id: int) -> None:
+        return None
 
     def shortlist(self, logits: Floats, first_id: int) -> Candidates:
         places = best_of(logits, 0).ids
@@ -79,6 +78,9 @@ class Surprise(NamedTuple):
 
 class AllLogits:
     weighs = False
+
+    def sieve(self, first_id: int) -> None:
+        return None
 
     def shortlist(self, logits: Floats, first_id: int) -> Candidates:
         return Candidates(np.arange(0), logits)

@@ -6,8 +6,9 @@ from typing import Any
 import numpy as np
 
 from spmd.comm.mailbox import Mailbox, Topic
-from spmd.engine.questions import Candidates, Question, Scales
+from spmd.engine.questions import Question, Scales
 from spmd.io.tensors import vocabulary_axis
+from spmd.kernels.backend import Candidates, Sieve
 from spmd.kernels.formats import Floats
 from spmd.planning.shard import Shard
 
@@ -20,10 +21,20 @@ class Readout:
         self._mailbox, self._is_chair = mailbox, shard.member == 0
         self._chair, *self._others = shard.stage.ranks
 
-    def answer(self, questions: Sequence[Question], logits: Floats) -> list[Any] | None:
+    def sieves(self, questions: Sequence[Question]) -> list[Sieve]:
+        """For all of them, or else for none."""
+        sieves = [sieve for each in questions if (sieve := each.sieve(self._first_id))]
+        return sieves if len(sieves) == len(questions) else []
+
+    def answer(
+        self, questions: Sequence[Question], found: Floats | list[Candidates]
+    ) -> list[Any] | None:
         """All ranks of the last stage call this together, and the first gets the answers."""
-        rows = logits[:, : self._unpadded]
-        own = [q.shortlist(row, self._first_id) for q, row in zip(questions, rows, strict=True)]
+        if isinstance(found, list):
+            own = found
+        else:
+            rows = found[:, : self._unpadded]
+            own = [q.shortlist(row, self._first_id) for q, row in zip(questions, rows, strict=True)]
         packed = self._gather([(ids.tobytes(), values.tobytes()) for ids, values in own])
         joined = list(map(_join, zip(*packed, strict=True)))
         masses = [None] * len(questions)

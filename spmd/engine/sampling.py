@@ -8,13 +8,13 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
-import xxhash
 from numpy.typing import NDArray
 
-from spmd.engine.questions import Candidates, Ids, Scales, best_of, log_total
+from spmd.engine.questions import Ids, Scales, best_of, log_total
+from spmd.kernels.backend import MOST_SIFTED, Candidates, Sieve
 from spmd.kernels.formats import Floats
+from spmd.kernels.noise import gumbel_noise
 
-HASH_ROUNDS = (0x9E3779B1, 16), (0x85EBCA6B, 13), (0xC2B2AE35, 16)  # multipliers and shifts
 NOISE_SPAN = 20.0  # so a token that is further behind can never win
 
 
@@ -72,6 +72,16 @@ class Draw(NamedTuple):
     def _has_open_nucleus(self) -> bool:
         """Whether top-p depends on tokens that are not shortlisted."""
         return self.sampler.top_p < 1 and not self.sampler.top_k and not self.sampler.is_greedy
+
+    def sieve(self, first_id: int) -> Sieve | None:
+        sampler, ids = self.sampler, (first_id, self.tokens)
+        if self.adjustments or self.weighs:
+            return None
+        if sampler.is_greedy or 0 < sampler.top_k <= MOST_SIFTED:
+            return Sieve(*ids, 1 if sampler.is_greedy else sampler.top_k, 0.0, 0, 0)
+        if sampler.top_k or sampler.min_p:
+            return None
+        return Sieve(*ids, 1, sampler.temperature, sampler.seed, self.position)
 
     def shortlist(self, logits: Floats, first_id: int) -> Candidates:
         """It changes `logits` to what is sampled from."""
@@ -146,20 +156,3 @@ def _top(logits: Floats, count: int) -> Ids:
     """Where the `count` largest are, and any that tie with the last of them."""
     least = np.partition(logits, -count)[-count] if count < len(logits) else -np.inf
     return np.flatnonzero(logits >= least)
-
-
-def gumbel_noise(seed: int, position: int, ids: Ids) -> Floats:
-    """In 32 bits and in place, since it may be for a whole vocabulary."""
-    key = xxhash.xxh3_128_digest(position.to_bytes(8, "little"), seed % 2**64)
-    bits, spare = ids.astype(np.uint32), np.empty(len(ids), np.uint32)
-    for salt, (multiplier, shift) in zip(np.frombuffer(key, "<u4"), HASH_ROUNDS, strict=False):
-        bits += salt
-        bits *= multiplier
-        bits ^= np.right_shift(bits, shift, out=spare)
-    bits >>= 9
-    noise = bits.view(np.int32).astype(np.float32)
-    noise += 0.5
-    noise *= 2**-23
-    for _ in range(2):
-        np.negative(np.log(noise, out=noise), out=noise)
-    return noise

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cache
@@ -44,10 +45,20 @@ class RepackSettings:
 @Parameter(name="*", group="Each rank")
 @dataclass(frozen=True, kw_only=True)
 class RankSettings:
+    device: str = "auto"
+    """auto (a GPU where it measures faster), cpu, opencl or opencl:N; or one for each rank."""
     threads: Annotated[int | None, Parameter(validator=Number(gte=1, lte=1024))] = None
     """Default: this host's usable cores, shared among its ranks."""
     kernels: Literal["avx512-vnni", "avx2", "portable"] | None = None
     """The instruction set. Default: the fastest that the processor has."""
+
+    def device_of(self, rank: int, ranks: int) -> str:
+        names = self.device.lower().replace(",", " ").split()
+        if not names or not all(re.fullmatch(r"auto|cpu|opencl(:\d{1,4})?", n) for n in names):
+            raise UserError(f"--device {self.device} is not auto, cpu, opencl or opencl:N")
+        if len(names) not in (1, ranks):
+            raise UserError(f"--device has {len(names)} names, and there are {ranks} ranks")
+        return names[rank % len(names)]
 
 
 @Parameter(name="*", group="Model")

@@ -55,7 +55,8 @@ class Worker:
             return None
         executable, _, readout = self._share
         started, waited = time.monotonic_ns(), self._mailbox.waited
-        logits = executable.run(step.batch)
+        sieves = readout.sieves(step.questions) if readout else []
+        logits = executable.sift(step.batch, sieves) if sieves else executable.run(step.batch)
         answers = readout.answer(step.questions, logits) if readout and step.questions else None
         timeline, ended = executable.timeline, time.monotonic_ns()
         sync = float((timeline.clock[1:] - timeline.clock[:-1]) @ timeline.is_sync) / 1e9

@@ -26,8 +26,7 @@ class Prompts:
     def encode_chat(self, messages: Sequence[Message], variables: Mapping[str, Any]) -> list[int]:
         if not messages:
             raise UserError("there are no messages")
-        check_text("".join(text for message in messages for text in message.values()))
-        self._check_text("".join(message["content"] for message in messages))
+        self._check_text("".join(text for message in messages for text in message.values()))
         return self.tokenizer.encode_chat(messages, self.template(variables).render)
 
     def template(self, variables: Mapping[str, Any]) -> ChatTemplate:

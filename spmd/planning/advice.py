@@ -47,7 +47,7 @@ def remarks(
     """What a user would not expect of a plan that fits. `numbers` are its ranks' in the job."""
     forecast, trained = choice.forecast, planner.header.spec.context
     if not planner.asked_tokens and choice.context < trained:
-        host = planner.cluster.hosts[int(forecast.shortfalls(trained).argmax())].name
+        host = planner.cluster.pools[int(forecast.shortfalls(trained).argmax())].name
         yield f"Context cut from {trained} to {choice.context} tokens to fit {host}'s memory."
     idle = sorted(set(range(len(planner.cluster.ranks))) - set(forecast.plan.ranks))
     idle = [numbers[rank] for rank in idle] if numbers else idle
@@ -106,9 +106,9 @@ def _hosts_needed(planner: Planner, wishes: ClusterSettings) -> int | None:
 
 
 def _shortfalls(choice: Choice) -> str:
-    hosts, short = choice.forecast.cluster.hosts, choice.forecast.shortfalls(choice.context)
+    pools, short = choice.forecast.cluster.pools, choice.forecast.shortfalls(choice.context)
     lines = [
-        f"{hosts[n].name} needs {megabytes(hosts[n].memory + short[n])} and is "
+        f"{pools[n].name} needs {megabytes(pools[n].memory + short[n])} and is "
         f"{megabytes(max(short[n], 1e6))} short"
         for n in np.flatnonzero(short > 0).tolist()
     ]

@@ -1,6 +1,5 @@
 """The ways to group a cluster's ranks that are worth a look, with rough figures for each."""
 
-from collections import Counter
 from collections.abc import Iterator
 from functools import cache
 from itertools import groupby
@@ -59,9 +58,12 @@ class Candidates:
         return float(self._room(groups) - (empty.held.sum() - empty.table_twice) - kv_bytes)
 
     def _count_room(self, groups: Groups) -> float:
-        counts = np.bincount(self._hosts[np.concatenate(groups)])
+        cluster, ranks = self._cluster, np.concatenate(groups)
+        counts = np.bincount(cluster.homes[0, ranks])
         return sum(
-            self._cluster.hosts[h].memory - n * BASE_BYTES for h, n in enumerate(counts) if n
+            cluster.pools[pool].memory - n * BASE_BYTES * (pool < len(cluster.hosts))
+            for pool, n in enumerate(counts)
+            if n
         )
 
     def _least_seconds(self, groups: Groups) -> float:
@@ -89,16 +91,15 @@ class Candidates:
 
     def _sort_by_merit(self) -> list[int]:
         """Ranks that have cores of their own, then fast ones with good links, then roomy ones."""
-        cluster, used, merits = self._cluster, Counter[int](), {}
+        cluster, merits = self._cluster, {}
         share_seconds = self._read / self._speeds.max() / len(cluster.ranks)
         syncs = np.array([link.seconds(2 * self._spec.hidden) for link in cluster.typical_links])
         syncs = self._spec.blocks * np.where(syncs < 2 * syncs.min(), syncs.min(), syncs)
         for n, rank in enumerate(cluster.ranks):
-            host, used[rank.host] = cluster.hosts[rank.host], used[rank.host] + rank.threads
             if self.shares[n]:
                 seconds = share_seconds / self.shares[n] + syncs[rank.host]
-                is_surplus = used[rank.host] > max(host.cores, rank.threads)
-                merits[n] = is_surplus, seconds, -np.round(np.log2(host.memory + 1)), rank.host
+                room = np.round(np.log2(cluster.pools[cluster.homes[0, n]].memory + 1))
+                merits[n] = cluster.surplus[n], seconds, -room, rank.host
         return sorted(merits, key=merits.__getitem__)
 
 

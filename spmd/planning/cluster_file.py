@@ -9,7 +9,7 @@ from msgspec import Meta
 
 from spmd.io.errors import reading
 from spmd.io.spec import Record
-from spmd.planning.cluster import Cluster, Host, Link, Rank, Speeds, through_a_switch
+from spmd.planning.cluster import Cluster, Gpu, Host, Link, Rank, Speeds, through_a_switch
 from spmd.planning.units import parse_link, parse_size
 
 MOST_RANKS = 1024
@@ -22,6 +22,7 @@ class Machines(Record, frozen=True):
     name: str = "host"
     count: Annotated[int, Meta(ge=1, le=MOST_RANKS)] = 1
     memory: str | None = None  # that spmd may use; by default, enough
+    gpu_memory: str | None = None  # of a card that holds the shard
     read_gb_s: Rate = Speeds().read_bytes_per_s / 1e9
     int8_gop_s: Rate = Speeds().int8_ops_per_s / 1e9
     link: str = "1gbit"
@@ -46,7 +47,8 @@ def build_cluster(kinds: list[Machines]) -> Cluster:
         memory = math.inf if kind.memory is None else parse_size(kind.memory)
         speeds = Speeds(kind.read_gb_s * 1e9, kind.int8_gop_s * 1e9, kind.int8_gop_s * 0.4e9)
         ports += [Link.rated(parse_link(kind.link), kind.latency_us / 1e6)] * kind.count
+        gpu = Gpu("GPU", parse_size(kind.gpu_memory), False) if kind.gpu_memory else None
         for n in range(kind.count):
-            ranks.append(Rank(len(hosts), 1, speeds))
+            ranks.append(Rank(len(hosts), 1, speeds, gpu, kind.name if gpu else ""))
             hosts.append(Host(f"{kind.name}{n}" if kind.count > 1 else kind.name, memory, 1))
     return Cluster(hosts, ranks, through_a_switch(ports))

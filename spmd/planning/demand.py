@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 from spmd.io.errors import UserError
 from spmd.io.model_file import Header
+from spmd.planning.plan import STEP_ROWS, output_rows
 
 PROMPT_PER_ANSWER = 0.5  # tokens prefilled for each one decoded, in the use that is planned for
 
@@ -26,6 +27,11 @@ class Demand(NamedTuple):
     @property
     def at_once(self) -> int:
         return min(self.sequences, self.requests)
+
+    @property
+    def outputs(self) -> int:
+        """The most rows of logits in a step."""
+        return STEP_ROWS if self.scores_prompts else output_rows(self.sequences)
 
     def seconds(self, decode_s: float, prefill_s: float) -> float:
         """For each token of an answer, with its part of the prompt."""

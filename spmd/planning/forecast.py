@@ -8,10 +8,10 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from spmd.kernels.backend import PAGE
+from spmd.kernels.backend import PAGE, pages_for
 from spmd.planning.cluster import Cluster, Host, Rank
 from spmd.planning.demand import Demand
-from spmd.planning.plan import STEP_ROWS, Plan, Stage, chunk_rows, output_rows
+from spmd.planning.plan import STEP_ROWS, Plan, Stage, chunk_rows
 from spmd.planning.shard import Shard
 from spmd.planning.stages import tokenizer_bytes
 from spmd.planning.traffic import Fabric
@@ -22,6 +22,8 @@ PROMPT = 512  # tokens in the prefill that is forecast
 DEPTH = 32  # tokens in the cache at the decode that is forecast
 # `benchmarks/forecasts.py` checks these against real runs.
 BASE_BYTES = 130e6  # Python, MPI and the libraries
+DRIVER_BYTES = 100e6  # of OpenCL, as PoCL takes
+ATTENTION_PARTS = 16  # into which a GPU cuts the context, each with a result of its own
 TUNING_BYTES = 10e6  # that trying out collectives leaves behind
 STEP_SECONDS = 450e-6  # Python's part of a step
 HIDDEN = 0.75  # of a prefill's waits for the link, behind its arithmetic
@@ -38,6 +40,7 @@ class RankForecast(NamedTuple):
     weight_bytes: Array
     kv_bytes_per_token: Array
     other_bytes: Array
+    process_bytes: Array  # on the host, wherever the rest is
     compute_s: Array
     sync_s: Array  # without the waits for slower ranks and other stages
     sent_bytes: Array
@@ -57,20 +60,23 @@ class Forecast:
         return demand.seconds(self.decode_s, self.prefill_s)
 
     def memory(self, context: int) -> Array:
-        kv_bytes = self.ranks.kv_bytes_per_token * -(-context // PAGE) * PAGE
-        return self.ranks.weight_bytes + kv_bytes + self.ranks.other_bytes
+        return self.movable(context) + self.ranks.other_bytes + self.ranks.process_bytes
+
+    def movable(self, context: int) -> Array:
+        """The bytes that follow a rank's share."""
+        return self.ranks.weight_bytes + self.ranks.kv_bytes_per_token * pages_for(context) * PAGE
 
     def shortfalls(self, context: int) -> Array:
-        """For each host. Negative ones are room to spare."""
-        return self._by_host(self.memory(context)) - [host.memory for host in self.cluster.hosts]
+        """For each of the cluster's pools. Negative ones are room to spare."""
+        cluster, hosts = self.cluster, [rank.host for rank in self.cluster.ranks]
+        used = cluster.by_pool(self.movable(context) + self.ranks.other_bytes)
+        used += np.bincount(hosts, self.ranks.process_bytes, len(used))
+        return used - [pool.memory for pool in cluster.pools]
 
     @property
     def longest_context(self) -> float:
-        per_token = np.maximum(self._by_host(self.ranks.kv_bytes_per_token), 1e-9)
+        per_token = np.maximum(self.cluster.by_pool(self.ranks.kv_bytes_per_token), 1e-9)
         return float(np.floor((-self.shortfalls(0) / per_token).min() / PAGE) * PAGE)
-
-    def _by_host(self, values: Array) -> Array:
-        return np.bincount([rank.host for rank in self.cluster.ranks], values).astype(float)
 
 
 class Forecaster:
@@ -79,13 +85,13 @@ class Forecaster:
     ) -> None:
         self._ledger, self._cluster, self._wishes = ledger, cluster, wishes
         self._spec, self._draft = ledger.header.spec, _draft_needs(demand)
-        self._output_rows = STEP_ROWS if demand.scores_prompts else output_rows(demand.sequences)
+        self._output_rows = demand.outputs
         self.forecast = cache(self._forecast)
 
     def _forecast(self, plan: Plan) -> Forecast:
-        cluster, ranks = self._cluster, RankForecast(*np.zeros((7, len(self._cluster.ranks))))
-        ranks.other_bytes[:] = BASE_BYTES
-        ranks.other_bytes[0] += tokenizer_bytes(self._spec.vocabulary)
+        cluster, ranks = self._cluster, RankForecast(*np.zeros((8, len(self._cluster.ranks))))
+        ranks.process_bytes[:] = [BASE_BYTES + DRIVER_BYTES * bool(r.gpu) for r in cluster.ranks]
+        ranks.process_bytes[0] += tokenizer_bytes(self._spec.vocabulary)
         for total, needs in zip(ranks, self._draft, strict=False):
             total[0] += needs
         threads: Counter[int] = Counter()
@@ -121,9 +127,12 @@ class Forecaster:
         wire = self._wishes.wire_for(self._ledger.header.is_quantised, plan.exact)
         is_flat = self._wishes.is_flat(len({rank.host for rank in own}))
         fabric, switching = Fabric(self._cluster, members, wire, is_flat), crowd.max() - 1
-        ranks.other_bytes[members] += STEP_ROWS * 4 * self._spec.hidden * len(SHARED_BUFFERS)
+        on_gpu, shares = np.array([bool(rank.gpu) for rank in own]), np.array(stage.shares)
+        buffers = len(SHARED_BUFFERS) + on_gpu * ATTENTION_PARTS * shares / shares.sum()
+        ranks.other_bytes[members] += STEP_ROWS * 4 * self._spec.hidden * buffers
+        blocks = self._ledger.stage(plan, stage, self._cluster.is_motley(members))
         compute = sync = busy = chunk = moving = staging = 0.0
-        for block, count, (table, collectives) in self._ledger.stage(plan, stage):
+        for block, count, (table, collectives) in blocks:
             work, is_logits = Work(*table.T), block == self._spec.blocks - 1
             token = (work.read_bytes + work.kv_bytes * DEPTH) / read + work.calls * CALL_SECONDS
             float_ops = work.other_ops + work.attention_ops * PROMPT / 2
@@ -146,9 +155,9 @@ class Forecaster:
                 ranks.recv_bytes[members] += count * one.received
         sync = max(sync, busy - compute)
         ranks.sync_s[members] += sync
-        ranks.other_bytes[members] += 2 * staging + TUNING_BYTES * bool(busy)
+        ranks.process_bytes[members] += 2 * staging + TUNING_BYTES * bool(busy)
         waits = moving * max(1 - fabric.link.bytes_per_s / CORE_BYTES_PER_S, 0)
-        waits *= len(plan.stages) == 1
+        waits *= len(plan.stages) == 1 and not on_gpu.any()
         hidden = max(HIDDEN * min(waits, chunk) - compute, 0)  # it takes a second pass
         return compute + sync, sync, chunk + moving - hidden
 
@@ -162,7 +171,4 @@ def _draft_needs(demand: Demand) -> tuple[float, ...]:
     forecaster = Forecaster(
         Ledger(demand.draft), alone, ClusterSettings(), Demand(sequences=demand.sequences)
     )
-    weights, kv_bytes, other, *_ = (
-        each[0] for each in forecaster.forecast(Shard.whole(spec).plan).ranks
-    )
-    return weights, kv_bytes, other - BASE_BYTES - tokenizer_bytes(spec.vocabulary)
+    return tuple(each[0] for each in forecaster.forecast(Shard.whole(spec).plan).ranks[:3])

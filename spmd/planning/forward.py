@@ -145,12 +145,23 @@ class _Builder:
         if self._shard.plan.whole_experts:
             inner = replace(inner, width=axis.length if held else 0)
         experts = ops.Experts(half.experts, half.active, half.renormalise, held)
-        scores = self._matmul(x, "router", layer, round_up(half.experts, LANES))
+        scores = self._scores(x, layer, round_up(half.experts, LANES))
         gated = name("expert_gate"), name("expert_up")
         self.ops.append(ops.Dispatch(x, scores, experts, *gated, axis.unit, inner))
         down = name("expert_down")
         inputs = self._inputs(inner, axis, down)
         self._end_branch(inputs, lambda x, out: ops.Combine(x, experts, down, out))
+
+    def _scores(self, x: Buffer, layer: int, width: int) -> Buffer:
+        """Ranks must pick the same experts. If their bits may differ, the first scores for all."""
+        if not self._shard.is_motley:
+            return self._matmul(x, "router", layer, width)
+        widths = width, *[0] * (len(self._shard.stage.ranks) - 1)
+        scores = self._buffer("scores", width)
+        is_first = self._shard.member == 0
+        own = self._matmul(x, "router", layer, width) if is_first else self._buffer("router", 0)
+        self.ops.append(ops.AllGather(own, widths, scores))
+        return scores
 
     def _linear(self, x: Buffer, weight: str) -> None:
         if not self._gathers:

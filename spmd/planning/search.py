@@ -55,9 +55,9 @@ class Planner:
         self._contexts = sorted({max(ample >> n, least) for n in (0, 1, 2, 3, 5, 7)}, reverse=True)
         self._candidates = Candidates(self.ledger, cluster, wishes)
         self._forecast = Forecaster(self.ledger, cluster, wishes, demand).forecast
-        self._fit = cache(self._fit_memory)
+        self._fit, self.choose = cache(self._fit_memory), cache(self._choose)
 
-    def choose(self) -> Choice:
+    def _choose(self) -> Choice:
         """The best trade of speed against context. If nothing fits, the nearest miss."""
         if self.wishes.plan_file:
             plan = read_plan(self.wishes, self.header.spec, len(self.cluster.ranks))
@@ -124,23 +124,21 @@ class Planner:
         return Choice(forecast, max(tokens >> spare_bits << spare_bits, self._contexts[-1]))
 
     def _fit_memory(self, groups: Groups, context: int) -> Choice:
-        """Takes work from the hosts that are over their memory, as long as others have room."""
-        wishes, hosts = self.wishes, np.array([rank.host for rank in self.cluster.ranks])
-        shares = wanted = self._candidates.shares * np.isin(
-            range(len(hosts)), np.concatenate(groups)
-        )
-        limits, tried = np.full(len(hosts), np.inf), list[Choice]()
+        """Takes work from the pools that are over their memory, as long as others have room."""
+        wishes, homes, ranks = self.wishes, self.cluster.homes, len(self.cluster.ranks)
+        shares = wanted = self._candidates.shares * np.isin(range(ranks), np.concatenate(groups))
+        limits, tried = np.full(ranks, np.inf), list[Choice]()
         while True:
             spec, loads = self.header.spec, self.ledger.loads(context)
             plan = lay_out(spec, loads, groups, shares.tolist(), wishes.exact, wishes.experts)
             tried.append(Choice(forecast := self._forecast(plan), context))
             over = forecast.shortfalls(context)
-            used = np.bincount(hosts, forecast.memory(context) - forecast.ranks.other_bytes)
+            used = self.cluster.by_pool(forecast.movable(context))
             has_room = over[used > 0].sum() < 0
             if tried[-1].fits or wishes.shares or not has_room or len(tried) > REFITS:
                 return min(tried, key=lambda choice: choice.shortfall)
             # Shares come in whole heads and blocks, so each try leaves a wider margin.
-            scale = (1 - over / np.maximum(used, 1))[hosts].clip(1e-3, 1e3)
+            scale = (1 - over / np.maximum(used, 1))[homes].min(axis=0).clip(1e-3, 1e3)
             fitted = shares / shares.sum() * scale * (1 - 0.01 * len(tried) ** 2)
-            limits = np.where(over[hosts] > 0, np.minimum(limits, fitted), limits)
+            limits = np.where(over[homes].max(axis=0) > 0, np.minimum(limits, fitted), limits)
             shares = fill(wanted, np.minimum(limits, fitted) if len(tried) == 1 else limits)

@@ -19,6 +19,7 @@ class Shard:
     spec: ModelSpec
     plan: Plan
     rank: int
+    is_motley: bool = False  # whether the ranks of its stage differ in their arithmetic
 
     @classmethod
     def whole(cls, spec: ModelSpec) -> "Shard":

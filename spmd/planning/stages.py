@@ -1,14 +1,12 @@
 """Cutting a model into the stages of a pipeline."""
 
 from collections.abc import Callable, Sequence
-from math import prod
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from spmd.io.model_file import Header
-from spmd.io.parts import Part
 from spmd.io.spec import Attention, Mixture
 from spmd.io.tensors import block_tensors, embedding
 from spmd.kernels.ops import Cache
@@ -34,13 +32,13 @@ def block_loads(header: Header) -> Callable[[int], Loads]:
         half = spec.half(block)
         active = half.active if isinstance(half, Mixture) else 1
         for tensor in block_tensors(spec, block):
-            size = sum(map(prod, header.datasets(tensor).values()))
+            size = header.size(tensor)
             held[block] += size
             read[block] += size * min(active / tensor.experts, 1)
         if isinstance(half, Attention):
             kv_bytes[block] = Cache(0, half.kv_heads, spec.head_width).bytes_per_token
             windows[block] = half.window or np.inf
-    table = Part(embedding(spec)).size(header)
+    table = header.size(embedding(spec))
     held[0] += table + tokenizer_bytes(spec.vocabulary)
     held[-1] += table * spec.tied
     read[-1] += table * spec.tied

@@ -55,10 +55,10 @@ class Ledger:
         self._blocks = cache(self._count_block)
         self._seen: dict[object, tuple[Work, list[ops.Op]]] = {}
 
-    def stage(self, plan: Plan, stage: Stage) -> list[tuple[int, int, BlockWork]]:
+    def stage(self, plan: Plan, stage: Stage, is_motley: bool) -> list[tuple[int, int, BlockWork]]:
         """Each kind of block in the stage: the first of its kind, their number, and one's work."""
         counts = Counter(self._kinds[stage.first_block : stage.last_block + 1])
-        spec, options = self.header.spec, (stage.shares, plan.exact, plan.whole_experts)
+        spec, options = self.header.spec, (stage.shares, plan.exact, plan.whole_experts, is_motley)
         counts[EMBEDDING] = stage.first_block == 0
         found = [(block, n, self._blocks(block, *options)) for block, n in counts.items() if n]
         if spec.tied and len(plan.stages) == 1:  # the logits' block holds the table already
@@ -74,7 +74,12 @@ class Ledger:
         )
 
     def _count_block(
-        self, block: int, shares: tuple[float, ...], exact: bool, whole_experts: bool
+        self,
+        block: int,
+        shares: tuple[float, ...],
+        exact: bool,
+        whole_experts: bool,
+        is_motley: bool,
     ) -> BlockWork:
         spec, members = self.header.spec, tuple(range(len(shares)))
         plan = Plan((Stage(max(block, 0), max(block, 0), members, shares),), exact, whole_experts)
@@ -86,11 +91,12 @@ class Ledger:
         panels = [(divide(axis.units, shares), axis.unit) for axis in panelled]
         found = []
         for member in members:
-            shard = Shard(spec, plan, member)
+            shard = Shard(spec, plan, member, is_motley)
             sizes = [len(cut[member]) for cut in cuts]
             sizes += [_super_columns(cut[member], unit) for cut, unit in panels]
             if isinstance(half, Attention):
                 sizes.append(len(shard.kv_heads(half)))
+            sizes.append(is_motley + (is_motley and member == 0))  # the first then routes for all
             key = block, len(shares) == 1, exact, whole_experts, *sizes
             if key not in self._seen or member == 0:
                 self._seen[key] = self._count_rank(shard, block)
@@ -105,7 +111,7 @@ class Ledger:
         program = block_ops(shard, self.header.formats, block)
         buffers = {v for op in program for v in vars(op).values() if isinstance(v, ops.Buffer)}
         own = [each for each in buffers if each.name not in SHARED_BUFFERS]
-        held = Work(sum(sizes.values()), row_bytes=sum(4 * b.width * b.slots for b in own))
+        held = Work(sum(sizes.values()), row_bytes=sum(each.row_bytes for each in own))
         total = np.sum([held, *(_count_op(op, sizes) for op in program)], axis=0)
         return Work(*total), [op for op in program if isinstance(op, ops.Collective)]
 

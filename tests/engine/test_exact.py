@@ -7,6 +7,7 @@ import psutil
 import pytest
 
 from support import jobs, tiny
+from support.backends import first_device
 
 MODELS = [("llama3", "q4"), ("qwen3-moe", "q4"), ("mixtral", "f16"), ("deci-odd", "q8_0")]
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -41,6 +42,16 @@ def test_exact_gives_the_bits_of_one_rank(cases, alone, ranks, cluster):
 def test_exact_holds_across_hosts_with_several_ranks(cases, alone):
     with jobs.network([2, 1, 2]) as launch:
         assert_same_bits(jobs.logits(cases, launch, {"exact": True}), alone)
+
+
+def test_exact_holds_on_opencl_in_any_step(model_file):
+    if not first_device().divides_exactly:
+        pytest.skip("this device has no --exact")
+    models = model_file("qwen3-moe", "q4"), model_file("deci-odd", "q8_0")
+    whole = jobs.logits([(model, tiny.TOKENS) for model in models], device="opencl")
+    shorter = [(model, tiny.TOKENS[:140]) for model in models]
+    found = jobs.logits(shorter, ranks=3, cluster={"exact": True}, device="opencl")
+    assert_same_bits(found, [logits[:140] for logits in whole])
 
 
 def test_a_plain_pipeline_is_exact_too(cases, alone):

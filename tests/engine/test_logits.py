@@ -14,6 +14,7 @@ from spmd.kernels.backend import Segment
 from spmd.planning.forward import forward
 from spmd.planning.shard import Shard
 from support import deci_forward, jobs, tiny
+from support.backends import first_device
 from support.dllama_files import write_m, write_t
 from support.gguf_files import Kind, write_gguf
 
@@ -69,6 +70,20 @@ def test_deci_agrees_with_llama_cpp(tmp_path):
 @pytest.mark.parametrize("ranks", [None, 1, 2, 3, 5, 8])
 def test_tiny_models_agree_with_transformers(model_file, ranks):
     check_tiny_models(model_file, ranks=ranks)
+
+
+@pytest.mark.parametrize(
+    ("ranks", "device", "cluster"),
+    [
+        (None, "opencl", {}),
+        (3, "cpu,opencl,opencl", {}),
+        (5, "opencl", {"stages": 2, "experts": "whole"}),
+    ],
+    ids=str,
+)
+def test_tiny_models_agree_on_opencl(model_file, ranks, device, cluster):
+    first_device()
+    check_tiny_models(model_file, ranks=ranks, device=device, cluster=cluster)
 
 
 def test_ranks_with_no_share_at_all_still_take_part(tmp_path):
@@ -166,3 +181,16 @@ def test_a_real_model_agrees_with_transformers(model_file, name, ranks):
         if answer["text"] != golden["text"]:
             at = next(n for n, id in enumerate(answer["token_ids"]) if id != ids[n, 0])
             assert expected[at, 0] - expected[at, 1] < 2 * REAL_TOLERANCE
+
+
+@pytest.mark.timeout(600)
+@pytest.mark.parametrize("name", ["smollm2", pytest.param("granite", marks=large)])
+def test_a_real_model_on_opencl_agrees_with_the_cpu(model_file, name):
+    first_device()
+    golden = json.loads((jobs.GOLDEN / f"{name}.jsonl").read_text().splitlines()[0])
+    cases = [(model_file(REAL_MODELS[name]), golden["prompt_ids"][-32:])]
+    (expected,) = jobs.logits(cases)
+    for ranks, device in ((1, "opencl"), (2, "opencl"), (2, "cpu,opencl")):
+        (logits,) = jobs.logits(cases, ranks=ranks, device=device)
+        typical = np.median if name == "granite" else np.max
+        assert typical(np.abs(logits - expected).max(axis=1)) < REAL_TOLERANCE

@@ -5,8 +5,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from spmd.engine.questions import Candidates, Surprise
-from spmd.engine.sampling import Adjustments, Draw, Sampler, gumbel_noise
+from spmd.engine.questions import Surprise
+from spmd.engine.sampling import Adjustments, Draw, Sampler
+from spmd.kernels.backend import Candidates
+from spmd.kernels.noise import gumbel_noise
 
 
 def distribution(logits, sampler):

@@ -1,27 +1,38 @@
-"""Every kernel against the NumPy reference, on every instruction set that can run here."""
+"""Every kernel against the NumPy reference, on every backend that can run here."""
+
+from contextlib import closing
+from dataclasses import replace
 
 import numpy as np
 import pytest
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
 
+from spmd.engine.sampling import Draw, Sampler
 from spmd.kernels import ops
 from spmd.kernels.backend import Capacity, Segment
-from spmd.kernels.cpu.compiler import Compiler
-from spmd.kernels.cpu.executable import CpuExecutable
 from spmd.kernels.formats import FORMATS, IntegerFormat, Matrix
 from spmd.kernels.ops import Buffer, Rows
 from spmd.kernels.reference import Reference
-from support.instruction_sets import INSTRUCTION_SETS
+from support import backends
 from support.matrices import random_codes
 
-each_format = pytest.mark.parametrize("format", FORMATS.values(), ids=FORMATS)
+each_format = pytest.mark.parametrize(
+    ("backend", "format"),
+    [
+        pytest.param(backend, format, id=f"{backend}-{name}")
+        for backend in backends.NAMES
+        for name, format in FORMATS.items()
+        if backend != "opencl-groups" or name in ("f16", "q4_0", "q8_0", "q4_k", "q6_k")
+    ],
+    indirect=["backend"],
+)
 row_counts, thread_counts = st.integers(1, 40), st.integers(1, 3)
 
 
-@pytest.fixture(scope="module", params=INSTRUCTION_SETS, ids=lambda each: each.name)
-def compiler(request, spmd_cache):
-    return Compiler(request.param, spmd_cache / "kernels")
+@pytest.fixture(scope="module", params=backends.NAMES)
+def backend(request):
+    return backends.backend_named(request.param)
 
 
 def normal(*shape, seed=0):
@@ -38,22 +49,21 @@ def one_segment(rows):
     return [Segment(range(rows), 0, range(8))]
 
 
-def check(compiler, steps, program, weights=None, threads=1, tolerance=2e-5, pairs=16):
+def check(backend, steps, program, weights=None, threads=1, tolerance=2e-5, pairs=16):
     """Runs (batch, input buffers) steps on both backends; returns the compiled one's results."""
     frequencies = 10000.0 ** -np.linspace(0, 1, pairs)
     program = ops.Program(tuple(program), program[-1].out, frequencies)
     reference = Reference(program, weights or {})
-    compiled = CpuExecutable(program, weights or {}, Capacity(320, 32), compiler, threads)
-    results = []
-    try:
+    backend = replace(backend, threads=threads) if backend.name == "cpu" else backend
+    results, result = [], program.result
+    with closing(backend.bind(program, weights or {}, Capacity(320, 32, 320))) as compiled:
         for batch, inputs in steps:
-            compiled.memory(program.result)[:] = np.nan
+            compiled.write(result, np.full((320, result.width), np.nan, np.float32))
             for buffer, values in inputs.items():
-                compiled.memory(buffer)[: len(values)] = reference.buffers[buffer] = values
+                compiled.write(buffer, values)
+                reference.buffers[buffer] = values
             results.append(compiled.run(batch).copy())
             np.testing.assert_allclose(results[-1], reference.run(batch), tolerance, tolerance)
-    finally:
-        compiled.close()
     return results
 
 
@@ -65,33 +75,34 @@ def check(compiler, steps, program, weights=None, threads=1, tolerance=2e-5, pai
     st.sampled_from([1, 2, 3, 8, 35]),
     thread_counts,
 )
-def test_matmul(compiler, format, rows, strips, panels, run, threads):
+@example(rows=11, strips=2, panels=2, run=3, threads=1)
+def test_matmul(backend, format, rows, strips, panels, run, threads):
     x, out = Buffer("x", 32 * panels * run), Buffer("out", 16 * strips)
     weights, values = {"w": matrix(format, out.width, x.width, panels)}, normal(rows, x.width)
     steps = [(one_segment(rows), {x: values}), (one_segment(1), {x: values[-1:]})]
-    together, alone = check(compiler, steps, [ops.Matmul(x, "w", out)], weights, threads)
+    together, alone = check(backend, steps, [ops.Matmul(x, "w", out)], weights, threads)
     np.testing.assert_array_equal(together[-1:], alone)
 
 
 @pytest.mark.parametrize("name", ["q4_0", "q5_0", "q6_s", "q6_k", "q8_0"])
-def test_the_largest_codes_and_activations_do_not_overflow(compiler, name):
+def test_the_largest_codes_and_activations_do_not_overflow(backend, name):
     codes = random_codes(FORMATS[name], 16, 64)
     codes.codes[::2], codes.codes[1::2] = 0, 2 ** FORMATS[name].bits - 1
     codes.factors[:] = np.abs(codes.factors)
     x, values = Buffer("x", 64), np.float32([[1] * 64, [-1] * 64, [0] * 64, [1e30] * 64])
     steps = [(one_segment(rows), {x: values[:rows]}) for rows in (1, 4)]
     weights = {"w": Matrix.pack(FORMATS[name], codes)}
-    check(compiler, steps, [ops.Matmul(x, "w", Buffer("out", 16))], weights)
+    check(backend, steps, [ops.Matmul(x, "w", Buffer("out", 16))], weights)
 
 
 @pytest.mark.parametrize("name", ["q4_k", "q6_k"])
-def test_columns_may_start_anywhere_under_a_super_scale(compiler, name):
+def test_columns_may_start_anywhere_under_a_super_scale(backend, name):
     whole = matrix(FORMATS[name], 32, 640, panels=20)
     part = Matrix(whole.format, whole.data[13:18], whole.supers[:, 1:], skew=5)
     np.testing.assert_array_equal(part.decode(), whole.decode()[:, 13 * 32 : 18 * 32])
     x = Buffer("x", 160)
     steps = [(one_segment(rows), {x: normal(rows, 160)}) for rows in (1, 3)]
-    check(compiler, steps, [ops.Matmul(x, "w", Buffer("out", 32))], {"w": part})
+    check(backend, steps, [ops.Matmul(x, "w", Buffer("out", 32))], {"w": part})
 
 
 @pytest.mark.parametrize("name", ["f16", "q4_k"])
@@ -104,7 +115,8 @@ def test_columns_may_start_anywhere_under_a_super_scale(compiler, name):
     st.sampled_from([slice(None), slice(1, None), slice(2)]),
     thread_counts,
 )
-def test_experts(compiler, name, rows, count, active, turns, renormalise, held, threads):
+@example(rows=11, count=5, active=2, turns=2, renormalise=False, held=slice(1, None), threads=1)
+def test_experts(backend, name, rows, count, active, turns, renormalise, held, threads):
     x, scores, out, width = Buffer("x", 64), Buffer("scores", 32), Buffer("out", 64), 32 * turns
     weights = {
         role: matrix(FORMATS[name], count * width, 64, seed=n) for n, role in enumerate("gu")
@@ -121,30 +133,31 @@ def test_experts(compiler, name, rows, count, active, turns, renormalise, held, 
     steps = [(one_segment(rows), inputs), (one_segment(1), last)]
     # An inner activation between two int8 steps may round either way.
     together, alone = check(
-        compiler, steps, program, weights, threads, 2e-5 if name == "f16" else 2e-2
+        backend, steps, program, weights, threads, 2e-5 if name == "f16" else 2e-2
     )
     np.testing.assert_array_equal(together[-1:], alone)
 
 
 @each_format
 @pytest.mark.parametrize("size", [1, 300])
-def test_gated_matmul(compiler, format, size):
+def test_gated_matmul(backend, format, size):
     x, out = Buffer("x", 96), Buffer("out", 64)
     weights = {"gate": matrix(format, 64, 96), "up": matrix(format, 64, 96, seed=2)}
     steps = [(one_segment(rows), {x: normal(rows, 96) * size}) for rows in (1, 11)]
-    check(compiler, steps, [ops.GatedMatmul(x, "gate", "up", out)], weights, 2, 2e-5 * size**2)
+    check(backend, steps, [ops.GatedMatmul(x, "gate", "up", out)], weights, 2, 2e-5 * size**2)
 
 
 @each_format
-def test_embed_gives_zeros_for_other_ranks_tokens(compiler, format):
+def test_embed_gives_zeros_for_other_ranks_tokens(backend, format):
     program = [ops.Embed("table", 16, Buffer("out", 320), scale=3.0)]
     weights = {"table": matrix(format, 48, 320)}
-    (out,) = check(compiler, [(one_segment(70), {})], program, weights, threads=2, tolerance=0)
+    (out,) = check(backend, [(one_segment(70), {})], program, weights, threads=2, tolerance=0)
     assert out.any(axis=1).tolist() == [16 <= token < 64 for token in range(70)]
 
 
 @given(row_counts, st.integers(1, 9), st.booleans(), st.sampled_from([0, 1e-3, 1, 1e4]))
-def test_add_norm(compiler, rows, blocks, has_branch, size):
+@example(rows=2, blocks=3, has_branch=True, size=1)
+def test_add_norm(backend, rows, blocks, has_branch, size):
     residual, branch, out = (Buffer(name, 32 * blocks) for name in ("residual", "branch", "out"))
     inputs = {
         residual: normal(rows, out.width) * size,
@@ -152,19 +165,19 @@ def test_add_norm(compiler, rows, blocks, has_branch, size):
     }
     op = ops.AddNorm(residual, branch if has_branch else None, "w", 1e-5, out, 0.25, 1.5)
     # The second op sees whether the first one kept its sum in the residual.
-    check(compiler, [(one_segment(rows), inputs)], [op, op], {"w": normal(out.width)}, threads=2)
+    check(backend, [(one_segment(rows), inputs)], [op, op], {"w": normal(out.width)}, threads=2)
     add = ops.Add(branch, residual, 0.25)
-    check(compiler, [(one_segment(rows), inputs)], [add], tolerance=2e-5 * max(size, 1))
+    check(backend, [(one_segment(rows), inputs)], [add], tolerance=2e-5 * max(size, 1))
 
 
-def test_copy_and_clear(compiler):
+def test_copy_and_clear(backend):
     x, out = Buffer("x", 48), Buffer("out", 32, Rows.OUTPUTS)
     batch = [Segment([0] * 5, 0, [0], 2), Segment([0] * 3, 0, [1], 0), Segment([0], 0, [2], 1)]
     steps = [(batch, {x: normal(9, 48)})]
-    (kept,) = check(compiler, steps, [ops.Copy(x, out, 16)], tolerance=0)
+    (kept,) = check(backend, steps, [ops.Copy(x, out, 16)], tolerance=0)
     np.testing.assert_array_equal(kept, normal(9, 48)[[3, 4, 8], 16:])
-    check(compiler, steps, [ops.Copy(x, Buffer("all", 16))], tolerance=0)
-    check(compiler, steps, [ops.Clear(out)], tolerance=0)
+    check(backend, steps, [ops.Copy(x, Buffer("all", 16))], tolerance=0)
+    check(backend, steps, [ops.Clear(out)], tolerance=0)
 
 
 def attention(heads, group, skew, width, window=None, extras=False):
@@ -191,7 +204,9 @@ def attention(heads, group, skew, width, window=None, extras=False):
     window=st.sampled_from([None, 1, 20, 140]),
     extras=st.booleans(),
 )
-def test_attention(compiler, heads, group, skew, width, lengths, threads, window, extras):
+@example(heads=2, group=2, skew=1, width=32, lengths=[129, 1], threads=1, window=None, extras=True)
+@example(heads=11, group=11, skew=0, width=32, lengths=[3], threads=1, window=2, extras=False)
+def test_attention(backend, heads, group, skew, width, lengths, threads, window, extras):
     """Two sequences on shuffled pages grow unevenly; one then runs again in a single step."""
     program, buffers, weights = attention(heads, group, skew % group, width, window, extras)
     pages = np.random.default_rng(0).permutation(32).reshape(2, 16)
@@ -205,15 +220,15 @@ def test_attention(compiler, heads, group, skew, width, lengths, threads, window
         steps.append((batch, {buffer: values[rows] for buffer, values in data.items()}))
     steps.append(([Segment([0] * total, 0, pages[0])], data))
     # A key that lies between two f16 values may round either way after rope.
-    *pieces, whole = check(compiler, steps, program, weights, threads, 2e-3, width // 2)
+    *pieces, whole = check(backend, steps, program, weights, threads, 2e-3, width // 2)
     np.testing.assert_array_equal(np.concatenate([piece[1:] for piece in pieces]), whole)
 
 
-def test_the_cache_rounds_as_f16_does_and_saturates(compiler):
+def test_the_cache_rounds_as_f16_does_and_saturates(backend):
     program, (queries, keys, values), _ = attention(1, 1, 0, 2048)
     spread = normal(1, 2048) * np.float32(10) ** np.linspace(-9, 6, 2048, dtype=np.float32)
     inputs = {queries: normal(1, 2048), keys: normal(1, 2048), values: spread}
-    check(compiler, [(one_segment(1), inputs)], program, tolerance=0, pairs=1024)
+    check(backend, [(one_segment(1), inputs)], program, tolerance=0, pairs=1024)
 
 
 @pytest.mark.parametrize(
@@ -225,6 +240,29 @@ def test_the_cache_rounds_as_f16_does_and_saturates(compiler):
         Segment([0], 0, [0], 2),
     ],
 )
-def test_a_batch_that_would_leave_its_memory_is_refused(compiler, segment):
+def test_a_batch_that_would_leave_its_memory_is_refused(backend, segment):
     with pytest.raises(ValueError, match=r"segment|step"):
-        check(compiler, [([segment], {})], [ops.Clear(Buffer("out", 16))])
+        check(backend, [([segment], {})], [ops.Clear(Buffer("out", 16))])
+
+
+@given(
+    st.sampled_from(
+        [Sampler(0), Sampler(0.7), Sampler(30), *(Sampler(1, k, 0.9) for k in (1, 128))]
+    ),
+    st.sampled_from([16, 800, 5008]),
+    st.sampled_from([0, 1, 9]),
+    st.integers(0, 2**64),
+)
+@example(sampler=Sampler(0.7), width=800, digits=1, seed=0)
+def test_sifted_logits_give_the_token_that_all_of_them_give(backend, sampler, width, digits, seed):
+    x, out = Buffer("x", width), Buffer("logits", width, Rows.OUTPUTS)
+    logits = (normal(2, width, seed=seed) * np.float32(digits)).round(digits)  # with ties
+    draws = [Draw(replace(sampler, seed=seed), at, 48 + width - 3) for at in (5, 6)]
+    program = ops.Program((ops.Copy(x, out),), out, np.ones(1))
+    with closing(backend.bind(program, {}, Capacity(2, 1, 2))) as compiled:
+        compiled.write(x, logits)
+        found = compiled.sift([Segment([0, 0], 0, [0], 2)], [draw.sieve(48) for draw in draws])
+    assert isinstance(found, list) or backend.name == "cpu" or digits < 9
+    for draw, row, own in zip(draws, logits, found, strict=True):
+        sifted = own if isinstance(found, list) else draw.shortlist(own, 48)
+        assert draw.answer(sifted, None) == draw.answer(draw.shortlist(row, 48), None)

@@ -111,6 +111,14 @@ def test_shares_follow_speed_until_memory_runs_out():
     assert 2.4e9 < weights("3G")[0] < 2.9e9
 
 
+def test_a_gpu_takes_what_its_memory_holds_and_spares_the_hosts():
+    card = Machines("card", memory="1G", gpu_memory="3G", read_gb_s=300, int8_gop_s=9000)
+    choice = planner("qwen3-8b", card, Machines(memory="8G"), context=1024).choose()
+    assert choice.fits and 2.4e9 < choice.forecast.ranks.weight_bytes[0] < 3.2e9
+    alone = planner("qwen3-8b", card).choose()
+    assert not alone.fits and "card's GPU needs" in advice.bottleneck(alone)
+
+
 def test_a_rank_that_would_slow_the_others_is_left_idle():
     kinds = Machines(link="10mbit"), Machines(count=3)
     mixed = planner("qwen3-8b", *kinds)

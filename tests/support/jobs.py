@@ -64,6 +64,8 @@ def infer(model, *flags, ranks=None, stdin="", launch=python):
     """The JSON object of each answer. Every rank works, unless the flags say otherwise."""
     if not {"--plan", "--stages"} & set(flags):
         flags = (*flags, "--plan", "tensor")
+    if "--device" not in flags:
+        flags = (*flags, "--device", "cpu")
     done = run(launch("-m", "spmd.infer", "--model", model, "--json", *flags, ranks=ranks), stdin)
     return [json.loads(line) for line in done.stdout.splitlines()]
 
@@ -77,10 +79,10 @@ def refusal(command, **options):
     return messages[0]
 
 
-def logits(cases, launch=python, cluster=None, is_motley=False, **options):
+def logits(cases, launch=python, cluster=None, is_motley=False, device="cpu", **options):
     """Every position's logits for each (model file, tokens), from one job."""
     with tempfile.TemporaryDirectory() as folder:
-        task = {"cases": cases, "cluster": cluster or {}, "is_motley": is_motley}
+        task = {"cases": cases, "cluster": cluster or {}, "is_motley": is_motley, "device": device}
         Path(folder, "task.json").write_text(json.dumps(task, default=str))
         run(launch(HERE / "write_logits.py", folder, **options))
         return [np.load(Path(folder, f"{n}.npy")) for n in range(len(cases))]

@@ -14,6 +14,7 @@ from spmd.engine.questions import AllLogits
 from spmd.engine.sequence import CachedSequence
 from spmd.engine.settings import ModelSettings, RankSettings
 from spmd.kernels.cpu import isa
+from spmd.planning.demand import Demand
 from spmd.planning.wishes import ClusterSettings
 
 
@@ -36,7 +37,7 @@ with job() as world:
         cluster = ClusterSettings(
             **{"plan": "pipeline" if "stages" in task["cluster"] else "tensor"} | task["cluster"]
         )
-        settings = ModelSettings(
-            model=model, context=256, rank=RankSettings(threads=threads), cluster=cluster
-        )
-        lead(world, settings, partial(save, tokens, folder / f"{n}.npy"))
+        rank = RankSettings(threads=threads, device=task["device"])
+        settings = ModelSettings(model=model, context=256, rank=rank, cluster=cluster)
+        work = partial(save, tokens, folder / f"{n}.npy")
+        lead(world, settings, work, Demand(scores_prompts=True))

@@ -110,14 +110,13 @@ def prefetch(b: Builder, address: Pointer[Any]) -> None:
 
 def _emit_foreign_call(context: Any, b: Builder, signature: Any, args: Any) -> Value:
     function, *operands = args
-    kind = ir.FunctionType(ir.VoidType(), [operand.type for operand in operands])
-    b.call(b.inttoptr(function, kind.as_pointer()), operands)
-    return context.get_dummy_value()
+    kind = ir.FunctionType(I32, [operand.type for operand in operands])
+    return b.sext(b.call(b.inttoptr(function, kind.as_pointer()), operands), I64)
 
 
-def call_address(function: int, *operands: int | Pointer[Any]) -> None:
-    """Calls the C function at an address, with integers and pointers."""
+def call_address(function: int, *operands: int | Pointer[Any]) -> int:
+    """Calls the C function at an address, with integers and pointers. It may return an int."""
     raise NotImplementedError("only kernels can call this")
 
 
-define(call_address, lambda *given: types.none(*map(types.unliteral, given)), _emit_foreign_call)
+define(call_address, lambda *given: types.int64(*map(types.unliteral, given)), _emit_foreign_call)

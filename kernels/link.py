@@ -1,4 +1,4 @@
-"""What the CPU backend needs from whoever carries its collectives."""
+"""What a backend needs from whoever carries its collectives."""
 
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, Protocol

@@ -1,0 +1,118 @@
+"""Prints an OpenCL device's speed and memory beside the CPU's, its bandwidth and PyTorch's.
+
+python benchmarks/gpu.py model.h5 --config tests/shapes/qwen3-8b
+"""
+
+import json
+import statistics
+import sys
+import time
+from contextlib import closing
+from importlib.util import find_spec
+from pathlib import Path
+
+import cyclopts
+import numpy as np
+from commands import output
+
+from spmd.cli.display import print_table
+from spmd.engine.devices import open_device
+from spmd.engine.opencl_survey import survey
+from spmd.io.cache_folder import cache_folder
+from spmd.io.mapping import PartsInPassing
+from spmd.io.model_file import Manifest
+from spmd.kernels import ops
+from spmd.kernels.backend import Backend, Capacity, Segment
+from spmd.kernels.cpu import isa
+from spmd.kernels.cpu.backend import CpuBackend
+from spmd.kernels.cpu.compiler import Compiler
+from spmd.planning.forward import forward
+from spmd.planning.plan import Plan, Stage
+from spmd.planning.shard import Shard
+from spmd.planning.stages import block_loads
+
+READ = """kernel void sum(global const uint4 *x, global uint4 *out) {
+    uint4 total = 0;
+    for (int n = 0; n < 4; n++) total += x[4 * get_global_id(0) + n];
+    if (total.x == 1) *out = total;
+}"""
+
+
+def bandwidth(backend: Backend) -> float:
+    """Bytes per second that a kernel which only reads gets."""
+    import pyopencl as cl
+
+    device = backend.device
+    size = min(1 << 30, 1 << device.info.largest_buffer.bit_length() - 1)
+    x, out = device.allocate(size, "the test"), device.allocate(16, "the test")
+    cl.enqueue_fill_buffer(device.queue, x, np.uint32(2), 0, size)
+    kernel = cl.Kernel(cl.Program(device.context, READ).build(), "sum")
+    events = [kernel(device.queue, (size // 64,), None, x, out) for _ in range(10)]
+    device.queue.finish()
+    return size / min(each.profile.end - each.profile.start for each in events) * 1e9
+
+
+def shard_ms(backend: Backend, manifest: Manifest, ranks: int) -> float:
+    """A token's compute on the first of so many ranks, without its collectives."""
+    stage = Stage(0, manifest.spec.blocks - 1, tuple(range(ranks)), (1,) * ranks)
+    shard = Shard(manifest.spec, Plan((stage,)), 0)
+    whole = forward(shard, manifest.header.formats)
+    kept = tuple(op for op in whole.ops if not isinstance(op, ops.Collective))
+    program = ops.Program(kept, whole.result, whole.frequencies)
+    weights, times = PartsInPassing(manifest, shard.parts(), evicts=False), []
+    with closing(backend.bind(program, weights, Capacity(1, 1, 1))) as executable:
+        for position in range(12):
+            executable.run([Segment([0], position, [0])])
+            times.append(np.ptp(executable.timeline.clock) / 1e6)
+    return statistics.median(times)
+
+
+def pytorch_decode(config: Path) -> float | None:
+    if not (find_spec("torch") and find_spec("transformers")):
+        return None
+    import torch
+    from transformers import AutoConfig, AutoModelForCausalLM
+
+    if not torch.cuda.is_available():
+        return None
+    with torch.device("cuda"), torch.inference_mode():
+        shape, token, past = AutoConfig.from_pretrained(config), torch.tensor([[1]]), None
+        model, times = AutoModelForCausalLM.from_config(shape, dtype=torch.bfloat16), []
+        for _ in range(80):
+            started = time.perf_counter()
+            result = model(token, past_key_values=past)
+            token, past = result.logits.argmax(-1), result.past_key_values
+            torch.cuda.synchronize()
+            times.append(time.perf_counter() - started)
+    return 1 / statistics.median(times)
+
+
+def compare(model: Path, *, config: Path | None = None, prefill: int = 512) -> None:
+    """`config` is the model's shape, for PyTorch."""
+    manifest, rows = Manifest.read(model), []
+    token_bytes = block_loads(manifest.header)(0).read.sum()
+    for device in ("cpu", "opencl"):
+        flags = "--model", model, "--device", device, "--json"
+        bench = "spmd.bench", "model", "--prefill", prefill, "--decode", 32
+        speed = json.loads(output(sys.executable, "-m", *bench, *flags))
+        ask = "--prompt", "Why is the sky blue?", "--max-tokens", 32, "--context", 1024
+        (rank,) = json.loads(output(sys.executable, "-m", "spmd.infer", *ask, *flags))["ranks"]
+        rates = speed["prefill_tok_s"], speed["decode_tok_s"]
+        figures = *rates, rates[1] * token_bytes / 1e9, rank["peak_rss_bytes"] / 1e6
+        rows.append([rank["device"], *(f"{each:.1f}" for each in figures)])
+    print_table(("", "prefill tok/s", "decode tok/s", "GB/s", "host MB"), rows, sys.stdout)
+
+    cpu = CpuBackend(Compiler(isa.available()[0], cache_folder("kernels")), rank["threads"])
+    backend = open_device(survey(afresh=False)[0], cpu)
+    most, decode = bandwidth(backend), rates[1]
+    print(f"Decode reads {decode * token_bytes / most:.0%} of the device's {most / 1e9:.0f} GB/s.")
+    for ranks in (1, 2, 4, 8):
+        print(f"A token takes 1 shard of {ranks} {shard_ms(backend, manifest, ranks):.2f} ms.")
+    if peer := config and pytorch_decode(config):
+        print(f"PyTorch in bf16 decodes {peer:.1f} tok/s; spmd is {decode / peer:.2f}x that.")
+    elif config:
+        print("PyTorch was not timed: that needs torch with CUDA, and transformers.")
+
+
+if __name__ == "__main__":
+    cyclopts.run(compare)

@@ -1,0 +1,51 @@
+"""A device with its shapes, as a `Backend`."""
+
+from dataclasses import dataclass, replace
+
+import pyopencl as cl
+
+from spmd.kernels import ops
+from spmd.kernels.backend import Capacity, Executable, Weights
+from spmd.kernels.cpu.compiler import Compiler
+from spmd.kernels.link import Link
+from spmd.kernels.opencl.device import Device
+from spmd.kernels.opencl.executable import OpenClExecutable
+from spmd.kernels.opencl.shapes import Shapes
+from spmd.kernels.opencl.tuning import tune
+
+
+@dataclass(frozen=True)
+class OpenClBackend:
+    device: Device
+    compiler: Compiler  # for the host's side of a step
+    shapes: Shapes = Shapes()  # noqa: RUF009
+    times_kernels: bool = False
+
+    @property
+    def name(self) -> str:
+        return self.device.info.name
+
+    @property
+    def kernels(self) -> str:
+        return f"opencl-{self.shapes.dot}"
+
+    @property
+    def arithmetic(self) -> str:
+        return self.device.info.identity
+
+    def bind(
+        self,
+        program: ops.Program,
+        weights: Weights,
+        capacity: Capacity,
+        link: Link | None = None,
+        beside: Executable | None = None,
+    ) -> Executable:
+        own = self.compiler, self.device, self.shapes
+        try:
+            return OpenClExecutable(program, weights, capacity, *own, link, self.times_kernels)
+        except cl.Error as error:
+            raise self.device.failure(" ".join(str(error).split())[:600]) from error
+
+    def fastest_shapes(self) -> Shapes:
+        return tune(self.device.info, lambda shapes, *job: replace(self, shapes=shapes).bind(*job))

@@ -1,0 +1,24 @@
+"""The compiler process: turns OpenCL C on standard input into a device's binary.
+
+It runs apart from the ranks, which so keep a compiler's memory and its crashes to themselves.
+"""
+
+import sys
+from pathlib import Path
+
+import pyopencl as cl
+
+from spmd.kernels.caching import write_whole
+
+
+def build(path: str, platform: str, number: str, *options: str) -> None:
+    context = cl.Context([cl.get_platforms()[int(platform)].get_devices()[int(number)]])
+    program = cl.Program(context, sys.stdin.read())
+    try:
+        write_whole(Path(path), program.build(options).binaries[0])
+    except cl.Error as error:
+        sys.exit(next((line for line in str(error).splitlines() if "error" in line), str(error)))
+
+
+if __name__ == "__main__":
+    build(*sys.argv[1:])

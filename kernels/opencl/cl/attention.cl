@@ -1,0 +1,164 @@
+// Rope, and attention over the paged f16 cache. A row's context is cut into up to PARTS parts by
+// its own length. Work-groups attend to the parts, and `join_parts` then joins their softmaxes.
+
+#define CHUNK 64  // positions scored between two updates of a running softmax
+#define LEAST_PART 128
+
+// A buffer holds `heads` of the cache from `first_head` on, as [page, head, place, key and value].
+#define CACHE global half *cache, int first_head, int heads, int width
+
+INLINE size_t entry(int slot, int head, int heads, int width) {
+    return (((size_t)(slot / PAGE) * heads + head) * PAGE + slot % PAGE) * 2 * width;
+}
+
+// In place: its bias, its norm if it has one, and its turn by position.
+INLINE void prepare_head(
+    global float16 *x, global const float16 *bias, global const float16 *norm,
+    int norm_size, float epsilon, global const float *turns, int vectors
+) {
+    float16 squares = 0;
+    for (int i = 0; i < vectors; i++) {
+        if (bias) x[i] += bias[i];
+        squares = MAD(x[i], x[i], squares);
+    }
+    float factor = norm ? 1.0f / sqrt(sum16(squares) / norm_size + epsilon) : 1.0f;
+    for (int i = 0, j = vectors / 2; j < vectors; i++, j++) {
+        float16 a = x[i], b = x[j], cosine = vload16(i, turns), sine = vload16(j, turns);
+        if (norm) a = a * factor * norm[i], b = b * factor * norm[j];
+        x[i] = a * cosine - b * sine;
+        x[j] = b * cosine + a * sine;
+    }
+}
+
+INLINE void store_halves(float16 x, int i, global half *out) {
+    vstorea_half16_rte(select(clamp(x, -65504.0f, 65504.0f), x, isnan(x)), i, out);
+}
+
+// A work item for each row and head: first the cache's, then the queries'.
+kernel void rope_store(
+    global const int *step, CACHE, int cache_heads, int query_heads,
+    global float16 *queries, global float16 *keys, global const float16 *values,
+    global const float16 *query_bias, global const float16 *key_bias,
+    global const float16 *value_bias, global const float16 *query_norm,
+    global const float16 *key_norm, int norm_size, float epsilon
+) {
+    int n = get_global_id(0), r = get_global_id(1), vectors = width / 16;
+    Row row = row_of(step, r);
+    global const float *turns = (global const float *)step + row.turns;
+    if (n >= heads) {
+        int own = (n - heads) * vectors;
+        if (n - heads >= query_heads) return;
+        queries += r * query_heads * vectors + own;
+        query_bias += query_bias ? own : 0;
+        prepare_head(queries, query_bias, query_norm, norm_size, epsilon, turns, vectors);
+        return;
+    }
+    int own = (first_head + n) * vectors, at = r * cache_heads * vectors + own;
+    key_bias += key_bias ? own : 0;
+    prepare_head(keys + at, key_bias, key_norm, norm_size, epsilon, turns, vectors);
+    cache += entry(row.slot, n, heads, width);
+    for (int i = 0; i < vectors; i++) {
+        float16 value = values[at + i];
+        store_halves(keys[at + i], i, cache);
+        store_halves(value_bias ? value + value_bias[own + i] : value, vectors + i, cache);
+    }
+}
+
+INLINE int part_length(int seen) {
+    return max((seen + PARTS * CHUNK - 1) / (PARTS * CHUNK) * CHUNK, LEAST_PART);
+}
+
+// Turns scores into weights, and updates their (peak, total). Returns how much older ones fade.
+INLINE float weigh(local float16 *scores, local float2 *softmax) {
+    float16 peaks = softmax->x, sums = 0;
+    for (int i = 0; i < CHUNK / 16; i++) peaks = fmax(peaks, scores[i]);
+    float peak = max16(peaks), fade = exp(softmax->x - peak);
+    for (int i = 0; i < CHUNK / 16; i++) sums += scores[i] = exp(scores[i] - peak);
+    *softmax = (float2)(peak, MAD(softmax->y, fade, sum16(sums)));
+    return fade;
+}
+
+// A work-group for each row, part and head of the cache, which up to TEAM query heads share.
+kernel void attend(
+    global const int *step, CACHE, global const float8 *queries, int query_heads,
+    int group, int skew, float scale, int window, global float8 *mixed, global float2 *softmaxes
+) {
+    local float16 scores[TEAM * CHUNK / 16];
+    local float2 softmax[TEAM];
+    local float fades[TEAM];
+    local int slots[CHUNK];
+    local float *each = (local float *)scores;
+
+    int teams = (group + TEAM - 1) / TEAM, r = get_group_id(1), octets = width / 8;
+    int part = get_group_id(0) / (heads * teams), head = get_group_id(0) / teams % heads;
+    int base = (first_head + head) * group - skew, lead = base + get_group_id(0) % teams * TEAM;
+    int first = max(lead, 0), team = min(min(lead + TEAM, base + group), query_heads) - first;
+    Row row = row_of(step, r);
+    int seen = min(row.position + 1, window), length = part_length(seen);
+    int start = row.position + 1 - seen + part * length;
+    int stop = min(start + length, row.position + 1);
+    if (start >= stop || team <= 0) return;
+    size_t place = ((size_t)part * get_num_groups(1) + r) * query_heads + first;
+    queries += (r * query_heads + first) * octets;
+    mixed += place * octets;
+
+    SHARED_LOOP(h, team) softmax[h] = (float2)(-FLT_MAX, 0);
+    for (int at = start; at < stop; at += CHUNK) {
+        int count = min(stop - at, CHUNK);
+        SHARED_LOOP(i, team * CHUNK) {
+            int h = i / CHUNK, t = i % CHUNK;
+            each[i] = -INFINITY;
+            if (t >= count) continue;
+            int slot = step[row.pages + (at + t) / PAGE] * PAGE + (at + t) % PAGE;
+            global const half *key = cache + entry(slot, head, heads, width);
+            float8 sums = 0;
+            for (int n = 0; n < octets; n++)
+                sums = MAD(queries[h * octets + n], vloada_half8(n, key), sums);
+            each[i] = sum8(sums) * scale;
+            if (h == 0) slots[t] = slot;
+        }
+        barrier(CLK_LOCAL_MEM_FENCE);
+        SHARED_LOOP(h, team) fades[h] = weigh(scores + h * CHUNK / 16, softmax + h);
+        barrier(CLK_LOCAL_MEM_FENCE);
+        SHARED_LOOP(i, team * octets) {
+            int h = i / octets;
+            float8 sums = at == start ? (float8)0 : mixed[i] * fades[h];
+            for (int t = 0; t < count; t++) {
+                global const half *value = cache + entry(slots[t], head, heads, width) + width;
+                sums = MAD((float8)each[h * CHUNK + t], vloada_half8(i % octets, value), sums);
+            }
+            mixed[i] = sums;
+        }
+        barrier(CLK_LOCAL_MEM_FENCE);
+    }
+    SHARED_LOOP(h, team) softmaxes[place + h] = softmax[h];
+}
+
+// A work item for each row and block of its result, which it also rounds.
+kernel void join_parts(
+    global const int *step, global const float16 *mixed, global const float2 *softmaxes,
+    int query_heads, int width, int window, global float16 *out, global Rounded *rounded
+) {
+    int block = get_global_id(0), r = get_global_id(1), rows = get_global_size(1);
+    int blocks = query_heads * width / BLOCK;
+    if (block >= blocks) return;
+    int seen = min(row_of(step, r).position + 1, window), length = part_length(seen);
+    int parts = (seen + length - 1) / length;
+    softmaxes += r * query_heads + block * BLOCK / width;
+
+    float peak = -FLT_MAX, total = 0;
+    float16 low = 0, high = 0;
+    for (int part = 0; part < parts; part++) peak = fmax(peak, softmaxes[part * rows * query_heads].x);
+    for (int part = 0; part < parts; part++) {
+        float2 softmax = softmaxes[part * rows * query_heads];
+        float share = exp(softmax.x - peak);
+        size_t at = 2 * (((size_t)part * rows + r) * blocks + block);
+        total = MAD(softmax.y, share, total);
+        low = MAD(mixed[at], (float16)share, low);
+        high = MAD(mixed[at + 1], (float16)share, high);
+    }
+    int at = r * blocks + block;
+    out[2 * at] = low /= total;
+    out[2 * at + 1] = high /= total;
+    round_block(low, high, rounded + at);
+}

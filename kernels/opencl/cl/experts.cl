@@ -1,0 +1,64 @@
+// Mixtures of experts. A slot is one of a row's `active` choices.
+
+// A row's best experts, the first of equals winning, and their softmax. Spoils `scores`.
+INLINE void choose(
+    global float *scores, int experts, int active, int renormalise,
+    global int *chosen, global float *shares
+) {
+    for (int n = 0; n < active; n++) {
+        int best = 0;
+        float top = scores[0];
+        for (int expert = 1; expert < experts; expert++)
+            if (scores[expert] > top) best = expert, top = scores[expert];
+        chosen[n] = best, shares[n] = top, scores[best] = -INFINITY;
+    }
+    float peak = shares[0], total = 0;
+    for (int n = 0; n < active; n++) total += shares[n] = exp(shares[n] - peak);
+    if (!renormalise)
+        for (int expert = 0; expert < experts; expert++) total += exp(scores[expert] - peak);
+    for (int n = 0; n < active; n++) shares[n] /= total;
+}
+
+// One work-group. It sorts the slots of the `held` experts into `order`, and cuts that into
+// bundles of (expert, start, count) for the matmuls. The first entry says how many there are.
+kernel void route(
+    global const int *step, int kind, global float *scores, int width,
+    int experts, int active, int renormalise, int first_held, int held, int size,
+    global int *chosen, global float *shares, global int *order, global int4 *bundles,
+    local int *counts
+) {
+    int slots = step[kind] * active;
+    SHARED_LOOP(row, step[kind]) {
+        int at = row * active;
+        choose(scores + row * width, experts, active, renormalise, chosen + at, shares + at);
+    }
+    barrier(CLK_GLOBAL_MEM_FENCE);
+    SHARED_LOOP(expert, held) {
+        int count = 0;
+        for (int slot = 0; slot < slots; slot++) count += chosen[slot] == first_held + expert;
+        counts[expert] = count;
+    }
+    barrier(CLK_LOCAL_MEM_FENCE);
+    SHARED_LOOP(expert, held) {
+        int start = 0, bundle = 0, count = counts[expert];
+        for (int n = 0; n < expert; n++) start += counts[n], bundle += (counts[n] + size - 1) / size;
+        for (int done = 0; done < count; done += size)
+            bundles[++bundle] = (int4)(expert, start + done, min(count - done, size), 0);
+        if (expert == held - 1) bundles[0] = (int4)bundle;
+        for (int slot = 0; slot < slots; slot++)
+            if (chosen[slot] == first_held + expert) order[start++] = slot;
+    }
+}
+
+kernel void combine(
+    global const float16 *results, global const int *chosen, global const float *shares,
+    int active, int first_held, int held, global float16 *out, int width
+) {
+    int i = get_global_id(0), row = get_global_id(1);
+    if (i >= width) return;
+    float16 total = 0;
+    for (int slot = row * active; slot < (row + 1) * active; slot++)
+        if (first_held <= chosen[slot] && chosen[slot] < first_held + held)
+            total = MAD((float16)shares[slot], results[slot * width + i], total);
+    out[row * width + i] = total;
+}

@@ -1,0 +1,105 @@
+// out = x @ weights.T, for a bundle of up to ROWS rows that share an expert.
+//
+// The columns are cut into SLICES, whose sums are then added in order. With few rows, work items
+// share out the slices; with many, each goes through all of them. The bits are the same.
+
+#define SLICES 32
+#define ITEMS (16 / LANES)  // across a strip
+
+// In a mixture, `bundles` and `order` come from `route`, and `slots` outputs share a row of x.
+#define MATMUL global const int *step, int kind, global const int4 *bundles, \
+    global const int *order, int slots, global const Input *x, PIECE, \
+    int strips, int is_gated, global float *out
+
+typedef struct { int expert, start, count; } Bundle;
+
+INLINE Bundle find_bundle(global const int *step, int kind, global const int4 *bundles, int n) {
+    Bundle bundle = {0, n * ROWS, min(step[kind] - n * ROWS, ROWS)};
+    if (bundles) {
+        int4 found = n < bundles[0].x ? bundles[1 + n] : (int4)0;
+        bundle.expert = found.x, bundle.start = found.y, bundle.count = found.z;
+    }
+    return bundle;
+}
+
+// Rows past the bundle's end repeat its last, so that loops need no test.
+INLINE int slot_of(Bundle bundle, global const int *order, int r) {
+    int place = bundle.start + min(r, bundle.count - 1);
+    return order ? order[place] : place;
+}
+
+INLINE void sum_slice(
+    Strip strip, int tiles, int slice, global const Input **x, int rows, Floats *sums
+) {
+    UNROLL for (int r = 0; r < ROWS; r++) sums[r] = 0;
+    for (int tile = tiles * slice / SLICES; tile < tiles * (slice + 1) / SLICES; tile++)
+        add_tile(strip, tile, x, rows, sums);
+}
+
+// If gated, `out` holds the gates.
+INLINE void emit(Floats sums, int is_gated, global float *out) {
+    if (!is_gated) {
+        STORE(sums, out);
+        return;
+    }
+    float each[LANES];
+    STORE(sums, each);
+    for (int n = 0; n < LANES; n++) out[n] = out[n] / (1.0f + exp(fmin(-out[n], 80.0f))) * each[n];
+}
+
+#if IS_FEW
+
+// A work-group for each strip and bundle.
+kernel void few_rows(MATMUL) {
+    local Floats parts[ROWS][SLICES * ITEMS];
+    Bundle bundle = find_bundle(step, kind, bundles, get_group_id(1));
+    int own = get_group_id(0), strip = bundle.expert * strips + own;
+    int count = first <= strip && strip < last ? bundle.count : 0;
+
+    SHARED_LOOP(i, count > 0 ? SLICES * ITEMS : 0) {
+        global const Input *inputs[ROWS];
+        Floats sums[ROWS];
+        UNROLL for (int r = 0; r < ROWS; r++)
+            inputs[r] = x + slot_of(bundle, order, r) / slots * tiles;
+        Strip weights = STRIP(strip, i % ITEMS * LANES);
+        if (count == 1) sum_slice(weights, tiles, i / ITEMS, inputs, 1, sums);
+        else sum_slice(weights, tiles, i / ITEMS, inputs, ROWS, sums);
+        UNROLL for (int r = 0; r < ROWS; r++)
+            if (r < count) parts[r][i] = sums[r];
+    }
+    barrier(CLK_LOCAL_MEM_FENCE);
+    SHARED_LOOP(i, count * ITEMS) {
+        Floats total = 0;
+        for (int slice = 0; slice < SLICES; slice++)
+            total += parts[i / ITEMS][slice * ITEMS + i % ITEMS];
+        size_t place = (size_t)slot_of(bundle, order, i / ITEMS) * strips + own;
+        emit(total, is_gated, out + place * 16 + i % ITEMS * LANES);
+    }
+}
+
+#else
+
+// A work item for each LANES outputs of each bundle.
+kernel void many_rows(MATMUL) {
+    Bundle bundle = find_bundle(step, kind, bundles, get_global_id(1));
+    int own = get_global_id(0) / ITEMS, lane = get_global_id(0) % ITEMS * LANES;
+    int strip = bundle.expert * strips + own;
+    if (own >= strips || bundle.count <= 0 || strip < first || strip >= last) return;
+
+    global const Input *inputs[ROWS];
+    Floats totals[ROWS], sums[ROWS];
+    UNROLL for (int r = 0; r < ROWS; r++) {
+        inputs[r] = x + slot_of(bundle, order, r) / slots * tiles;
+        totals[r] = 0;
+    }
+    for (int slice = 0; slice < SLICES; slice++) {
+        sum_slice(STRIP(strip, lane), tiles, slice, inputs, ROWS, sums);
+        UNROLL for (int r = 0; r < ROWS; r++) totals[r] += sums[r];
+    }
+    UNROLL for (int r = 0; r < ROWS; r++) {
+        size_t place = (size_t)slot_of(bundle, order, r) * strips + own;
+        if (r < bundle.count) emit(totals[r], is_gated, out + place * 16 + lane);
+    }
+}
+
+#endif

@@ -1,0 +1,52 @@
+// The ops that treat each row by itself. Widths are in vectors of 16, or in blocks of 32.
+
+kernel void clear(global float16 *out, int width) {
+    int i = get_global_id(0), row = get_global_id(1);
+    if (i < width) out[row * width + i] = 0;
+}
+
+kernel void copy(
+    global const int *step, int keeps_outputs, global const float16 *x, int x_width, int first,
+    global float16 *out, int width
+) {
+    int i = get_global_id(0), row = get_global_id(1);
+    int source = keeps_outputs ? row_of(step, row).source : row;
+    if (i < width) out[row * width + i] = x[source * x_width + first + i];
+}
+
+kernel void add(global const float16 *branch, float scale, global float16 *out, int width) {
+    int i = get_global_id(0), at = get_global_id(1) * width + i;
+    if (i < width) out[at] = MAD(branch[at], (float16)scale, out[at]);
+}
+
+kernel void round_blocks(global const float16 *x, global Rounded *out, int blocks) {
+    int i = get_global_id(0), at = get_global_id(1) * blocks + i;
+    if (i < blocks) round_block(x[2 * at], x[2 * at + 1], out + at);
+}
+
+// A work-group for each row. It also rounds its result, for the matmuls that follow.
+kernel void add_norm(
+    global float16 *residual, global const float16 *branch, float branch_scale,
+    global const float16 *weight, float epsilon, float gain,
+    global float16 *out, global Rounded *rounded, int blocks, local float *squares
+) {
+    int start = get_group_id(1) * blocks;
+    SHARED_LOOP(i, blocks) {
+        float16 sums = 0;
+        for (int at = 2 * (start + i); at < 2 * (start + i + 1); at++) {
+            if (branch) residual[at] = MAD(branch[at], (float16)branch_scale, residual[at]);
+            sums = MAD(residual[at], residual[at], sums);
+        }
+        squares[i] = sum16(sums);
+    }
+    barrier(CLK_LOCAL_MEM_FENCE);
+    float total = 0;
+    for (int i = 0; i < blocks; i++) total += squares[i];
+    float factor = gain / sqrt(total / (blocks * BLOCK) + epsilon);
+    SHARED_LOOP(i, blocks) {
+        int at = 2 * (start + i);
+        float16 low = out[at] = residual[at] * factor * weight[2 * i];
+        float16 high = out[at + 1] = residual[at + 1] * factor * weight[2 * i + 1];
+        round_block(low, high, rounded + start + i);
+    }
+}

@@ -1,0 +1,98 @@
+"""An open device: its queue, its buffers, and its programs, which are cached as binaries."""
+
+import hashlib
+import logging
+import os
+import re
+import subprocess
+import sys
+import warnings
+from collections.abc import Mapping
+from functools import cache
+from pathlib import Path
+
+import pyopencl as cl
+
+from spmd.kernels.backend import PAGE, BackendError
+from spmd.kernels.caching import locked
+from spmd.kernels.formats import BLOCK, SUPER_TILES
+from spmd.kernels.opencl.devices import DeviceInfo
+
+log = logging.getLogger(__name__)
+SOURCES = Path(__file__).with_name("cl")
+CONSTANTS = {"BLOCK": BLOCK, "PAGE": PAGE, "SUPER_TILES": SUPER_TILES}
+
+
+class Device:
+    def __init__(self, info: DeviceInfo, cache_folder: Path, threads: int) -> None:
+        """`threads` is for a device that is the host's processor."""
+        # PoCL would compile each kernel again for its first launch, in this process.
+        os.environ.setdefault("POCL_WORK_GROUP_SPECIALIZATION", "0")
+        for name in ("POCL_MAX_PTHREAD_COUNT", "POCL_CPU_MAX_CU_COUNT"):  # its old and new name
+            os.environ.setdefault(name, str(threads))
+        platform, number = info.place
+        self.info, self._folder = info, cache_folder
+        self._device = cl.get_platforms()[platform].get_devices()[number]
+        self.context = cl.Context([self._device])
+        profiling = cl.command_queue_properties.PROFILING_ENABLE
+        self.queue = cl.CommandQueue(self.context, properties=profiling)
+        self._program = cache(self._load)
+
+    def allocate(self, size: int, what: str) -> cl.Buffer:
+        if size > self.info.largest_buffer:
+            raise BackendError(
+                f"{what} needs a buffer of {size >> 20} MiB, and {self.info.name} allows "
+                f"{self.info.largest_buffer >> 20}; lower --context, or give --device cpu"
+            )
+        return cl.Buffer(self.context, cl.mem_flags.READ_WRITE, max(size, 1))
+
+    def kernel(self, files: str, name: str, constants: Mapping[str, object]) -> cl.Kernel:
+        """A new one, which keeps arguments of its own."""
+        every = {**CONSTANTS, "HAS_FMA": int(self.info.has_fma), **constants}
+        options = ["-w", *(f"-D{key}={value}" for key, value in every.items())]
+        options += ["-cl-fp32-correctly-rounded-divide-sqrt"] * self.info.divides_exactly
+        # Khronos's dot product is declared only to OpenCL C 3.0.
+        options += ["-cl-std=CL3.0" if every.get("DOT") == "DOT_KHRONOS" else "-cl-std=CL1.2"]
+        return cl.Kernel(self._program(files, tuple(options)), name)
+
+    def fit_group(self, kernel: cl.Kernel, group: tuple[int, int]) -> tuple[int, int]:
+        """A kernel that needs many registers may not have as large a work-group as others."""
+        most = kernel.get_work_group_info(cl.kernel_work_group_info.WORK_GROUP_SIZE, self._device)
+        across = min(group[0], most, self._device.max_work_item_sizes[0])
+        return across, min(group[1], most // across, self._device.max_work_item_sizes[1])
+
+    def failure(self, complaint: str) -> BackendError:
+        fix = "close other programs that use it, or lower --context"
+        fix = fix if re.search("ALLOCATION|OUT_OF", complaint) else "try a newer driver"
+        return BackendError(f"{self.info.name} failed ({complaint}); {fix}, or give --device cpu")
+
+    def _load(self, files: str, options: tuple[str, ...]) -> cl.Program:
+        source = "".join((SOURCES / f"{name}.cl").read_text() for name in f"common {files}".split())
+        key = hashlib.sha256(repr((source, options, self.info.identity)).encode()).hexdigest()
+        path = self._folder / f"{files.split()[-1]}_{key[:24]}.clbin"
+        if not path.exists():
+            with locked(path):
+                if not path.exists():
+                    self._build(source, options, path)
+        program = cl.Program(self.context, [self._device], [path.read_bytes()])
+        with warnings.catch_warnings(action="ignore", category=cl.CompilerWarning):
+            program.build(options)
+        return program
+
+    def _build(self, source: str, options: tuple[str, ...], path: Path) -> None:
+        _announce(self.info.name)
+        command = [sys.executable, "-P", "-m", "spmd.kernels.opencl.build", str(path)]
+        done = subprocess.run(
+            [*command, *map(str, self.info.place), *options],
+            input=source,
+            capture_output=True,
+            text=True,
+            env=os.environ | {"PYOPENCL_NO_CACHE": "1", "PYTHONPATH": os.pathsep.join(sys.path)},
+        )
+        if done.returncode:
+            raise self.failure(f"a kernel did not compile: {done.stderr.strip()[-300:]}")
+
+
+@cache
+def _announce(name: str) -> None:
+    log.info("Compiling kernels for %s; later starts will reuse them.", name)

@@ -1,0 +1,243 @@
+"""Turning ops into kernel launches."""
+
+from typing import Any, NamedTuple
+
+import pyopencl as cl
+
+from spmd.kernels import ops
+from spmd.kernels.backend import MOST_SIFTED
+from spmd.kernels.cpu.abi import pointer
+from spmd.kernels.cpu.calls import transfer_calls
+from spmd.kernels.formats import BLOCK, LANES, IntegerFormat
+from spmd.kernels.link import Channel
+from spmd.kernels.opencl.commands import Commands, Count, Grid
+from spmd.kernels.opencl.device import Device
+from spmd.kernels.opencl.inputs import Inputs
+from spmd.kernels.opencl.shapes import FEW_ROWS, Shapes
+from spmd.kernels.opencl.weights import DENSE, Layout, format_constants
+from spmd.kernels.opencl.workspace import Workspace
+
+PARTS, TEAM = 16, 8  # see attention.cl
+MOST_PICKED = 2 * MOST_SIFTED - 1
+CONSTANTS: dict[str, dict[str, object]] = {
+    "attention": {"PARTS": PARTS, "TEAM": TEAM},
+    "sieve": {"BINS": 2 * MOST_SIFTED, "MOST_PICKED": MOST_PICKED},
+}
+
+
+class Routing(NamedTuple):
+    """What `route` in experts.cl leaves for the kernels after it."""
+
+    chosen: cl.Buffer
+    shares: cl.Buffer
+    order: cl.Buffer
+    bundles: cl.Buffer
+
+
+class Lowering:
+    def __init__(
+        self,
+        device: Device,
+        shapes: Shapes,
+        workspace: Workspace,
+        inputs: Inputs,
+        commands: Commands,
+        channel: Channel | None,
+    ) -> None:
+        self._device, self._shapes, self._workspace = device, shapes, workspace
+        self._inputs, self._commands, self._channel = inputs, commands, channel
+        self._step, self._held = inputs.buffer, workspace.buffer
+        self._fresh: ops.Buffer | None = None  # the buffer whose rounding is up to date
+
+    def lower(self, op: ops.Op) -> None:
+        self._op, held = op, self._held
+        if not isinstance(op, ops.Matmul | ops.GatedMatmul | ops.Dispatch):
+            self._fresh = None
+        match op:
+            case ops.Embed():
+                self._embed(op)
+            case ops.Clear():
+                self._by_vectors("rowwise clear", op.out)
+            case ops.Add():
+                self._by_vectors("rowwise add", op.out, held(op.branch), float(op.branch_scale))
+            case ops.Copy():
+                if op.first_column + op.out.width > op.x.width:
+                    raise ValueError("a copy reaches past its source")
+                source = held(op.x), op.x.width // LANES, op.first_column // LANES
+                keeps_outputs = op.x.rows is not op.out.rows
+                self._by_vectors("rowwise copy", op.out, self._step, keeps_outputs, *source)
+            case ops.AddNorm():
+                self._add_norm(op)
+            case ops.Matmul():
+                self._matmul(op.x, op.weight, op.out)
+            case ops.GatedMatmul():
+                self._matmul(op.x, op.gate, op.out)
+                self._matmul(op.x, op.up, op.out, is_gated=True)
+            case ops.Dispatch():
+                self._dispatch(op)
+            case ops.Combine():
+                self._combine(op)
+            case ops.RopeStore():
+                self._rope_store(op)
+            case ops.Attend():
+                self._attend(op)
+            case _:
+                self._transfer(op)
+
+    def sift(self, logits: ops.Buffer, picked: cl.Buffer) -> None:
+        args = self._step, self._held(logits), logits.width, picked
+        self._launch("sieve sieve", self._inputs.sifted, self._groups(1), *args)
+
+    def _rows(self, buffer: ops.Buffer) -> Count:
+        return self._inputs.counts[buffer.rows :]
+
+    def _items(self, across: int, times: int = 1) -> Grid:
+        return Grid(across, (self._shapes.group, 1), times=times)
+
+    def _groups(self, across: int) -> Grid:
+        return Grid(across, (self._shapes.group, 1), is_grouped=True)
+
+    def _launch(self, path: str, rows: Count, grid: Grid, *args: Any, **constants: object) -> None:
+        """`path` is the files of a program, and then the kernel's name."""
+        files, _, name = path.rpartition(" ")
+        constants |= CONSTANTS.get(files, {}) | {"DOT": f"DOT_{self._shapes.dot.upper()}"}
+        if grid.across:
+            kernel = self._device.kernel(files, name, constants)
+            self._commands.launch(self._op, kernel, rows, grid, args)
+
+    def _by_vectors(self, path: str, out: ops.Buffer, *args: Any) -> None:
+        vectors = out.width // LANES
+        self._launch(path, self._rows(out), self._items(vectors), *args, self._held(out), vectors)
+
+    def _transfer(self, op: ops.Collective) -> None:
+        assert self._channel, "a program with collectives needs a link"
+        commands, rows, staging = self._commands, self._rows(op.x), self._workspace.staging
+        if not isinstance(op, ops.Receive):
+            commands.copy(op, "Read", self._held(op.x), staging(op.x), rows, op.x.row_bytes)
+            commands.wait(op, rows)
+        commands.calls += transfer_calls(op, pointer(rows), self._channel, staging)
+        if not isinstance(op, ops.Send):
+            out = op.out if isinstance(op, ops.AllGather) else op.x
+            commands.copy(op, "Write", self._held(out), staging(out), rows, out.row_bytes)
+
+    def _embed(self, op: ops.Embed) -> None:
+        table = self._workspace.matrix(op.table, op.out.width)
+        grid, constants = self._items(op.out.width // BLOCK), format_constants(table.format)
+        for piece in table.pieces:
+            args = *piece, op.first_token, table.rows, float(op.scale), self._held(op.out)
+            rows = self._rows(op.out)
+            self._launch("tiles embed embed", rows, grid, self._step, *args, LANES=1, **constants)
+
+    def _rounding_of(self, x: ops.Buffer) -> cl.Buffer:
+        """The caller must fill it."""
+        self._fresh, size = x, 16 + BLOCK * (4 if self._shapes.dot == "float" else 1)
+        return self._workspace.scratch("rounded", x.rows, x.slots * x.width // BLOCK * size)
+
+    def _round(self, x: ops.Buffer) -> cl.Buffer:
+        is_stale, rounded, blocks = self._fresh != x, self._rounding_of(x), x.width // BLOCK
+        if is_stale:
+            grid, args = self._items(blocks, x.slots), (self._held(x), rounded, blocks)
+            self._launch("rowwise round_blocks", self._rows(x), grid, *args)
+        return rounded
+
+    def _add_norm(self, op: ops.AddNorm) -> None:
+        held, blocks = self._held, op.out.width // BLOCK
+        add = held(op.residual), op.branch and held(op.branch), float(op.branch_scale)
+        norm = self._workspace.vector(op.weight, op.out.width), float(op.epsilon), float(op.gain)
+        out = held(op.out), self._rounding_of(op.out), blocks, cl.LocalMemory(4 * blocks)
+        self._launch("rowwise add_norm", self._rows(op.out), self._groups(1), *add, *norm, *out)
+
+    def _matmul(
+        self,
+        x: ops.Buffer,
+        weight: str,
+        out: ops.Buffer,
+        layout: Layout | None = None,
+        is_gated: bool = False,
+    ) -> None:
+        """With a layout, it is of the experts that the last Dispatch chose."""
+        shapes, strips = self._shapes, out.width // LANES
+        matrix = self._workspace.matrix(weight, x.width, out.width, layout or DENSE)
+        source = self._round(x) if isinstance(matrix.format, IntegerFormat) else self._held(x)
+        *_, order, bundles = self._routing if layout else (None, None)
+        routed = self._step, int(x.rows), bundles, order, out.slots // x.slots, source
+        for is_few in (True, False):
+            lanes = shapes.few_lanes if is_few else shapes.many_lanes
+            size, grid = self._bundling(is_few, out.slots, len(layout.held) if layout else 1)
+            grid = grid._replace(across=strips if is_few else out.width // lanes)
+            constants = {"IS_FEW": int(is_few), "LANES": lanes, "ROWS": size}
+            path = f"tiles products matmul {'few' if is_few else 'many'}_rows"
+            for piece in matrix.pieces:
+                args = *routed, *piece, strips, is_gated, self._held(out)
+                options = constants | format_constants(matrix.format)
+                self._launch(path, self._rows(x), grid, *args, **options)
+
+    def _bundling(self, is_few: bool, slots: int, experts: int) -> tuple[int, Grid]:
+        """The rows of a bundle, and a grid with as many down as there can be bundles."""
+        shapes = self._shapes
+        if is_few:
+            grid = Grid(1, (shapes.few_group, 1), is_grouped=True, most=shapes.few_limit)
+        else:
+            grid = Grid(1, shapes.many_group, least=shapes.few_limit + 1)
+        size = FEW_ROWS if is_few else shapes.many_rows
+        if is_few and experts > 1:
+            return size, grid._replace(times=slots)
+        return size, grid._replace(times=slots, plus=experts * (size - 1), per=size)
+
+    def _dispatch(self, op: ops.Dispatch) -> None:
+        experts, held, kind = op.experts, op.experts.held, op.x.rows
+        if not held:
+            return
+        sizes = zip(Routing._fields, (4, 4, 4, 32), strict=True)
+        self._routing = Routing(
+            *(self._workspace.scratch(name, kind, size * experts.active) for name, size in sizes)
+        )
+        scores = self._step, int(kind), self._held(op.scores), op.scores.width
+        choice = experts.count, experts.active, experts.renormalise, held.start, len(held)
+        for is_few in (True, False):
+            size, bundles = self._bundling(is_few, experts.active, len(held))
+            grid = self._groups(1)._replace(times=0, plus=1, least=bundles.least, most=bundles.most)
+            args = *scores, *choice, size, *self._routing, cl.LocalMemory(4 * len(held))
+            self._launch("experts route", self._rows(op.x), grid, *args)
+        if op.out.width:
+            layout = Layout(experts.count, held, op.turn)
+            self._matmul(op.x, op.gate, op.out, layout)
+            self._matmul(op.x, op.up, op.out, layout, is_gated=True)
+
+    def _combine(self, op: ops.Combine) -> None:
+        held, active = op.experts.held, op.experts.active
+        if not held:
+            self._by_vectors("rowwise clear", op.out)
+            return
+        results = ops.Buffer("results", op.out.width, op.out.rows, active)
+        self._matmul(op.x, op.down, results, Layout(op.experts.count, held))
+        args = self._held(results), *self._routing[:2], active, held.start, len(held)
+        self._by_vectors("experts combine", op.out, *args)
+
+    def _rope_store(self, op: ops.RopeStore) -> None:
+        vector, width, norm = self._workspace.vector, op.cache.head_width, op.head_norm
+        buffers = op.queries, op.keys, op.values
+        biases = map(vector, op.biases or [None] * 3, (each.width for each in buffers))
+        norms = vector(norm and norm.queries, width), vector(norm and norm.keys, width)
+        sizes = (norm.size, float(norm.epsilon)) if norm else (0, 0.0)
+        args = *map(self._held, buffers), *biases, *norms, *sizes
+        for piece in self._workspace.cache(op.cache):
+            queries = 0 if piece.first_head else op.queries.width // width
+            grid, heads = self._items(piece.heads + queries), (op.cache.heads, queries)
+            rows = self._rows(op.queries)
+            self._launch("attention rope_store", rows, grid, self._step, *piece, *heads, *args)
+
+    def _attend(self, op: ops.Attend) -> None:
+        heads, window = op.queries.width // op.cache.head_width, op.window or 1 << 30
+        rows, scratch = self._rows(op.queries), self._workspace.scratch
+        mixed = scratch("parts of attention", op.out.rows, PARTS * op.out.row_bytes)
+        softmaxes = scratch("softmaxes", op.out.rows, PARTS * heads * 8)
+        queries = self._held(op.queries), heads, op.group, op.skew, float(op.scale), window
+        for piece in self._workspace.cache(op.cache):
+            grid = self._groups(PARTS * piece.heads * -(-op.group // TEAM))
+            args = self._step, *piece, *queries, mixed, softmaxes
+            self._launch("attention attend", rows, grid, *args)
+        parts = mixed, softmaxes, heads, op.cache.head_width, window
+        grid, out = self._items(op.out.width // BLOCK), self._held(op.out)
+        rounded = self._rounding_of(op.out)
+        self._launch("attention join_parts", rows, grid, self._step, *parts, out, rounded)

@@ -1,0 +1,111 @@
+"""Finding a device's fastest shapes, by timing a layer of random weights."""
+
+import time
+from collections.abc import Callable, Iterator
+from contextlib import closing, suppress
+from typing import Any
+
+import numpy as np
+
+from spmd.kernels import ops
+from spmd.kernels.backend import BackendError, Capacity, Executable, Segment, Weights
+from spmd.kernels.formats import BLOCK, FORMATS, Codes, Floats, Matrix
+from spmd.kernels.opencl.devices import DeviceInfo
+from spmd.kernels.opencl.shapes import DOTS, ON_GPU, ON_PROCESSOR, Shapes
+from spmd.kernels.reference import Reference
+
+Bind = Callable[[Shapes, ops.Program, Weights, Capacity], Executable]
+HEAD, CHECKED_WIDTH, TIMED_WIDTH = 64, 256, 2048
+DEPTH, PREFILL = 512, 64
+CAPACITY = Capacity(PREFILL, 32, PREFILL)
+GAIN = 0.97  # a shape must be this much faster to replace another
+
+
+def tune(info: DeviceInfo, bind: Bind) -> Shapes:
+    """One field at a time. A shape that does not build, or changes any bit, is passed over."""
+    best = ON_GPU if info.is_gpu else ON_PROCESSOR
+    small, large = _layer(CHECKED_WIDTH), _layer(TIMED_WIDTH)
+    expected = _results(bind(best, *small, CAPACITY))
+    _check(info, expected, *small)
+    for field, values, rows in _choices(info):
+        to_beat = _seconds(bind(best, *large, CAPACITY), rows)
+        for shapes in (best._replace(**{field: value}) for value in values):
+            with suppress(BackendError):
+                if shapes != best and (_results(bind(shapes, *small, CAPACITY)) == expected).all():
+                    seconds = _seconds(bind(shapes, *large, CAPACITY), rows)
+                    if seconds < GAIN * to_beat:
+                        best, to_beat = shapes, seconds
+    return best
+
+
+def _choices(info: DeviceInfo) -> Iterator[tuple[str, list[Any], int]]:
+    """A field, its values, and the rows to time them on."""
+    if not info.is_gpu:
+        yield "few_lanes", [8], 1
+        return
+    yield "dot", [dot for dot, needs in DOTS.items() if needs in (None, *info.extensions)], PREFILL
+    yield "few_lanes", [1, 2], 1
+    yield "few_group", [32, 128, 256], 1
+    yield "many_rows", [2, 8], PREFILL
+    yield "many_lanes", [1, 2], PREFILL
+    yield "many_group", [(64, 1), (8, 8), (32, 4), (32, 8)], PREFILL
+    yield "group", [32, 128, 256], 1
+    yield "few_limit", [4], 8
+    yield "few_limit", [16], 16
+    yield "few_limit", [32], 32
+
+
+def _layer(width: int) -> tuple[ops.Program, Weights]:
+    rng, cache = np.random.default_rng(0), ops.Cache(0, width // HEAD // 4, HEAD)
+    x, normed, queries, mixed, out = (ops.Buffer(name, width) for name in "xnqmo")
+    keys, values = (ops.Buffer(name, width // 4) for name in "kv")
+    inner = ops.Buffer("inner", 4 * width)
+
+    def matrix(out: ops.Buffer, x: ops.Buffer) -> Matrix:
+        rows = CHECKED_WIDTH // 4  # they repeat
+        scales = rng.uniform(-0.3, 0.3, (rows, x.width // BLOCK, 1)) * x.width**-0.5
+        codes = Codes(rng.integers(0, 16, (rows, x.width), np.uint8), scales.astype(np.float16))
+        some = Matrix.pack(FORMATS["q4_0"], codes)
+        return Matrix(some.format, np.tile(some.data, (1, out.width // rows, 1)))
+
+    program: tuple[ops.Op, ...] = (
+        ops.Embed("q", 0, x),
+        ops.AddNorm(x, None, "norm", 1e-5, normed),
+        *(ops.Matmul(normed, each.name, each) for each in (queries, keys, values)),
+        ops.RopeStore(queries, keys, values, cache),
+        ops.Attend(queries, cache, 4, 0, HEAD**-0.5, mixed),
+        ops.AddNorm(x, mixed, "norm", 1e-5, normed),
+        ops.GatedMatmul(normed, "gate", "up", inner),
+        ops.Matmul(inner, "down", out),
+    )
+    weights = {each.name: matrix(each, normed) for each in (queries, keys, values)}
+    weights |= {"gate": matrix(inner, x), "up": matrix(inner, x), "down": matrix(x, inner)}
+    frequencies = 1e4 ** -np.linspace(0, 1, HEAD // 2)
+    return ops.Program(program, out, frequencies), weights | {"norm": np.ones(width, np.float32)}
+
+
+def _steps(run: Callable[[list[Segment]], Floats]) -> Floats:
+    spans = (0, 40), (40, 43), (43, 44)
+    return np.concatenate([run([Segment(range(a, b), a, [1, 0])]).copy() for a, b in spans])
+
+
+def _results(executable: Executable) -> Floats:
+    with closing(executable):
+        return _steps(executable.run)
+
+
+def _check(info: DeviceInfo, found: Floats, program: ops.Program, weights: Weights) -> None:
+    expected = _steps(Reference(program, weights).run)
+    if not np.abs(found - expected).max() < 0.05 * np.abs(expected).max():
+        raise BackendError(f"{info.identity} computes wrong results; try a newer driver")
+
+
+def _seconds(executable: Executable, rows: int) -> float:
+    batch, times = [Segment([0] * rows, DEPTH * (rows == 1), range(32))], list[float]()
+    with closing(executable):
+        executable.run(batch)
+        while len(times) < 3 or sum(times) < 0.1:
+            started = time.perf_counter()
+            executable.run(batch)
+            times.append(time.perf_counter() - started)
+    return float(np.median(times))

@@ -1,0 +1,72 @@
+"""The device memory that a bound program works in."""
+
+from functools import cache
+from typing import NamedTuple
+
+import numpy as np
+import pyopencl as cl
+
+from spmd.kernels import ops
+from spmd.kernels.backend import PAGE, Capacity, Weights, checked_matrix, checked_vector
+from spmd.kernels.cpu.pool import allocate
+from spmd.kernels.formats import LANES, Floats
+from spmd.kernels.opencl.device import Device
+from spmd.kernels.opencl.weights import DENSE, DeviceMatrix, Layout, upload
+
+
+class CachePiece(NamedTuple):
+    """As `CACHE` in attention.cl."""
+
+    memory: cl.Buffer
+    first_head: int
+    heads: int
+    width: int
+
+
+class Workspace:
+    def __init__(self, device: Device, weights: Weights, capacity: Capacity) -> None:
+        self._device, self._weights, self._capacity = device, weights, capacity
+        # The same arguments give the same memory, so layers share theirs.
+        self.scratch, self.staging = cache(self._scratch), cache(self._staging)
+        self.cache, self.vector = cache(self._cache), cache(self._vector)
+        self._matrices: dict[str, DeviceMatrix] = {}
+
+    def most_rows(self, kind: ops.Rows) -> int:
+        return self._capacity.rows if kind is ops.Rows.TOKENS else self._capacity.outputs
+
+    def buffer(self, buffer: ops.Buffer) -> cl.Buffer:
+        if buffer.width % LANES:
+            raise ValueError(f"{buffer} is not a whole number of vectors wide")
+        return self.scratch(buffer.name, buffer.rows, buffer.row_bytes)
+
+    def matrix(
+        self, name: str, columns: int, rows: int | None = None, layout: Layout = DENSE
+    ) -> DeviceMatrix:
+        """`rows` are of one expert. The host's copy is not kept."""
+        if name not in self._matrices:
+            matrix = checked_matrix(self._weights, name, columns, rows and rows * layout.experts)
+            self._matrices[name] = upload(self._device, name, matrix, layout)
+        return self._matrices[name]
+
+    def _scratch(self, name: str, kind: ops.Rows, row_bytes: int) -> cl.Buffer:
+        return self._device.allocate(self.most_rows(kind) * row_bytes, f"a step's {name}")
+
+    def _staging(self, buffer: ops.Buffer) -> Floats:
+        """The buffer's twin on the host."""
+        return allocate((self.most_rows(buffer.rows) * buffer.slots, buffer.width), np.float32)
+
+    def _cache(self, cache: ops.Cache) -> list[CachePiece]:
+        head_bytes = self._capacity.pages * PAGE * cache.bytes_per_token // cache.heads
+        most, pieces = max(self._device.info.largest_buffer // head_bytes, 1), []
+        for first in range(0, cache.heads, most):
+            heads = min(most, cache.heads - first)
+            memory = self._device.allocate(heads * head_bytes, "a head of the KV cache")
+            pieces.append(CachePiece(memory, first, heads, cache.head_width))
+        return pieces
+
+    def _vector(self, name: str | None, width: int) -> cl.Buffer | None:
+        if name is None:
+            return None
+        buffer = self._device.allocate(4 * width, name)
+        cl.enqueue_copy(self._device.queue, buffer, checked_vector(self._weights, name, width))
+        return buffer

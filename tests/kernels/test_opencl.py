@@ -1,0 +1,93 @@
+"""What is particular to the OpenCL backend. test_ops.py has its arithmetic."""
+
+import os
+import shutil
+import sys
+from contextlib import closing
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from spmd.io.mapping import map_parts
+from spmd.io.model_file import Manifest
+from spmd.kernels.backend import BackendError, Capacity, Segment
+from spmd.kernels.opencl import tuning
+from spmd.planning.forward import forward
+from spmd.planning.shard import Shard
+from support import jobs, tiny
+from support.backends import backend_named
+
+OCLGRIND = Path("/usr/lib/oclgrind/liboclgrind-rt-icd.so")
+STEPS = [[Segment(tiny.TOKENS[:3], 0, [1])], [Segment(tiny.TOKENS[3:4], 3, [1])]]
+
+
+def bind(backend, path, capacity=Capacity(3, 2, 1)):  # noqa: B008
+    manifest = Manifest.read(path)
+    shard = Shard.whole(manifest.spec)
+    program, weights = forward(shard, manifest.header.formats), map_parts(manifest, shard.parts())
+    return closing(backend.bind(program, weights, capacity))
+
+
+def logits(backend, path, *capacity):
+    with bind(backend, path, *capacity) as executable:
+        return [executable.run(step).copy() for step in STEPS]
+
+
+def test_opencl_shapes_change_no_bit(model_file):
+    model = model_file("qwen3-moe", "q4_0")
+    tuned, other = (logits(backend_named(name), model) for name in ("opencl", "opencl-groups"))
+    np.testing.assert_array_equal(tuned, other)
+
+
+def test_opencl_buffers_respect_the_largest_allocation(model_file, monkeypatch):
+    backend, model, capacity = backend_named("opencl"), model_file("mixtral"), Capacity(3, 9, 1)
+    whole, info = logits(backend, model, capacity), backend.device.info
+    monkeypatch.setattr(backend.device, "info", info._replace(largest_buffer=40_000))
+    np.testing.assert_array_equal(logits(backend, model, capacity), whole)
+    with pytest.raises(BackendError, match=r"KV cache needs.*lower --context"):
+        logits(backend, model, Capacity(3, 99, 1))
+
+
+def test_an_opencl_step_has_no_python_call_for_each_kernel(model_file):
+    with bind(backend_named("opencl"), model_file("mixtral")) as executable:
+        executable.run(STEPS[0])
+        calls = []
+        sys.setprofile(lambda frame, event, _: calls.append(frame.f_code.co_filename))
+        executable.run(STEPS[1])
+        sys.setprofile(None)
+        assert not [each for each in calls if "pyopencl" in each]
+        waits = [c for c in executable._commands.calls if c.kernel.function.endswith("finish")]
+        assert len(waits) == 1
+
+
+def test_opencl_tuning_refuses_a_driver_that_computes_wrong():
+    backend = backend_named("opencl")
+
+    def bind_badly(shapes, program, weights, capacity):
+        swapped = weights | {"gate": weights["up"], "up": weights["gate"]}
+        return replace(backend, shapes=backend.shapes).bind(program, swapped, capacity)
+
+    with pytest.raises(BackendError, match="computes wrong results"):
+        tuning.tune(backend.device.info, bind_badly)
+
+
+def test_opencl_kernels_have_no_race_or_bad_access_under_oclgrind(tmp_path):
+    if not (shutil.which("oclgrind") or os.environ.get("CI")):
+        pytest.skip("needs oclgrind")
+    (tmp_path / "oclgrind.icd").write_text(str(OCLGRIND))
+    log, tests = tmp_path / "log", Path(__file__).with_name("test_ops.py")
+    chosen = "groups and not (overflow or saturates)"
+    done = jobs.run(
+        jobs.python(
+            "-m", "pytest", tests, "--tb=line", "-k", chosen, "--hypothesis-profile", "examples"
+        ),
+        check=False,
+        OCL_ICD_VENDORS=str(tmp_path),
+        OCLGRIND_DATA_RACES="1",
+        OCLGRIND_UNIFORM_WRITES="1",
+        OCLGRIND_LOG=str(log),
+    )
+    assert done.returncode == 0, done.stdout
+    assert log.read_text() == ""  # it exits with 0 whatever it finds

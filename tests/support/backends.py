@@ -1,0 +1,38 @@
+"""The backends that tests run on. OpenCL's device is a GPU if there is one, and else PoCL."""
+
+import os
+from dataclasses import replace
+from functools import cache
+
+import pytest
+
+from spmd.engine.devices import open_device
+from spmd.engine.opencl_survey import install_advice, survey
+from spmd.io.cache_folder import cache_folder
+from spmd.kernels.cpu import isa
+from spmd.kernels.cpu.backend import CpuBackend
+from spmd.kernels.cpu.compiler import Compiler
+from spmd.kernels.opencl.backend import OpenClBackend
+from spmd.kernels.opencl.device import Device
+from spmd.kernels.opencl.shapes import ON_GPU
+from support.instruction_sets import INSTRUCTION_SETS
+
+NAMES = [*(each.name for each in INSTRUCTION_SETS), "opencl", "opencl-groups"]
+
+
+def first_device():
+    if not (devices := survey(afresh=False)):
+        (pytest.fail if os.environ.get("CI") else pytest.skip)(install_advice())
+    return devices[0]
+
+
+@cache
+def backend_named(name):
+    own = next((each for each in INSTRUCTION_SETS if each.name == name), isa.available()[0])
+    cpu = CpuBackend(Compiler(own, cache_folder("kernels")))
+    if name == "opencl":
+        return open_device(first_device(), replace(cpu, threads=2))
+    if name == "opencl-groups":  # a GPU's work-groups and integer dots, on any device
+        device = Device(first_device(), cache_folder("kernels"), threads=2)
+        return OpenClBackend(device, cpu.compiler, ON_GPU._replace(dot="plain"))
+    return cpu
