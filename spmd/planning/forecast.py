@@ -22,7 +22,7 @@ PROMPT = 512  # tokens in the prefill that is forecast
 DEPTH = 32  # tokens in the cache at the decode that is forecast
 # `benchmarks/forecasts.py` checks these against real runs.
 BASE_BYTES = 130e6  # Python, MPI and the libraries
-DRIVER_BYTES = 100e6  # of OpenCL, as PoCL takes
+DRIVER_BYTES = 85e6  # of OpenCL, as PoCL takes
 ATTENTION_PARTS = 16  # into which a GPU cuts the context, each with a result of its own
 TUNING_BYTES = 10e6  # that trying out collectives leaves behind
 STEP_SECONDS = 450e-6  # Python's part of a step

@@ -77,17 +77,17 @@ def test_opencl_kernels_have_no_race_or_bad_access_under_oclgrind(tmp_path):
     if not (shutil.which("oclgrind") or os.environ.get("CI")):
         pytest.skip("needs oclgrind")
     (tmp_path / "oclgrind.icd").write_text(str(OCLGRIND))
-    log, tests = tmp_path / "log", Path(__file__).with_name("test_ops.py")
-    chosen = "groups and not (overflow or saturates)"
+    tests, chosen = (
+        Path(__file__).with_name("test_ops.py"),
+        "groups and not (overflow or saturates)",
+    )
+    options = "-s", "--tb=line", "--hypothesis-profile", "examples"
     done = jobs.run(
-        jobs.python(
-            "-m", "pytest", tests, "--tb=line", "-k", chosen, "--hypothesis-profile", "examples"
-        ),
+        jobs.python("-m", "pytest", tests, "-k", chosen, *options),
         check=False,
         OCL_ICD_VENDORS=str(tmp_path),
         OCLGRIND_DATA_RACES="1",
         OCLGRIND_UNIFORM_WRITES="1",
-        OCLGRIND_LOG=str(log),
     )
+    assert done.stderr[:2000] == ""  # it exits with 0 whatever it finds
     assert done.returncode == 0, done.stdout
-    assert log.read_text() == ""  # it exits with 0 whatever it finds
