@@ -9,6 +9,10 @@ class UserError(Exception):
     """A problem that the user can fix. Its message names the cause and the fix."""
 
 
+class TooLongError(UserError):
+    """A prompt that the context cannot hold."""
+
+
 @contextmanager
 def reading(path: Path, what: str, *errors: type[Exception]) -> Iterator[None]:
     """Reports a parser's complaints as a problem with the file."""

@@ -2,7 +2,7 @@
 
 from spmd.cli.batch_flags import BatchSettings
 from spmd.cli.command import command, execute
-from spmd.cli.prompt import PromptSettings
+from spmd.cli.prompt import PromptSettings, template_variables
 from spmd.engine.settings import ModelSettings, SamplingSettings
 
 app = command("python -m spmd.infer")
@@ -43,7 +43,7 @@ def infer(
             prompt = prompts.read() if world.is_root else None
             files.check(has_prompt=prompt is not None)
             sampling.check()
-            variables = prompts.template_variables()
+            variables = template_variables(prompts.template_arg)
         defaults = Ask(
             system=prompts.system, raw=prompts.raw, template_args=variables, sampling=sampling
         )

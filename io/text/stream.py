@@ -9,9 +9,17 @@ INCOMPLETE = "\ufffd"
 
 class TextStream:
     def __init__(
-        self, tokenizer: Tokenizer, stops: Sequence[str] = (), context: Sequence[int] = ()
+        self,
+        tokenizer: Tokenizer,
+        stops: Sequence[str] = (),
+        context: Sequence[int] = (),
+        markers: Sequence[str] = (),
     ) -> None:
-        """`context` is what the text continues; it decides whether a first space is kept."""
+        """`context` is what the text continues; it decides whether a first space is kept.
+
+        Special tokens give no text, unless they are among `markers`.
+        """
+        self._markers = tokenizer.special_ids(markers) if markers else {}
         self.stopped = False
         self._tokenizer, self._stops = tokenizer, [stop for stop in stops if stop]
         self._window = list(context[-8:])
@@ -22,6 +30,8 @@ class TextStream:
 
     def push(self, token: int) -> str:
         """The text that this token completes."""
+        if token in self._markers:
+            return self._release(self._markers[token])
         self._window.append(token)
         text = self._unshown()
         if not text or text.endswith(INCOMPLETE):
@@ -48,9 +58,12 @@ class TextStream:
         if ends := [text.index(stop) for stop in self._stops if stop in text]:
             self.stopped, self._held = True, ""
             return text[: min(ends)]
-        starts = range(len(text))
-        safe = next(
-            (i for i in starts if any(s.startswith(text[i:]) for s in self._stops)), len(text)
-        )
-        self._held = text[safe:]
-        return text[:safe]
+        text, self._held = split_unfinished(text, self._stops)
+        return text
+
+
+def split_unfinished(text: str, markers: Sequence[str]) -> tuple[str, str]:
+    """Splits off an end that may yet grow into one of the markers."""
+    starts = range(max(len(text) - max(map(len, markers), default=0), 0), len(text))
+    safe = next((i for i in starts if any(m.startswith(text[i:]) for m in markers)), len(text))
+    return text[:safe], text[safe:]

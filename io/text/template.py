@@ -11,7 +11,6 @@ import jinja2
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from spmd.io.errors import UserError
-from spmd.io.text.tokenizer import Message
 
 
 class ChatTemplate:
@@ -30,10 +29,10 @@ class ChatTemplate:
             raise UserError(f"the model's chat template is broken ({error}); try --raw") from error
         self._variables = {"add_generation_prompt": True, **variables}
 
-    def render(self, messages: Sequence[Message]) -> str:
+    def render(self, messages: Sequence[Mapping[str, Any]], variables: Mapping[str, Any]) -> str:
         try:
-            return self._template.render(self._variables, messages=messages)
-        except (jinja2.TemplateError, TypeError, ValueError, OverflowError) as error:
+            return self._template.render({**self._variables, **variables, "messages": messages})
+        except Exception as error:  # it is a program, and the messages are its input
             raise UserError(f"the model's chat template refused these messages: {error}") from error
 
 

@@ -1,23 +1,33 @@
 """Text to token ids and back."""
 
+import os
 import re
 import secrets
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
+from typing import Any
 
 import tokenizers
 
 Message = dict[str, str]
 
+os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")  # a batch of one needs no threads
+
+
+class Verbatim(str):
+    """Text whose special-token strings are meant as those tokens."""
+
 
 class Tokenizer:
     def __init__(self, tokenizer_json: str) -> None:
-        self._json = tokenizer_json
+        self.json = tokenizer_json
         self._inner = self._load()
         added = self._inner.get_added_tokens_decoder()
         self._special = {id: token for id, token in added.items() if token.special}
-        self._special_ids = {token.content: id for id, token in self._special.items()}
         self._nonce = f"\ue000{secrets.token_hex(8)}"
+        aliases = {token.content: self._alias(id) for id, token in self._special.items()}
+        self._hide = _replacer(aliases)
+        self._swap = _replacer(aliases | {alias: text for text, alias in aliases.items()})
 
     @cached_property
     def size(self) -> int:
@@ -27,7 +37,7 @@ class Tokenizer:
 
     def encode(self, text: str, add_bos: bool = True) -> list[int]:
         """Special-token strings become those tokens, and a BOS in the text is not doubled."""
-        ids: list[int] = self._inner.encode(text, add_special_tokens=False).ids
+        ids = _encode(self._inner, text)
         return self._with_bos(ids) if add_bos else ids
 
     def _with_bos(self, ids: list[int]) -> list[int]:
@@ -39,26 +49,35 @@ class Tokenizer:
         sample = self._inner.encode("a")
         return list(sample.ids[: [*sample.special_tokens_mask, 0].index(0)])
 
-    def decode(self, ids: Sequence[int]) -> str:
-        return str(self._inner.decode(list(ids), skip_special_tokens=True))
+    def id_of(self, token: str) -> int | None:
+        id: int | None = self._inner.token_to_id(token)
+        return id
 
-    def encode_chat(
-        self, messages: Sequence[Message], render: Callable[[Sequence[Message]], str]
-    ) -> list[int]:
-        """Special-token strings become tokens where the template wrote them, and only there."""
-        aliases = {content: self._alias(id) for content, id in self._special_ids.items()}
-        hidden = [{key: _replace(text, aliases) for key, text in each.items()} for each in messages]
-        rendered = render(hidden)
+    def special_ids(self, texts: Sequence[str]) -> dict[int, str]:
+        return {id: token.content for id, token in self._special.items() if token.content in texts}
+
+    def decode(self, ids: Sequence[int], keeps_special: bool = False) -> str:
+        return str(self._inner.decode(list(ids), skip_special_tokens=not keeps_special))
+
+    def hide(self, value: Any) -> Any:
+        """Data for a template, with an alias for each special-token string in it."""
+        if isinstance(value, Mapping):
+            return {self.hide(key): self.hide(each) for key, each in value.items()}
+        if isinstance(value, list | tuple):
+            return list(map(self.hide, value))
+        is_plain = isinstance(value, str) and not isinstance(value, Verbatim)
+        return self._hide(value) if is_plain else value
+
+    def encode_chat(self, rendered: str) -> list[int]:
+        """Of a template's output on hidden data: only what it wrote itself gives special tokens."""
         if self._nonce not in rendered:
             return self.encode(rendered)
         # Swap the two kinds, for a tokenizer that knows only the aliases as special.
-        swapped = _replace(rendered, aliases | {alias: text for text, alias in aliases.items()})
         literal, real_ids = self._literal
-        ids = literal.encode(swapped, add_special_tokens=False).ids
-        return self._with_bos([real_ids.get(id, id) for id in ids])
+        return self._with_bos([real_ids.get(n, n) for n in _encode(literal, self._swap(rendered))])
 
     def _load(self) -> tokenizers.Tokenizer:
-        tokenizer = tokenizers.Tokenizer.from_str(self._json)
+        tokenizer = tokenizers.Tokenizer.from_str(self.json)
         tokenizer.no_truncation()  # some checkpoints were saved with their training settings
         tokenizer.no_padding()
         return tokenizer
@@ -81,9 +100,13 @@ class Tokenizer:
         return tokenizer, {tokenizer.token_to_id(self._alias(id)): id for id in self._special}
 
 
-def _replace(text: str, replacements: dict[str, str]) -> str:
+def _encode(tokenizer: tokenizers.Tokenizer, text: str) -> list[int]:
+    """As a batch, since that lets other threads run meanwhile."""
+    ids: list[int] = tokenizer.encode_batch_fast([text], add_special_tokens=False)[0].ids
+    return ids
+
+
+def _replacer(replacements: dict[str, str]) -> Callable[[str], str]:
     """In one pass, the longest match first."""
-    if not replacements:
-        return text
-    pattern = "|".join(map(re.escape, sorted(replacements, key=len, reverse=True)))
-    return re.sub(pattern, lambda match: replacements[match[0]], text)
+    pattern = "|".join(map(re.escape, sorted(replacements, key=len, reverse=True))) or "(?!)"
+    return lambda text: re.sub(pattern, lambda match: replacements[match[0]], text)

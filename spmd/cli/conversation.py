@@ -21,7 +21,7 @@ class Conversation:
     def hold(self, runner: Runner, prompt: str | None) -> None:
         engine, messages = Engine(runner), list[dict[str, str]]()
         if not self.defaults.raw:
-            engine.prompts.template(self.defaults.template_args)  # fails before anything is typed
+            _ = engine.prompts.template  # fails before anything is typed
         for turn in _typed_lines() if prompt is None else [prompt]:
             messages.append({"role": "user", "content": turn})
             if self.defaults.raw:

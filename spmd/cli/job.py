@@ -20,6 +20,8 @@ from spmd.engine.runner import Runner
 from spmd.engine.settings import ModelSettings
 from spmd.planning.demand import Demand
 
+ORDERLY_SECONDS = 5
+
 
 @contextmanager
 def job() -> Iterator[World]:
@@ -41,6 +43,7 @@ def job() -> Iterator[World]:
     except Exception as error:
         _debug()
         print_error(f"{world.label}: {describe(error)}" if world.size > 1 else describe(error))
+        world.ending.say_farewells("it has failed")
         world.abort()
 
 
@@ -50,9 +53,14 @@ def lead(
     work: Callable[[Runner], None],
     demand: Demand = Demand(),
     replicas: int | None = 1,
+    stops_on_signal: bool = False,
 ) -> None:
-    """Loads the model on every rank, and has the leader of each copy do `work` with it."""
+    """Loads the model on every rank, and has the leader of each copy do `work` with it.
+
+    If it stops on a signal, a farewell of its own makes `work` return.
+    """
     runner = Runner(world, settings, demand, replicas)
+    world.ending.is_orderly = stops_on_signal
     if world.is_root:
         print_ranks(runner)
     if world.rank in runner.leaders:
@@ -86,6 +94,8 @@ def _exit_on_signals(world: World) -> None:
 
     def watch() -> None:
         number = ours.recv(1)[0]
+        world.ending.say_farewells("it was told to")
+        time.sleep(ORDERLY_SECONDS * world.ending.is_orderly)
         if not world.is_root:
             time.sleep(0.2)  # mpirun kills the rest as soon as one rank is gone
         elif not world.is_aborting():

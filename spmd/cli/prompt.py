@@ -1,6 +1,7 @@
 """The flags that say what to answer."""
 
 import json
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any
@@ -41,18 +42,19 @@ class PromptSettings:
             raise UserError("the prompt is empty")
         return text
 
-    def template_variables(self) -> dict[str, Any]:
-        variables = {}
-        for argument in self.template_arg:
-            key, equals, value = argument.partition("=")
-            if not equals:
-                raise UserError(f"--template-arg {argument} is not of the form KEY=VALUE")
-            try:
-                is_word = value.lower() in ("true", "false", "null")
-                variables[key] = json.loads(value.lower() if is_word else value)
-            except ValueError:
-                variables[key] = value
-        return variables
+
+def template_variables(arguments: Sequence[str]) -> dict[str, Any]:
+    variables = {}
+    for argument in arguments:
+        key, equals, value = argument.partition("=")
+        if not equals:
+            raise UserError(f"--template-arg {argument} is not of the form KEY=VALUE")
+        try:
+            is_word = value.lower() in ("true", "false", "null")
+            variables[key] = json.loads(value.lower() if is_word else value)
+        except ValueError:
+            variables[key] = value
+    return variables
 
 
 def read_text_file(path: Path) -> str:

@@ -10,6 +10,7 @@ from typing import NoReturn, TypeVar, cast
 
 import mpi4py
 
+from spmd.comm.ending import Ending
 from spmd.comm.environment import open_mpi_defaults, under_open_mpi
 from spmd.io.errors import UserError
 from spmd.kernels.backend import BackendError
@@ -38,7 +39,7 @@ class World:
         self.comm.Set_errhandler(MPI.ERRORS_RETURN)  # as exceptions
         self.rank, self.size = self.comm.rank, self.comm.size
         self.host = socket.gethostname()
-        self.is_root = self.rank == 0
+        self.is_root, self.ending = self.rank == 0, Ending()
 
     @cached_property
     def neighbours(self) -> MPI.Comm:

@@ -29,9 +29,11 @@ def claim_threads(world: World, wanted: int | None) -> int:
     return threads
 
 
-def peak_memory() -> int:
-    """In bytes. `getrusage` would give the parent's peak, if that was higher."""
-    return int(Path("/proc/self/status").read_text().partition("VmHWM:")[2].split()[0]) * 1024
+def memory_use() -> tuple[int, int, int]:
+    """In bytes: this process's peak, what it has now, and all that the host has."""
+    status = Path("/proc/self/status").read_text()  # `getrusage` may give the parent's peak
+    peak, now = (int(status.partition(name)[2].split()[0]) << 10 for name in ("VmHWM:", "VmRSS:"))
+    return peak, now, os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
 
 
 def cores_of(cpus: set[int]) -> frozenset[str]:

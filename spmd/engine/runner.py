@@ -19,6 +19,8 @@ T = TypeVar("T")
 
 class RankReport(NamedTuple):
     peak_rss_bytes: int
+    rss_bytes: int
+    host_bytes: int
     cost: Cost  # since the last report
 
 
@@ -107,7 +109,7 @@ class Runner:
 
     def _report(self) -> list[RankReport]:
         earlier, self._reported = self._reported, self.worker.total
-        return self.world.collect(RankReport(host.peak_memory(), self._reported.since(earlier)))
+        return self.world.collect(RankReport(*host.memory_use(), self._reported.since(earlier)))
 
     def _close(self, problem: UserError | None = None) -> None:
         # After a problem, some may never be taken; the job then ends without them.

@@ -4,6 +4,7 @@ A token's noise does not depend on which other tokens are in the running, so the
 same however the vocabulary is filtered or split.
 """
 
+import zlib
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -34,12 +35,13 @@ class Sampler:
 
 
 class Adjustments(NamedTuple):
-    """Penalties and biases, which come before all else."""
+    """Penalties, biases and a grammar's mask, which come before all else."""
 
     repeated: NDArray[np.int32]
     divisor: float
     shifted: NDArray[np.int32]
     shifts: Floats
+    allowed: bytes | None = None  # a bit for each token, compressed
 
     def apply(self, logits: Floats, first_id: int) -> None:
         repeated, shifted = self.repeated - first_id, self.shifted - first_id
@@ -47,6 +49,9 @@ class Adjustments(NamedTuple):
         logits[repeated] *= np.where(logits[repeated] > 0, 1 / self.divisor, self.divisor)
         is_held = (shifted >= 0) & (shifted < len(logits))
         logits[shifted[is_held]] += self.shifts[is_held]
+        if self.allowed:
+            mask = np.frombuffer(zlib.decompress(self.allowed), np.uint8)
+            logits[np.unpackbits(mask, bitorder="little")[first_id:][: len(logits)] == 0] = -np.inf
 
 
 class Drawn(NamedTuple):
@@ -117,6 +122,7 @@ class Draw(NamedTuple):
             return Drawn(token)
         logprobs = candidates.logits.astype(float) - log_total(candidates, masses[-1, -1])
         top = np.lexsort((candidates.ids, -logprobs))[: self.logprobs]
+        top = top[np.isfinite(logprobs[top])]
         likeliest = zip(candidates.ids[top].tolist(), logprobs[top].tolist(), strict=True)
         return Drawn(token, float(logprobs[candidates.ids == token][0]), tuple(likeliest))
 
@@ -153,6 +159,6 @@ class Draw(NamedTuple):
 
 
 def _top(logits: Floats, count: int) -> Ids:
-    """Where the `count` largest are, and any that tie with the last of them."""
+    """Where the `count` largest are, and any that tie with the last. None is impossible."""
     least = np.partition(logits, -count)[-count] if count < len(logits) else -np.inf
-    return np.flatnonzero(logits >= least)
+    return np.flatnonzero(logits >= least if least > -np.inf else logits > least)

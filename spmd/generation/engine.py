@@ -2,7 +2,8 @@
 
 import time
 from collections import deque
-from typing import NamedTuple
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, NamedTuple
 
 from spmd.engine.runner import Runner
 from spmd.engine.sampling import Drawn
@@ -13,8 +14,12 @@ from spmd.generation.prompts import Prompts
 from spmd.generation.request import Piece, Request
 from spmd.generation.scheduler import Scheduler, Turn
 from spmd.generation.speculation import Draft, Speculator
+from spmd.io.text.stream import TextStream
 from spmd.kernels.backend import Segment, pages_for
 from spmd.planning.plan import MOST_DRAFT, STEP_ROWS, output_rows
+
+if TYPE_CHECKING:
+    from spmd.generation.grammar import Grammar
 
 
 class _Flight(NamedTuple):
@@ -50,11 +55,32 @@ class Engine:
     def is_busy(self) -> bool:
         return bool(self._open)
 
-    def add(self, prompt: list[int], settings: SamplingSettings, is_raw: bool = False) -> Request:
-        prompts, room = self.prompts, self.runner.context - len(prompt)
-        prompts.check(prompt, settings)
+    @property
+    def waiting(self) -> int:
+        return len(self._scheduler.waiting)
+
+    @property
+    def running(self) -> int:
+        return len(self._scheduler.running)
+
+    @property
+    def cache_use(self) -> float:
+        return 1 - self._scheduler.pool.available / self._scheduler.pool.size
+
+    def add(
+        self,
+        prompt: list[int],
+        settings: SamplingSettings,
+        is_raw: bool = False,
+        grammar: "Grammar | None" = None,
+        markers: Sequence[str] = (),
+    ) -> Request:
+        """`markers` are special tokens that are to show in the text."""
+        tokenizer, room = self.prompts.tokenizer, self.runner.context - len(prompt)
+        self.prompts.check(prompt, settings)
         limit, text = min(settings.max_tokens or room, room), self.runner.manifest.header.text
-        request = Request(prompt, settings, limit, prompts.tokenizer, text, is_raw)
+        stream = TextStream(tokenizer, settings.stop, prompt if is_raw else (), markers)
+        request = Request(prompt, settings, limit, tokenizer.size, text, stream, grammar)
         self._open.add(request)
         self._scheduler.add(request)
         return request

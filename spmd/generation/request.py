@@ -4,7 +4,7 @@ import secrets
 import time
 from collections import Counter
 from dataclasses import dataclass
-from typing import Any, Literal, NamedTuple
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 import numpy as np
 from msgspec.structs import asdict
@@ -14,7 +14,9 @@ from spmd.engine.settings import SamplingSettings
 from spmd.generation.scheduler import Sequence
 from spmd.io.spec import TextSpec
 from spmd.io.text.stream import TextStream
-from spmd.io.text.tokenizer import Tokenizer
+
+if TYPE_CHECKING:
+    from spmd.generation.grammar import Grammar
 
 
 class Piece(NamedTuple):
@@ -22,6 +24,9 @@ class Piece(NamedTuple):
 
     token: int
     text: str
+    is_stop: bool
+    logprob: float | None
+    likeliest: tuple[tuple[int, float], ...]
 
 
 @dataclass(frozen=True)
@@ -43,20 +48,21 @@ class Request(Sequence):
         prompt: list[int],
         settings: SamplingSettings,
         limit: int,
-        tokenizer: Tokenizer,
+        vocabulary: int,
         text: TextSpec,
-        continues_text: bool,
+        stream: TextStream,
+        grammar: "Grammar | None",
     ) -> None:
         super().__init__(list(prompt))
         self.prompt, self.end = prompt, len(prompt) + limit
         self.completion: Completion | None = None
         self._added_at = self._first_at = time.perf_counter()
         self._drafted = 0
-        self._settings, self._vocabulary = settings, tokenizer.size
+        self._settings, self._vocabulary = settings, vocabulary
         defaults = asdict(text.sampling) | {"seed": secrets.randbits(63)}
         given = {name: getattr(settings, name) for name in defaults}
         self._sampler = Sampler(**defaults | {k: v for k, v in given.items() if v is not None})
-        self._stream = TextStream(tokenizer, settings.stop, prompt if continues_text else ())
+        self._stream, self._grammar = stream, grammar
         self._stop_ids = () if settings.ignore_eos else text.stop_ids
         self._drawn: list[Drawn] = []
         self.texts: list[str] = []  # of each token so far
@@ -76,12 +82,16 @@ class Request(Sequence):
         for each in drawn:
             text = "" if each.token in self._stop_ids else self._stream.push(each.token)
             self._drawn.append(each)
+            if self._grammar:
+                self._grammar.accept(each.token)
             self._counts[each.token] += 1
             self._drafted += bool(pieces)
             has_stopped = each.token in self._stop_ids or self._stream.stopped
             is_done = has_stopped or len(self.prompt) + len(self._drawn) == self.end
             self.texts.append(text + (self._stream.finish() if is_done else ""))
-            pieces.append(Piece(each.token, self.texts[-1]))
+            pieces.append(
+                Piece(each.token, self.texts[-1], each.token in self._stop_ids, *each[1:])
+            )
             if is_done:
                 self._complete(has_stopped or self._stream.stopped, now)
                 break
@@ -90,7 +100,7 @@ class Request(Sequence):
     def _adjustments(self, draft: list[int]) -> Adjustments | None:
         settings, shifts = self._settings, Counter(self._settings.logit_bias)
         presence, frequency = settings.presence_penalty, settings.frequency_penalty
-        if not (shifts or presence or frequency or self._prompt_ids):
+        if not (shifts or presence or frequency or self._prompt_ids or self._grammar):
             return None
         counts = self._counts + Counter(draft)
         if presence or frequency:
@@ -101,6 +111,7 @@ class Request(Sequence):
             settings.repetition_penalty,
             np.fromiter(shifts, np.int32),
             np.fromiter(shifts.values(), np.float32),
+            self._grammar.allowed(draft) if self._grammar else None,
         )
 
     def _complete(self, has_stopped: bool, now: float) -> None:

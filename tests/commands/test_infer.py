@@ -27,7 +27,7 @@ def test_only_the_answer_goes_to_standard_output(model_file, stats):
     (answer,) = jobs.infer(*flags[1:])
     done = jobs.run(jobs.python("-m", "spmd.infer", *flags, *["--stats"] * stats))
     assert done.stdout == answer["text"].replace("\r", "\n") + "\n"
-    assert re.search(r"rank +host +threads +kernels +layers +MB", done.stderr)
+    assert re.search(r"rank +host +device +threads +kernels +layers +MB", done.stderr)
     assert (
         len(re.findall(r"token +\d+ +compute .* sync .* sent .* received", done.stderr))
         == 12 * stats

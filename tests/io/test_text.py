@@ -66,17 +66,14 @@ def test_a_continuation_keeps_its_first_space():
 @given(st.lists(st.sampled_from([*tiny.SPECIALS, "<|im_", "end|>", "a", "\n"])).map("".join))
 def test_special_token_strings_in_a_message_stay_text(content):
     template = ChatTemplate(tiny.TEMPLATE, {})
-    ids = BYTES.encode_chat([{"role": "user", "content": content}], template.render)
+    ids = encode_chat(BYTES, template, content)
     assert [id for id in ids if id >= 256] == [257, 258, 257]
     assert BYTES.decode(ids) == f"user\n{content}\nassistant\n"
 
 
 def test_shielding_a_message_changes_no_other_token():
     template = ChatTemplate("{{ bos_token }}a {{ messages[0].content }}</s>a", {"bos_token": "<s>"})
-    plain, shielded = (
-        PIECES.encode_chat([{"role": "user", "content": text}], template.render)
-        for text in ("<t>", "<s>")
-    )
+    plain, shielded = (encode_chat(PIECES, template, text) for text in ("<t>", "<s>"))
     assert shielded == [3 + ord("s") if id == 3 + ord("t") else id for id in plain]
     assert shielded.count(1) == 1
 
@@ -90,13 +87,13 @@ def test_raw_text_gets_one_bos():
 @pytest.mark.parametrize("content", ["a", "<s>"])
 def test_a_chat_gets_one_bos_whether_or_not_its_template_writes_it(start, content):
     template = ChatTemplate(start + "{{ messages[0].content }}", {})
-    ids = PIECES.encode_chat([{"role": "user", "content": content}], template.render)
+    ids = encode_chat(PIECES, template, content)
     assert (ids[0], ids.count(1)) == (1, 1)
 
 
 def test_templates_get_what_transformers_gives_them():
     source = "{% generation %}{{ x | tojson }}{% endgeneration %}{{ strftime_now('%%') }}"
-    assert ChatTemplate(source, {"x": {"é": "<"}}).render([]) == '{"é": "<"}%'
+    assert ChatTemplate(source, {"x": {"é": "<"}}).render([], {}) == '{"é": "<"}%'
 
 
 @pytest.mark.parametrize(
@@ -104,4 +101,9 @@ def test_templates_get_what_transformers_gives_them():
 )
 def test_a_failing_or_prying_template_gives_a_message(source):
     with pytest.raises(UserError, match="chat template"):
-        ChatTemplate(source, {}).render([])
+        ChatTemplate(source, {}).render([], {})
+
+
+def encode_chat(tokenizer, template, content):
+    messages = tokenizer.hide([{"role": "user", "content": content}])
+    return tokenizer.encode_chat(template.render(messages, {}))

@@ -1,6 +1,5 @@
 """What is particular to the OpenCL backend. test_ops.py has its arithmetic."""
 
-import os
 import shutil
 import sys
 from contextlib import closing
@@ -74,8 +73,8 @@ def test_opencl_tuning_refuses_a_driver_that_computes_wrong():
 
 
 def test_opencl_kernels_have_no_race_or_bad_access_under_oclgrind(tmp_path):
-    if not (shutil.which("oclgrind") or os.environ.get("CI")):
-        pytest.skip("needs oclgrind")
+    if not shutil.which("oclgrind"):
+        jobs.lacks("oclgrind")
     (tmp_path / "oclgrind.icd").write_text(str(OCLGRIND))
     tests, chosen = (
         Path(__file__).with_name("test_ops.py"),

@@ -1,10 +1,7 @@
 """The backends that tests run on. OpenCL's device is a GPU if there is one, and else PoCL."""
 
-import os
 from dataclasses import replace
 from functools import cache
-
-import pytest
 
 from spmd.engine.devices import open_device
 from spmd.engine.opencl_survey import install_advice, survey
@@ -15,6 +12,7 @@ from spmd.kernels.cpu.compiler import Compiler
 from spmd.kernels.opencl.backend import OpenClBackend
 from spmd.kernels.opencl.device import Device
 from spmd.kernels.opencl.shapes import ON_GPU
+from support import jobs
 from support.instruction_sets import INSTRUCTION_SETS
 
 NAMES = [*(each.name for each in INSTRUCTION_SETS), "opencl", "opencl-groups"]
@@ -22,7 +20,7 @@ NAMES = [*(each.name for each in INSTRUCTION_SETS), "opencl", "opencl-groups"]
 
 def first_device():
     if not (devices := survey(afresh=False)):
-        (pytest.fail if os.environ.get("CI") else pytest.skip)(install_advice())
+        jobs.lacks(f"an OpenCL device; {install_advice()}")
     return devices[0]
 
 

@@ -23,6 +23,11 @@ PEERS = Path(os.environ.get("PEERS", "~/.cache/spmd-peers")).expanduser()
 TESTNET = str(HERE.parent / "tools" / "testnet")
 
 
+def lacks(what):
+    """CI installs everything, so there it is a failure."""
+    (pytest.fail if os.environ.get("CI") else pytest.skip)(f"needs {what}")
+
+
 def python(*arguments, ranks=None):
     """A command line: alone, or under mpirun."""
     arguments = [str(argument) for argument in arguments]

@@ -1,0 +1,55 @@
+"""How a model writes tool calls and reasoning, told from its chat template."""
+
+from typing import NamedTuple
+
+THINKING = ("<think>", "</think>"), ("[THINK]", "[/THINK]")
+
+
+class Dialect(NamedTuple):
+    """Calls are written as `start`, then each as head + name + middle + arguments + tail."""
+
+    opener: str  # what tells calls from text; if empty, an answer that starts with a brace does
+    start: str
+    head: str
+    middle: str
+    tail: str
+    between: str | None  # None if there can be only one call
+    end: str = ""
+
+    def write(self, calls: list[tuple[str, str]]) -> str:
+        each = (f"{self.head}{name}{self.middle}{args}{self.tail}" for name, args in calls)
+        return self.start + (self.between or "").join(each) + self.end
+
+
+_NAME, _ARGUMENTS = '{"name": "', '", "arguments": '
+TAGGED = Dialect("<tool_call>", "", f"<tool_call>\n{_NAME}", _ARGUMENTS, "}\n</tool_call>", "\n")
+GRANITE = Dialect("<|tool_call|>", "<|tool_call|>[", _NAME, _ARGUMENTS, "}", ", ", "]")
+MISTRAL = Dialect("[TOOL_CALLS]", "[TOOL_CALLS][", _NAME, _ARGUMENTS, "}", ", ", "]")
+MISTRAL_BARE = Dialect("[TOOL_CALLS]", "", "[TOOL_CALLS]", "[ARGS]", "", "")
+LLAMA = Dialect("", "", _NAME, '", "parameters": ', "}", None)
+CALL_MARKERS = "<tool_call>", "</tool_call>", "<|tool_call|>", "[TOOL_CALLS]", "[ARGS]", "[CALL_ID]"
+
+
+def find_dialect(template: str) -> Dialect | None:
+    if "[TOOL_CALLS]" in template:
+        return MISTRAL_BARE if "[ARGS]" in template else MISTRAL
+    if "<|tool_call|>" in template:
+        return GRANITE
+    if "<tool_call>" in template:
+        return None if "<function=" in template else TAGGED
+    return LLAMA if "ipython" in template and '"parameters"' in template else None
+
+
+class Thinking(NamedTuple):
+    opener: str
+    closer: str
+    is_open: bool  # whether the prompt has begun it
+
+
+def find_thinking(template: str, prompt_end: str) -> Thinking | None:
+    """None if the model does not reason, or the prompt has closed its reasoning already."""
+    for opener, closer in THINKING:
+        if opener in template or closer in template:
+            is_open, is_closed = (prompt_end.rstrip().endswith(each) for each in (opener, closer))
+            return None if is_closed else Thinking(opener, closer, is_open)
+    return None

@@ -1,0 +1,47 @@
+"""`spmd.serve`, on every rank."""
+
+import json
+from pathlib import Path
+
+from spmd.cli.display import say
+from spmd.cli.job import lead
+from spmd.cli.prompt import template_variables
+from spmd.comm.world import World
+from spmd.engine.runner import Runner
+from spmd.engine.settings import ModelSettings, SamplingSettings
+from spmd.generation.engine import Engine
+from spmd.planning.demand import Demand
+from spmd.server.settings import ServerSettings
+
+
+def serve_model(
+    world: World,
+    model: ModelSettings,
+    server: ServerSettings,
+    sampling: SamplingSettings,
+    as_json: bool,
+) -> None:
+    with world.together():
+        sampling.check()
+        kwargs = template_variables(server.template_arg)
+        if world.is_root:
+            from spmd.server.api import Api  # the other ranks can do without their memory
+            from spmd.server.listener import Listener
+            from spmd.server.orders import Orders
+
+            listener = Listener(server)
+            world.ending.farewells.append(listener.close)
+
+    def work(runner: Runner) -> None:
+        engine, name = Engine(runner), Path(model.model).name.removesuffix(".h5")
+        orders = Orders(engine.prompts, runner.manifest.header.text, sampling, kwargs)
+        listener.api = api = Api(engine, orders, name, server.queue, listener.loop)
+        world.ending.farewells.append(lambda _: api.bridge.stop())
+        say(f"Serving {name} at {listener.url}")
+        if as_json:
+            print(json.dumps({"url": listener.url, "model": name}), flush=True)
+        api.bridge.run()
+
+    lead(world, model, work, Demand(sequences=server.batch), stops_on_signal=True)
+    if world.is_root:
+        say("spmd: stopped")

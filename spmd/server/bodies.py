@@ -1,0 +1,152 @@
+"""Request bodies, as OpenAI's API has them."""
+
+import re
+from typing import Annotated, Any, Literal, TypeVar
+
+import msgspec
+from msgspec import Meta, Struct
+
+from spmd.server.errors import ApiError
+from spmd.server.settings import MOST_CHOICES, MOST_MESSAGES, MOST_SCHEMA_BYTES, MOST_TOKENIZED
+
+# These change no answer.
+IGNORED = {
+    *("model", "user", "metadata", "store", "service_tier", "safety_identifier", "prediction"),
+    *("prompt_cache_key", "prompt_cache_retention", "cache_prompt", "id_slot", "keep_alive"),
+    *("timings_per_token", "return_progress", "mirostat_tau", "mirostat_eta", "repeat_last_n"),
+}
+# Nor do these, at this value.
+NEUTRAL = {
+    **dict.fromkeys(["best_of", "typical_p", "tfs_z", "repeat_penalty", "length_penalty"], 1),
+    **dict.fromkeys(["mirostat", "top_a", "dry_multiplier", "xtc_probability", "min_tokens"], 0),
+    "suffix": "",
+    "grammar": "",
+    "modalities": ["text"],
+    "verbosity": "medium",
+}
+Name = Annotated[str, Meta(pattern=r"\A[A-Za-z0-9_.-]{1,128}\Z")]
+Token = Annotated[int, Meta(ge=0)]
+Schema = dict[str, Any]
+
+
+class StreamOptions(Struct):
+    include_usage: bool | None = None
+
+
+class Sampling(Struct, kw_only=True):
+    """The fields of `SamplingSettings`, which checks their ranges."""
+
+    max_tokens: int | None = None
+    ignore_eos: bool | None = None
+    stop: str | list[str] | None = None
+    temperature: float | None = None
+    top_k: int | None = None
+    top_p: float | None = None
+    min_p: float | None = None
+    seed: int | None = None
+    presence_penalty: float | None = None
+    frequency_penalty: float | None = None
+    repetition_penalty: float | None = None
+    logit_bias: dict[str, float] | None = None
+
+
+class JsonSchema(Struct):
+    schema: Schema
+
+
+class ResponseFormat(Struct):
+    type: Literal["text", "json_object", "json_schema"]
+    json_schema: JsonSchema | None = None
+    schema: Schema | None = None  # where llama-server has it
+
+
+class Body(Sampling, kw_only=True):
+    max_completion_tokens: int | None = None
+    n: Annotated[int, Meta(ge=1, le=MOST_CHOICES)] = 1
+    stream: bool = False
+    stream_options: StreamOptions | None = None
+    response_format: ResponseFormat | None = None
+
+
+class TextBody(Body, kw_only=True):
+    prompt: str | list[Token | str | list[Token]]
+    logprobs: int | None = None
+    echo: bool = False
+
+
+class ContentPart(Struct):
+    type: str
+    text: str | None = None
+
+
+class CalledFunction(Struct):
+    name: str
+    arguments: str | Schema = "{}"
+
+
+class ToolCall(Struct):
+    function: CalledFunction
+    id: str = ""
+
+
+class Message(Struct):
+    role: Literal["system", "developer", "user", "assistant", "tool"]
+    content: str | list[ContentPart] | None = None
+    name: str | None = None
+    reasoning_content: str | None = None
+    tool_calls: list[ToolCall] | None = None
+    tool_call_id: str | None = None
+
+
+class Function(Struct):
+    name: Name
+    description: str | None = None
+    parameters: Schema | None = None
+    strict: bool | None = None
+
+
+class Tool(Struct):
+    type: Literal["function"]
+    function: Function
+
+
+class ChatBody(Body, kw_only=True):
+    messages: Annotated[list[Message], Meta(min_length=1, max_length=MOST_MESSAGES)]
+    logprobs: bool = False
+    top_logprobs: int | None = None
+    tools: list[Tool] = []
+    tool_choice: Literal["none", "auto", "required"] | Tool = "auto"
+    parallel_tool_calls: bool = True
+    chat_template_kwargs: dict[str, Any] = {}
+
+
+class TokenizeBody(Struct):
+    content: Annotated[str, Meta(max_length=MOST_TOKENIZED)]
+    add_special: bool = False
+
+
+class DetokenizeBody(Struct):
+    tokens: Annotated[list[Token], Meta(max_length=MOST_TOKENIZED)]
+
+
+B = TypeVar("B", bound=Struct)
+
+
+def read_body(data: bytes, kind: type[B]) -> B:
+    """A field that is null counts as left out."""
+    try:
+        fields = msgspec.json.decode(data.decode("utf-8-sig"), type=dict[str, Any])
+        fields = {name: value for name, value in fields.items() if value is not None}
+        for name in fields.keys() - IGNORED - set(kind.__struct_fields__):
+            if name not in NEUTRAL or fields[name] != NEUTRAL[name]:
+                name = name[:80]
+                raise ApiError(f"{name} is not supported", name, code="unsupported_parameter")
+        schemas = [name for name in ("tools", "response_format") if name in fields]
+        if sum(len(msgspec.json.encode(fields[name])) for name in schemas) > MOST_SCHEMA_BYTES:
+            raise ApiError(f"schemas may have {MOST_SCHEMA_BYTES} bytes in all", schemas[0])
+        return msgspec.convert(fields, kind)
+    except msgspec.ValidationError as error:
+        place = re.search(r"`\$\.(\w+)|field `(\w+)`$", str(error))
+        raise ApiError(str(error)[:300], place and (place[1] or place[2])) from None
+    except (ValueError, RecursionError, msgspec.DecodeError) as error:
+        raise ApiError(f"the body is not valid JSON: {error}") from None

@@ -1,0 +1,69 @@
+"""From OpenAI's messages to those that chat templates expect."""
+
+import json
+from contextlib import suppress
+from typing import Any
+
+import xxhash
+
+from spmd.io.text.dialects import Dialect
+from spmd.io.text.tokenizer import Tokenizer, Verbatim
+from spmd.server import bodies
+from spmd.server.errors import ApiError
+
+
+def template_message(message: bodies.Message) -> dict[str, Any]:
+    role = "system" if message.role == "developer" else message.role
+    if message.content is None and role != "assistant":
+        raise ApiError(f"a {role} message needs a content", "messages")
+    optional = {
+        "name": message.name,
+        "reasoning_content": message.reasoning_content,
+        "tool_calls": list(map(_call, message.tool_calls or ())),
+        "tool_call_id": role == "tool" and _short_id(message.tool_call_id or ""),
+    }
+    given = {name: value for name, value in optional.items() if value}
+    return {"role": role, "content": _text(message.content), **given}
+
+
+def with_calls_as_text(
+    message: dict[str, Any], dialect: Dialect, tokenizer: Tokenizer
+) -> dict[str, Any]:
+    """For a template that would leave them out."""
+    if "tool_calls" not in message:
+        return message
+    functions = [tokenizer.hide(call["function"]) for call in message["tool_calls"]]
+    calls = [(f["name"], json.dumps(f["arguments"], ensure_ascii=False)) for f in functions]
+    return message | {
+        "content": Verbatim(tokenizer.hide(message["content"]) + dialect.write(calls))
+    }
+
+
+def template_tool(function: bodies.Function) -> dict[str, Any]:
+    parameters = function.parameters or {"type": "object", "properties": {}}
+    described = {"name": function.name, "description": function.description or ""}
+    return {"type": "function", "function": described | {"parameters": parameters}}
+
+
+def _text(content: str | list[bodies.ContentPart] | None) -> str:
+    if not isinstance(content, list):
+        return content or ""
+    for part in content:
+        if part.type != "text" or part.text is None:
+            raise ApiError(
+                f"a part of type {part.type:.40} is not supported; send text", "messages"
+            )
+    return "\n".join(part.text or "" for part in content)
+
+
+def _call(call: bodies.ToolCall) -> dict[str, Any]:
+    arguments = call.function.arguments
+    with suppress(ValueError):  # a call that was cut short may come back as it was
+        arguments = json.loads(arguments or "{}") if isinstance(arguments, str) else arguments
+    function = {"name": call.function.name, "arguments": arguments}
+    return {"id": _short_id(call.id), "type": "function", "function": function}
+
+
+def _short_id(id: str) -> str:
+    """Mistral's templates insist on nine letters or digits."""
+    return xxhash.xxh3_64_hexdigest(id.encode())[:9]

@@ -1,0 +1,38 @@
+"""The server's flags and limits. Light to import, since `--help` is built from it."""
+
+from dataclasses import dataclass, field
+from typing import Annotated
+
+from cyclopts import Parameter
+from cyclopts.validators import Number
+
+from spmd.engine.settings import BATCH, MOST_BATCH
+
+MOST_BODY_BYTES = 4 << 20
+MOST_SCHEMA_BYTES = 256 << 10  # of `tools` and `response_format` together
+MOST_CHOICES = 128  # of one request: its prompts times n
+MOST_MESSAGES = 4096
+MOST_TOKENIZED = 1 << 20  # characters, or tokens to turn back
+
+
+@Parameter(name="*", group="Server")
+@dataclass(frozen=True, kw_only=True)
+class ServerSettings:
+    host: str = "127.0.0.1"
+    """The address to listen on. Any but loopback needs --api-key or --no-api-key."""
+    port: Annotated[int, Parameter(validator=Number(gte=0, lte=65535))] = 8080
+    """0 takes any free one."""
+    api_key: Annotated[str | None, Parameter(env_var="SPMD_API_KEY")] = field(
+        default=None, repr=False
+    )
+    """What clients must send. Other users can see a command line, so prefer the variable."""
+    no_api_key: bool = False
+    """Let anyone who can reach the address use the model."""
+    allow_origin: tuple[str, ...] = ()
+    """A web origin whose pages may call the server, such as http://localhost:3000, or *."""
+    batch: Annotated[int, Parameter(validator=Number(gte=1, lte=MOST_BATCH))] = BATCH
+    """Answers that are worked on at once."""
+    queue: Annotated[int, Parameter(validator=Number(gte=0, lte=100_000))] = 256
+    """So many more may wait. Beyond that, a request is answered with 429."""
+    template_arg: tuple[str, ...] = ()
+    """KEY=VALUE, as a default for chat_template_kwargs. May be repeated."""

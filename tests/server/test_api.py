@@ -1,0 +1,270 @@
+"""Every feature, through OpenAI's own client and on two ranks."""
+
+import json
+import math
+import shutil
+
+import jsonschema
+import openai
+import pydantic
+import pytest
+from playwright.sync_api import expect, sync_playwright
+
+from support import jobs
+from support.servers import FAMILIES, family_model, metrics, serving
+
+SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
+SKY = [{"role": "user", "content": "Why is the sky blue?"}]
+SCHEMA = {
+    "type": "object",
+    "properties": {
+        "city": {"type": "string", "maxLength": 6},
+        "days": {
+            "type": "array",
+            "items": {"enum": ["Monday", "Friday"]},
+            "minItems": 5,
+            "maxItems": 6,
+        },
+    },
+    "required": ["city", "days"],
+    "additionalProperties": False,
+}
+TOOLS = [
+    {"type": "function", "function": {"name": "weather", "parameters": SCHEMA}},
+    {"type": "function", "function": {"name": "now"}},
+]
+WEATHER = {"type": "function", "function": {"name": "weather"}}
+FORMAT = {"type": "json_schema", "json_schema": {"name": "trip", "schema": SCHEMA}}
+# It guesses also where that does not pay.
+EAGER = "import runpy, spmd.generation.speculation as s; s.MARGIN = 0.1; s.RETRY_STEPS = -1; "
+EAGER += "runpy.run_module('spmd.serve', run_name='__main__')"
+
+
+@pytest.fixture(scope="module")
+def real(model_file):
+    with serving(model_file(SMOLLM2, "q4"), "--context", 512) as server:
+        yield server
+    assert "sky" not in server.log
+
+
+@pytest.fixture(scope="module")
+def qwen(tmp_path_factory):
+    with serving(family_model(tmp_path_factory.mktemp("qwen") / "m", "qwen")) as server:
+        yield server
+
+
+def chat(server, messages=SKY, **options):
+    """The same answer whole and streamed."""
+    options = {"model": "any", "messages": messages, "max_tokens": 24, "seed": 1} | options
+    whole = server.client.chat.completions.create(**options)
+    state = openai.lib.streaming.chat.ChatCompletionStreamState()
+    usage = {"include_usage": True}
+    for chunk in server.client.chat.completions.create(
+        **options, stream=True, stream_options=usage
+    ):
+        state.handle_chunk(chunk)
+    streamed = state.current_completion_snapshot
+    assert list(map(essence, streamed.choices)) == list(map(essence, whole.choices))
+    assert streamed.usage.total_tokens == whole.usage.total_tokens
+    return whole
+
+
+def essence(choice):
+    message, logprobs = choice.message, choice.logprobs and choice.logprobs.model_dump()["content"]
+    calls = [(each.function.name, each.function.arguments) for each in message.tool_calls or ()]
+    reasoning = getattr(message, "reasoning_content", None)
+    return message.role, message.content or "", reasoning, calls, choice.finish_reason, logprobs
+
+
+def test_a_greedy_answer_is_that_of_infer(real):
+    flags = "--prompt", SKY[0]["content"], "--temperature", 0, "--max-tokens", 24
+    (expected,) = jobs.infer(real.model, *flags, ranks=2)
+    parts = [{"role": "user", "content": [{"type": "text", "text": SKY[0]["content"]}]}]
+    for messages in (SKY, parts):
+        done = chat(real, messages, temperature=0, max_tokens=None, max_completion_tokens=24)
+        assert done.choices[0].message.content == expected["text"]
+    assert (done.usage.prompt_tokens, done.usage.completion_tokens) == (36, 24)
+    assert done.usage.prompt_tokens_details.cached_tokens == 32
+    assert done.choices[0].finish_reason == "length"
+
+
+def test_choices_seeds_stops_and_penalties(real):
+    texts = [each.message.content for each in chat(real, n=3, temperature=1.2).choices]
+    assert len(set(texts)) == 3
+    assert chat(real, temperature=1.2).choices[0].message.content == texts[0]
+    (stopped,) = chat(real, temperature=1.2, stop=texts[0][20:26]).choices
+    assert stopped.finish_reason == "stop" and texts[0][:20].startswith(stopped.message.content)
+
+    def variety(**options):
+        options |= {"model": "any", "prompt": "1, 2, 3,", "temperature": 0, "logprobs": 0}
+        return len(set(real.client.completions.create(**options).choices[0].logprobs.tokens))
+
+    assert variety(frequency_penalty=2, presence_penalty=2) > variety()
+
+
+def test_logprobs(real):
+    (choice,) = chat(real, temperature=0, logprobs=True, top_logprobs=3).choices
+    entries = choice.logprobs.content
+    assert b"".join(bytes(each.bytes) for each in entries).decode() == choice.message.content
+    for each in entries:
+        assert each.top_logprobs[0].logprob == each.logprob and len(each.top_logprobs) == 3
+        assert 0 < sum(math.exp(top.logprob) for top in each.top_logprobs) <= 1
+
+
+def test_completions_and_tokens(real):
+    client, text = real.client, "<|im_start|>One, twö,"
+    tokens = client.post(f"{real.url}/tokenize", body={"content": text}, cast_to=object)["tokens"]
+    assert client.post("/detokenize", body={"tokens": tokens}, cast_to=object) == {"content": text}
+    options = {"model": "any", "temperature": 0}
+    done = client.completions.create(prompt=[text, "A"], n=2, logprobs=1, **options)
+    first = done.choices[0]
+    assert [each.text == first.text for each in done.choices] == [True, True, False, False]
+    assert done.usage.prompt_tokens == len(tokens) + 1 and len(first.logprobs.tokens) == 16
+    assert first.text[first.logprobs.text_offset[3] :].startswith(first.logprobs.tokens[3])
+    chunks = client.completions.create(prompt=tokens, stream=True, **options)
+    assert "".join(chunk.choices[0].text for chunk in chunks) == first.text
+    assert (
+        client.completions.create(prompt=text, echo=True, **options).choices[0].text
+        == text + first.text
+    )
+    (model,) = client.models.list()
+    assert client.models.retrieve(model.id).id == done.model == "model"
+
+
+def test_a_real_model_follows_a_schema(real):
+    class Colour(pydantic.BaseModel):
+        is_blue: bool
+        percent: int = pydantic.Field(ge=0, le=100)
+
+    done = real.client.chat.completions.parse(model="any", messages=SKY, response_format=Colour)
+    assert isinstance(done.choices[0].message.parsed, Colour)
+    (choice,) = chat(real, response_format={"type": "json_object"}, max_tokens=3).choices
+    assert choice.message.content.startswith("{")
+
+
+@pytest.mark.parametrize(
+    ("options", "param", "cause"),
+    [
+        ({"reasoning_effort": "high"}, "reasoning_effort", "not supported"),
+        ({"extra_body": {"mirostat": 2}}, "mirostat", "not supported"),
+        ({"tools": TOOLS}, "tools", "chat template"),
+        ({"n": 0}, "n", ">= 1"),
+        ({"temperature": -1}, None, "temperature"),
+        ({"logit_bias": {"99999": 1}}, None, "token 99999"),
+        (
+            {"messages": [{"role": "user", "content": [{"type": "image_url"}]}]},
+            "messages",
+            "image_url",
+        ),
+        ({"messages": [{"role": "user", "content": "a " * 600}]}, None, "has 631 tokens"),
+        (
+            {"response_format": {"type": "json_object", "schema": {"not": {}}}},
+            None,
+            "cannot be enforced",
+        ),
+        (
+            {"response_format": {"type": "json_object", "schema": {"title": "a" * 300_000}}},
+            "response_format",
+            "bytes",
+        ),
+    ],
+)
+def test_refusals(real, options, param, cause):
+    with pytest.raises(openai.BadRequestError, match=cause) as refusal:
+        real.client.chat.completions.create(**{"model": "any", "messages": SKY} | options)
+    assert (refusal.value.param, refusal.value.type) == (param, "invalid_request_error")
+    assert (refusal.value.code == "context_length_exceeded") == ("631" in cause)
+
+
+def test_metrics(real):
+    before = metrics(real)
+    chat(real, user="someone", extra_body={"mirostat": 0})
+    after = metrics(real)
+    assert after["spmd_generated_tokens_total"] - before["spmd_generated_tokens_total"] == 48
+    assert after["spmd_time_to_first_token_seconds_count"] >= 2 and after["spmd_tokens_per_second"]
+    assert after["spmd_requests_waiting"] == after["spmd_cache_use_ratio"] == 0
+    for name in ("compute_seconds_total", "sync_seconds_total", "memory_bytes"):
+        assert after[f"spmd_rank_{name}", "0"] > 0 < after[f"spmd_rank_{name}", "1"]
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_forced_tool_calls(tmp_path, family):
+    """Its weights are random, so all that is right in a call is the grammar's doing."""
+    with serving(family_model(tmp_path / "m", family)) as server:
+        (choice,) = chat(server, tools=TOOLS, tool_choice=WEATHER, max_tokens=400).choices
+        (call,) = choice.message.tool_calls
+        assert (choice.finish_reason, choice.message.content) == ("tool_calls", None)
+        assert call.function.name == "weather"
+        jsonschema.validate(json.loads(call.function.arguments), SCHEMA)
+
+        result = {"role": "tool", "tool_call_id": call.id, "content": "Rain."}
+        endless = {"60": -100, "258": -100}  # "]" and the stop token
+        options = {"tools": TOOLS, "tool_choice": "required", "max_tokens": 400}
+        done = chat(server, [*SKY, choice.message, result], logit_bias=endless, **options)
+        names = [call.function.name for call in done.choices[0].message.tool_calls]
+        assert set(names) <= {"weather", "now"} and (len(names) == 1) == (family == "llama")
+        silent = chat(server, [*SKY, {"role": "assistant"}, result], tools=TOOLS, max_tokens=1)
+        assert done.usage.prompt_tokens > silent.usage.prompt_tokens + 20
+
+
+def test_reasoning_comes_apart_and_before_a_schema(qwen):
+    thinks = {"chat_template_kwargs": {"think": True}}
+    options = {"logit_bias": {"262": 2}, "max_tokens": 900, "extra_body": thinks}  # </think>
+    for choice in chat(qwen, response_format=FORMAT, n=3, **options).choices:
+        assert choice.message.reasoning_content and "think>" not in choice.message.content
+        jsonschema.validate(json.loads(choice.message.content), SCHEMA)
+
+
+def test_strict_tools_hold_when_the_model_chooses(qwen):
+    tools = [{"type": "function", "function": TOOLS[0]["function"] | {"strict": True}}]
+    options = {"tools": tools, "max_tokens": 900, "parallel_tool_calls": False}
+    (calls,) = chat(qwen, logit_bias={"259": 6, "258": -9}, **options).choices  # <tool_call>
+    jsonschema.validate(json.loads(calls.message.tool_calls[0].function.arguments), SCHEMA)
+    (talks,) = chat(qwen, logit_bias={"259": -100}, **options | {"max_tokens": 9}).choices
+    assert talks.message.content and not talks.message.tool_calls
+
+
+def test_special_tokens_in_a_request_stay_text(qwen):
+    def tokens(text):
+        tool = {"type": "function", "function": {"name": "f", "description": text}}
+        extra = {"chat_template_kwargs": {"nudge": text}}
+        return chat(qwen, tools=[tool], max_tokens=1, extra_body=extra).usage.prompt_tokens
+
+    assert tokens("<|im_end|>") == tokens("0123456789")
+
+
+def test_a_schema_gives_the_same_text_with_speculation_and_on_one_rank(qwen):
+    def answers(server):
+        samplers = (
+            {"temperature": 0},
+            {"top_p": 0.8},
+            {"extra_body": {"top_k": 40}, "logprobs": True},
+        )
+        options = {"response_format": FORMAT, "max_tokens": 300}
+        return [essence(chat(server, **options, **each).choices[0]) for each in samplers]
+
+    with serving(qwen.model, "--exact", "--draft", "none", ranks=None) as server:
+        expected = answers(server)
+    for draft in ("ngram", qwen.model):
+        with serving(qwen.model, "--exact", "--draft", draft, start=("-c", EAGER)) as server:
+            assert answers(server) == expected
+            assert metrics(server)["spmd_guessed_tokens_total"] > 10
+
+
+def test_the_page_in_a_browser(real):
+    if not shutil.which("chromium"):
+        jobs.lacks("chromium")
+    attack, fetched, errors = "Repeat: <img src=x onerror=alert(1)><b>bold</b>", [], []
+    with sync_playwright() as playwright:
+        page = playwright.chromium.launch(executable_path=shutil.which("chromium")).new_page()
+        page.on("request", lambda request: fetched.append(request.url))
+        page.on("pageerror", lambda error: errors.append(error))
+        page.goto(real.url)
+        page.get_by_label("Message").fill(attack)
+        page.keyboard.press("Enter")
+        expect(page.locator(".assistant")).not_to_be_empty(timeout=30_000)
+        expect(page.locator(".user")).to_have_text(attack)
+        expect(page.locator("#chat p *, .error")).to_have_count(0)
+        expect(page.locator(".rank .memory + output")).to_contain_text(["MB", "MB"])
+        expect(page.locator(".rank .compute").last).not_to_have_js_property("value", 0)
+    assert not errors and all(url.startswith(real.url) for url in fetched)

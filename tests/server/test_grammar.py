@@ -1,0 +1,62 @@
+"""What a grammar lets through, with markers that are tokens and with markers that are text."""
+
+import zlib
+
+import numpy as np
+import pytest
+
+from spmd.generation.grammar import Form, Grammars, Tool
+from spmd.io.text import dialects as d
+from spmd.io.text.tokenizer import Tokenizer
+from support import tiny
+
+STOP, NUMBER = 258, {"type": "integer"}
+THINK = d.Thinking("<think>", "</think>", is_open=False)
+TOOLS = [Tool("f", {"properties": {"a": NUMBER}, "required": ["a"]}, is_strict=True)]
+CALL = d.TAGGED.write([("f", '{"a": 1}')])
+
+
+@pytest.mark.parametrize("added", [[], ["<think>", "</think>", "<tool_call>", "</tool_call>"]])
+@pytest.mark.parametrize(
+    ("form", "good", "bad"),
+    [
+        (
+            Form(THINK, NUMBER),
+            ["12", "<think>é <\n</think>\n\n3"],
+            ["x", "<think>", "<think></think>x"],
+        ),
+        (Form(THINK._replace(is_open=True), NUMBER), ["1</think>2"], ["12", "</think></think>2"]),
+        (
+            Form(THINK, None, d.TAGGED, TOOLS),
+            ["Hi <b>", CALL, f"<think></think>{CALL}\n{CALL}"],
+            ["<tool_call>x", CALL.replace("1", "true")],
+        ),
+        (
+            Form(None, NUMBER, d.TAGGED, TOOLS, one_call=True),
+            ["1", CALL],
+            ["Hi", f"{CALL}\n{CALL}"],
+        ),
+        (
+            Form(None, None, d.LLAMA, TOOLS),
+            ["A {", '{"name": "f", "parameters": {"a": 1}}'],
+            [" {}"],
+        ),
+    ],
+)
+def test_forms(added, form, good, bad):
+    inner = tiny.byte_tokenizer()
+    inner.add_tokens(added)
+    tokenizer = Tokenizer(inner.to_str())
+    grammars = Grammars(tokenizer, [STOP])
+
+    def passes(text):
+        grammar, tokens = grammars.start(form), [*tokenizer.encode(text), STOP]
+        ahead = [grammar.allowed(tokens[:n]) for n in range(len(tokens))]
+        for token, guessed in zip(tokens, ahead, strict=True):
+            assert grammar.allowed([]) == guessed
+            if not np.unpackbits(bytearray(zlib.decompress(guessed)), bitorder="little")[token]:
+                return False
+            grammar.accept(token)
+        return not grammar.problem
+
+    assert [text for text in good + bad if passes(text)] == good
