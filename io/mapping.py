@@ -116,7 +116,7 @@ def _load(memory: Bytes, offsets: NDArray[np.int64], run_bytes: int) -> None:
         for at in range(start, stop, READ_AHEAD):
             _libc.madvise(address + at, min(READ_AHEAD, stop - at), mmap.MADV_WILLNEED)
     touches = np.append(np.arange(0, run_bytes, FAULT_AROUND), run_bytes - 1)
-    memory[offsets[:, None] + touches].max()
+    memory.take(offsets[:, None] + touches)  # which lets other threads run while the disk is slow
     # A fault also maps the pages around it that happen to be cached, which may be another rank's.
     for stop, start in zip([0, *stops], [*starts, round_up(len(memory), page)], strict=True):
         if (gap := round_up(stop, page)) < start:

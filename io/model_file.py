@@ -4,7 +4,7 @@ import os
 from collections import Counter
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from math import prod
 from pathlib import Path
@@ -74,6 +74,7 @@ class Manifest:
     content_id: str
     header: Header
     extents: dict[str, Extent]
+    tokenizer: Extent
 
     @classmethod
     def read(cls, path: Path) -> "Manifest":
@@ -82,7 +83,8 @@ class Manifest:
             if identity != _attribute(file, "content_id"):
                 raise ValueError("its header or tokenizer is damaged")
             header = msgspec.json.decode(file["header"][()].tobytes(), type=Header)
-            return cls(path.absolute(), identity, header, find_extents(file, header))
+            tokenizer = _extent(file.id, "tokenizer", file["tokenizer"].size)
+            return cls(path.absolute(), identity, header, find_extents(file, header), tokenizer)
 
     @property
     def spec(self) -> ModelSpec:
@@ -96,14 +98,16 @@ class Manifest:
             )
 
     def read_tokenizer(self) -> str:
-        with open_model(self.path) as file:
-            return str(file["tokenizer"][()], "utf-8")
+        with self.path.open("rb") as file:
+            file.seek(self.tokenizer.offset)
+            return str(file.read(self.tokenizer.size), "utf-8")
 
-    def check_local_copy(self) -> None:
+    def is_here(self) -> bool:
         """On another host, the same path may hold nothing or something else."""
-        with open_model(self.path) as file:
-            if _attribute(file, "content_id") != self.content_id:
-                raise UserError(f"{self.path} differs from rank 0's file; copy that one here")
+        with suppress(UserError), open_model(self.path) as file:
+            is_same = _attribute(file, "content_id") == self.content_id
+            return is_same and find_extents(file, self.header) == self.extents
+        return False
 
 
 @contextmanager
@@ -133,14 +137,19 @@ def content_id(file: Any) -> str:
 
 
 def find_extents(file: Any, header: Header) -> dict[str, Extent]:
-    extents, group = {}, file["tensors"].id
-    for tensor in inventory(header.spec):
-        for name, shape in header.datasets(tensor).items():
-            dataset = h5py.h5d.open(group, name.encode())
-            if dataset.get_offset() is None or dataset.get_storage_size() != prod(shape):
-                raise ValueError(f"{name} is not stored whole and in one piece")
-            extents[name] = Extent(dataset.get_offset(), prod(shape))
-    return extents
+    group = file["tensors"].id
+    return {
+        name: _extent(group, name, prod(shape))
+        for tensor in inventory(header.spec)
+        for name, shape in header.datasets(tensor).items()
+    }
+
+
+def _extent(group: Any, name: str, size: int) -> Extent:
+    dataset = h5py.h5d.open(group, name.encode())
+    if dataset.get_offset() is None or dataset.get_storage_size() != size:
+        raise ValueError(f"{name} is not stored whole and in one piece")
+    return Extent(dataset.get_offset(), size)
 
 
 def checksummed_pieces(extents: dict[str, Extent]) -> list[tuple[str, Extent]]:

@@ -1,1 +1,1 @@
-"""Starting jobs."""
+"""`spmd-launch`: hostfiles, checks on the hosts, the mpirun line, and restarts."""

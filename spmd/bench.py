@@ -75,7 +75,7 @@ def bench_model(
         for rank, cost in enumerate(speed.ranks):
             print(f"rank {rank:3}  {describe_cost(cost)}  per decoded token")
 
-    with job() as world:
+    with job(model.rank.timeout) as world:
         tokens = model.cache_tokens or cache_needed(prefill, decode, depth, sequences)
         plain = replace(model, draft="none", cache_tokens=max(tokens, model.context or 0))
         lead(world, plain, work, Demand(sequences=sequences, requests=sequences))

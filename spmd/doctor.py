@@ -1,7 +1,7 @@
 """`python -m spmd.doctor`"""
 
-import sys
 from pathlib import Path
+from typing import Literal
 
 from spmd.cli.command import command, execute
 from spmd.engine.settings import RankSettings
@@ -11,36 +11,51 @@ app = command("python -m spmd.doctor")
 
 @app.default
 def doctor(
-    *, model: Path | None = None, rank: RankSettings = RankSettings(), json: bool = False
+    *,
+    model: Path | None = None,
+    rank: RankSettings = RankSettings(),
+    list_cache: bool = False,
+    clear_cache: Literal["shards", "models", "all"] | None = None,
+    json: bool = False,
 ) -> None:
     """Check a cluster, and say what to fix. Start it as you would start a model.
 
     ```
     mpirun -np 8 --hostfile hosts python -m spmd.doctor --model model.h5
+    spmd-launch --hostfile hosts doctor --clear-cache shards
     ```
 
     Parameters
     ----------
     model
-        A .h5 file that every host should have. Each copy is read whole.
+        A .h5 file to check. Each host's copy is read whole.
+    list_cache
+        List what each host has in $SPMD_CACHE, in place of the checks.
+    clear_cache
+        First delete the shards that it was sent, the models that it repacked, or everything.
     json
         Print one JSON object in place of text.
     """
     from json import dumps
 
+    from spmd.cli.cache_report import report_cache
     from spmd.cli.job import job
     from spmd.engine.examination import examine
+    from spmd.io.errors import UserError
 
-    with job() as world:
+    with job(rank.timeout) as world:
+        if list_cache or clear_cache:
+            report_cache(world, clear_cache, json)
+            return
         findings = examine(world, rank, model)
-        if world.is_root and json:
-            print(dumps({"findings": [each._asdict() for each in findings]}), flush=True)
-        elif world.is_root:
-            for each in findings:
-                print(f"{each.level:8}{each.check:10}{each}", flush=True)
-        world.collect(None)
-    if world.is_root and any(each.level == "error" for each in findings):
-        sys.exit(1)
+        with world.together():
+            if world.is_root and json:
+                print(dumps({"findings": [each._asdict() for each in findings]}), flush=True)
+            elif world.is_root:
+                for each in findings:
+                    print(f"{each.level:8}{each.check:10}{each}", flush=True)
+            if errors := sorted({each.check for each in findings if each.level == "error"}):
+                raise UserError(f"these checks failed: {', '.join(errors)}")
 
 
 if __name__ == "__main__":

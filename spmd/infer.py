@@ -38,7 +38,7 @@ def infer(
     from spmd.cli.job import job, lead
     from spmd.generation.asks import Ask
 
-    with job() as world:
+    with job(model.rank.timeout) as world:
         with world.together():
             prompt = prompts.read() if world.is_root else None
             files.check(has_prompt=prompt is not None)

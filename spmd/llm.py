@@ -8,6 +8,7 @@ from dataclasses import replace
 from types import TracebackType
 from typing import Any, Self, overload
 
+from spmd.comm.watchdog import Watchdog
 from spmd.comm.world import World
 from spmd.engine.runner import Runner, Told
 from spmd.engine.settings import BATCH, MOST_BATCH, ModelSettings, changed
@@ -34,9 +35,15 @@ class LLM:
             settings = _settings({"model": str(model), **options})
             if batch not in range(1, MOST_BATCH + 1):
                 raise UserError(f"batch must be from 1 to {MOST_BATCH}")
-        self._runner = Runner(self._world, settings, Demand(sequences=batch))
+        self._watchdog = Watchdog(self._world, settings.rank.timeout)
+        try:
+            self._runner = Runner(self._world, settings, Demand(sequences=batch))
+            self._engine = Engine(self._runner) if self.rank == 0 else None
+        except BaseException:
+            self._watchdog.stop()
+            raise
+        self._watchdog.leave()
         self._is_open, self.context = True, self._runner.context
-        self._engine = Engine(self._runner) if self.rank == 0 else None
         atexit.register(self.close)
 
     @overload
@@ -77,7 +84,9 @@ class LLM:
         if self._is_open:
             self._is_open = False
             atexit.unregister(self.close)
-            self._runner.stop() if self.rank == 0 else self._runner.follow()
+            with self._watchdog.attending():
+                self._runner.stop() if self.rank == 0 else self._runner.follow()
+            self._watchdog.stop()
 
     def __enter__(self) -> Self:
         return self
@@ -101,9 +110,10 @@ class LLM:
         self._check_open()
         requests = []
         try:
-            for fields in asked:
-                requests.append(Ask().changed(fields).add_to(engine))
-            yield requests
+            with self._watchdog.attending():
+                for fields in asked:
+                    requests.append(Ask().changed(fields).add_to(engine))
+                yield requests
         except UserError as error:
             raise self._runner.tell(error) from None
         finally:
@@ -112,8 +122,10 @@ class LLM:
 
     def _hear(self) -> Any:
         self._check_open()
-        told = self._runner.listen()
+        with self._watchdog.attending():
+            told = self._runner.listen()
         if not isinstance(told, Told):
+            self._watchdog.stop()
             self._is_open = False
             raise UserError("rank 0 has closed the model; every rank must make the same calls")
         if isinstance(told.value, UserError):

@@ -47,7 +47,7 @@ def perplexity(
         plain = f"perplexity {found.perplexity:.4f} over {found.tokens} tokens"
         print(dumps(found._asdict()) if json else plain)
 
-    with job() as world:
+    with job(model.rank.timeout) as world:
         with world.together():
             content = read_text_file(text) if world.is_root else ""
         lead(world, replace(model, draft="none"), work, Demand(scores_prompts=True))

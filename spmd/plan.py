@@ -51,7 +51,7 @@ def plan(
     from spmd.planning.demand import Demand
     from spmd.planning.search import Planner
 
-    with job() as world:
+    with job(model.rank.timeout) as world:
         with world.together():
             cluster, header, draft = elsewhere.cluster_or_none(), None, None
             if world.is_root:

@@ -30,7 +30,7 @@ def serve(
     from spmd.cli.job import job
     from spmd.cli.serving import serve_model
 
-    with job() as world:
+    with job(model.rank.timeout) as world:
         serve_model(world, model, server, sampling, json)
 
 

@@ -1,5 +1,6 @@
 """Working through a file of requests. Rank 0 has the files, and deals lines to the replicas."""
 
+import logging
 import time
 from collections.abc import Iterator
 from dataclasses import asdict
@@ -19,6 +20,7 @@ from spmd.generation.engine import Engine
 from spmd.generation.request import Request
 from spmd.io.errors import UserError
 
+log = logging.getLogger(__name__)
 BACKLOG = 2  # times what a replica runs at once, so that it has work while rank 0 is in a step
 
 Result = dict[str, Any]
@@ -41,6 +43,7 @@ class BatchJob:
         results, started = self._results, time.perf_counter()
         try:
             results.begin(self._job(runner.manifest.content_id))
+            runner.world.ending.farewells.append(self._save)
             earlier, tokens = len(results.done & self._requests.ids), 0
             lines = (line for line in self._requests if line.id not in results.done)
             with tqdm(desc="Answering", total=len(self), initial=earlier, unit=" requests") as bar:
@@ -54,6 +57,11 @@ class BatchJob:
         counts = {"requests": len(self), "resumed": earlier, "errors": results.errors}
         seconds = time.perf_counter() - started
         return counts | {"tokens": tokens, "seconds": seconds, "replicas": len(runner.leaders)}
+
+    def _save(self, _: str) -> None:
+        self._results.sync()
+        done = len(self._requests.ids & self._results.done.copy())
+        log.info("\nSaved %d of %d results; the same command goes on from there.", done, len(self))
 
     def _job(self, model: str) -> Job:
         now, usual = (_flat(ask) for ask in (self._defaults, Ask()))

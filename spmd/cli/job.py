@@ -1,5 +1,6 @@
 """Running a command on every rank, so that any failure ends all of them with one message."""
 
+import math
 import os
 import signal
 import socket
@@ -14,35 +15,49 @@ from pathlib import Path
 from spmd.cli.command import INTERRUPTED, print_error
 from spmd.cli.display import print_ranks
 from spmd.cli.streams import bypass_mpirun
-from spmd.comm.environment import launch_rank, launch_size
+from spmd.comm.environment import FINISHED, STARTED, launch_rank, launch_size, tell_launcher
+from spmd.comm.watchdog import Watchdog
 from spmd.comm.world import MPI, JobError, World, describe
 from spmd.engine.runner import Runner
-from spmd.engine.settings import ModelSettings
+from spmd.engine.settings import ModelSettings, RankSettings
 from spmd.planning.demand import Demand
 
 ORDERLY_SECONDS = 5
 
 
 @contextmanager
-def job() -> Iterator[World]:
+def job(timeout: float = RankSettings.timeout) -> Iterator[World]:
     world = World()
     _check_launcher(world)
     if world.is_root:
         bypass_mpirun()
     _exit_on_signals(world)
+    watchdog = Watchdog(world, timeout)
+    if world.is_root:
+        tell_launcher(STARTED)
+
+    def part() -> None:
+        world.collect(None)
+        watchdog.stop()
+        signal.alarm(math.ceil(timeout))  # MPI's own leave-taking would wait for ever
+
     try:
         yield world
+        part()
+        if world.is_root:
+            tell_launcher(FINISHED)
     except JobError as error:
         _debug()
         if world.is_root and not isinstance(error.__cause__, BrokenPipeError):
             print_error(str(error))
-        world.comm.Barrier()  # mpirun kills all ranks once one has failed
+        part()  # mpirun kills all ranks once one has failed
         sys.exit(1)
     except BrokenPipeError:  # whoever read our output has seen enough
         world.abort()
     except Exception as error:
         _debug()
-        print_error(f"{world.label}: {describe(error)}" if world.size > 1 else describe(error))
+        is_own = world.size > 1 and not isinstance(error, MPI.Exception)
+        print_error(f"{world.label}: {describe(error)}" if is_own else describe(error))
         world.ending.say_farewells("it has failed")
         world.abort()
 
@@ -76,11 +91,12 @@ def _check_launcher(world: World) -> None:
         if launch_rank():
             sys.exit(0)
         beside = Path(sys.executable).with_name("mpirun")
-        print_error(
-            f"the launcher started {started} ranks, but {MPI.get_vendor()[0]} sees only one, so "
-            f"they are from different MPIs; use {beside if beside.exists() else 'its own mpirun'}, "
-            "or srun --mpi=pmix"
-        )
+        if "SLURM_STEP_NUM_TASKS" in os.environ:
+            cause = "srun gave them no PMI; use srun --mpi=pmix, or spmd-launch"
+        else:
+            own = beside if beside.exists() else "its own mpirun"
+            cause = f"they are from different MPIs; use {own}, or spmd-launch"
+        print_error(f"{started} ranks were started, but {MPI.get_vendor()[0]} sees one: {cause}")
         sys.exit(1)
 
 
@@ -89,7 +105,8 @@ def _exit_on_signals(world: World) -> None:
     ours, signals = socket.socketpair()
     signals.setblocking(False)
     signal.set_wakeup_fd(signals.detach())
-    for number in (signal.SIGINT, signal.SIGTERM):  # mpirun passes Ctrl-C on as SIGTERM
+    # mpirun passes Ctrl-C on as SIGTERM, and Slurm's warnings are usually SIGUSR1.
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1):
         signal.signal(number, lambda *_: None)
 
     def watch() -> None:

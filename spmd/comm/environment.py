@@ -8,6 +8,16 @@ from contextlib import contextmanager
 RANK_VARIABLES = ("OMPI_COMM_WORLD_RANK", "PMIX_RANK", "PMI_RANK", "SLURM_PROCID")
 SIZE_VARIABLES = ("OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "SLURM_STEP_NUM_TASKS")
 
+# What spmd-launch and its ranks agree on. It reads their standard error, and hides the two marks.
+JOB_VARIABLE = "SPMD_JOB"
+STARTED, FINISHED = b"\x02\n", b"\x03\n"
+LOST, LOST_STATUS = "spmd: error: lost ", 75
+
+
+def tell_launcher(mark: bytes) -> None:
+    if JOB_VARIABLE in os.environ:
+        os.write(sys.stderr.fileno(), mark)
+
 
 def launch_rank() -> int | None:
     """This process's rank, if a launcher started it."""

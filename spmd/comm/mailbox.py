@@ -14,6 +14,7 @@ class Topic(IntEnum):
     READOUT = auto()
     ANSWER = auto()
     WORK = auto()  # between the leaders of replicas
+    SHARD = auto()
 
 
 class Mailbox:

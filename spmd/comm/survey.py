@@ -17,19 +17,24 @@ REST_SECONDS = 0.0005  # about what lies between two syncs
 CHANGED = 2.5  # times faster or slower than when it was measured
 
 
-def known_links(comm: MPI.Comm, afresh: bool = False) -> Links:
-    """The last survey of these hosts, unless a quick look shows that a link has changed."""
+def known_links(comm: MPI.Comm, afresh: bool = False, is_frugal: bool = False) -> Links:
+    """The last survey of these hosts, unless a quick look shows that a link has changed.
+
+    If frugal it takes no such look, and a new survey is a brief one.
+    """
     memo = Memo("links", comm.allgather(socket.gethostname()), Links)
     known: Links | None = comm.bcast(memo.read() if comm.rank == 0 and not afresh else None)
-    if known and any(all(comm.allgather(_still_holds(comm, known))) for _ in range(3)):
+    if known and (
+        is_frugal or any(all(comm.allgather(_still_holds(comm, known))) for _ in range(3))
+    ):
         return known
-    links = survey(comm)
+    links = survey(comm, CHECK_BYTES if is_frugal else BULK_BYTES)
     if comm.rank == 0:
         memo.write(links)
     return links
 
 
-def survey(comm: MPI.Comm) -> Links:
+def survey(comm: MPI.Comm, bulk_bytes: int = BULK_BYTES) -> Links:
     """Pairs that share no host are measured at the same time."""
     latency, small, rate = np.zeros((3, comm.size))
     for partner in _partners(comm.rank, comm.size):
@@ -39,10 +44,10 @@ def survey(comm: MPI.Comm) -> Links:
                 np.median(_round_trips(comm, partner, sender, size, PINGS))
                 for size in (1, SMALL_BYTES)
             )
-            bulk = min(_round_trips(comm, partner, sender, BULK_BYTES, 2))
+            bulk = min(_round_trips(comm, partner, sender, bulk_bytes, 2))
             if sender == comm.rank:
                 latency[partner], small[partner] = ping / 2, max(short - ping / 2, ping / 2)
-                rate[partner] = BULK_BYTES / max(bulk - ping, bulk / 4)
+                rate[partner] = bulk_bytes / max(bulk - ping, bulk / 4)
     return Links(*(collect(comm, own.tolist()) for own in (latency * 1e6, small * 1e6, rate / 1e6)))
 
 

@@ -10,6 +10,7 @@ from typing import Literal
 import numpy as np
 
 from spmd.comm.group import Group, Path
+from spmd.comm.link_costs import HIDDEN, Link, sum_between, trip
 from spmd.comm.links import Links, order_ring
 from spmd.comm.script import Player, Script
 from spmd.comm.stopwatch import hidden_fraction, race
@@ -65,24 +66,30 @@ class Tuner:
         self._group, self._player, self._wire = group, player, wire
         self._algorithms, self._comm = ALGORITHMS[collectives], group.speakers
 
-    def tune(self, kinds: Sequence[Kind], afresh: bool = False) -> Tuning:
-        """All ranks of the group call this together. It also sets the group's ring."""
-        tuning = self._recall_or_measure(kinds, afresh) if self._group.is_speaker else None
+    def tune(self, kinds: Sequence[Kind], afresh: bool = False, is_frugal: bool = False) -> Tuning:
+        """All ranks of the group call this together. It also sets the group's ring.
+
+        Races send far more than a shard holds. If frugal, it has none, and forecasts instead.
+        """
+        is_speaker = self._group.is_speaker
+        tuning = self._recall_or_measure(kinds, afresh, is_frugal) if is_speaker else None
         tuning = share(self._group.comm, tuning)
         self._group.ring = tuning.ring
         return tuning
 
-    def _recall_or_measure(self, kinds: Sequence[Kind], afresh: bool) -> Tuning:
+    def _recall_or_measure(self, kinds: Sequence[Kind], afresh: bool, is_frugal: bool) -> Tuning:
         hosts, is_first = self._comm.allgather(socket.gethostname()), self._comm.rank == 0
         cluster = hosts, MPI.Get_library_version(), self._wire.name, self._algorithms, SIZES, CHUNKS
         memo = Memo("tuning", cluster, Tuning)
         known: Tuning | None = self._comm.bcast(memo.read() if is_first and not afresh else None)
-        if known and not self._still_holds(known):
+        if known and not is_frugal and not self._still_holds(known):
             known = None
             if is_first:
                 log.info("The network's speed has changed since it was tuned.")
         if known and all(kind in known.choices for kind in kinds):
             return known
+        if is_frugal:
+            return self._forecast(kinds, known_links(self._comm, is_frugal=True))
         if is_first:
             log.info("Tuning collectives for %d peers; later starts will reuse that.", len(hosts))
         links = known.links if known else known_links(self._comm, afresh)
@@ -93,6 +100,21 @@ class Tuner:
         if is_first:
             memo.write(tuning)
         return tuning
+
+    def _forecast(self, kinds: Sequence[Kind], links: Links) -> Tuning:
+        peers, rates = self._comm.size, np.array(links.megabytes_per_s)
+        slowest = np.max(links.latency_us) / 1e6, np.max(links.small_us) / 1e6
+        link = Link(*slowest, rates[rates > 0].min() * 1e6)
+
+        def choice(kind: Kind, size: int) -> Choice:
+            seconds, sent = sum_between(peers, link, size)
+            usual, *_ = names = self._algorithms[kind]
+            name = "exchange" if "exchange" in names and sent == size * (peers - 1) else usual
+            gather = trip(peers, link, size * (peers - 1) / peers)
+            return Choice(Path(name, CHUNKS[0]), seconds if kind == "allreduce" else gather)
+
+        choices = {kind: [choice(kind, size) for size in SIZES] for kind in kinds}
+        return Tuning(links, self._comm.bcast(order_ring(links)), choices, HIDDEN * link.waiting)
 
     def _still_holds(self, known: Tuning) -> bool:
         self._group.ring, kind = known.ring, next(iter(known.choices))

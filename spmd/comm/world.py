@@ -63,7 +63,7 @@ class World:
 
     @contextmanager
     def together(self) -> Iterator[None]:
-        """Work with no messages inside. If it fails on any rank, all raise one JobError."""
+        """Work that leaves no rank waiting. If it fails on any rank, all raise one JobError."""
         problem = cause = None
         try:
             yield
@@ -95,6 +95,8 @@ class World:
 def describe(error: BaseException) -> str:
     if isinstance(error, UserError | BackendError):
         return str(error)
+    if isinstance(error, MPI.Exception):
+        return f"lost touch with another rank ({error})"
     if isinstance(error, OSError) and error.filename:
         return f"{error.filename}: {error.strerror}"
     return f"{type(error).__name__}: {error} (set SPMD_DEBUG=1 for a traceback)"

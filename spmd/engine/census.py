@@ -2,6 +2,7 @@
 
 import logging
 
+from spmd.comm.link_costs import Link
 from spmd.comm.survey import known_links
 from spmd.comm.world import MPI, World
 from spmd.engine import host
@@ -16,7 +17,7 @@ from spmd.io.model_file import Header
 from spmd.kernels.cpu import isa
 from spmd.kernels.cpu.backend import CpuBackend
 from spmd.kernels.cpu.compiler import Compiler
-from spmd.planning.cluster import Cluster, Host, Link, Rank, as_measured, through_a_switch
+from spmd.planning.cluster import Cluster, Host, Rank, as_measured, through_a_switch
 from spmd.planning.demand import Demand
 from spmd.planning.search import Planner
 from spmd.planning.wishes import ClusterSettings
@@ -65,7 +66,7 @@ class Census:
                 if finding.level == "warning" and self._world.is_root:
                     log.warning("Warning: %s.", finding)
 
-    def measure(self, header: Header | None, afresh: bool = False) -> None:
+    def measure(self, header: Header | None, afresh: bool = False, is_frugal: bool = False) -> None:
         """On weights like the model's, if there is one."""
         world, (hosts, ranks) = self._world, (self.cluster.hosts, self.cluster.ranks)
         own = ranks[world.rank]
@@ -80,7 +81,9 @@ class Census:
         links = self.cluster.links
         if len(hosts) > 1:
             speakers = world.comm.Split(0 if is_first else MPI.UNDEFINED)
-            links = as_measured(world.share(known_links(speakers, afresh) if is_first else None))
+            links = as_measured(
+                world.share(known_links(speakers, afresh, is_frugal) if is_first else None)
+            )
         self.cluster = Cluster(hosts, ranks, links)
 
 

@@ -48,23 +48,25 @@ def _bytes_sent() -> Counter[str]:
 
 
 def _model_findings(world: World, path: Path) -> list[Finding]:
-    content = problem = None
+    manifest = finding = None
     try:
-        content = Manifest.read(path).content_id
-        if world.neighbours.rank == 0:
-            verify(path)
+        manifest = Manifest.read(path) if world.is_root else None
     except (UserError, OSError) as error:
-        problem = describe(error)
-    reports, findings = world.collect((world.host, content, problem)), []
-    for host, content, problem in reports:
-        if content and reports[0][1] not in (None, content):
-            problem = f"{path} differs from {reports[0][0]}'s"
-        if problem:
-            fix = "put the same intact .h5 file at this path on every host"
-            findings.append(Finding("error", "model", f"on {host}, {problem}", fix))
-    return list(dict.fromkeys(findings)) or [
-        Finding("ok", "model", f"{path} is intact, and the same on every host")
-    ]
+        finding = Finding(
+            "error", "model", f"on {world.host}, {describe(error)}", "rank 0 needs it"
+        )
+    manifest = world.share(manifest)
+    if manifest and not manifest.is_here():
+        text = f"{world.host} has {'another' if path.exists() else 'no'} {path}"
+        finding = Finding("note", "model", text, "it will be sent its shard")
+    elif manifest and world.neighbours.rank == 0:
+        try:
+            verify(manifest.path)
+        except (UserError, OSError) as error:
+            fix = "other hosts can also do without the file"
+            finding = Finding("error", "model", f"on {world.host}, {describe(error)}", fix)
+    findings = [each for each in dict.fromkeys(world.collect(finding)) if each]
+    return findings or [Finding("ok", "model", f"{path} is intact, and the same on every host")]
 
 
 def _transport(host: str, hosts: int, sent: dict[str, int]) -> Iterator[Finding]:

@@ -10,11 +10,11 @@ from typing import NamedTuple
 
 import numpy as np
 import psutil
-import xxhash
 
 from spmd.comm.world import MPI, World
 from spmd.engine import host, limits
 from spmd.engine.devices import Seat
+from spmd.engine.release import exact_release
 from spmd.kernels.cpu import isa
 from spmd.planning.cluster import Gpu
 
@@ -65,14 +65,7 @@ def gather_facts(world: World, threads: int, own: isa.InstructionSet, seat: Seat
 
 
 def _versions(is_compared: bool) -> dict[str, str]:
-    release = version("spmd")
-    if is_compared:  # checkouts of different commits can carry one version
-        digest = xxhash.xxh3_64()
-        for folder, folders, names in os.walk(Path(__file__).parents[1], followlinks=True):
-            folders.sort()
-            for name in sorted(name for name in names if name.endswith((".py", ".cl"))):
-                digest.update(Path(folder, name).read_bytes())
-        release += f"+{digest.hexdigest()[:8]}"
+    release = exact_release() if is_compared else version("spmd")
     library, numbers = MPI.get_vendor()
     return {
         "spmd": release,

@@ -12,12 +12,15 @@ from spmd.engine.devices import Seat
 from spmd.engine.models import share_manifests
 from spmd.engine.readout import Readout
 from spmd.engine.settings import ModelSettings
+from spmd.engine.shipping import obtain
 from spmd.engine.trace import Recorder, check_trace_path
 from spmd.engine.worker import Worker
 from spmd.io.errors import UserError
 from spmd.io.mapping import PartsInPassing, map_parts
 from spmd.io.model_file import Header, Manifest
+from spmd.io.shard_file import ranges_of
 from spmd.kernels.backend import Capacity, Executable, Weights, pages_for
+from spmd.planning.cluster import Cluster
 from spmd.planning.demand import Demand
 from spmd.planning.forward import forward
 from spmd.planning.plan import STEP_ROWS
@@ -59,8 +62,16 @@ def load(
     census = Census(world, settings.rank, wishes.exact, traces=bool(settings.trace))
     census.heed_findings()
     manifest, draft = share_manifests(world, settings)
-    header = manifest.header
-    decision = _decide(world, census, settings, demand, replicas, manifest, draft)
+    header, is_here = manifest.header, world.is_root or manifest.is_here()
+    is_frugal = world.any(not is_here)  # hosts that are sent their shards are sent little else
+    with world.together():
+        demand = demand.under(
+            settings.context, settings.cache_tokens, draft.header if draft else None
+        )
+    census.settle_devices(header, wishes, demand)
+    if world.size > 1 and wishes.named_plan == "auto":
+        census.measure(header, is_frugal=is_frugal)
+    decision = _decide(world, header, census.cluster, wishes, demand, replicas)
 
     plan, shard, seat = decision.plans[decision.copy_of(world.rank)], None, census.seat
     for stage in plan.stages:
@@ -70,6 +81,12 @@ def load(
     worker = Worker(mailbox, Recorder(world, settings.trace) if settings.trace else None)
     threads = census.everyone[world.rank].threads
     info = RankInfo(world.host, seat.backend.name, seat.backend.kernels, threads)
+    leads = world.rank in decision.leaders
+    wanted = None if is_here else ranges_of(manifest, shard.parts() if shard else [], leads)
+    manifest = obtain(world, manifest, wanted)
+    if draft:
+        whole, is_needed = Shard.whole(draft.spec), leads and not (world.is_root or draft.is_here())
+        draft = obtain(world, draft, ranges_of(draft, whole.parts(), False) if is_needed else None)
     link = _join_stage(world, shard, header, census, wishes)
     executable = guesser = None
 
@@ -77,18 +94,15 @@ def load(
         if plan.exact and len(plan.ranks) > 1 and seat.info and not seat.info.divides_exactly:
             raise UserError(f"{seat.info.name} divides too roughly for --exact; give --device cpu")
         if shard and link:
-            weights = _weights(world, manifest, shard, seat)
-            executable = seat.backend.bind(link.program, weights, capacity, link)
-        if draft and world.rank in decision.leaders:
-            whole = Shard.whole(draft.spec)
-            program, weights = (
-                forward(whole, draft.header.formats),
-                _weights(world, draft, whole, seat),
+            executable = seat.backend.bind(
+                link.program, _weights(manifest, shard, seat), capacity, link
             )
+        if draft and leads:
+            program, weights = forward(whole, draft.header.formats), _weights(draft, whole, seat)
             vocabulary = min(draft.spec.vocabulary, header.spec.vocabulary)
             guesser = seat.backend.bind(program, weights, capacity, None, executable), vocabulary
     if shard and link and executable:
-        link.tune()
+        link.tune(is_frugal)
         worker.take_on(executable, link, Readout(mailbox, shard) if shard.has_logits else None)
         paths = tuple(link.describe())
         info = info._replace(mapped_bytes=link.weight_bytes, layers=shard.layers, paths=paths)
@@ -97,25 +111,17 @@ def load(
 
 def _decide(
     world: World,
-    census: Census,
-    settings: ModelSettings,
+    header: Header,
+    cluster: Cluster,
+    wishes: ClusterSettings,
     demand: Demand,
     replicas: int | None,
-    manifest: Manifest,
-    draft: Manifest | None,
 ) -> Decision:
-    header, wishes, decision = manifest.header, settings.cluster, None
-    with world.together():
-        demand = demand.under(
-            settings.context, settings.cache_tokens, draft.header if draft else None
-        )
-    census.settle_devices(header, wishes, demand)
-    if world.size > 1 and wishes.named_plan == "auto":
-        census.measure(header)
+    decision = None
     with world.together():
         if world.is_root:
-            decision = decide(Planner(header, census.cluster, wishes, demand), replicas)
-            working = [census.cluster.ranks[n] for plan in decision.plans for n in plan.ranks]
+            decision = decide(Planner(header, cluster, wishes, demand), replicas)
+            working = [cluster.ranks[n] for plan in decision.plans for n in plan.ranks]
             kinds = list(dict.fromkeys(rank.arithmetic for rank in working))
             if decision.plans[0].exact and len(kinds) > 1:
                 raise UserError(
@@ -127,9 +133,7 @@ def _decide(
     return world.share(decision)
 
 
-def _weights(world: World, model: Manifest, shard: Shard, seat: Seat) -> Weights:
-    if not world.is_root:
-        model.check_local_copy()
+def _weights(model: Manifest, shard: Shard, seat: Seat) -> Weights:
     if seat.gpu:
         return PartsInPassing(model, shard.parts(), evicts=seat.gpu.is_unified)
     return map_parts(model, shard.parts())

@@ -51,6 +51,10 @@ class RankSettings:
     """Default: this host's usable cores, shared among its ranks."""
     kernels: Literal["avx512-vnni", "avx2", "portable"] | None = None
     """The instruction set. Default: the fastest that the processor has."""
+    timeout: Annotated[
+        float, Parameter(env_var="SPMD_TIMEOUT", validator=Number(gte=1, lte=1e6))
+    ] = 30
+    """Seconds of silence after which a rank counts as lost. A busy rank is not silent."""
 
     def device_of(self, rank: int, ranks: int) -> str:
         names = self.device.lower().replace(",", " ").split()

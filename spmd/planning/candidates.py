@@ -6,11 +6,11 @@ from itertools import groupby
 
 import numpy as np
 
+from spmd.comm.link_costs import sum_between
 from spmd.io.spec import Attention
 from spmd.planning.cluster import Cluster
 from spmd.planning.forecast import BASE_BYTES, Array
 from spmd.planning.layouts import even_groups
-from spmd.planning.traffic import sum_between
 from spmd.planning.wishes import ClusterSettings
 from spmd.planning.work import Ledger
 

@@ -10,9 +10,8 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from spmd.comm.links import SMALL_BYTES, Links
-
-FRAMING = 0.94  # of a link's bits, what Ethernet, IP and TCP leave for payload
+from spmd.comm.link_costs import Link
+from spmd.comm.links import Links
 
 
 class Speeds(NamedTuple):
@@ -52,21 +51,6 @@ class Pool(NamedTuple):
 
     name: str
     memory: float
-
-
-class Link(NamedTuple):
-    latency: float  # in seconds
-    small: float  # seconds for a message of SMALL_BYTES
-    bytes_per_s: float
-
-    @classmethod
-    def rated(cls, bits_per_s: float = 1e9, latency: float = 100e-6) -> "Link":
-        rate = bits_per_s / 8 * FRAMING
-        return cls(latency, latency + SMALL_BYTES / rate, rate)
-
-    def seconds(self, size: float) -> float:
-        rise = (self.small - self.latency) * min(size / SMALL_BYTES, 1)
-        return self.latency + rise + max(size - SMALL_BYTES, 0) / self.bytes_per_s
 
 
 WITHIN_HOST = Link(1e-6, 1.5e-6, 8e9)

@@ -7,9 +7,10 @@ from typing import Annotated
 import msgspec
 from msgspec import Meta
 
+from spmd.comm.link_costs import Link
 from spmd.io.errors import reading
 from spmd.io.spec import Record
-from spmd.planning.cluster import Cluster, Gpu, Host, Link, Rank, Speeds, through_a_switch
+from spmd.planning.cluster import Cluster, Gpu, Host, Rank, Speeds, through_a_switch
 from spmd.planning.units import parse_link, parse_size
 
 MOST_RANKS = 1024

@@ -8,6 +8,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from spmd.comm.link_costs import HIDDEN
 from spmd.kernels.backend import PAGE, pages_for
 from spmd.planning.cluster import Cluster, Host, Rank
 from spmd.planning.demand import Demand
@@ -26,8 +27,6 @@ DRIVER_BYTES = 85e6  # of OpenCL, as PoCL takes
 ATTENTION_PARTS = 16  # into which a GPU cuts the context, each with a result of its own
 TUNING_BYTES = 10e6  # that trying out collectives leaves behind
 STEP_SECONDS = 450e-6  # Python's part of a step
-HIDDEN = 0.75  # of a prefill's waits for the link, behind its arithmetic
-CORE_BYTES_PER_S = 125e6  # at which TCP keeps a slow core busy, and leaves no waits to hide
 CALL_SECONDS = 1e-6
 CROWDED_SECONDS = 20e-6  # for a collective, for each rank that shares a core
 
@@ -156,7 +155,7 @@ class Forecaster:
         sync = max(sync, busy - compute)
         ranks.sync_s[members] += sync
         ranks.process_bytes[members] += 2 * staging + TUNING_BYTES * bool(busy)
-        waits = moving * max(1 - fabric.link.bytes_per_s / CORE_BYTES_PER_S, 0)
+        waits = moving * fabric.link.waiting
         waits *= len(plan.stages) == 1 and not on_gpu.any()
         hidden = max(HIDDEN * min(waits, chunk) - compute, 0)  # it takes a second pass
         return compute + sync, sync, chunk + moving - hidden

@@ -7,11 +7,10 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from spmd.comm.link_costs import sum_between, trip
 from spmd.comm.wire import wire_of
 from spmd.kernels import ops
-from spmd.planning.cluster import WITHIN_HOST, Cluster, Link
-
-MESSAGE_SECONDS = 12e-6  # that a host's processor spends on one message
+from spmd.planning.cluster import WITHIN_HOST, Cluster
 
 
 class Traffic(NamedTuple):
@@ -40,7 +39,7 @@ class Fabric:
         if isinstance(op, ops.AllGather):
             sizes = np.array([wire.size(rows * width) for width in op.widths], float)
             load = sizes.sum() * others / self._peers
-            seconds, local = _trip(self._peers, self.link, load), sizes.sum()
+            seconds, local = trip(self._peers, self.link, load), sizes.sum()
             sent, received = sizes * (len(sizes) - 1), sizes.sum() - sizes
         else:
             seconds, load = sum_between(self._peers, self.link, wire.size(rows * op.x.width))
@@ -48,14 +47,3 @@ class Fabric:
             sent = received = self._speaks * load + self._has_company * local
         within = self._has_company.any() * WITHIN_HOST.seconds(local) * (1 + bool(others))
         return Traffic(within + seconds, load / self.link.bytes_per_s, sent, received)
-
-
-def sum_between(peers: int, link: Link, size: float) -> tuple[float, float]:
-    """Seconds, and bytes that each sends: by one exchange or by a scatter, as is quicker."""
-    whole, part = size * (peers - 1), size * (peers - 1) / peers
-    return min((_trip(peers, link, whole), whole), (2 * _trip(peers, link, part), 2 * part))
-
-
-def _trip(peers: int, link: Link, load: float) -> float:
-    """For each peer to send so many bytes, shared among all the others."""
-    return link.seconds(load) + (peers - 1) * min(MESSAGE_SECONDS, link.latency) if peers > 1 else 0

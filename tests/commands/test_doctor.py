@@ -32,11 +32,13 @@ def two_ranks(first, second):
 
 
 @pytest.mark.skipif(len(isa.available()) < 2, reason="needs two instruction sets")
-def test_crowded_cores_unused_vectors_and_differing_files(model_file):
-    own = (sys.executable, *DOCTOR, "--threads", os.cpu_count())
-    odd = ("--model", model_file("llama", "q8_0"), "--kernels", "portable")
-    text = findings(two_ranks((*own, "--model", model_file()), (*own, *odd)), "cores vectors model")
-    assert "threads on" in text and "could run" in text and "error" in text and "differs" in text
+def test_crowded_cores_unused_vectors_and_a_damaged_file(model_file, tmp_path):
+    content = bytearray(model_file().read_bytes())
+    content[len(content) // 2] ^= 1
+    (tmp_path / "model.h5").write_bytes(content)
+    own = (sys.executable, *DOCTOR, "--threads", os.cpu_count(), "--model", tmp_path / "model.h5")
+    text = findings(two_ranks(own, (*own, "--kernels", "portable")), "cores vectors model")
+    assert "threads on" in text and "could run" in text and "error" in text and "damaged" in text
 
 
 def test_ranks_with_other_code_are_refused(model_file, tmp_path):
@@ -56,9 +58,8 @@ def test_a_pinned_rank():
     assert "pinned to one core" in findings(["taskset", "-c", core, *jobs.python(*DOCTOR)], "cores")
 
 
-@pytest.mark.parametrize("variable", ["PMI_SIZE", "SLURM_STEP_NUM_TASKS"])
-def test_a_launcher_from_another_mpi(variable):
-    assert "different MPIs" in jobs.refusal(jobs.python(*DOCTOR), **{variable: "4"})
+def test_a_launcher_from_another_mpi():
+    assert "different MPIs" in jobs.refusal(jobs.python(*DOCTOR), PMI_SIZE="4")
 
 
 @pytest.mark.alone

@@ -55,21 +55,6 @@ def test_bad_flags(model_file, flags, cause):
     assert cause in refusal("--model", model_file(), *flags, ranks=2)
 
 
-def test_a_rank_with_another_copy_of_the_model_is_named(model_file):
-    script = f"""
-import dataclasses, pathlib, runpy
-from spmd.io.model_file import Manifest
-check = Manifest.check_local_copy
-other = pathlib.Path({str(model_file("llama", "q8_0"))!r})
-Manifest.check_local_copy = lambda self: check(dataclasses.replace(self, path=other))
-runpy.run_module("spmd.infer", run_name="__main__")
-"""
-    message = jobs.refusal(
-        jobs.python("-c", script, "--model", model_file(), "--plan", "tensor", ranks=3)
-    )
-    assert "rank 1 on" in message and "differs from rank 0's" in message
-
-
 @pytest.mark.parametrize("rank", [0, 2])
 def test_an_exception_in_one_ranks_step(model_file, rank):
     script = f"""

@@ -6,9 +6,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from spmd.comm.link_costs import Link
 from spmd.io.outline import outline
 from spmd.planning import advice
-from spmd.planning.cluster import Cluster, Host, Link, Rank, Speeds, through_a_switch
+from spmd.planning.cluster import Cluster, Host, Rank, Speeds, through_a_switch
 from spmd.planning.cluster_file import Machines, build_cluster
 from spmd.planning.demand import Demand
 from spmd.planning.forward import forward

@@ -16,6 +16,7 @@ import pytest
 
 from support import jobs
 from support.crowd import crowd
+from support.jobs import until
 from support.servers import family_model, metrics, serving
 
 ENDLESS = {"prompt": "a", "max_tokens": 4000, "ignore_eos": True}
@@ -53,13 +54,6 @@ def status(*request, **headers):
         text = response.read()
     assert response.status < 400 or json.loads(text)["error"]["message"]
     return response.status
-
-
-def until(condition):
-    deadline = time.monotonic() + 20
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.01)
 
 
 def ranks(server):

@@ -20,7 +20,15 @@ from spmd.launch import mpirun
 HERE = Path(__file__).parent
 GOLDEN = HERE.parent / "golden"
 PEERS = Path(os.environ.get("PEERS", "~/.cache/spmd-peers")).expanduser()
+LAUNCH = str(Path(sys.executable).with_name("spmd-launch"))
 TESTNET = str(HERE.parent / "tools" / "testnet")
+
+
+def until(condition, seconds=60):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.01)
 
 
 def lacks(what):
@@ -41,19 +49,20 @@ def started(command, **environment):
     pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
     env = mpirun.environment() | environment | {"SPMD_TEST_JOB": mark}
     with subprocess.Popen(command, env=env, encoding="utf-8", **pipes) as process:
+        process.mark = mark
         try:
             yield process
             deadline = time.monotonic() + 5
-            while _members(mark) and time.monotonic() < deadline:
+            while members(mark) and time.monotonic() < deadline:
                 time.sleep(0.05)
-            assert not [(each.cmdline(), each.status()) for each in _members(mark)]
+            assert not [(each.cmdline(), each.status()) for each in members(mark)]
         finally:
-            for member in _members(mark):
+            for member in members(mark):
                 with suppress(psutil.Error):
                     member.kill()
 
 
-def _members(mark):
+def members(mark):
     everyone = psutil.process_iter(["environ"])
     return [each for each in everyone if (each.info["environ"] or {}).get("SPMD_TEST_JOB") == mark]
 
@@ -84,12 +93,12 @@ def refusal(command, **options):
     return messages[0]
 
 
-def logits(cases, launch=python, cluster=None, is_motley=False, device="cpu", **options):
+def logits(cases, launch=python, cluster=None, ranks=None, **options):
     """Every position's logits for each (model file, tokens), from one job."""
     with tempfile.TemporaryDirectory() as folder:
-        task = {"cases": cases, "cluster": cluster or {}, "is_motley": is_motley, "device": device}
+        task = {"cases": cases, "cluster": cluster or {}, **options}
         Path(folder, "task.json").write_text(json.dumps(task, default=str))
-        run(launch(HERE / "write_logits.py", folder, **options))
+        run(launch(HERE / "write_logits.py", folder, ranks=ranks))
         return [np.load(Path(folder, f"{n}.npy")) for n in range(len(cases))]
 
 
@@ -103,6 +112,7 @@ def network(slots, *rate):
         pytest.skip(f"no test network: {up.stderr}")
     hosts = ",".join(f"host{n}:{count}" for n, count in enumerate(slots))
     start = [TESTNET, "mpirun", "-np", str(sum(slots)), "--host", hosts, "-x", "SPMD_CACHE"]
+    start += ["-x", "SPMD_TEST_JOB"]
     try:
         yield lambda *arguments, ranks=None: [*start, *python(*arguments)]
     finally:

@@ -13,6 +13,7 @@ from spmd.comm import link
 from spmd.engine.questions import AllLogits
 from spmd.engine.sequence import CachedSequence
 from spmd.engine.settings import ModelSettings, RankSettings
+from spmd.io.model_file import Manifest
 from spmd.kernels.cpu import isa
 from spmd.planning.demand import Demand
 from spmd.planning.wishes import ClusterSettings
@@ -28,16 +29,18 @@ def save(tokens, path, runner):
 link.PASS_BYTES_PER_S, link.LEAST_HALVED_ROWS = -1, 8  # halve steps, whether it pays or not
 folder = Path(sys.argv[1])
 task = json.loads((folder / "task.json").read_text())
+if task.get("is_shipped"):
+    Manifest.is_here = lambda self: False
 with job() as world:
     threads = None
-    if task["is_motley"]:  # neighbours differ in threads and in instruction set
+    if task.get("is_motley"):  # neighbours differ in threads and in instruction set
         threads, own = 1 + (world.rank + world.size) % 3, FUSING[world.rank % len(FUSING)]
         isa.available = lambda: (own,)
     for n, (model, tokens) in enumerate(task["cases"]):
         cluster = ClusterSettings(
             **{"plan": "pipeline" if "stages" in task["cluster"] else "tensor"} | task["cluster"]
         )
-        rank = RankSettings(threads=threads, device=task["device"])
+        rank = RankSettings(threads=threads, device=task.get("device", "cpu"))
         settings = ModelSettings(model=model, context=256, rank=rank, cluster=cluster)
         work = partial(save, tokens, folder / f"{n}.npy")
         lead(world, settings, work, Demand(scores_prompts=True))

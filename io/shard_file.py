@@ -1,0 +1,91 @@
+"""Parts of a model file that lies elsewhere, kept in the cache at their own offsets.
+
+Beside the sparse file, a journal has a line for each batch of bytes: its ranges and its checksum.
+Bytes count as held only while they match a line, so a kill or a power cut spoils nothing.
+"""
+
+import os
+import shutil
+import socket
+from collections.abc import Iterable
+from contextlib import suppress
+from pathlib import Path
+
+import msgspec
+import numpy as np
+import xxhash
+
+from spmd.io import byte_ranges
+from spmd.io.byte_ranges import Ranges
+from spmd.io.cache_folder import cache_folder
+from spmd.io.errors import UserError
+from spmd.io.model_file import Manifest
+from spmd.io.parts import Part
+
+
+class Batch(msgspec.Struct):
+    ranges: list[tuple[int, int]]
+    checksum: int
+
+
+def shards_folder() -> Path:
+    """Each host has its own, since hosts that share a home must not write to one file."""
+    return cache_folder("shards") / socket.gethostname()
+
+
+def ranges_of(manifest: Manifest, parts: Iterable[Part], with_tokenizer: bool) -> Ranges:
+    found = [np.cumsum(manifest.tokenizer)] * with_tokenizer
+    for part in parts:
+        for name, box in part.boxes(manifest.header).items():
+            found.append(
+                (manifest.extents[name].offset + box.offsets())[:, None] + [0, box.run_bytes]
+            )
+    return byte_ranges.union(found)
+
+
+class ShardFile:
+    def __init__(self, manifest: Manifest) -> None:
+        extents = [manifest.tokenizer, *manifest.extents.values()]
+        key = xxhash.xxh3_128_hexdigest(repr((manifest.content_id, extents)).encode())
+        self.path = shards_folder() / f"{manifest.path.stem[:100]}-{key[:20]}.shard"
+        self.path.parent.mkdir(parents=True, exist_ok=True)
+        self._file = os.fdopen(os.open(self.path, os.O_RDWR | os.O_CREAT, 0o666), "r+b", 0)
+        self._file.truncate(max(map(sum, extents)))
+        self._journal = self.path.with_suffix(".held").open("a+b", 0)
+
+    def lacks(self, wanted: Ranges) -> Ranges:
+        """Checks what it has of them, and that the disk has room for the rest."""
+        held, edges = [], wanted.ravel()
+        self._journal.seek(0)
+        for line in dict.fromkeys(self._journal.read().splitlines()):
+            with suppress(msgspec.DecodeError, ValueError, OverflowError, OSError):
+                batch = msgspec.json.decode(line, type=Batch)
+                ranges = np.array(batch.ranges, np.int64)
+                first, last = np.searchsorted(edges, [ranges.min(), ranges.max() - 1], "right")
+                if (first < last or first % 2) and self._checksum(ranges) == batch.checksum:
+                    held.append(ranges)
+        missing = byte_ranges.without(wanted, byte_ranges.union(held))
+        if (short := byte_ranges.size(missing) - shutil.disk_usage(self.path).free) > 0:
+            raise UserError(
+                f"{self.path.parent} is {short // 10**6 + 1} MB short of room for its shard; "
+                "set SPMD_CACHE, or see spmd.doctor --list-cache"
+            )
+        return missing
+
+    def add(self, ranges: Ranges, data: bytes, checksum: int) -> None:
+        done = 0
+        for start, stop in ranges.tolist():
+            done += os.pwrite(
+                self._file.fileno(), memoryview(data)[done : done + stop - start], start
+            )
+        if self._checksum(ranges) != checksum:
+            raise UserError(f"{self.path} got damaged bytes; check the disk's room and the network")
+        # A line starts with its break, so one that was cut short does not swallow the next.
+        self._journal.write(b"\n" + msgspec.json.encode(Batch(ranges.tolist(), checksum)))
+
+    def close(self) -> None:
+        self._file.close()
+        self._journal.close()
+
+    def _checksum(self, ranges: Ranges) -> int:
+        return xxhash.xxh3_64_intdigest(byte_ranges.read(self._file.fileno(), ranges))

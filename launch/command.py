@@ -1,0 +1,79 @@
+"""`spmd-launch`"""
+
+import argparse
+import os
+import sys
+from pathlib import Path
+from typing import NoReturn
+
+from spmd.cli.command import INTERRUPTED, print_error
+from spmd.io.errors import UserError
+
+AGENT_VARIABLE = "PRTE_MCA_plm_ssh_agent"  # mpirun's own, which it reads for itself
+EXAMPLES = """examples:
+  spmd-launch -np 2 infer --prompt "Why is the sky blue?"
+  spmd-launch --hostfile hosts doctor
+  spmd-launch --hostfile hosts --restarts 3 serve --model model.h5
+  spmd-launch --hostfile hosts my_script.py"""
+
+
+class _Parser(argparse.ArgumentParser):
+    """Unlike the other commands' parser, it takes `-np` and leaves all after COMMAND alone."""
+
+    def error(self, message: str) -> NoReturn:
+        print_error(f"{message}. See --help.")
+        sys.exit(2)
+
+
+def _parser() -> _Parser:
+    parser = _Parser(
+        prog="spmd-launch",
+        usage="spmd-launch [OPTIONS] COMMAND ...",
+        description="Check the hosts, and run a command on them under mpirun.",
+        epilog=EXAMPLES,
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+        allow_abbrev=False,
+    )
+    add = parser.add_argument
+    add("--hostfile", type=Path, metavar="FILE", help="default: the Slurm allocation, or this host")
+    add("-np", "-n", "--np", type=int, metavar="N", help="ranks; default: one for each slot")
+    add("--restarts", type=int, default=0, metavar="N", help="go on after so many lost ranks")
+    add("--interface", metavar="NAME", help="or a subnet; default: the best that all hosts are on")
+    add("--ssh", metavar="COMMAND", help="how to reach a host, such as 'ssh -p 8022'")
+    add("--dry-run", action="store_true", help="print the mpirun line, and contact no host")
+    add("command", nargs=argparse.REMAINDER, help="infer, serve, plan, ... or a script; its flags")
+    return parser
+
+
+def launch(flags: argparse.Namespace) -> int:
+    from spmd.launch.hostfile import MOST_SLOTS, allocated_hosts, read_hostfile
+    from spmd.launch.program import read_program
+    from spmd.launch.remote import Remote
+    from spmd.launch.supervisor import Supervisor
+
+    if flags.restarts < 0 or (flags.np is not None and not 1 <= flags.np <= MOST_SLOTS):
+        raise UserError(f"-np must be from 1 to {MOST_SLOTS}, and --restarts at least 0")
+    program = read_program(flags.command[flags.command[:1] == ["--"] :])
+    allocated = allocated_hosts()
+    slots = read_hostfile(flags.hostfile) if flags.hostfile else allocated
+    slots = slots or {"localhost": flags.np or 1}
+    if (ranks := flags.np or sum(slots.values())) > sum(slots.values()):
+        raise UserError(f"-np {ranks} is more than the {sum(slots.values())} slots of the hosts")
+    agent = flags.ssh or os.environ.get(AGENT_VARIABLE)
+    remote = Remote(agent, is_allocated=bool(allocated))
+    supervisor = Supervisor(slots, ranks, program, remote, flags.ssh, flags.interface)
+    if flags.dry_run:
+        supervisor.dry_run()
+        return 0
+    return supervisor.run(flags.restarts)
+
+
+def main() -> None:
+    try:
+        sys.exit(launch(_parser().parse_args()))
+    except (UserError, OSError) as error:
+        print_error(str(error))
+        sys.exit(1)
+    except KeyboardInterrupt:
+        sys.stderr.write(INTERRUPTED)
+        sys.exit(130)

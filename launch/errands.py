@@ -1,0 +1,83 @@
+"""What the launcher has each host do: `python -m spmd.launch.errands look|sweep ...`."""
+
+import ipaddress
+import os
+import socket
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from pathlib import Path
+from typing import NamedTuple
+
+import msgspec
+import psutil
+
+from spmd.comm.environment import JOB_VARIABLE
+from spmd.engine.release import exact_release
+
+MARK = b"spmd-look="  # a login may print things of its own
+DAEMONS = "prted", "orted", "hydra_pmi_proxy"
+CONNECT_SECONDS = 2
+
+
+class Interface(NamedTuple):
+    name: str
+    address: str
+    network: str
+    is_wireless: bool
+    speed: int
+
+
+class Look(NamedTuple):
+    release: str
+    interfaces: list[Interface]
+    reached: list[str]  # of the launcher's addresses
+
+
+def interfaces() -> list[Interface]:
+    stats = psutil.net_if_stats()
+    return [
+        Interface(
+            name,
+            each.address,
+            str(ipaddress.ip_interface(f"{each.address}/{each.netmask or 32}").network),
+            Path("/sys/class/net", name, "wireless").exists(),
+            stats[name].speed,
+        )
+        for name, addresses in psutil.net_if_addrs().items()
+        for each in addresses
+        if each.family == socket.AF_INET and not each.address.startswith("127.")
+        if name in stats and stats[name].isup
+    ]
+
+
+def look(port: str, *addresses: str) -> None:
+    """It calls the launcher back, as MPI will have to."""
+
+    def reaches(address: str) -> bool:
+        with suppress(OSError), socket.create_connection((address, int(port)), CONNECT_SECONDS):
+            return True
+        return False
+
+    with ThreadPoolExecutor(16) as pool:
+        reached = [a for a, ok in zip(addresses, pool.map(reaches, addresses), strict=True) if ok]
+    found = Look(exact_release(), interfaces(), reached)
+    sys.stdout.buffer.write(b"\n%b%b\n" % (MARK, msgspec.json.encode(found)))
+
+
+def sweep(job: str) -> None:
+    """Kills what is left of a job, such as a frozen rank, with the daemons that started it."""
+    doomed = []
+    for process in psutil.process_iter(["environ"]):
+        with suppress(psutil.Error):
+            if (process.info["environ"] or {}).get(
+                JOB_VARIABLE
+            ) == job and process.pid != os.getpid():
+                doomed += [process, *(p for p in process.parents()[:1] if p.name() in DAEMONS)]
+    for process in doomed:
+        with suppress(psutil.Error):
+            process.kill()
+
+
+if __name__ == "__main__":
+    (look if sys.argv[1] == "look" else sweep)(*sys.argv[2:])
