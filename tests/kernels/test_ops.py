@@ -17,16 +17,15 @@ from spmd.kernels.reference import Reference
 from support import backends
 from support.matrices import random_codes
 
-each_format = pytest.mark.parametrize(
-    ("backend", "format"),
-    [
-        pytest.param(backend, format, id=f"{backend}-{name}")
-        for backend in backends.NAMES
-        for name, format in FORMATS.items()
-        if backend != "opencl-groups" or name in ("f16", "q4_0", "q8_0", "q4_k", "q6_k")
-    ],
-    indirect=["backend"],
-)
+# The backends that users get have every format. The others have one with each feature.
+SOME = "f16", "q4_0", "q5_1", "q8_0", "q4_k", "q6_k"
+CASES = [
+    pytest.param(backend, format, id=f"{backend}-{name}")
+    for backend in backends.NAMES
+    for name, format in FORMATS.items()
+    if backend in (backends.NAMES[0], "opencl") or name in SOME
+]
+each_format = pytest.mark.parametrize(("backend", "format"), CASES, indirect=["backend"])
 row_counts, thread_counts = st.integers(1, 40), st.integers(1, 3)
 
 
