@@ -30,15 +30,16 @@ class Buffer:
 
 @dataclass(frozen=True)
 class Cache:
-    """One layer's keys and values on this rank, in f16."""
+    """One layer's keys and values on this rank: f16, or int8 with a scale for each head's."""
 
     layer: int
     heads: int
     head_width: int
+    is_rounded: bool = False
 
     @property
     def bytes_per_token(self) -> int:
-        return 2 * self.heads * self.head_width * 2
+        return 2 * self.heads * (self.head_width + 4 if self.is_rounded else 2 * self.head_width)
 
 
 @dataclass(frozen=True)

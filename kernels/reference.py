@@ -118,7 +118,10 @@ class Reference:
         queries, keys, values = inputs
         self.buffers[op.queries] = rotate(queries, norm.queries if norm else "")
         entries = np.stack([rotate(keys, norm.keys if norm else ""), values], axis=1)
-        stored = entries.clip(-65504, 65504).astype(np.float16).astype(np.float32)
+        if op.cache.is_rounded:
+            stored = round_activations(entries, op.cache.head_width)
+        else:
+            stored = entries.clip(-65504, 65504).astype(np.float16).astype(np.float32)
         for (segment, at), entry in zip(self._rows, stored, strict=True):
             self._slots[op.cache][_slot(segment, at)] = entry.reshape(2, op.cache.heads, -1)
 
@@ -134,9 +137,9 @@ class Reference:
         return mixed.ravel()
 
 
-def round_activations(x: Floats) -> Floats:
-    """What integer weights are multiplied by: int8 steps, with a scale for each 32 columns."""
-    blocks = x.reshape(-1, BLOCK)
+def round_activations(x: Floats, block: int = BLOCK) -> Floats:
+    """What integer weights are multiplied by: int8 steps, with a scale for each block."""
+    blocks = x.reshape(-1, block)
     scales = np.maximum(np.abs(blocks).max(-1, keepdims=True), 1e-30) / 127
     rounded: Floats = np.rint(blocks / scales) * scales
     return rounded.reshape(x.shape)

@@ -58,7 +58,7 @@ def plan(
                 header = outline(model.model, model.quant, model.tokenizer, model.rope_theta)
                 if model.has_draft_model:
                     draft = outline(model.draft, draft_quant(model.draft), None, None)
-            demand = Demand().under(model.context, model.cache_tokens, draft)
+            demand = Demand(draft=draft, **model.demands)
         header = world.share(header)
         if not cluster:
             census = Census(world, model.rank, model.cluster.exact)

@@ -101,7 +101,7 @@ class TileCode(NamedTuple):
     scales: int
 
 
-HALF, BRAIN_HALF, SINGLE = 1, 2, 3  # float kinds
+HALF, BRAIN_HALF, SINGLE, BYTE = 1, 2, 3, 4  # float kinds
 LEAST_SCRATCH_BYTES = 1 << 22  # untouched, it takes no memory
 
 # 32 activations as int8, and an f32 scale. Then for each of the weights' scales an i32 of
@@ -246,7 +246,8 @@ class RopeStoreArgs(NamedTuple):
     queries: FloatPtr
     keys: FloatPtr
     values: FloatPtr
-    cache: HalfPtr  # [page, head, keys as [width, PAGE] then values as [PAGE, width]]
+    cache: BytePtr  # see native/cache_pages.py
+    cache_pages: int
     query_heads: int
     cache_heads: int
     head_width: int
@@ -267,20 +268,26 @@ class Span(NamedTuple):
     rows: int
     position: int
     pages: LongPtr
+    part: int  # the one part of their context that it attends to, or -1 for all
 
 
 SPAN_ROWS = 24
 SCORE_CHUNK = 128  # positions scored between two updates of the running softmax
+PART = 512  # positions with a softmax of their own, so that threads can share a long context
+MOST_SPLIT_ROWS = 16  # a step with more has enough tasks as it is
+SOFTMAX_FLOATS = 32  # beside a query's result: two vectors, of its peak and of its total
 
 
 class AttendArgs(NamedTuple):
-    span_count: LongPtr
+    span_count: LongPtr  # or, for joining parts, how many rows were split: all or none
     spans: BytePtr
+    positions: LongPtr
+    parts: FloatPtr  # [part, MOST_SPLIT_ROWS, query head, softmax and result]
     queries: FloatPtr
-    cache: HalfPtr
+    cache: BytePtr
+    cache_pages: int
     out: FloatPtr
     query_heads: int
-    cache_heads: int
     head_width: int
     group: int
     skew: int
@@ -289,5 +296,5 @@ class AttendArgs(NamedTuple):
 
 
 def attend_scratch_bytes(group: int, head_width: int) -> int:
-    """Per query: itself, its result, a chunk of scores, and two vectors of softmax state."""
-    return 4 * SPAN_ROWS * group * (2 * head_width + SCORE_CHUNK + 32)
+    """Per query: itself, a chunk of scores, and softmaxes of a part and of the whole."""
+    return 4 * SPAN_ROWS * group * (head_width + SCORE_CHUNK + 2 * (SOFTMAX_FLOATS + head_width))

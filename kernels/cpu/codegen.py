@@ -3,6 +3,8 @@
 It runs apart from the ranks, which so keep numba's start-up time and memory to themselves.
 """
 
+import ctypes
+import gc
 import importlib
 import inspect
 import os
@@ -14,6 +16,7 @@ from typing import Any
 
 import llvmlite.binding as llvm
 import numba
+from numba.core.codegen import JitEngine
 
 from spmd.kernels.caching import write_whole
 from spmd.kernels.cpu.abi import Kernel
@@ -39,6 +42,7 @@ def translate(kernel: Kernel) -> Any:
 
 def optimise(translated: Any, symbol: str, machine: Any) -> Any:
     module = llvm.parse_assembly(translated.inspect_llvm())
+    module.triple, module.data_layout = machine.triple, str(machine.target_data)
     for value in (*module.functions, *module.global_variables):
         if value.name == translated.native_name:
             value.name = symbol
@@ -55,13 +59,22 @@ def optimise(translated: Any, symbol: str, machine: Any) -> Any:
 
 def build(isa: InstructionSet, outputs: dict[Kernel, Path]) -> None:
     target.ISA = isa
-    numba.config.CPU_NAME, numba.config.CPU_FEATURES = isa.cpu, isa.llvm_features
+    _skip_numbas_machine_code()
+    gc.disable()  # this process is brief
     # Register arrays need loops of constant length unrolled whole; other loops are left alone.
     for option in ("threshold=20000", "runtime=false", "allow-partial=false"):
         llvm.set_option("", f"-unroll-{option}")
     machine = isa.target_machine()
     for kernel, path in outputs.items():
         write_whole(path, machine.emit_object(optimise(translate(kernel), path.stem, machine)))
+
+
+def _skip_numbas_machine_code() -> None:
+    """It would take time for every helper, and cannot be made of another processor's IR."""
+    nowhere = ctypes.c_void_p()  # numba writes to a function's global
+    JitEngine.finalize_object = lambda _: None
+    JitEngine.get_function_address = lambda *_: ctypes.addressof(nowhere)
+    JitEngine.get_global_value_address = JitEngine.get_function_address
 
 
 def _exit_with_parent() -> None:

@@ -5,7 +5,6 @@ import importlib.util
 import logging
 import os
 import pickle
-import platform
 import subprocess
 import sys
 from collections.abc import Iterable
@@ -38,7 +37,7 @@ class Compiler:
 
     def object_file(self, kernel: Kernel) -> Path:
         module, name = kernel.function.split(":")
-        key = repr((kernel, self.isa, platform.machine(), llvmlite.__version__, _sources(module)))
+        key = repr((kernel, self.isa, llvmlite.__version__, _sources(module)))
         return self._folder / f"{name}_{hashlib.sha256(key.encode()).hexdigest()[:24]}.o"
 
     def compile(self, kernels: Iterable[Kernel]) -> None:

@@ -5,8 +5,9 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-from spmd.kernels.backend import Capacity, Segment
-from spmd.kernels.cpu.abi import SPAN_ROWS, Group, Span, pointer
+from spmd.kernels.backend import PAGE, Capacity, Segment
+from spmd.kernels.cpu.abi import MOST_SPLIT_ROWS, PART, SPAN_ROWS, Group, Span, pointer
+from spmd.kernels.cpu.pool import allocate
 from spmd.kernels.ops import Rows
 from spmd.kernels.step_rows import StepRows
 
@@ -20,20 +21,23 @@ class Inputs(StepRows):
         self.counts = self.groups[:, Group._fields.index("rows")]
         self.routed = np.zeros((len(Rows), 2), np.int64)  # slots and groups of a mixture
         self.every_row = np.arange(capacity.rows, dtype=np.int64)
-        self.spans = np.zeros((capacity.rows, len(Span._fields)), np.int64)
-        self.span_count = np.zeros(1, np.int64)
+        self.most_parts = -(-capacity.pages * PAGE // PART)
+        most_spans = capacity.rows + MOST_SPLIT_ROWS * self.most_parts
+        self.spans = allocate((most_spans, len(Span._fields)), np.int64)
+        self.span_count, self.split_rows = np.zeros((2, 1), np.int64)
 
     def fill(self, batch: Sequence[Segment]) -> tuple[int, int]:
-        self.counts[:] = counts = super().fill(batch)
+        self.counts[:] = rows, outputs = super().fill(batch)
         self.group_counts[:], self.routed[:] = self.counts > 0, 0
-        row = spans = 0
+        is_split = rows <= MOST_SPLIT_ROWS and self.positions[:rows].max(initial=0) >= PART
+        row, spans = 0, list[Span]()
         for segment, pages in zip(batch, self.page_tables, strict=True):
-            count = len(segment.tokens)
+            count, table = len(segment.tokens), pointer(pages)
+            parts = range(-(-(segment.start + count) // PART)) if is_split else [-1]
             for done in range(0, count, SPAN_ROWS):
-                length = min(SPAN_ROWS, count - done)
-                span = Span(row + done, length, segment.start + done, pointer(pages))
-                self.spans[spans] = np.array(span)
-                spans += 1
+                place = row + done, min(SPAN_ROWS, count - done), segment.start + done
+                spans += (Span(*place, table, part) for part in parts)
             row += count
-        self.span_count[0] = spans
-        return counts
+        self.spans[: len(spans)] = spans
+        self.span_count[0], self.split_rows[0] = len(spans), rows * is_split
+        return rows, outputs

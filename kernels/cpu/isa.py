@@ -1,18 +1,24 @@
 """The instruction sets that kernels are compiled for, and which of them this processor runs."""
 
+import ctypes
 import platform
 from functools import cache
 from typing import Any, Literal, NamedTuple
 
 import llvmlite.binding as llvm
 
+MACHINE = platform.machine()
+# Where Linux reports a feature of Arm's: which word of `getauxval`, and which bit.
+ARM_FEATURES = {"dotprod": (16, 20), "i8mm": (26, 13)}
+
 
 class InstructionSet(NamedTuple):
     name: str
+    machine: str
     cpu: str  # LLVM's name of the baseline processor
     features: tuple[str, ...]  # what the processor must report
     vectors: int  # how many 16-lane vectors the registers hold
-    dot: Literal["vpdpbusd", "vpmaddubsw", "plain"]
+    dot: Literal["vpdpbusd", "vpmaddubsw", "sdot", "smlal", "plain"]
     has_fma_and_f16: bool = True
 
     @property
@@ -20,29 +26,38 @@ class InstructionSet(NamedTuple):
         return ",".join(f"+{feature}" for feature in self.features)
 
     def target_machine(self) -> Any:
-        llvm.initialize_native_target()
-        llvm.initialize_native_asmprinter()
+        llvm.initialize_all_targets()
+        llvm.initialize_all_asmprinters()
         llvm.initialize_native_asmparser()
-        return llvm.Target.from_default_triple().create_target_machine(
+        triple = f"{self.machine}-unknown-linux-gnu"
+        return llvm.Target.from_triple(triple).create_target_machine(
             self.cpu, self.llvm_features, opt=3, reloc="pic", codemodel="small"
         )
 
 
-_X86 = platform.machine() == "x86_64"
 _HASWELL = ("avx2", "fma", "f16c", "bmi2")
 _AVX512 = (*_HASWELL, "avx512f", "avx512bw", "avx512dq", "avx512vl", "avx512vnni")
 
-AVX512_VNNI = InstructionSet("avx512-vnni", "x86-64-v4", _AVX512, 32, "vpdpbusd")
-AVX2 = InstructionSet("avx2", "x86-64-v3", _HASWELL, 8, "vpmaddubsw")
+AVX512_VNNI = InstructionSet("avx512-vnni", "x86_64", "x86-64-v4", _AVX512, 32, "vpdpbusd")
+AVX_VNNI = InstructionSet("avx-vnni", "x86_64", "x86-64-v3", (*_HASWELL, "avxvnni"), 8, "vpdpbusd")
+AVX2 = InstructionSet("avx2", "x86_64", "x86-64-v3", _HASWELL, 8, "vpmaddubsw")
+NEON_I8MM = InstructionSet("neon-i8mm", "aarch64", "generic", ("dotprod", "i8mm"), 8, "sdot")
+NEON_DOT = InstructionSet("neon-dot", "aarch64", "generic", ("dotprod",), 8, "sdot")
+NEON = InstructionSet("neon", "aarch64", "generic", (), 8, "smlal")
 PORTABLE = (
-    InstructionSet("portable", "x86-64-v2", (), 4, "plain", has_fma_and_f16=False)
-    if _X86
-    else InstructionSet("portable", "generic", (), 8, "plain")
+    InstructionSet("portable", MACHINE, "x86-64-v2", (), 4, "plain", has_fma_and_f16=False)
+    if MACHINE == "x86_64"
+    else InstructionSet("portable", MACHINE, "generic", (), 8, "plain")
 )
+ALL = AVX512_VNNI, AVX_VNNI, AVX2, NEON_I8MM, NEON_DOT, NEON, PORTABLE
 
 
 @cache
 def available() -> tuple[InstructionSet, ...]:
     """What this processor can run, fastest first."""
-    host = llvm.get_host_cpu_features() if _X86 else {}
-    return tuple(isa for isa in (AVX512_VNNI, AVX2, PORTABLE) if all(map(host.get, isa.features)))
+    if MACHINE == "aarch64":
+        word = ctypes.CDLL(None).getauxval
+        host = {name: word(key) >> bit & 1 for name, (key, bit) in ARM_FEATURES.items()}
+    else:
+        host = llvm.get_host_cpu_features() if MACHINE == "x86_64" else {}
+    return tuple(isa for isa in ALL if isa.machine == MACHINE and all(map(host.get, isa.features)))

@@ -225,6 +225,7 @@ class Lowering:
             keys=workspace.buffer(op.keys).at,
             values=workspace.buffer(op.values).at,
             cache=workspace.cache(op.cache),
+            cache_pages=workspace.capacity.pages,
             query_heads=queries.width // width,
             cache_heads=op.cache.heads,
             head_width=width,
@@ -237,26 +238,38 @@ class Lowering:
             key_norm=workspace.vector(norm.keys if norm else None, width),
             epsilon=norm.epsilon if norm else 0,
         )
-        self._add(native("rope:rope_store"), args)
+        self._add(native("rope:rope_store", _cache_kind(op.cache)), args)
 
     def _attend(self, op: ops.Attend) -> None:
+        workspace, inputs, width = self._workspace, self._inputs, op.cache.head_width
+        heads = op.queries.width // width
+        shape = inputs.most_parts, abi.MOST_SPLIT_ROWS, heads, abi.SOFTMAX_FLOATS + width
         args = abi.AttendArgs(
-            span_count=pointer(self._inputs.span_count),
-            spans=pointer(self._inputs.spans),
-            queries=self._workspace.buffer(op.queries).at,
-            cache=self._workspace.cache(op.cache),
-            out=self._workspace.buffer(op.out).at,
-            query_heads=op.queries.width // op.cache.head_width,
-            cache_heads=op.cache.heads,
-            head_width=op.cache.head_width,
+            span_count=pointer(inputs.span_count),
+            spans=pointer(inputs.spans),
+            positions=pointer(inputs.positions),
+            parts=pointer(workspace.array("parts", shape, np.float32)),
+            queries=workspace.buffer(op.queries).at,
+            cache=workspace.cache(op.cache),
+            cache_pages=workspace.capacity.pages,
+            out=workspace.buffer(op.out).at,
+            query_heads=heads,
+            head_width=width,
             group=op.group,
             skew=op.skew,
             scale=op.scale,
             window=op.window or 1 << 30,
         )
-        self._add(native("attention:attend"), args, grain=1, units=op.cache.heads)
+        self._add(native("attention:attend", _cache_kind(op.cache)), args, 1, op.cache.heads)
+        self._add(
+            native("attention:join_parts"), args._replace(span_count=pointer(inputs.split_rows)), 1
+        )
         needed = abi.attend_scratch_bytes(op.group, op.cache.head_width)
         self.scratch_bytes = max(self.scratch_bytes, needed)
+
+
+def _cache_kind(cache: ops.Cache) -> int:
+    return abi.BYTE if cache.is_rounded else abi.HALF
 
 
 def _supers(matrix: Matrix) -> tuple[Any, int, int]:

@@ -8,7 +8,7 @@ from numpy.typing import DTypeLike, NDArray
 
 from spmd.kernels import ops
 from spmd.kernels.backend import Capacity, Weights, checked_matrix, checked_vector
-from spmd.kernels.cpu.abi import FloatPtr, HalfPtr, LongPtr, pointer
+from spmd.kernels.cpu.abi import BytePtr, FloatPtr, LongPtr, pointer
 from spmd.kernels.cpu.inputs import Inputs
 from spmd.kernels.cpu.pool import allocate
 from spmd.kernels.formats import LANES, Bytes, Floats, Matrix
@@ -43,7 +43,7 @@ class Workspace:
         caches: Mapping[ops.Cache, Bytes],
     ) -> None:
         self.inputs = Inputs(capacity, program.frequencies)
-        self._weights, self._capacity, self._caches = weights, capacity, caches
+        self._weights, self.capacity, self._caches = weights, capacity, caches
         self._arrays: dict[object, NDArray[Any]] = {}
 
     def array(self, name: object, shape: tuple[int, ...], dtype: DTypeLike) -> NDArray[Any]:
@@ -55,20 +55,20 @@ class Workspace:
     def memory(self, buffer: ops.Buffer) -> Floats:
         if buffer.width % LANES:
             raise ValueError(f"{buffer} is not a whole number of vectors wide")
-        return self.array(buffer, (self._capacity.rows * buffer.slots, buffer.width), np.float32)
+        return self.array(buffer, (self.capacity.rows * buffer.slots, buffer.width), np.float32)
 
     def buffer(self, buffer: ops.Buffer) -> Activations:
         group, rows = self.inputs.groups[buffer.rows], pointer(self.inputs.counts[buffer.rows :])
         group_count = pointer(self.inputs.group_counts[buffer.rows :])
-        grouping = Grouping(rows, self._capacity.rows, group_count, pointer(group))
+        grouping = Grouping(rows, self.capacity.rows, group_count, pointer(group))
         return Activations(pointer(self.memory(buffer)), buffer.width, grouping)
 
     def temporary(self, name: str, width: int, grouping: Grouping) -> Activations:
         memory = self.array(name, (grouping.most_rows, width), np.float32)
         return Activations(pointer(memory), width, grouping)
 
-    def cache(self, cache: ops.Cache) -> HalfPtr:
-        address: HalfPtr = pointer(self._caches[cache])
+    def cache(self, cache: ops.Cache) -> BytePtr:
+        address: BytePtr = pointer(self._caches[cache])
         return address
 
     def matrix(self, name: str, columns: int, rows: int | None = None) -> Matrix:

@@ -19,10 +19,6 @@ from spmd.kernels.opencl.workspace import Workspace
 
 PARTS, TEAM = 16, 8  # see attention.cl
 MOST_PICKED = 2 * MOST_SIFTED - 1
-CONSTANTS: dict[str, dict[str, object]] = {
-    "attention": {"PARTS": PARTS, "TEAM": TEAM},
-    "sieve": {"BINS": 2 * MOST_SIFTED, "MOST_PICKED": MOST_PICKED},
-}
 
 
 class Routing(NamedTuple):
@@ -86,7 +82,8 @@ class Lowering:
 
     def sift(self, logits: ops.Buffer, picked: cl.Buffer) -> None:
         args = self._step, self._held(logits), logits.width, picked
-        self._launch("sieve sieve", self._inputs.sifted, self._groups(1), *args)
+        sizes = {"BINS": 2 * MOST_SIFTED, "MOST_PICKED": MOST_PICKED}
+        self._launch("sieve sieve", self._inputs.sifted, self._groups(1), *args, **sizes)
 
     def _rows(self, buffer: ops.Buffer) -> Count:
         return self._inputs.counts[buffer.rows :]
@@ -100,7 +97,7 @@ class Lowering:
     def _launch(self, path: str, rows: Count, grid: Grid, *args: Any, **constants: object) -> None:
         """`path` is the files of a program, and then the kernel's name."""
         files, _, name = path.rpartition(" ")
-        constants |= CONSTANTS.get(files, {}) | {"DOT": f"DOT_{self._shapes.dot.upper()}"}
+        constants["DOT"] = f"DOT_{self._shapes.dot.upper()}"
         if grid.across:
             kernel = self._device.kernel(files, name, constants)
             self._commands.launch(self._op, kernel, rows, grid, args)
@@ -225,7 +222,8 @@ class Lowering:
             queries = 0 if piece.first_head else op.queries.width // width
             grid, heads = self._items(piece.heads + queries), (op.cache.heads, queries)
             rows = self._rows(op.queries)
-            self._launch("attention rope_store", rows, grid, self._step, *piece, *heads, *args)
+            own = self._step, *piece, *heads, *args
+            self._launch("attention rope_store", rows, grid, *own, **_cache_constants(op.cache))
 
     def _attend(self, op: ops.Attend) -> None:
         heads, window = op.queries.width // op.cache.head_width, op.window or 1 << 30
@@ -236,8 +234,13 @@ class Lowering:
         for piece in self._workspace.cache(op.cache):
             grid = self._groups(PARTS * piece.heads * -(-op.group // TEAM))
             args = self._step, *piece, *queries, mixed, softmaxes
-            self._launch("attention attend", rows, grid, *args)
+            self._launch("attention attend", rows, grid, *args, **_cache_constants(op.cache))
         parts = mixed, softmaxes, heads, op.cache.head_width, window
         grid, out = self._items(op.out.width // BLOCK), self._held(op.out)
         rounded = self._rounding_of(op.out)
-        self._launch("attention join_parts", rows, grid, self._step, *parts, out, rounded)
+        joined = self._step, *parts, out, rounded
+        self._launch("attention join_parts", rows, grid, *joined, **_cache_constants(op.cache))
+
+
+def _cache_constants(cache: ops.Cache) -> dict[str, int]:
+    return {"PARTS": PARTS, "TEAM": TEAM, "IS_ROUNDED": int(cache.is_rounded)}

@@ -2,10 +2,7 @@
 
 import os
 import platform
-import re
-from contextlib import suppress
 from importlib.metadata import version
-from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
@@ -17,8 +14,6 @@ from spmd.engine.devices import Seat
 from spmd.engine.release import exact_release
 from spmd.kernels.cpu import isa
 from spmd.planning.cluster import Gpu
-
-VECTOR_FLAGS = {"avx2", "avx_vnni", "avx512_vnni", "asimddp", "i8mm"}
 
 
 class Facts(NamedTuple):
@@ -33,7 +28,6 @@ class Facts(NamedTuple):
     best_kernels: str
     arithmetic: str
     gpu: Gpu | None
-    vector_flags: frozenset[str]
     free_memory: int
     own_memory: int
     granted_memory: float
@@ -55,7 +49,6 @@ def gather_facts(world: World, threads: int, own: isa.InstructionSet, seat: Seat
         best_kernels=isa.available()[0].name,
         arithmetic=seat.backend.arithmetic,
         gpu=seat.gpu,
-        vector_flags=_vector_flags(),
         free_memory=limits.free_memory(),
         own_memory=memory.rss - memory.shared,
         granted_memory=limits.granted_memory(),
@@ -73,10 +66,3 @@ def _versions(is_compared: bool) -> dict[str, str]:
         "NumPy": np.__version__,
         "MPI": f"{library} {'.'.join(map(str, numbers))}",
     }
-
-
-def _vector_flags() -> frozenset[str]:
-    with suppress(OSError), Path("/proc/cpuinfo").open() as lines:
-        flags = next((line for line in lines if re.match("flags|Features", line)), "")
-        return frozenset(VECTOR_FLAGS.intersection(flags.split()))
-    return frozenset()

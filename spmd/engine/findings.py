@@ -12,7 +12,6 @@ from spmd.planning.units import megabytes
 
 SLOW_RANK = 0.65  # of the fastest
 SLOW_LINK = 0.4
-USED_FLAGS = {"avx512-vnni": {"avx2", "avx_vnni", "avx512_vnni"}, "avx2": {"avx2"}}
 
 
 class Finding(NamedTuple):
@@ -114,11 +113,6 @@ def _vectors(everyone: list[Facts], _: Cluster) -> Iterator[Finding]:
     if held_back:
         text = f"{_names(f.host for f in held_back)} could run {held_back[0].best_kernels} kernels"
         yield Finding("warning", "vectors", text, "leave out --kernels")
-    unused = [(f.host, f.vector_flags - USED_FLAGS.get(f.best_kernels, set())) for f in everyone]
-    if hosts := _names(host for host, flags in unused if flags):
-        flags = _names(flag for _, flags in unused for flag in sorted(flags))
-        text = f"{hosts} has {flags} instructions, for which spmd has no kernels"
-        yield Finding("note", "vectors", text, "expect prefill below the processor's best")
 
 
 def _swap(everyone: list[Facts], _: Cluster) -> Iterator[Finding]:

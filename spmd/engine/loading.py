@@ -64,10 +64,7 @@ def load(
     manifest, draft = share_manifests(world, settings)
     header, is_here = manifest.header, world.is_root or manifest.is_here()
     is_frugal = world.any(not is_here)  # hosts that are sent their shards are sent little else
-    with world.together():
-        demand = demand.under(
-            settings.context, settings.cache_tokens, draft.header if draft else None
-        )
+    demand = demand._replace(draft=draft.header if draft else None, **settings.demands)
     census.settle_devices(header, wishes, demand)
     if world.size > 1 and wishes.named_plan == "auto":
         census.measure(header, is_frugal=is_frugal)
@@ -76,7 +73,8 @@ def load(
     plan, shard, seat = decision.plans[decision.copy_of(world.rank)], None, census.seat
     for stage in plan.stages:
         if world.rank in stage.ranks:
-            shard = Shard(header.spec, plan, world.rank, census.cluster.is_motley(stage.ranks))
+            is_motley = census.cluster.is_motley(stage.ranks)
+            shard = Shard(header.spec, plan, world.rank, is_motley, demand.rounds_cache)
     capacity = Capacity(STEP_ROWS, pages_for(decision.cache_tokens), demand.outputs)
     worker = Worker(mailbox, Recorder(world, settings.trace) if settings.trace else None)
     threads = census.everyone[world.rank].threads

@@ -21,6 +21,7 @@ MOST_STOPS = 64
 S = TypeVar("S")
 Penalty = Annotated[float, Parameter(validator=Number(gte=-2, lte=2))]
 Quant = Literal["q4", "q5", "q6", "q4_0", "q8_0", "f16", "bf16"]
+Kernels = Literal["avx512-vnni", "avx-vnni", "avx2", "neon-i8mm", "neon-dot", "neon", "portable"]
 Count = Annotated[int | None, Parameter(validator=Number(gte=1))]
 
 
@@ -49,7 +50,7 @@ class RankSettings:
     """auto (a GPU where it measures faster), cpu, opencl or opencl:N; or one for each rank."""
     threads: Annotated[int | None, Parameter(validator=Number(gte=1, lte=1024))] = None
     """Default: this host's usable cores, shared among its ranks."""
-    kernels: Literal["avx512-vnni", "avx2", "portable"] | None = None
+    kernels: Kernels | None = None
     """The instruction set. Default: the fastest that the processor has."""
     timeout: Annotated[
         float, Parameter(env_var="SPMD_TIMEOUT", validator=Number(gte=1, lte=1e6))
@@ -74,12 +75,20 @@ class ModelSettings(RepackSettings):
     """Tokens per sequence. Default: the model's, cut to what memory holds."""
     cache_tokens: Count = None
     """The KV cache that all sequences share. Default: the context, or more for many at once."""
+    cache_type: Literal["f16", "q8"] = "f16"
+    """q8 halves the KV cache, and is faster at long contexts, for a little accuracy."""
     draft: str = "auto"
     """How tokens are guessed ahead: auto or ngram (from the context), none, or a small model."""
     trace: Path | None = None
     """Write every rank's ops and waits to this file, for Perfetto."""
     rank: RankSettings = RankSettings()
     cluster: ClusterSettings = ClusterSettings()
+
+    @property
+    def demands(self) -> dict[str, Any]:
+        """The fields of a `Demand` that these flags settle."""
+        tokens = {"context": self.context, "cache_tokens": self.cache_tokens}
+        return tokens | {"rounds_cache": self.cache_type == "q8"}
 
     @property
     def has_draft_model(self) -> bool:

@@ -79,6 +79,9 @@ def remedies(planner: Planner, choice: Choice) -> Iterator[str]:
         if shorter.fits:
             flag = "--cache-tokens" if demand.cache_tokens else "--context"
             yield f"It would fit with {flag} {shorter.context}."
+    rounded = demand._replace(rounds_cache=True)
+    if not demand.rounds_cache and Planner(header, cluster, wishes, rounded).would_fit():
+        yield "It would fit with --cache-type q8."
     for quant in SMALLER_QUANTS:
         smaller = with_quant(header.spec, quant)
         if Planner(smaller, cluster, wishes, demand).would_fit():

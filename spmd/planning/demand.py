@@ -16,13 +16,12 @@ class Demand(NamedTuple):
     requests: int = 1  # that are known to be waiting
     scores_prompts: bool = False  # whether it wants the logits of every row
     draft: Header | None = None
+    rounds_cache: bool = False
 
-    def under(
-        self, context: int | None, cache_tokens: int | None, draft: Header | None
-    ) -> "Demand":
-        if context and cache_tokens and cache_tokens < context:
-            raise UserError(f"--cache-tokens {cache_tokens} cannot hold a --context of {context}")
-        return self._replace(context=context, cache_tokens=cache_tokens, draft=draft)
+    def check(self) -> None:
+        context, tokens = self.context, self.cache_tokens
+        if context and tokens and tokens < context:
+            raise UserError(f"--cache-tokens {tokens} cannot hold a --context of {context}")
 
     @property
     def at_once(self) -> int:

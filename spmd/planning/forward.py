@@ -118,7 +118,7 @@ class _Builder:
         queries = self._matmul(x, "query", layer, mixed.width)
         keys = self._matmul(x, "key", layer, len(kv_heads) * width)
         values = self._matmul(x, "value", layer, len(kv_heads) * width)
-        cache = ops.Cache(layer, len(kv_heads), width)
+        cache = ops.Cache(layer, len(kv_heads), width, self._shard.rounds_cache)
         biases = norm = None
         if spec.has_biases:
             biases = name("query_bias"), name("key_bias"), name("value_bias")

@@ -41,11 +41,12 @@ class Planner:
     def __init__(
         self, model: Header | Ledger, cluster: Cluster, wishes: ClusterSettings, demand: Demand
     ) -> None:
-        self.ledger = model if isinstance(model, Ledger) else Ledger(model)
+        self.ledger = model if isinstance(model, Ledger) else Ledger(model, demand.rounds_cache)
         self.header, self.cluster = self.ledger.header, cluster
         self.wishes, self.demand = wishes, demand
         trained, asked = self.header.spec.context, demand.context
         wishes.check(len(cluster.ranks))
+        demand.check()
         if asked and asked > trained:
             raise UserError(f"--context {asked} is more than the model's limit of {trained}")
         self.asked_tokens = asked = demand.cache_tokens or asked  # of cache

@@ -20,6 +20,7 @@ class Shard:
     plan: Plan
     rank: int
     is_motley: bool = False  # whether the ranks of its stage differ in their arithmetic
+    rounds_cache: bool = False
 
     @classmethod
     def whole(cls, spec: ModelSpec) -> "Shard":

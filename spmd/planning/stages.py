@@ -24,7 +24,7 @@ class Loads(NamedTuple):
     table_twice: float = 0  # of a tied embedding, which both ends of a pipeline hold
 
 
-def block_loads(header: Header) -> Callable[[int], Loads]:
+def block_loads(header: Header, rounds_cache: bool = False) -> Callable[[int], Loads]:
     """By the length of the context."""
     spec = header.spec
     held, read, kv_bytes, windows = np.zeros((4, spec.blocks))
@@ -36,7 +36,7 @@ def block_loads(header: Header) -> Callable[[int], Loads]:
             held[block] += size
             read[block] += size * min(active / tensor.experts, 1)
         if isinstance(half, Attention):
-            kv_bytes[block] = Cache(0, half.kv_heads, spec.head_width).bytes_per_token
+            kv_bytes[block] = Cache(0, half.kv_heads, spec.head_width, rounds_cache).bytes_per_token
             windows[block] = half.window or np.inf
     table = header.size(embedding(spec))
     held[0] += table + tokenizer_bytes(spec.vocabulary)

@@ -47,11 +47,11 @@ class BlockWork(NamedTuple):
 
 
 class Ledger:
-    def __init__(self, header: Header) -> None:
-        self.header, spec = header, header.spec
+    def __init__(self, header: Header, rounds_cache: bool = False) -> None:
+        self.header, self._rounds_cache, spec = header, rounds_cache, header.spec
         firsts: dict[object, int] = {}
         self._kinds = [firsts.setdefault(self._kind(block), block) for block in range(spec.blocks)]
-        self.loads = cache(block_loads(header))
+        self.loads = cache(block_loads(header, rounds_cache))
         self._blocks = cache(self._count_block)
         self._seen: dict[object, tuple[Work, list[ops.Op]]] = {}
 
@@ -91,7 +91,7 @@ class Ledger:
         panels = [(divide(axis.units, shares), axis.unit) for axis in panelled]
         found = []
         for member in members:
-            shard = Shard(spec, plan, member, is_motley)
+            shard = Shard(spec, plan, member, is_motley, self._rounds_cache)
             sizes = [len(cut[member]) for cut in cuts]
             sizes += [_super_columns(cut[member], unit) for cut, unit in panels]
             if isinstance(half, Attention):

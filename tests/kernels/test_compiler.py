@@ -12,21 +12,26 @@ from support import jobs
 
 
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="compiles for x86")
-@pytest.mark.skipif(not shutil.which("objdump"), reason="needs binutils")
 @pytest.mark.parametrize(
     ("target", "expected", "forbidden"),
     [
         (isa.AVX512_VNNI, "vpdpbusd", "vpmaddubsw"),
+        (isa.AVX_VNNI, "{vex} vpdpbusd", "zmm"),
         (isa.AVX2, "vpmaddubsw", "zmm"),
         (isa.PORTABLE, "pmaddwd", "ymm"),
+        (isa.NEON_I8MM, "smmla", "smlal"),
+        (isa.NEON_DOT, "sdot", "smmla"),
+        (isa.NEON, "smlal", "sdot"),
     ],
-    ids=["avx512-vnni", "avx2", "portable"],
+    ids=lambda each: getattr(each, "name", None),
 )
 def test_each_instruction_set_gets_its_own_dot_product(spmd_cache, target, expected, forbidden):
+    if not (objdump := shutil.which(f"{target.machine}-linux-gnu-objdump")):
+        jobs.lacks(f"binutils for {target.machine}")
     compiler = Compiler(target, spmd_cache / "kernels")
     kernel = native("integer_matmul:matmul", tile_code(FORMATS["q4_0"]))
     compiler.compile([kernel])
-    listing = subprocess.check_output(["objdump", "-d", compiler.object_file(kernel)], text=True)
+    listing = subprocess.check_output([objdump, "-d", compiler.object_file(kernel)], text=True)
     assert expected in listing
     assert forbidden not in listing
 

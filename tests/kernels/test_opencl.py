@@ -78,7 +78,7 @@ def test_opencl_kernels_have_no_race_or_bad_access_under_oclgrind(tmp_path):
     (tmp_path / "oclgrind.icd").write_text(str(OCLGRIND))
     tests, chosen = (
         Path(__file__).with_name("test_ops.py"),
-        "groups and not (overflow or saturates)",
+        "groups and not (overflow or saturates or None-False or 8-False)",
     )
     options = "-s", "--tb=line", "--hypothesis-profile", "examples"
     done = jobs.run(

@@ -179,8 +179,8 @@ def test_copy_and_clear(backend):
     check(backend, steps, [ops.Clear(out)], tolerance=0)
 
 
-def attention(heads, group, skew, width, window=None, extras=False):
-    cache = ops.Cache(0, (heads - 1 + skew) // group + 1, width)
+def attention(heads, group, skew, width, window=None, extras=False, is_rounded=False):
+    cache = ops.Cache(0, (heads - 1 + skew) // group + 1, width, is_rounded)
     queries, out = Buffer("q", heads * width), Buffer("out", heads * width)
     keys, values = Buffer("k", cache.heads * width), Buffer("v", cache.heads * width)
     options = [("bq", "bk", "bv"), ops.HeadNorm("nq", "nk", width - 8, 1e-5)] if extras else []
@@ -221,6 +221,22 @@ def test_attention(backend, heads, group, skew, width, lengths, threads, window,
     # A key that lies between two f16 values may round either way after rope.
     *pieces, whole = check(backend, steps, program, weights, threads, 2e-3, width // 2)
     np.testing.assert_array_equal(np.concatenate([piece[1:] for piece in pieces]), whole)
+
+
+@pytest.mark.parametrize(("window", "is_rounded"), [(None, False), (8, False), (None, True)])
+def test_a_long_context_has_the_same_bits_in_parts(backend, window, is_rounded):
+    """Short steps are split over the context. The last of them straddles two parts."""
+    program, buffers, weights = attention(3, 2, 1, 32, window, True, is_rounded)
+    data = {buffer: normal(560, buffer.width, seed=n) for n, buffer in enumerate(buffers)}
+    spans = (0, 300), (300, 560), (559, 560), (540, 543), (505, 518)
+    steps = [
+        ([Segment([0] * (b - a), a, range(31, 13, -1))], {k: v[a:b] for k, v in data.items()})
+        for a, b in spans
+    ]
+    # As above; and a step of int8 is 16 times one of f16.
+    _, whole, *pieces = check(backend, steps, program, weights, 2, 2e-3 * 16**is_rounded)
+    for (a, b), piece in zip(spans[2:], pieces, strict=True):
+        np.testing.assert_array_equal(piece, whole[a - 300 : b - 300])
 
 
 def test_the_cache_rounds_as_f16_does_and_saturates(backend):

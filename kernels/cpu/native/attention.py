@@ -1,141 +1,148 @@
-"""Attention over the paged f16 cache.
+"""Attention over the paged cache. The query heads of a KV head share each read of it.
 
-A page holds a head's keys transposed, so that both scoring and mixing are matrix products.
-The softmax runs over chunks at fixed positions, so a row's bits do not depend on its span.
+Softmaxes run over chunks and parts at fixed positions. So a row's bits depend neither on its span,
+nor on whether one task goes through its parts or several share them.
 """
 
 from typing import NamedTuple
 
 from spmd.kernels.backend import PAGE
 from spmd.kernels.cpu.abi import (
-    HALF,
+    BYTE,
+    MOST_SPLIT_ROWS,
+    PART,
     SCORE_CHUNK,
+    SOFTMAX_FLOATS,
     AttendArgs,
     BytePtr,
     FloatPtr,
     Span,
 )
+from spmd.kernels.cpu.native.cache_pages import Page, page_at
 from spmd.kernels.cpu.native.float_matmul import Product, multiply
-from spmd.kernels.cpu.native.language import Floats, inline
-from spmd.kernels.cpu.native.memory import as_bytes, as_floats, reader
-from spmd.kernels.cpu.native.rowwise import fill_zeros
-from spmd.kernels.cpu.native.vector import (
-    exp,
-    lane_max,
-    lane_sum,
-    lanes_between,
-    load,
-    maximum,
-    splat,
-    store,
-)
+from spmd.kernels.cpu.native.language import inline
+from spmd.kernels.cpu.native.memory import as_floats, prefetch, reader
+from spmd.kernels.cpu.native.softmax import begin, copy_scaled, finish, merge, weigh
+from spmd.kernels.cpu.native.vector import load, splat, store
 from spmd.kernels.formats import LANES
 
-LOWEST_SCORE = -1e30
 SPAN_BYTES = 8 * len(Span._fields)
 read_span = reader(Span)
 
 
-class Softmax(NamedTuple):
-    """The running state of `size` queries, in scratch memory."""
+class Team(NamedTuple):
+    """A span's queries of one KV head, in scratch memory."""
 
     size: int
     queries: FloatPtr  # [size, width]
-    mixed: FloatPtr  # [size, width]: values so far, weighted by exp(score - peak)
     scores: FloatPtr  # [size, SCORE_CHUNK]
-    peaks: FloatPtr  # [size, LANES]
-    totals: FloatPtr  # [size, LANES]: the weights so far, lane by lane
+    softmaxes: FloatPtr  # [size, SOFTMAX_FLOATS + width], of the part under way
 
 
 @inline
-def copy_scaled(x: FloatPtr, factor: Floats, out: FloatPtr, width: int) -> None:
-    for i in range(0, width, LANES):
-        store(out + i, load(x + i) * factor)
-
-
-@inline
-def weigh(state: Softmax, query: int, first: int, last: int, scored: int, width: int) -> None:
-    """Turns a query's scores from `first` up to `last` into weights, and the others into zeros."""
-    scores, zeros = state.scores + query * SCORE_CHUNK, splat(0.0)
-    peak = old_peak = load(state.peaks + query * LANES)
-    for i in range(0, min(last, scored), LANES):
-        peak = maximum(peak, lanes_between(first - i, last - i, load(scores + i), peak))
-    peak = splat(lane_max(peak))
-    fade = exp(old_peak - peak)
-    total = load(state.totals + query * LANES) * fade
-    for i in range(0, scored, LANES):
-        weights = lanes_between(first - i, last - i, exp(load(scores + i) - peak), zeros)
-        store(scores + i, weights)
-        total = total + weights
-    store(state.peaks + query * LANES, peak)
-    store(state.totals + query * LANES, total)
-    copy_scaled(state.mixed + query * width, fade, state.mixed + query * width, width)
-
-
-@inline
-def page_keys(args: AttendArgs, span: Span, head: int, page: int) -> BytePtr:
+def span_page(args: AttendArgs, span: Span, head: int, page: int, kind: int) -> Page:
     held = span.pages[min(page, (span.position + span.rows - 1) // PAGE)]
-    return as_bytes(args.cache + (held * args.cache_heads + head) * 2 * PAGE * args.head_width)
+    return page_at(args.cache, head * args.cache_pages + held, args.head_width, kind)
 
 
 @inline
-def attend_chunk(args: AttendArgs, span: Span, head: int, start: int, state: Softmax) -> None:
+def scale_scores(scores: FloatPtr, size: int, scales: FloatPtr) -> None:
+    for query in range(size):
+        for i in range(0, PAGE, LANES):
+            at = scores + query * SCORE_CHUNK + i
+            store(at, load(at) * load(scales + i))
+
+
+@inline
+def attend_chunk(
+    args: AttendArgs, span: Span, head: int, start: int, team: Team, kind: int
+) -> None:
     width, first_page = args.head_width, start // PAGE
-    values_offset = 2 * PAGE * width  # in bytes
     pages = (min(SCORE_CHUNK, span.position + span.rows - start) + PAGE - 1) // PAGE
+    step = SOFTMAX_FLOATS + width
     for n in range(pages):
-        keys = page_keys(args, span, head, first_page + n)
-        scores, values = state.scores + n * PAGE, keys + values_offset
+        page, scores = span_page(args, span, head, first_page + n, kind), team.scores + n * PAGE
+        if kind == BYTE:
+            for i in range(0, 2 * PAGE, LANES):
+                prefetch(page.scales + i)
         product = Product(
-            scores, SCORE_CHUNK, state.queries, width, keys, PAGE, values, width, False
+            scores, SCORE_CHUNK, team.queries, width, page.keys, PAGE, page.values, width, False
         )
-        multiply(product, state.size, PAGE, 2, HALF)
-    for query in range(state.size):
-        last = span.position + query * span.rows // state.size + 1 - start
-        weigh(state, query, last - args.window, last, pages * PAGE, width)
+        multiply(product, team.size, PAGE, 2, kind)
+        if kind == BYTE:
+            scale_scores(scores, team.size, page.scales)
+    for query in range(team.size):
+        last = span.position + query * span.rows // team.size + 1 - start
+        state, scores = team.softmaxes + query * step, team.scores + query * SCORE_CHUNK
+        weigh(state, scores, last - args.window, last, pages * PAGE, width)
     for n in range(pages):
-        values = page_keys(args, span, head, first_page + n) + values_offset
-        keys = page_keys(args, span, head, first_page + n + SCORE_CHUNK // PAGE)
-        weights = state.scores + n * PAGE
-        product = Product(state.mixed, width, weights, SCORE_CHUNK, values, width, keys, PAGE, True)
-        multiply(product, state.size, width, 2, HALF)
+        page, weights = span_page(args, span, head, first_page + n, kind), team.scores + n * PAGE
+        keys = span_page(args, span, head, first_page + n + SCORE_CHUNK // PAGE, kind).keys
+        if kind == BYTE:
+            scale_scores(weights, team.size, page.scales + PAGE)
+        mixed = team.softmaxes + SOFTMAX_FLOATS
+        product = Product(mixed, step, weights, SCORE_CHUNK, page.values, width, keys, PAGE, True)
+        multiply(product, team.size, width, 2, kind)
 
 
 @inline
-def query_place(args: AttendArgs, span: Span, heads: range, query: int) -> int:
+def query_number(args: AttendArgs, span: Span, heads: range, query: int) -> int:
+    """Among all of the step's."""
     row, head = divmod(query, heads.stop - heads.start)
-    return ((span.row + row) * args.query_heads + heads.start + head) * args.head_width
+    return (span.row + row) * args.query_heads + heads.start + head
 
 
 @inline
-def attend_span(args: AttendArgs, span: Span, head: int, scratch: FloatPtr) -> None:
+def part_of(args: AttendArgs, part: int, query: int) -> FloatPtr:
+    step = SOFTMAX_FLOATS + args.head_width
+    return args.parts + (part * MOST_SPLIT_ROWS * args.query_heads + query) * step
+
+
+@inline
+def attend_span(args: AttendArgs, span: Span, head: int, scratch: FloatPtr, kind: int) -> None:
     width, first = args.head_width, head * args.group - args.skew
     heads = range(max(first, 0), min(first + args.group, args.query_heads))
-    count = span.rows * (heads.stop - heads.start)
-    scores = scratch + 2 * count * width
-    peaks = scores + count * SCORE_CHUNK
-    state = Softmax(count, scratch, scratch + count * width, scores, peaks, peaks + count * LANES)
+    size, step = span.rows * (heads.stop - heads.start), SOFTMAX_FLOATS + width
+    team = Team(size, scratch, scratch + size * width, scratch + size * (width + SCORE_CHUNK))
+    wholes = team.softmaxes + size * step
+    for query in range(size):
+        given = args.queries + query_number(args, span, heads, query) * width
+        copy_scaled(given, splat(args.scale), team.queries + query * width, width)
+        begin(wholes + query * step, width)
 
-    fill_zeros(state.mixed, count * width)
-    fill_zeros(state.totals, count * LANES)
-    for query in range(count):
-        given = args.queries + query_place(args, span, heads, query)
-        copy_scaled(given, splat(args.scale), state.queries + query * width, width)
-        store(state.peaks + query * LANES, splat(LOWEST_SCORE))
+    oldest, end = max(span.position + 1 - args.window, 0), span.position + span.rows
+    parts = range(oldest // PART, (end + PART - 1) // PART)
+    for part in parts if span.part < 0 else range(span.part, span.part + 1):
+        for query in range(size):
+            begin(team.softmaxes + query * step, width)
+        since = max(oldest - oldest % SCORE_CHUNK, part * PART)
+        for start in range(since, min(end, (part + 1) * PART), SCORE_CHUNK):
+            attend_chunk(args, span, head, start, team, kind)
+        for query in range(size):
+            merge(wholes + query * step, team.softmaxes + query * step, width)
 
-    oldest = max(span.position + 1 - args.window, 0)
-    for start in range(oldest - oldest % SCORE_CHUNK, span.position + span.rows, SCORE_CHUNK):
-        attend_chunk(args, span, head, start, state)
-
-    for query in range(count):
-        out = args.out + query_place(args, span, heads, query)
-        factor = splat(1.0) / splat(lane_sum(load(state.totals + query * LANES)))
-        copy_scaled(state.mixed + query * width, factor, out, width)
+    for query in range(size):
+        number = query_number(args, span, heads, query)
+        if span.part < 0:
+            finish(wholes + query * step, args.out + number * width, width)
+        else:
+            copy_scaled(wholes + query * step, splat(1.0), part_of(args, span.part, number), step)
 
 
 @inline
-def attend(args: AttendArgs, first: int, last: int, scratch: BytePtr) -> None:
+def attend(args: AttendArgs, first: int, last: int, scratch: BytePtr, kind: int) -> None:
     """A task is one span against one head of the cache."""
     for task in range(first, last):
         head, span = divmod(task, args.span_count[0])
-        attend_span(args, read_span(args.spans + span * SPAN_BYTES), head, as_floats(scratch))
+        attend_span(args, read_span(args.spans + span * SPAN_BYTES), head, as_floats(scratch), kind)
+
+
+@inline
+def join_parts(args: AttendArgs, first: int, last: int, scratch: BytePtr) -> None:
+    """A task is one row."""
+    whole, width = as_floats(scratch), args.head_width
+    for query in range(first * args.query_heads, last * args.query_heads):
+        begin(whole, width)
+        for part in range(args.positions[query // args.query_heads] // PART + 1):
+            merge(whole, part_of(args, part, query), width)
+        finish(whole, args.out + query * width, width)

@@ -57,8 +57,8 @@ def few_rows(height: int, args: MatmulArgs, piece: Piece, x: BytePtr, code: Tile
                 prefetch_tile(at + (near if left > bytes_ahead else far), code)
                 if code.has_supers:
                     prefetch(supers + supers_ahead)
-                unpack(at, supers, tile, code)
-                accumulate(totals, height, tile, x + k * ROUNDED_BYTES, x_step, code)
+                unpack(at, supers, tile, False, code)
+                accumulate(totals, height, tile, x + k * ROUNDED_BYTES, x_step, False, code)
                 at += code.tile_bytes
                 left -= code.tile_bytes
             for row in range(height):
@@ -93,7 +93,7 @@ def row_block(
         if fetches:  # here, so that memory is read while the arithmetic runs
             prefetch_tile(args.weights + chunk.upcoming[k], code)
         tile = chunk.tiles + k * unpacked_vectors(code)
-        accumulate(totals, height, tile, x + k * ROUNDED_BYTES, x_step, code)
+        accumulate(totals, height, tile, x + k * ROUNDED_BYTES, x_step, True, code)
     for row in range(height):
         store(out + row * out_step, totals[row])
 
@@ -110,7 +110,7 @@ def unpack_chunk(
         chunk.upcoming[k] = offset + ahead * run_bytes
         if code.has_supers:
             prefetch(supers + ahead * args.supers_strip_step)
-        unpack(args.weights + offset, supers, chunk.tiles + k * unpacked_vectors(code), code)
+        unpack(args.weights + offset, supers, chunk.tiles + k * unpacked_vectors(code), True, code)
         within += 1
         if within == args.run_tiles:
             panel, within = panel + 1, 0

@@ -1,6 +1,6 @@
 """Reading the tiles of every weight format. The format is a constant, so its tests cost nothing."""
 
-from spmd.kernels.cpu.abi import BRAIN_HALF, HALF, SINGLE, BytePtr, TileCode
+from spmd.kernels.cpu.abi import BRAIN_HALF, BYTE, HALF, SINGLE, BytePtr, TileCode
 from spmd.kernels.cpu.native.language import Floats, Ints, inline
 from spmd.kernels.cpu.native.memory import as_floats, as_halves
 from spmd.kernels.cpu.native.vector import (
@@ -19,7 +19,7 @@ VECTOR_BYTES = 4 * LANES
 
 @inline
 def float_bytes(kind: int) -> int:
-    return 4 if kind == SINGLE else 2
+    return 4 if kind == SINGLE else 1 if kind == BYTE else 2
 
 
 @inline
@@ -28,6 +28,8 @@ def load_floats(weights: BytePtr, index: int, kind: int) -> Floats:
         return load_half(as_halves(weights) + index)
     if kind == BRAIN_HALF:
         return load_brain_half(as_halves(weights) + index)
+    if kind == BYTE:
+        return to_floats(load_signed_bytes(weights + index))
     return load(as_floats(weights) + index)
 
 

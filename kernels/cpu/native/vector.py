@@ -5,6 +5,7 @@ Every function gives the same bits on every instruction set that has a fused mul
 # mypy: disable-error-code="no-any-return"
 
 import operator
+from collections.abc import Sequence
 from typing import Any
 
 from llvmlite import ir
@@ -54,11 +55,12 @@ _operator(operator.add, Ints, Ints, "add")
 _operator(operator.sub, Ints, Ints, "sub")
 _operator(operator.and_, Ints, Ints, "and_")
 _operator(operator.or_, Ints, Ints, "or_")
+_operator(operator.xor, Ints, Ints, "xor")
 _operator(operator.lshift, Ints, int, "shl")
 _operator(operator.rshift, Ints, int, "lshr")
 
 
-def lanes_of(b: Builder, vector: Value, lanes: range, second: Value = None) -> Value:
+def lanes_of(b: Builder, vector: Value, lanes: Sequence[int], second: Value = None) -> Value:
     """The given lanes of a vector, or of two vectors end to end."""
     picks = ir.VectorType(I32, len(lanes))(list(lanes))
     return b.shuffle_vector(vector, vector if second is None else second, picks)

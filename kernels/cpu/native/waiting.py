@@ -1,7 +1,6 @@
 """Atomics, the clock, and ways to wait."""
 # mypy: disable-error-code="no-any-return"
 
-import platform
 import time
 
 from llvmlite import ir
@@ -10,6 +9,7 @@ from numba.core import cgutils
 from spmd.kernels.cpu.abi import LongPtr
 from spmd.kernels.cpu.native.language import Builder, call, inline, instruction
 from spmd.kernels.cpu.native.memory import I32, I64
+from spmd.kernels.cpu.native.target import ISA
 
 SPINS = 200  # a few microseconds
 YIELDS = 20_000  # a few milliseconds more, if no other thread wants the core
@@ -45,8 +45,10 @@ def nanoseconds(b: Builder) -> int:
 
 @instruction
 def pause(b: Builder) -> None:
-    hint = "pause" if platform.machine() == "x86_64" else "yield"
-    b.asm(ir.FunctionType(ir.VoidType(), []), hint, "", [], side_effect=True)
+    if ISA.machine == "x86_64":
+        call(b, "llvm.x86.sse2.pause", ir.VoidType())
+    elif ISA.machine == "aarch64":
+        call(b, "llvm.aarch64.hint", ir.VoidType(), I32(1))  # yield
 
 
 @instruction

@@ -1,14 +1,43 @@
-// Rope, and attention over the paged f16 cache. A row's context is cut into up to PARTS parts by
+// Rope, and attention over the paged cache. A row's context is cut into up to PARTS parts by
 // its own length. Work-groups attend to the parts, and `join_parts` then joins their softmaxes.
 
 #define CHUNK 64  // positions scored between two updates of a running softmax
 #define LEAST_PART 128
 
 // A buffer holds `heads` of the cache from `first_head` on, as [page, head, place, key and value].
-#define CACHE global half *cache, int first_head, int heads, int width
+// Each of those is f16; or if IS_ROUNDED, int8 and then its scale.
+#define CACHE global uchar *cache, int first_head, int heads, int width
+#define SIDE_BYTES (IS_ROUNDED ? width + 4 : 2 * width)
 
 INLINE size_t entry(int slot, int head, int heads, int width) {
-    return (((size_t)(slot / PAGE) * heads + head) * PAGE + slot % PAGE) * 2 * width;
+    return (((size_t)(slot / PAGE) * heads + head) * PAGE + slot % PAGE) * 2 * SIDE_BYTES;
+}
+
+INLINE float8 load_octet(global const uchar *side, int n) {
+#if IS_ROUNDED
+    return convert_float8(vload8(n, (global const char *)side));
+#else
+    return vloada_half8(n, (global const half *)side);
+#endif
+}
+
+INLINE float scale_of(global const uchar *side, int width) {
+    return IS_ROUNDED ? *(global const float *)(side + width) : 1.0f;
+}
+
+INLINE void store_side(global const float16 *x, global uchar *side, int width) {
+#if IS_ROUNDED
+    float16 peaks = 1e-30f;
+    for (int i = 0; i < width / 16; i++) peaks = fmax(peaks, fabs(x[i]));
+    float scale = *(global float *)(side + width) = max16(peaks) / 127.0f;
+    for (int i = 0; i < width / 16; i++)
+        vstore16(convert_char16(rint(x[i] / scale)), i, (global char *)side);
+#else
+    for (int i = 0; i < width / 16; i++) {
+        float16 held = select(clamp(x[i], -65504.0f, 65504.0f), x[i], isnan(x[i]));
+        vstorea_half16_rte(held, i, (global half *)side);
+    }
+#endif
 }
 
 // In place: its bias, its norm if it has one, and its turn by position.
@@ -30,14 +59,10 @@ INLINE void prepare_head(
     }
 }
 
-INLINE void store_halves(float16 x, int i, global half *out) {
-    vstorea_half16_rte(select(clamp(x, -65504.0f, 65504.0f), x, isnan(x)), i, out);
-}
-
 // A work item for each row and head: first the cache's, then the queries'.
 kernel void rope_store(
     global const int *step, CACHE, int cache_heads, int query_heads,
-    global float16 *queries, global float16 *keys, global const float16 *values,
+    global float16 *queries, global float16 *keys, global float16 *values,
     global const float16 *query_bias, global const float16 *key_bias,
     global const float16 *value_bias, global const float16 *query_norm,
     global const float16 *key_norm, int norm_size, float epsilon
@@ -57,11 +82,9 @@ kernel void rope_store(
     key_bias += key_bias ? own : 0;
     prepare_head(keys + at, key_bias, key_norm, norm_size, epsilon, turns, vectors);
     cache += entry(row.slot, n, heads, width);
-    for (int i = 0; i < vectors; i++) {
-        float16 value = values[at + i];
-        store_halves(keys[at + i], i, cache);
-        store_halves(value_bias ? value + value_bias[own + i] : value, vectors + i, cache);
-    }
+    for (int i = 0; value_bias && i < vectors; i++) values[at + i] += value_bias[own + i];
+    store_side(keys + at, cache, width);
+    store_side(values + at, cache + SIDE_BYTES, width);
 }
 
 INLINE int part_length(int seen) {
@@ -110,11 +133,11 @@ kernel void attend(
             each[i] = -INFINITY;
             if (t >= count) continue;
             int slot = step[row.pages + (at + t) / PAGE] * PAGE + (at + t) % PAGE;
-            global const half *key = cache + entry(slot, head, heads, width);
+            global const uchar *key = cache + entry(slot, head, heads, width);
             float8 sums = 0;
             for (int n = 0; n < octets; n++)
-                sums = MAD(queries[h * octets + n], vloada_half8(n, key), sums);
-            each[i] = sum8(sums) * scale;
+                sums = MAD(queries[h * octets + n], load_octet(key, n), sums);
+            each[i] = sum8(sums) * scale * scale_of(key, width);
             if (h == 0) slots[t] = slot;
         }
         barrier(CLK_LOCAL_MEM_FENCE);
@@ -124,8 +147,9 @@ kernel void attend(
             int h = i / octets;
             float8 sums = at == start ? (float8)0 : mixed[i] * fades[h];
             for (int t = 0; t < count; t++) {
-                global const half *value = cache + entry(slots[t], head, heads, width) + width;
-                sums = MAD((float8)each[h * CHUNK + t], vloada_half8(i % octets, value), sums);
+                global const uchar *value = cache + entry(slots[t], head, heads, width) + SIDE_BYTES;
+                float8 weight = each[h * CHUNK + t] * scale_of(value, width);
+                sums = MAD(weight, load_octet(value, i % octets), sums);
             }
             mixed[i] = sums;
         }

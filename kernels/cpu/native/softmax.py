@@ -1,0 +1,66 @@
+"""A query's running softmax: a vector of its peak, one of its total, and its weighted values."""
+
+from spmd.kernels.cpu.abi import SOFTMAX_FLOATS, FloatPtr
+from spmd.kernels.cpu.native.language import Floats, inline
+from spmd.kernels.cpu.native.rowwise import fill_zeros
+from spmd.kernels.cpu.native.vector import (
+    exp,
+    fma,
+    lane_max,
+    lane_sum,
+    lanes_between,
+    load,
+    maximum,
+    splat,
+    store,
+)
+from spmd.kernels.formats import LANES
+
+LOWEST_SCORE = -1e30
+
+
+@inline
+def copy_scaled(x: FloatPtr, factor: Floats, out: FloatPtr, width: int) -> None:
+    for i in range(0, width, LANES):
+        store(out + i, load(x + i) * factor)
+
+
+@inline
+def begin(state: FloatPtr, width: int) -> None:
+    store(state, splat(LOWEST_SCORE))
+    fill_zeros(state + LANES, LANES + width)
+
+
+@inline
+def weigh(
+    state: FloatPtr, scores: FloatPtr, first: int, last: int, scored: int, width: int
+) -> None:
+    """Turns the scores from `first` up to `last` into weights, and the others into zeros."""
+    peak = old_peak = load(state)
+    for i in range(0, min(last, scored), LANES):
+        peak = maximum(peak, lanes_between(first - i, last - i, load(scores + i), peak))
+    peak = splat(lane_max(peak))
+    copy_scaled(state + LANES, exp(old_peak - peak), state + LANES, LANES + width)
+    total = load(state + LANES)
+    for i in range(0, scored, LANES):
+        weights = lanes_between(first - i, last - i, exp(load(scores + i) - peak), splat(0.0))
+        store(scores + i, weights)
+        total = total + weights
+    store(state, peak)
+    store(state + LANES, total)
+
+
+@inline
+def merge(whole: FloatPtr, part: FloatPtr, width: int) -> None:
+    """A part that has seen nothing changes no bit."""
+    peak = maximum(load(whole), load(part))
+    fade, share = exp(load(whole) - peak), exp(load(part) - peak)
+    store(whole, peak)
+    for i in range(LANES, SOFTMAX_FLOATS + width, LANES):
+        store(whole + i, fma(load(part + i), share, load(whole + i) * fade))
+
+
+@inline
+def finish(state: FloatPtr, out: FloatPtr, width: int) -> None:
+    factor = splat(1.0) / splat(lane_sum(load(state + LANES)))
+    copy_scaled(state + SOFTMAX_FLOATS, factor, out, width)
