@@ -1,6 +1,5 @@
-"""Prints what batching and the prefix cache give.
+"""Prints what the prefix cache gives, and a batch job's memory.
 
-python benchmarks/batching.py rates ~/.cache/spmd-peers/bin model.Q4_0.gguf model.q4_0.h5
 python benchmarks/batching.py second-turn model.h5
 python benchmarks/batching.py memory small.h5
 """
@@ -8,7 +7,6 @@ python benchmarks/batching.py memory small.h5
 import json
 import os
 import random
-import statistics
 import subprocess
 import sys
 import tempfile
@@ -16,58 +14,11 @@ import time
 from pathlib import Path
 
 import cyclopts
-from commands import output
 
 import spmd
 
 app = cyclopts.App()
 WORDS = Path(__file__).with_name("prompts.toml").read_text().split()
-
-
-@app.command
-def rates(binaries: Path, gguf: Path, model: Path, *, rounds: int = 2) -> None:
-    """Decoding 32 tokens in each sequence, 64 tokens in."""
-    for count in (8, 16):
-        flags = (
-            "-m",
-            gguf,
-            "-t",
-            2,
-            "-npp",
-            64,
-            "-ntg",
-            32,
-            "-npl",
-            count,
-            "--output-format",
-            "jsonl",
-        )
-        own = (
-            "--model",
-            model,
-            "--depth",
-            64,
-            "--decode",
-            32,
-            "--prefill",
-            1,
-            "--repeats",
-            1,
-            "--json",
-        )
-        runs = [
-            (
-                json.loads(
-                    output(binaries / "llama-batched-bench", *flags).strip().splitlines()[-1]
-                )["speed_tg"],
-                json.loads(
-                    output(sys.executable, "-m", "spmd.bench", "model", *own, "--sequences", count)
-                )["decode_tok_s"],
-            )
-            for _ in range(rounds)
-        ]
-        peer, ours = map(statistics.median, zip(*runs, strict=True))
-        print(f"{count} sequences: llama.cpp {peer:.1f}, spmd {ours:.1f} ({ours / peer:.2f}x)")
 
 
 @app.command

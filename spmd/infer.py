@@ -33,7 +33,6 @@ def infer(
     stats
         Print each token's compute time, sync time and traffic.
     """
-    from spmd.cli.batch_run import answer_file
     from spmd.cli.conversation import Conversation
     from spmd.cli.job import job, lead
     from spmd.generation.asks import Ask
@@ -48,6 +47,8 @@ def infer(
             system=prompts.system, raw=prompts.raw, template_args=variables, sampling=sampling
         )
         if files.input:
+            from spmd.cli.batch_run import answer_file
+
             answer_file(world, model, files, defaults, json)
         else:
             conversation = Conversation(defaults, json, stats)

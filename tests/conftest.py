@@ -14,6 +14,7 @@ from support import tiny
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
 settings.register_profile("examples", deadline=None, phases=[Phase.explicit])
+settings.register_profile("brief", settings.get_profile("seeded"), max_examples=6)
 settings.load_profile("seeded")
 
 

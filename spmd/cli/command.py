@@ -1,5 +1,6 @@
 """Parsing a command line so that help and mistakes are printed once, however many ranks run."""
 
+import gc
 import logging
 import os
 import sys
@@ -24,6 +25,7 @@ def command(name: str, help: str | None = None) -> cyclopts.App:
 
 def execute(app: cyclopts.App) -> None:
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # its idle threads would spin on our cores
+    gc.set_threshold(50_000)  # imports make many objects, and no garbage
     logger = logging.getLogger("spmd")
     logger.addHandler(logging.StreamHandler())
     logger.setLevel(logging.INFO)

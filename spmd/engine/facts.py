@@ -22,6 +22,7 @@ class Facts(NamedTuple):
     versions: dict[str, str]
     cores: frozenset[str]  # that it may use
     machine_cores: int
+    memory_nodes: int  # that its threads are spread over
     cpu_quota: int
     threads: int
     kernels: str
@@ -43,6 +44,7 @@ def gather_facts(world: World, threads: int, own: isa.InstructionSet, seat: Seat
         versions=_versions(world.size > 1),
         cores=host.cores_of(host.granted_cpus()),
         machine_cores=len(host.cores_of(set(range(os.cpu_count() or 1)))),
+        memory_nodes=len(host.memory_nodes(os.sched_getaffinity(0))),
         cpu_quota=limits.cpu_quota(),
         threads=1 if seat.info and seat.info.is_gpu else threads,
         kernels=own.name,

@@ -8,6 +8,8 @@ from spmd.comm.environment import under_open_mpi
 from spmd.comm.world import World
 from spmd.engine.limits import cpu_quota
 
+NODES = Path("/sys/devices/system/node")
+
 
 def granted_cpus() -> set[int]:
     """Open MPI binds a rank to one core unasked. What the job was given, mpirun still has."""
@@ -19,14 +21,27 @@ def granted_cpus() -> set[int]:
 
 
 def claim_threads(world: World, wanted: int | None) -> int:
-    """Picks a thread count, and widens this rank's binding if that is too narrow for it."""
+    """Picks a thread count, and binds this rank to enough cores for it."""
     granted = granted_cpus()
-    sharers = sum(bool(granted & theirs) for theirs in world.neighbours.allgather(granted))
+    others = world.neighbours.allgather(granted)
+    sharers = sum(bool(granted & theirs) for theirs in others)
     fair = min(len(cores_of(granted)) // sharers, cpu_quota() // world.neighbours.size)
-    threads = wanted or max(fair, 1)
-    if len(cores_of(os.sched_getaffinity(0))) < threads:
+    threads, nodes = wanted or max(fair, 1), memory_nodes(granted)
+    if len(nodes) > 1 and others == [granted] * sharers and sharers % len(nodes) == 0:
+        # Its shard is then loaded into, and read from, the memory next to its cores.
+        own = nodes[world.neighbours.rank * len(nodes) // sharers]
+        os.sched_setaffinity(0, own if len(own) >= threads else granted)
+    elif len(cores_of(os.sched_getaffinity(0))) < threads:
         os.sched_setaffinity(0, granted)
     return threads
+
+
+def memory_nodes(cpus: set[int]) -> list[set[int]]:
+    """The processors of each NUMA node that has any of them."""
+    nodes = (
+        {int(cpu.name[3:]) for cpu in node.glob("cpu[0-9]*")} for node in NODES.glob("node[0-9]*")
+    )
+    return sorted((cpus & node for node in nodes if cpus & node), key=min)
 
 
 def memory_use() -> tuple[int, int, int]:

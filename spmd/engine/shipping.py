@@ -5,7 +5,6 @@ from contextlib import ExitStack, closing
 from dataclasses import replace
 
 import xxhash
-from tqdm import tqdm
 
 from spmd.comm.mailbox import Mailbox, Topic
 from spmd.comm.world import World, wait_for
@@ -45,6 +44,8 @@ def obtain(world: World, manifest: Manifest, wanted: Ranges | None) -> Manifest:
 
 def _serve(mailbox: Mailbox, reader: VerifiedReader, sizes: list[int]) -> None:
     """After a failure it answers with nothing, until every rank has said that it is done."""
+    from tqdm import tqdm  # slow to import
+
     asking, problem = [rank for rank, size in enumerate(sizes) if size], None
     with tqdm(desc="Sending shards", total=sum(sizes), unit="B", unit_scale=True) as bar:
         while asking:

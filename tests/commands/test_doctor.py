@@ -58,6 +58,22 @@ def test_a_pinned_rank():
     assert "pinned to one core" in findings(["taskset", "-c", core, *jobs.python(*DOCTOR)], "cores")
 
 
+@pytest.mark.skipif(os.cpu_count() < 2, reason="needs two cores")
+def test_each_rank_gets_a_numa_node(tmp_path):
+    cpus = sorted(os.sched_getaffinity(0))[:2]
+    for node, cpu in enumerate(cpus):
+        (tmp_path / f"node{node}" / f"cpu{cpu}").mkdir(parents=True)
+    script = f"""
+import os, pathlib
+from spmd.comm.world import World
+from spmd.engine import host
+host.NODES, world = pathlib.Path({str(tmp_path)!r}), World()
+host.claim_threads(world, 1)
+assert os.sched_getaffinity(0) == {{{cpus}[world.rank // 2]}}
+"""
+    jobs.run(jobs.python("-c", script, ranks=4))
+
+
 def test_a_launcher_from_another_mpi():
     assert "different MPIs" in jobs.refusal(jobs.python(*DOCTOR), PMI_SIZE="4")
 

@@ -39,7 +39,7 @@ def register_block(p: Product, row: int, height: int, lane: int, vectors: int, k
             place = out + r * p.out_step + v * LANES
             totals[r * vectors + v] = load(place) if p.resume else splat(0)
     for k in range(opaque(p.depth)):
-        prefetch(p.upcoming + (k * p.weights_step + lane) * float_bytes(kind))
+        prefetch(p.upcoming + (k * vectors * LANES + lane * p.depth) * float_bytes(kind))
         for v in range(vectors):
             weights[v] = load_floats(p.weights, k * p.weights_step + lane + v * LANES, kind)
         for r in range(height):

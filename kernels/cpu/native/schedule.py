@@ -20,7 +20,9 @@ from spmd.kernels.cpu.native.waiting import (
 
 TASK_BITS = 22
 TASK_MASK = (1 << TASK_BITS) - 1
-UNFINISHED, STEPPING = 0, 8  # words of the pool's state, a cache line apart
+BITES = 4  # so that a core with a quarter of the others' speed still ends its first one in time
+CRUMBS = 8  # the most bites of a range, since smaller ones would cut up the reads
+UNFINISHED, STEPPING, LEAST_BITE = 0, 8, 9  # words of the pool's state, in two cache lines
 CALL_BYTES = 8 * len(Call._fields)
 read_call, read_table = reader(Call), reader(Table)
 
@@ -32,14 +34,15 @@ def task_range(call: int, first: int, last: int) -> int:
 
 @inline
 def drain(pool: PoolArgs, owner: int, is_own: bool, scratch: BytePtr) -> int:
-    """Does what is left of a thread's range, half at a time. Returns the number of tasks done."""
+    """Does what is left of a thread's range, bite by bite. Returns the number of tasks done."""
     word, done = pool.state + (1 + owner) * STATE_WORDS, 0
     while True:
         seen = atomic_load(word)
         index, first, last = seen >> 2 * TASK_BITS, seen >> TASK_BITS & TASK_MASK, seen & TASK_MASK
         if first == last:
             return done
-        count = (last - first + 1) // 2
+        count = max((last - first + BITES - 1) // BITES, atomic_load(pool.state + LEAST_BITE))
+        count = min(count, last - first)
         rest = seen + (count << TASK_BITS) if is_own else seen - count
         if compare_and_swap(word, seen, rest):
             start = first if is_own else last - count
@@ -67,6 +70,7 @@ def lead(pool: PoolArgs, calls: int, _: int, scratch: BytePtr) -> None:
         tasks = (call.rows[0] + call.grain - 1) // call.grain * call.units
         if tasks > 1 and pool.threads > 1:
             atomic_add(pool.state + UNFINISHED, tasks)
+            atomic_store(pool.state + LEAST_BITE, tasks // (CRUMBS * pool.threads))
             for owner in range(pool.threads):
                 first, last = tasks * owner // pool.threads, tasks * (owner + 1) // pool.threads
                 atomic_store(pool.state + (1 + owner) * STATE_WORDS, task_range(index, first, last))

@@ -1,0 +1,133 @@
+"""Prints the whole table of spmd beside llama.cpp, from one run on this machine's cores.
+
+benchmarks/tools/build-llama-cpp && python benchmarks/table.py [SECTION...]
+"""
+
+import multiprocessing
+import sys
+import tempfile
+import time
+from collections.abc import Iterator
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Literal, get_args
+
+import cyclopts
+import numpy as np
+import random_gguf
+import serving
+from commands import output
+from contest import CORES, DECODE, PEERS, Contest, Rates
+
+from spmd.io.model_file import Manifest
+from spmd.planning.stages import block_loads
+
+Section = Literal["formats", "models", "lengths", "sequences", "interfaces", "start"]
+HERE, SMOLLM2 = Path(__file__).parent, "HuggingFaceTB/SmolLM2-{}-Instruct"
+BASE, GRANITE = SMOLLM2.format("1.7B"), "ibm-granite/granite-3.1-1b-a400m-instruct"
+SHAPE = HERE.parent / "tests" / "shapes" / "qwen3-8b"
+FORMATS = "Q4_0", "Q4_K_M", "Q5_0", "Q5_K_M", "Q6_K", "Q8_0", "F16"
+MIXES = {"Q4_K_M": "q4", "Q5_K_M": "q5", "Q6_K": "q6"}  # ours of about that size
+
+
+def read_bandwidth() -> float:
+    data, seconds = np.ones((CORES, (1 << 27) // CORES), np.int64), []
+    with ThreadPoolExecutor(CORES) as pool:
+        for _ in range(5):
+            started = time.perf_counter()
+            list(pool.map(np.max, data))
+            seconds.append(time.perf_counter() - started)
+    return data.nbytes / np.median(seconds)
+
+
+@contextmanager
+def contest(source: str | Path, format: str, quant: str | None = None) -> Iterator[Contest]:
+    """Unless a quant is named, both sides read the same weights."""
+    with tempfile.TemporaryDirectory() as folder:
+        model = Path(folder, "model.h5")
+        if source == SHAPE:
+            gguf = PEERS / "gguf" / f"{SHAPE.name}.{format}.gguf"
+            if not gguf.exists():
+                random_gguf.write(SHAPE, gguf)
+            output(sys.executable, HERE / "random_model.py", SHAPE, model)
+        else:
+            gguf = Path(output(HERE / "tools" / "make-gguf", source, format).strip())
+            origin = (source, model, "--quant", quant) if quant else (gguf, model)
+            output(sys.executable, "-m", "spmd.repack", *origin)
+        yield Contest(gguf, model)
+
+
+def show(label: str, game: Contest, peer: Rates, ours: Rates, depth: int | None = 0) -> None:
+    """With a depth, also how much of the memory's read speed decode reaches."""
+    cells = [
+        f"{b:.1f} / {a:.1f} = {b / a:.2f}x" if a else "" for a, b in zip(peer, ours, strict=True)
+    ]
+    share = ""
+    if depth is not None:
+        size = block_loads(Manifest.read(game.model).header)(depth + DECODE // 2).read.sum()
+        # In a process of its own, since a child's peak of memory starts from its parent's.
+        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+            most = pool.submit(read_bandwidth).result()
+        share = f"{ours[1] * size / most:.0%} of {most / 1e9:.0f} GB/s"
+    print(f"| {label} | {cells[0]} | {cells[1]} | {share} |", flush=True)
+
+
+def formats(_: Contest) -> None:
+    for format in FORMATS:
+        with contest(BASE, format) as game:
+            show(format, game, peer := game.peer(512), game.ours(512))
+        if quant := MIXES.get(format):
+            with contest(BASE, format, quant) as game:
+                show(f"`{quant}` beside {format}", game, peer, game.ours(512))
+
+
+def models(_: Contest) -> None:
+    small = [(SMOLLM2.format(size), "Q4_0") for size in ("135M", "360M")]
+    for source, format in (*small, (GRANITE, "Q4_0"), (GRANITE, "Q4_K_M"), (SHAPE, "Q4_0")):
+        with contest(source, format) as game:
+            show(f"{Path(source).name}, {format}", game, game.peer(512), game.ours(512))
+
+
+def lengths(game: Contest) -> None:
+    for prefill, depth in ((16, 0), (4096, 0), (512, 4096)):
+        rates = game.peer(prefill, depth), game.ours(prefill, depth)
+        show(f"a prompt of {prefill} at depth {depth}", game, *rates, depth)
+
+
+def sequences(game: Contest) -> None:
+    for count in (8, 16):
+        show(f"{count} sequences", game, game.peer(1, 64, count), game.ours(1, 64, count), None)
+    show(f"{CORES} ranks of 1 thread", game, game.peer(512), game.ours(512, ranks=CORES))
+
+
+def interfaces(game: Contest) -> None:
+    def by_http() -> float:
+        options = {"max_tokens": 4 * DECODE, "ignore_eos": True, "temperature": 0}
+        return 4 * DECODE / serving.over_http(game.model, 1, ["b"], options)[1]
+
+    ways = {"`spmd.infer`": game.decode_by_command, "`spmd.LLM`": game.decode_by_python}
+    for label, decode in (ways | {"HTTP, streamed, with its prompt": by_http}).items():
+        show(f"through {label}", game, (0, game.peer(16)[1]), (0, decode()), None)
+
+
+def start(game: Contest) -> None:
+    with tempfile.TemporaryDirectory() as folder:
+        cold, started = game.start(SPMD_CACHE=folder)[0], time.perf_counter()
+        output(sys.executable, "-m", "spmd.repack", BASE, Path(folder, "m.h5"), "--quant", "q4_0")
+        repack = time.perf_counter() - started
+    warm, memory = np.median([game.start() for _ in range(5)], axis=0)
+    print(f"\nFirst token: {warm:.2f} s warm, {cold:.0f} s the first time. Repack: {repack:.0f} s.")
+    print(f"Peak memory: {memory / 1e6:.0f} MB; llama.cpp's is {game.peer_memory() / 1e6:.0f}.")
+
+
+def table(*sections: Section) -> None:
+    """Cells are spmd's tokens/s over llama.cpp's, for SmolLM2-1.7B in Q4_0 unless named."""
+    print("| | prefill | decode | of read speed |\n| --- | --- | --- | --- |", flush=True)
+    with contest(BASE, "Q4_0") as game:
+        for section in sections or get_args(Section):
+            globals()[section](game)
+
+
+if __name__ == "__main__":
+    cyclopts.run(table)

@@ -1,0 +1,51 @@
+"""The kernels and a whole model as aarch64 code, under qemu-user. It says nothing of speed."""
+
+import platform
+import shutil
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from support import jobs, tiny
+
+pytestmark = pytest.mark.timeout(600)
+
+
+@pytest.fixture(scope="module")
+def arm_python(tmp_path_factory):
+    """Making it also shows that every dependency has an aarch64 wheel."""
+    if platform.machine() == "aarch64":
+        pytest.skip("the other tests run natively")
+    if not (shutil.which("qemu-aarch64") and shutil.which("apt-get")):
+        jobs.lacks("Debian, with qemu-user")
+    folder = tmp_path_factory.mktemp("arm")
+    jobs.run([jobs.HERE.parent / "tools" / "make-arm-python", folder, sys.executable])
+    yield folder / "python"
+    shutil.rmtree(folder)
+
+
+@pytest.mark.parametrize(
+    ("cpu", "best"), [("cortex-a72", "neon"), ("cortex-a76", "neon-dot"), ("max", "neon-i8mm")]
+)
+def test_the_instruction_set_is_chosen_at_run_time(arm_python, cpu, best):
+    script = "from spmd.kernels.cpu import isa; print(isa.available()[0].name)"
+    assert jobs.run([arm_python, "-c", script], QEMU_CPU=cpu).stdout == f"{best}\n"
+
+
+def test_the_ops(arm_python):
+    products = "neon and (test_matmul or overflow) and (q4_0 or q8_0 or q6_k)"
+    chosen = f"({products}) or (neon-dot and not (q or 16 or 32))"
+    tests = Path(__file__).with_name("test_ops.py")
+    command = arm_python, "-m", "pytest", tests, "-k", chosen, "--hypothesis-profile", "brief"
+    done = jobs.run(command, check=False, QEMU_CPU="max")
+    assert done.returncode == 0, done.stdout
+
+
+def test_a_model_has_the_bits_that_it_has_here(arm_python, model_file):
+    def launch(script, *arguments, ranks):
+        return ["env", "QEMU_CPU=cortex-a76", arm_python, script, *arguments]
+
+    cases = [(model_file("qwen3-moe", "q4_0"), tiny.TOKENS[:40])]
+    np.testing.assert_array_equal(jobs.logits(cases, launch), jobs.logits(cases))
