@@ -24,7 +24,7 @@ from spmd.kernels.cpu.compiler import Compiler
 from spmd.kernels.cpu.executable import CpuExecutable
 from spmd.planning.experts import prefers_whole
 from spmd.planning.forward import forward
-from spmd.planning.layouts import tensor_plan
+from spmd.planning.plan import Plan
 from spmd.planning.shard import Shard
 
 
@@ -59,7 +59,7 @@ def compare(model: Path, *, ranks: tuple[int, ...] = (2, 8, 16, 32), prefill: in
         cells = []
         for rows, steps in ((1, 20), (prefill, 3)):
             for whole_experts in (False, True):
-                plan = tensor_plan(manifest.spec, count, whole_experts)
+                plan = Plan.equal_shares(manifest.spec, count, whole_experts)
                 shards = (Shard(manifest.spec, plan, rank) for rank in range(count))
                 slowest = np.max([layer_times(manifest, each, rows, steps) for each in shards], 0)
                 cells.append(f"{np.median(slowest.sum(1)):.2f}")

@@ -27,7 +27,7 @@ from spmd.kernels.cpu import isa
 from spmd.kernels.cpu.backend import CpuBackend
 from spmd.kernels.cpu.compiler import Compiler
 from spmd.planning.forward import forward
-from spmd.planning.plan import Plan, Stage
+from spmd.planning.plan import Plan
 from spmd.planning.shard import Shard
 from spmd.planning.stages import block_loads
 
@@ -54,8 +54,7 @@ def bandwidth(backend: Backend) -> float:
 
 def shard_ms(backend: Backend, manifest: Manifest, ranks: int) -> float:
     """A token's compute on the first of so many ranks, without its collectives."""
-    stage = Stage(0, manifest.spec.blocks - 1, tuple(range(ranks)), (1,) * ranks)
-    shard = Shard(manifest.spec, Plan((stage,)), 0)
+    shard = Shard(manifest.spec, Plan.equal_shares(manifest.spec, ranks), 0)
     whole = forward(shard, manifest.header.formats)
     kept = tuple(op for op in whole.ops if not isinstance(op, ops.Collective))
     program = ops.Program(kept, whole.result, whole.frequencies)

@@ -5,7 +5,6 @@ import mmap
 import os
 import weakref
 from collections.abc import Iterable, Iterator, Mapping
-from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 from numpy.typing import NDArray
@@ -16,7 +15,6 @@ from spmd.io.spec import round_up
 from spmd.kernels.formats import FORMATS, SUPER_TILES, Bytes, Floats, Matrix
 
 FAULT_AROUND = 1 << 16  # bytes that one page fault maps
-LOADERS = 4  # threads
 READ_AHEAD = 1 << 17  # the kernel cuts a longer request down to its read-ahead limit
 
 # Python's own mmap keeps a descriptor for each mapping, and a shard has hundreds.
@@ -28,9 +26,8 @@ _libc.munmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t]
 
 
 def map_parts(manifest: Manifest, parts: Iterable[Part]) -> dict[str, Matrix | Floats]:
-    with manifest.path.open("rb") as file, ThreadPoolExecutor(LOADERS) as pool:
-        loading = {p.tensor.name: pool.submit(_map_part, file.fileno(), manifest, p) for p in parts}
-        return {name: each.result() for name, each in loading.items()}
+    with manifest.path.open("rb") as file:
+        return {part.tensor.name: _map_part(file.fileno(), manifest, part) for part in parts}
 
 
 class PartsInPassing(Mapping[str, Matrix | Floats]):

@@ -16,6 +16,12 @@ import psutil
 from spmd.comm.environment import FINISHED, LOST, STARTED
 
 GRACE_SECONDS = 3  # for mpirun, once it has cause to end
+MARKS = {"started": STARTED, "finished": FINISHED}
+COMPLAINTS = {
+    "lost": LOST.encode(),
+    "error": b"spmd: error: ",
+    "traceback": b"Traceback (most recent call last)",
+}
 
 
 class Outcome(NamedTuple):
@@ -30,13 +36,8 @@ def attempt(
     stop: threading.Event,
 ) -> Outcome:
     """Passes on what the job says, and reads it for signs of the end."""
-    signs = {
-        "started": STARTED,
-        "finished": FINISHED,
-        "lost": LOST.encode(),
-        "error": b"spmd: error: ",
-        "traceback": b"Traceback (most recent call last)",
-    }
+    # A script of the user's may run several of our commands, whose marks then mean nothing.
+    signs = COMPLAINTS | (MARKS if start_seconds < math.inf else {})
     seen, tail, deadline = set[str](), b"", time.monotonic() + start_seconds
     with subprocess.Popen(command, env=variables, stderr=subprocess.PIPE, bufsize=0) as job:
         assert job.stderr
@@ -59,8 +60,10 @@ def attempt(
             family |= _descendants(job.pid) if news else set()
             if news == {"started"} == seen:
                 deadline = math.inf
-            elif news & {"lost", "finished"}:
+            elif "lost" in news:
                 deadline = time.monotonic() + GRACE_SECONDS
+            elif "finished" in news:
+                deadline = time.monotonic() + start_seconds
         if (status := job.poll()) is None:
             family |= _descendants(job.pid)
             job.kill()

@@ -84,9 +84,11 @@ class LLM:
         if self._is_open:
             self._is_open = False
             atexit.unregister(self.close)
-            with self._watchdog.attending():
-                self._runner.stop() if self.rank == 0 else self._runner.follow()
-            self._watchdog.stop()
+            try:
+                with self._watchdog.attending():
+                    self._runner.stop() if self.rank == 0 else self._runner.follow()
+            finally:
+                self._watchdog.stop()
 
     def __enter__(self) -> Self:
         return self

@@ -30,7 +30,9 @@ class CpuExecutable:
         """It borrows the threads of `beside`, since two sets would spin on each other's cores."""
         self._link = link
         caches = {
-            cache: allocate((capacity.pages * PAGE * cache.bytes_per_token,), np.uint8)
+            cache: allocate(
+                (capacity.pages * PAGE * cache.bytes_per_token,), np.uint8, is_sparse=True
+            )
             for cache in program.caches
         }
         self._lanes = [

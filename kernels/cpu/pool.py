@@ -3,6 +3,7 @@
 import mmap
 import threading
 from collections.abc import Sequence
+from contextlib import suppress
 from math import prod
 from typing import Any
 
@@ -23,9 +24,12 @@ LEAD = Kernel("spmd.kernels.cpu.native.schedule:lead")
 FOLLOW = Kernel("spmd.kernels.cpu.native.schedule:follow")
 
 
-def allocate(shape: Sequence[int], dtype: DTypeLike) -> NDArray[Any]:
+def allocate(shape: Sequence[int], dtype: DTypeLike, is_sparse: bool = False) -> NDArray[Any]:
     """Page-aligned zeros, which take no memory until they are touched."""
     memory = mmap.mmap(-1, max(prod(shape) * np.dtype(dtype).itemsize, 1), mmap.MAP_PRIVATE)
+    if is_sparse:  # huge pages would make all of it take memory at the first few touches
+        with suppress(OSError):
+            memory.madvise(mmap.MADV_NOHUGEPAGE)
     return np.ndarray(tuple(shape), dtype, memory)
 
 

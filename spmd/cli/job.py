@@ -39,7 +39,8 @@ def job(timeout: float = RankSettings.timeout) -> Iterator[World]:
     def part() -> None:
         world.collect(None)
         watchdog.stop()
-        signal.alarm(math.ceil(timeout))  # MPI's own leave-taking would wait for ever
+        if world.size > 1:  # MPI's own leave-taking would wait for a lost rank for ever
+            signal.alarm(math.ceil(timeout) + ORDERLY_SECONDS)
 
     try:
         yield world

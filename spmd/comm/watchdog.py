@@ -21,22 +21,20 @@ BEATS = 6
 
 class Watchdog:
     def __init__(self, world: World, timeout: float) -> None:
-        """All ranks call this together."""
+        """All ranks call this together. Rank 0's timeout counts."""
         self._world, self._timeout = world, timeout
         self._peers = list(range(1, world.size)) if world.is_root else [0]
         self._silence = dict.fromkeys(self._peers, 0.0)  # in seconds, of those that are watched
-        self._state, self._sends, self._lock = (
-            BEAT,
-            list[tuple[MPI.Request, bytes]](),
-            threading.Lock(),
-        )
+        self._state, self._lock = BEAT, threading.Lock()
+        self._sends: list[tuple[MPI.Request, bytes]] = []
         self._comm: MPI.Comm | None = None
         self._stopped = threading.Event()
         self._thread = threading.Thread(target=self._watch, daemon=True)
         if world.size > 1 and MPI.Query_thread() == MPI.THREAD_MULTIPLE:
             self._thread.start()
             comm = world.comm.Dup()
-            self._labels, self._comm = comm.allgather(world.label), comm
+            self._labels, self._timeout = comm.allgather(world.label), comm.bcast(timeout)
+            self._comm = comm
 
     def leave(self) -> None:
         """Before code that is not ours, which might keep the beats' thread from running."""
@@ -59,15 +57,15 @@ class Watchdog:
 
     def _watch(self) -> None:
         """A look counts as one interval however late it is, so a suspended job is not blamed."""
-        interval, since_beat = min(self._timeout / LOOKS, 0.25), 0.0
-        while not self._stopped.wait(interval):
+        since_beat = 0.0
+        while not self._stopped.wait(interval := min(self._timeout / LOOKS, 0.25)):
             for peer in self._silence:
                 self._silence[peer] += interval
             if (since_beat := since_beat + interval) >= min(self._timeout / BEATS, 1) - 1e-6:
                 self._send()
                 since_beat = 0
             self._listen()
-            # A beat may have been due just after the silence began, and news takes one more look.
+            # The last beat was seen up to a look late, and the news takes another.
             if lost := [n for n, s in self._silence.items() if s > self._timeout - 2 * interval]:
                 who = self._labels[lost[0]] if self._comm else "a rank during the start"
                 self._give_up(f"{who}, which was silent for {self._timeout:g} s (--timeout)")

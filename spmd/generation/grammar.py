@@ -67,7 +67,10 @@ class Grammar:
 class Grammars:
     def __init__(self, tokenizer: Tokenizer, stop_ids: Sequence[int]) -> None:
         self._tokenizer, self._stop_ids = tokenizer, stop_ids
-        self._words = LLTokenizer(tokenizer.json, tokenizer.size, list(stop_ids) or None)
+        try:
+            self._words = LLTokenizer(tokenizer.json, tokenizer.size, list(stop_ids) or None)
+        except ValueError as error:
+            raise UserError(f"this tokenizer allows no schemas or logprobs: {error}") from None
         self._matcher = lru_cache(8)(self._compile)
 
     def token_bytes(self, token: int) -> bytes:

@@ -33,8 +33,3 @@ def lay_out(
         mixtures = {each.ffn for each in spec.layers if isinstance(each.ffn, Mixture)}
         whole_experts = any(prefers_whole(each, max(weights, key=len)) for each in mixtures)
     return Plan(stages, exact, whole_experts)
-
-
-def tensor_plan(spec: ModelSpec, ranks: int, whole_experts: bool = False) -> Plan:
-    stage = Stage(0, spec.blocks - 1, tuple(range(ranks)), (1,) * ranks)
-    return Plan((stage,), whole_experts=whole_experts)

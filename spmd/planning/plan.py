@@ -1,6 +1,6 @@
 """How a model is divided among the ranks of a job."""
 
-from spmd.io.spec import Record, round_up
+from spmd.io.spec import ModelSpec, Record, round_up
 
 STEP_ROWS = 256  # the most tokens in one step
 MOST_DRAFT = 15  # guessed tokens in one step
@@ -26,6 +26,11 @@ class Plan(Record, frozen=True):
     stages: tuple[Stage, ...]
     exact: bool = False  # whether every matrix is split by rows, so that no sum crosses ranks
     whole_experts: bool = False  # whether a rank holds some experts, not some columns of each
+
+    @classmethod
+    def equal_shares(cls, spec: ModelSpec, ranks: int, whole_experts: bool = False) -> "Plan":
+        stage = Stage(0, spec.blocks - 1, tuple(range(ranks)), (1,) * ranks)
+        return cls((stage,), whole_experts=whole_experts)
 
     @property
     def ranks(self) -> list[int]:

@@ -24,7 +24,7 @@ class Shard:
 
     @classmethod
     def whole(cls, spec: ModelSpec) -> "Shard":
-        return cls(spec, Plan((Stage(0, spec.blocks - 1, (0,), (1,)),)), 0)
+        return cls(spec, Plan.equal_shares(spec, 1), 0)
 
     @cached_property
     def stage(self) -> Stage:

@@ -81,11 +81,9 @@ class Listener:
                 self._guard.check(request)
                 if (request.content_length or 0) > MOST_BODY_BYTES:
                     raise web.HTTPRequestEntityTooLarge(MOST_BODY_BYTES, 0)
-                return (
-                    web.Response(status=204)
-                    if request.method == "OPTIONS"
-                    else await handler(request)
-                )
+                if request.method == "OPTIONS":
+                    return web.Response(status=204)
+                return await handler(request)
             except (UserError, web.HTTPException, web.RequestPayloadError, RecursionError) as error:
                 return _refusal(error)
 

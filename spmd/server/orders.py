@@ -88,12 +88,10 @@ class Orders:
         thinking = find_thinking(self._template, tokenizer.decode(ids[-16:], keeps_special=True))
         dialect, choice = self._dialect if functions else None, body.tool_choice
         named = choice.function.name if isinstance(choice, bodies.Tool) else None
-        callable = [_tool(each) for each in functions if named in (None, each.name)]
-        must_call, one_call = (
-            choice not in ("auto", "none"),
-            bool(named) or not body.parallel_tool_calls,
-        )
-        form = Form(thinking, _schema(body), dialect, callable, must_call, one_call)
+        allowed = [_tool(each) for each in functions if named in (None, each.name)]
+        must_call = choice not in ("auto", "none")
+        one_call = bool(named) or not body.parallel_tool_calls
+        form = Form(thinking, _schema(body), dialect, allowed, must_call, one_call)
         parser = partial(AnswerParser, thinking, dialect, {each.name for each in functions})
         markers = (thinking[:2] if thinking else ()) + (CALL_MARKERS if dialect else ())
         choices = self._choices(body, ids, sampling, form)
@@ -101,12 +99,9 @@ class Orders:
 
     def _offered(self, body: bodies.ChatBody) -> list[bodies.Function]:
         functions, choice = [tool.function for tool in body.tools], body.tool_choice
-        if isinstance(choice, bodies.Tool) and choice.function.name not in (
-            f.name for f in functions
-        ):
-            raise ApiError(
-                f"tool_choice names {choice.function.name}, which is not in tools", "tool_choice"
-            )
+        names = [each.name for each in functions]
+        if isinstance(choice, bodies.Tool) and (name := choice.function.name) not in names:
+            raise ApiError(f"tool_choice names {name}, which is not in tools", "tool_choice")
         if choice == "required" and not functions:
             raise ApiError("tool_choice is required, and there are no tools", "tool_choice")
         if functions and choice != "none" and not self._dialect:

@@ -12,7 +12,6 @@ from support import jobs
 from support.batches import count_results, read_results, write_requests
 from support.jobs import until
 
-pytestmark = pytest.mark.alone
 SLURM, EXAMPLES = str(jobs.HERE.parent / "tools" / "testslurm"), jobs.HERE.parents[1] / "hostfiles"
 
 

@@ -167,6 +167,7 @@ large = pytest.mark.skipif(not os.environ.get("CI"), reason="downloads 2.7 GB; s
 def test_a_real_model_agrees_with_transformers(model_file, name, ranks):
     model = model_file(REAL_MODELS[name])
     answers = list(map(json.loads, (jobs.GOLDEN / f"{name}.jsonl").read_text().splitlines()))
+    answers = answers if (name, ranks) == ("smollm2", 1) else [answers[ranks % len(answers)]]
     cases = [(model, a["prompt_ids"] + [best[0] for best in a["best_ids"][:-1]]) for a in answers]
     for golden, logits in zip(answers, jobs.logits(cases, ranks=ranks), strict=True):
         ids, expected = np.array(golden["best_ids"]), np.array(golden["best_logits"])

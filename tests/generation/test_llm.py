@@ -18,7 +18,8 @@ SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
     ids=str,
 )
 def test_batches_prefixes_preemption_and_drafts_change_no_token(model_file, ranks, options):
-    models = model_file(SMOLLM2, "q4"), model_file(SMOLLM2)
+    name = SMOLLM2 if ranks == 2 else "llama3"
+    models = model_file(name, "q4"), model_file(name, "q4_0")
     check = jobs.python(jobs.HERE / "check_engine.py", *models, json.dumps(options), ranks=ranks)
     jobs.run(check)
 

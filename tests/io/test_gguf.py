@@ -13,7 +13,7 @@ from spmd.io.sources.gguf_header import read_gguf
 from spmd.io.sources.gguf_text import gguf_text
 from spmd.io.sources.opening import open_source
 from spmd.io.text.tokenizer import Tokenizer
-from spmd.planning.layouts import tensor_plan
+from spmd.planning.plan import Plan
 from spmd.planning.shard import Shard
 from support import jobs, tiny
 from support.gguf_files import Kind, adjacent_pairs, write_gguf
@@ -33,7 +33,7 @@ def decoded_by_gguf(path):
 def shards(path, ranks):
     manifest = Manifest.read(resolve(str(path)))
     parts = (
-        Shard(manifest.spec, tensor_plan(manifest.spec, ranks), rank).parts()
+        Shard(manifest.spec, Plan.equal_shares(manifest.spec, ranks), rank).parts()
         for rank in range(ranks)
     )
     return [map_parts(manifest, each) for each in parts]

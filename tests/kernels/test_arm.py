@@ -36,7 +36,7 @@ def test_the_instruction_set_is_chosen_at_run_time(arm_python, cpu, best):
 
 def test_the_ops(arm_python):
     products = "neon and (test_matmul or overflow) and (q4_0 or q8_0 or q6_k)"
-    chosen = f"({products}) or (neon-dot and not (q or 16 or 32))"
+    chosen = f"({products}) or (neon-dot and not (gated or q4_k or q5 or q6_s or embed))"
     tests = Path(__file__).with_name("test_ops.py")
     command = arm_python, "-m", "pytest", tests, "-k", chosen, "--hypothesis-profile", "brief"
     done = jobs.run(command, check=False, QEMU_CPU="max")

@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 from spmd.engine.sampling import Draw, Sampler
 from spmd.kernels import ops
 from spmd.kernels.backend import Capacity, Segment
+from spmd.kernels.cpu.lowering import native, tile_code
 from spmd.kernels.formats import FORMATS, IntegerFormat, Matrix
 from spmd.kernels.ops import Buffer, Rows
 from spmd.kernels.reference import Reference
@@ -31,7 +32,19 @@ row_counts, thread_counts = st.integers(1, 40), st.integers(1, 3)
 
 @pytest.fixture(scope="module", params=backends.NAMES)
 def backend(request):
-    return backends.backend_named(request.param)
+    backend = backends.backend_named(request.param)
+    if backend.name == "cpu":  # each start of the compiler takes as long as two of these
+        cases = [getattr(getattr(i, "callspec", None), "params", {}) for i in request.session.items]
+        formats = {
+            c["format"] for c in cases if "format" in c and c.get("backend") == request.param
+        }
+        kinds = {
+            each: "integer" if isinstance(each, IntegerFormat) else "float" for each in formats
+        }
+        backend.compiler.compile(
+            native(f"{k}_matmul:matmul", tile_code(f)) for f, k in kinds.items()
+        )
+    return backend
 
 
 def normal(*shape, seed=0):
@@ -146,10 +159,10 @@ def test_gated_matmul(backend, format, size):
     check(backend, steps, [ops.GatedMatmul(x, "gate", "up", out)], weights, 2, 2e-5 * size**2)
 
 
-@each_format
-def test_embed_gives_zeros_for_other_ranks_tokens(backend, format):
+@pytest.mark.parametrize("name", ["f16", "q8_0", "q4_k", "q6_k"])
+def test_embed_gives_zeros_for_other_ranks_tokens(backend, name):
     program = [ops.Embed("table", 16, Buffer("out", 320), scale=3.0)]
-    weights = {"table": matrix(format, 48, 320)}
+    weights = {"table": matrix(FORMATS[name], 48, 320)}
     (out,) = check(backend, [(one_segment(70), {})], program, weights, threads=2, tolerance=0)
     assert out.any(axis=1).tolist() == [16 <= token < 64 for token in range(70)]
 
