@@ -10,15 +10,18 @@ export OMPI_ALLOW_RUN_AS_ROOT := 1
 export OMPI_ALLOW_RUN_AS_ROOT_CONFIRM := 1
 endif
 
-.PHONY: run test gpu lint
+.PHONY: run test test-all gpu lint
 
 run: $(VENV)/installed
 	"$(BIN)/mpirun" -np $(RANKS) --oversubscribe "$(BIN)/python" -m spmd.infer \
 		--max-tokens 400 --prompt "$$PROMPT"
 
 test: $(VENV)/installed-test
-	"$(BIN)/pytest" -m "not alone" -n 2 --dist loadfile
-	"$(BIN)/pytest" -m alone
+	"$(BIN)/pytest" -m "not alone and not thorough" -n 2 --dist loadfile
+	"$(BIN)/pytest" -m "alone and not thorough"
+
+test-all: test
+	"$(BIN)/pytest" -m thorough
 
 gpu: $(VENV)/installed-test $(VENV)/qwen3-8b.h5
 	"$(BIN)/pytest" -k opencl

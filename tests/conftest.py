@@ -18,6 +18,24 @@ settings.register_profile("brief", settings.get_profile("seeded"), max_examples=
 settings.load_profile("seeded")
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Each kernel takes seconds to compile, so the usual run has every format's matmul only on
+    the two backends that users get."""
+    for item in items:
+        case = item.callspec.params if hasattr(item, "callspec") else {}
+        if item.path.name != "test_ops.py":
+            continue
+        format = case["format"].name if "format" in case else case.get("name")
+        if case["backend"] in (isa.available()[0].name, "opencl"):
+            is_usual = "embed" not in item.name or format in ("f16", "q4_0", "q4_k")
+        else:
+            is_usual = format in (None, "q4_0", "q8_0") and "embed" not in item.name
+            is_usual &= "long_context" not in item.name
+        if not is_usual:
+            item.add_marker(pytest.mark.thorough)
+
+
 @pytest.fixture(scope="session", autouse=True)
 def spmd_cache(request, tmp_path_factory):
     """Apart from the user's. Compiled kernels are kept from run to run, and models are not."""

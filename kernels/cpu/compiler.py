@@ -21,6 +21,7 @@ from spmd.kernels.cpu.isa import PORTABLE, InstructionSet
 
 log = logging.getLogger(__name__)
 KERNELS = Path(__file__).parents[1]
+_linked: dict[str, Any] = {}  # code stays loaded for as long as it is kept here
 
 
 class Compiler:
@@ -85,8 +86,9 @@ def _linker() -> Any:
     return llvm.create_lljit_compiler(PORTABLE.target_machine(), use_jit_link=True)
 
 
-@cache
 def _link(path: Path) -> Any:
-    """The code stays loaded for as long as this is kept."""
-    library = llvm.JITLibraryBuilder().add_object_file(str(path)).add_current_process()
-    return library.export_symbol(path.stem).link(_linker(), path.stem)
+    """Its name is a digest, so a file of that name in another cache is the same code."""
+    if path.stem not in _linked:
+        library = llvm.JITLibraryBuilder().add_object_file(str(path)).add_current_process()
+        _linked[path.stem] = library.export_symbol(path.stem).link(_linker(), path.stem)
+    return _linked[path.stem]

@@ -26,8 +26,11 @@ class InstructionSet(NamedTuple):
         return ",".join(f"+{feature}" for feature in self.features)
 
     def target_machine(self) -> Any:
-        llvm.initialize_all_targets()
-        llvm.initialize_all_asmprinters()
+        llvm.initialize_native_target()
+        llvm.initialize_native_asmprinter()
+        if self.machine != MACHINE:  # the other targets would take memory in every rank
+            llvm.initialize_all_targets()
+            llvm.initialize_all_asmprinters()
         llvm.initialize_native_asmparser()
         triple = f"{self.machine}-unknown-linux-gnu"
         return llvm.Target.from_triple(triple).create_target_machine(

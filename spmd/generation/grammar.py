@@ -2,8 +2,10 @@
 
 import json
 import re
+import threading
 import zlib
 from collections.abc import Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from functools import lru_cache
 from typing import Any, NamedTuple
 
@@ -17,6 +19,9 @@ from spmd.io.text.tokenizer import Tokenizer
 Schema = Mapping[str, Any]
 # Given a free hand with white space, a small model may never stop writing it.
 LAYOUT = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+# llguidance recurses through a schema, and takes time by the square of its properties.
+MOST_OBJECTS, MOST_PATTERN = 2000, 1000
+STACK_BYTES = 256 << 20  # untouched, it takes no memory
 ANY_TEXT = r"(.|\n)*"
 
 
@@ -79,12 +84,15 @@ class Grammars:
     def start(self, form: Form) -> Grammar:
         if not self._stop_ids:
             raise UserError("this model has no stop token, so it cannot follow a schema")
+        _check_size([form.schema, *(tool.parameters for tool in form.tools)])
         matcher = self._matcher(self._lark(form)).deep_copy()
         return Grammar(matcher, self._stop_ids, self._tokenizer.size)
 
     def _compile(self, lark: str) -> LLMatcher:
         limits = LLParserLimits(verbose_errors=False)
-        matcher = LLMatcher(self._words, lark, log_level=0, limits=limits)
+        threading.stack_size(STACK_BYTES)  # of the threads that start from here on
+        with ThreadPoolExecutor(1) as deep:
+            matcher = deep.submit(LLMatcher, self._words, lark, log_level=0, limits=limits).result()
         matcher.compute_bitmask()
         if matcher.is_error():
             raise UserError(f"the schema cannot be enforced: {matcher.get_error()[:300]}")
@@ -148,6 +156,22 @@ class Grammars:
         """How the grammar names it, if it is a token that no text can match."""
         token = self._tokenizer.id_of(marker)
         return f"<[{token}]>" if token is not None and self._words.is_special_token(token) else None
+
+
+def _check_size(left: list[Any]) -> None:
+    objects = 0
+    while left:
+        if isinstance(value := left.pop(), list):
+            left += value
+        elif isinstance(value, dict | bool):  # `true` is a schema too
+            objects, value = objects + 1, value if isinstance(value, dict) else {}
+            left += value.values()
+            named = value.get("patternProperties")
+            patterns = [value.get("pattern"), *(named if isinstance(named, dict) else ())]
+            if any(isinstance(each, str) and len(each) > MOST_PATTERN for each in patterns):
+                raise UserError(f"a schema's pattern may have {MOST_PATTERN} characters")
+            if objects > MOST_OBJECTS:
+                raise UserError(f"schemas that are enforced may have {MOST_OBJECTS} objects in all")
 
 
 def _json(schema: Schema, is_strict: bool) -> str:

@@ -1,7 +1,6 @@
-"""Ranks that are killed, frozen and unplugged. SPMD_TRIALS=20 runs more seeded trials."""
+"""Ranks that are killed, frozen and unplugged."""
 
 import json
-import os
 import random
 import signal
 import subprocess
@@ -14,7 +13,7 @@ import pytest
 
 from support import jobs
 from support.batches import count_results, read_results, write_requests
-from support.jobs import until
+from support.jobs import thorough, until
 
 FAULTS = "kill", "freeze", "unplug", "kill rank 0"
 TIMEOUT = 3
@@ -61,13 +60,13 @@ def batch(model_file, tmp_path_factory):
 
 
 @pytest.mark.alone
-@pytest.mark.parametrize("seed", range(int(os.environ.get("SPMD_TRIALS", len(FAULTS)))))
+@pytest.mark.parametrize("seed", [n if 4 <= n < 8 else thorough(n) for n in range(20)])
 def test_a_batch_job_survives(batch, tmp_path, seed):
     (flags, expected), rng, out = batch, random.Random(seed), tmp_path / "out"
     fault, results = FAULTS[seed % len(FAULTS)], rng.randrange(-60, 170)
     victim = 0 if fault == "kill rank 0" else rng.choice([1, 2])
     command = launch(tmp_path, 3, "infer", *flags, "--output", out, "--timeout", TIMEOUT)
-    with jobs.network([1] * 3), jobs.started(command, TMPDIR=str(tmp_path)) as job:
+    with jobs.network([1] * 3), jobs.started(command) as job:
         until(lambda: len(ranks_of(job)) == 3)
         rank = ranks_of(job)[victim]
         time.sleep(max(-results / 30, 0))  # some are struck while they start
@@ -107,7 +106,7 @@ def test_a_server_comes_back_on_its_port(model_file, tmp_path):
     flags = "serve", "--model", model_file(), "--plan", "tensor", "--timeout", TIMEOUT, "--json"
     with (
         jobs.network([1] * 3),
-        jobs.started(launch(tmp_path, 3, *flags), TMPDIR=str(tmp_path)) as job,
+        jobs.started(launch(tmp_path, 3, *flags)) as job,
     ):
         assert json.loads(job.stdout.readline())["url"].endswith(":8080")
         with jobs.started([jobs.TESTNET, "exec", "host0", sys.executable, "-c", CLIENT]) as client:

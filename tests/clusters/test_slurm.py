@@ -5,6 +5,7 @@ import os
 import shutil
 import subprocess
 import sys
+import time
 
 import pytest
 
@@ -12,6 +13,7 @@ from support import jobs
 from support.batches import count_results, read_results, write_requests
 from support.jobs import until
 
+pytestmark = pytest.mark.alone
 SLURM, EXAMPLES = str(jobs.HERE.parent / "tools" / "testslurm"), jobs.HERE.parents[1] / "hostfiles"
 
 
@@ -65,7 +67,9 @@ def test_a_job_that_is_warned_and_then_cancelled_gives_each_result_once(batch, t
     until(lambda: state(job) == "PENDING")
     saved = count_results(out)
     assert "the same command goes on" in (tmp_path / "log").read_text()
-    slurm("scontrol", "update", f"job={job}", "StartTime=now")
+    while state(job) == "PENDING":  # Slurm holds a requeued job back for two minutes
+        subprocess.run([SLURM, "exec", "scontrol", "update", f"job={job}", "StartTime=now"])
+        time.sleep(0.5)
     until(lambda: count_results(out) > saved + 10)
     slurm("scancel", job)
     until(lambda: not state(job))

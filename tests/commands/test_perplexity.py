@@ -40,6 +40,7 @@ def test_a_text_shorter_than_a_window_is_refused(model_file, tmp_path):
     assert "has 5 tokens" in jobs.refusal(command(model_file(), tmp_path / "text", ranks=2))
 
 
+@pytest.mark.thorough
 def test_a_real_model_gives_the_same_from_a_checkpoint_and_from_llama_cpps_gguf(model_file):
     if not PEER_GGUF.exists():
         pytest.skip("needs benchmarks/tools/make-gguf HuggingFaceTB/SmolLM2-135M-Instruct F16")

@@ -8,6 +8,7 @@ import pytest
 
 from support import jobs, tiny
 from support.backends import first_device
+from support.jobs import thorough
 
 MODELS = [("llama3", "q4"), ("qwen3-moe", "q4"), ("mixtral", "f16"), ("deci-odd", "q8_0")]
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -30,7 +31,11 @@ def assert_same_bits(found, expected):
 
 @pytest.mark.parametrize(
     ("ranks", "cluster"),
-    [*((n, {}) for n in (1, 2, 3, 5, 8)), (5, {"stages": 2}), (3, {"collectives": "mpi"})],
+    [
+        *((2, {}), (3, {}), (5, {"stages": 2})),
+        *(thorough(ranks, {}) for ranks in (1, 5, 8)),
+        thorough(3, {"collectives": "mpi"}),
+    ],
     ids=str,
 )
 def test_exact_gives_the_bits_of_one_rank(cases, alone, ranks, cluster):

@@ -17,6 +17,7 @@ from support import deci_forward, jobs, tiny
 from support.backends import first_device
 from support.dllama_files import write_m, write_t
 from support.gguf_files import Kind, write_gguf
+from support.jobs import thorough
 
 # Logits of the tiny models are about 1 in size. The f16 KV cache is the only rounding we add.
 TOLERANCE = 5e-3
@@ -43,7 +44,7 @@ def check_tiny_models(model_file, **launch):
     check_models({name: model_file(name) for name in tiny.CONFIGS}, **launch)
 
 
-@pytest.mark.parametrize("ranks", [1, 3])
+@pytest.mark.parametrize("ranks", [thorough(1), 3])
 def test_gguf_files_agree_with_transformers(tmp_path, ranks):
     names = set(tiny.CONFIGS) - {"qwen2-window", "qwen3-moe-mixed", "deci-odd"}  # GGUF has no way
     paths = {
@@ -67,7 +68,7 @@ def test_deci_agrees_with_llama_cpp(tmp_path):
     np.testing.assert_allclose(found, golden["log_probabilities"], rtol=0, atol=TOLERANCE)
 
 
-@pytest.mark.parametrize("ranks", [None, 1, 2, 3, 5, 8])
+@pytest.mark.parametrize("ranks", [None, thorough(1), 2, 3, thorough(5), 8])
 def test_tiny_models_agree_with_transformers(model_file, ranks):
     check_tiny_models(model_file, ranks=ranks)
 
@@ -77,7 +78,7 @@ def test_tiny_models_agree_with_transformers(model_file, ranks):
     [
         (None, "opencl", {}),
         (3, "cpu,opencl,opencl", {}),
-        (5, "opencl", {"stages": 2, "experts": "whole"}),
+        thorough(5, "opencl", {"stages": 2, "experts": "whole"}),
     ],
     ids=str,
 )
@@ -97,12 +98,12 @@ def test_ranks_with_no_share_at_all_still_take_part(tmp_path):
     ("ranks", "cluster"),
     [
         (2, {"plan": "pipeline"}),
-        (8, {"plan": "pipeline"}),  # more ranks than halves of layers
+        thorough(8, {"plan": "pipeline"}),  # more ranks than halves of layers
         (5, {"stages": 2, "experts": "whole"}),
-        (8, {"experts": "whole"}),
+        thorough(8, {"experts": "whole"}),
         (3, {"stages": 2, "collectives": "direct", "wire": "f32"}),  # one stage has a network
         (3, {"collectives": "mpi"}),
-        (3, {"collectives": "ring", "wire": "f32"}),
+        thorough(3, {"collectives": "ring", "wire": "f32"}),
     ],
     ids=str,
 )
@@ -111,7 +112,7 @@ def test_every_way_to_split_agrees_with_transformers(model_file, ranks, cluster)
 
 
 @pytest.mark.alone
-@pytest.mark.parametrize("slots", [[1] * 2, [2, 1, 2], [1] * 8], ids=str)
+@pytest.mark.parametrize("slots", [[1] * 2, [2, 1, 2], thorough([1] * 8)], ids=str)
 def test_tiny_models_agree_across_hosts(model_file, slots):
     with jobs.network(slots) as launch:
         check_tiny_models(model_file, launch=launch, cluster={"wire": "f32"})
@@ -161,13 +162,16 @@ large = pytest.mark.skipif(not os.environ.get("CI"), reason="downloads 2.7 GB; s
 @pytest.mark.timeout(600)
 @pytest.mark.parametrize(
     ("name", "ranks"),
-    [("smollm2", n) for n in (1, 2, 5)]
-    + [pytest.param("granite", n, marks=large) for n in (1, 2, 3)],
+    [
+        *(("smollm2", 1), ("smollm2", 2), thorough("smollm2", 5)),
+        pytest.param("granite", 2, marks=large),
+        *(thorough("granite", ranks) for ranks in (1, 3)),
+    ],
 )
 def test_a_real_model_agrees_with_transformers(model_file, name, ranks):
     model = model_file(REAL_MODELS[name])
     answers = list(map(json.loads, (jobs.GOLDEN / f"{name}.jsonl").read_text().splitlines()))
-    answers = answers if (name, ranks) == ("smollm2", 1) else [answers[ranks % len(answers)]]
+    answers = answers[:1] if ranks == 2 else answers
     cases = [(model, a["prompt_ids"] + [best[0] for best in a["best_ids"][:-1]]) for a in answers]
     for golden, logits in zip(answers, jobs.logits(cases, ranks=ranks), strict=True):
         ids, expected = np.array(golden["best_ids"]), np.array(golden["best_logits"])

@@ -13,12 +13,16 @@ SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
 @pytest.mark.parametrize(
-    ("ranks", "options"),
-    [(None, {}), (2, {"plan": "tensor"}), (3, {"stages": 2, "plan": "pipeline", "exact": True})],
+    ("name", "ranks", "options"),
+    [
+        ("llama3", None, {}),
+        ("llama3", 2, {"plan": "tensor"}),
+        ("llama3", 3, {"stages": 2, "plan": "pipeline", "exact": True}),
+        jobs.thorough(SMOLLM2, 2, {"plan": "tensor"}),
+    ],
     ids=str,
 )
-def test_batches_prefixes_preemption_and_drafts_change_no_token(model_file, ranks, options):
-    name = SMOLLM2 if ranks == 2 else "llama3"
+def test_batches_prefixes_preemption_and_drafts_change_no_token(model_file, name, ranks, options):
     models = model_file(name, "q4"), model_file(name, "q4_0")
     check = jobs.python(jobs.HERE / "check_engine.py", *models, json.dumps(options), ranks=ranks)
     jobs.run(check)

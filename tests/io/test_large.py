@@ -21,6 +21,7 @@ print(next(line.split()[1] for line in open("/proc/self/status") if "VmHWM" in l
 
 @pytest.mark.skipif(not os.environ.get("CI"), reason="writes 4.5 GB; set CI=1 to run")
 @pytest.mark.timeout(600)
+@pytest.mark.thorough
 def test_a_model_past_4_gib_converts_in_little_memory(tmp_path):
     small = tiny.BASE | {"hidden_size": 1088, "tie_word_embeddings": True, "dtype": "float16"}
     folder, weights = tiny.write_checkpoint(tmp_path / "source", small), tiny.weights(small)

@@ -34,9 +34,15 @@ def test_the_instruction_set_is_chosen_at_run_time(arm_python, cpu, best):
     assert jobs.run([arm_python, "-c", script], QEMU_CPU=cpu).stdout == f"{best}\n"
 
 
-def test_the_ops(arm_python):
-    products = "neon and (test_matmul or overflow) and (q4_0 or q8_0 or q6_k)"
-    chosen = f"({products}) or (neon-dot and not (gated or q4_k or q5 or q6_s or embed))"
+@pytest.mark.parametrize(
+    "chosen",
+    [
+        "neon and ((test_matmul and q4_0) or (overflow and q8_0) or (dot and attention))",
+        jobs.thorough("neon and not (q5 or q4_s or q6_s or q4_1 or f32 or embed)"),
+    ],
+    ids=["some", "most"],
+)
+def test_the_ops(arm_python, chosen):
     tests = Path(__file__).with_name("test_ops.py")
     command = arm_python, "-m", "pytest", tests, "-k", chosen, "--hypothesis-profile", "brief"
     done = jobs.run(command, check=False, QEMU_CPU="max")

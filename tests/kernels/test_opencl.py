@@ -72,14 +72,20 @@ def test_opencl_tuning_refuses_a_driver_that_computes_wrong():
         tuning.tune(backend.device.info, bind_badly)
 
 
-def test_opencl_kernels_have_no_race_or_bad_access_under_oclgrind(tmp_path):
+@pytest.mark.parametrize(
+    "chosen",
+    [
+        "(test_matmul and (f16 or q6_k) and not bf16) or (q4_k and (experts or embed))"
+        " or attention or add_norm or copy or sifted",
+        jobs.thorough("not (overflow or saturates or None-False or 8-False)"),
+    ],
+    ids=["each kernel", "each format"],
+)
+def test_opencl_kernels_have_no_race_or_bad_access_under_oclgrind(tmp_path, chosen):
     if not shutil.which("oclgrind"):
         jobs.lacks("oclgrind")
     (tmp_path / "oclgrind.icd").write_text(str(OCLGRIND))
-    tests, chosen = (
-        Path(__file__).with_name("test_ops.py"),
-        "groups and not (overflow or saturates or None-False or 8-False)",
-    )
+    tests, chosen = Path(__file__).with_name("test_ops.py"), f"groups and ({chosen})"
     options = "-s", "--tb=line", "--hypothesis-profile", "examples"
     done = jobs.run(
         jobs.python("-m", "pytest", tests, "-k", chosen, *options),

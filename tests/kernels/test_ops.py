@@ -18,15 +18,7 @@ from spmd.kernels.reference import Reference
 from support import backends
 from support.matrices import random_codes
 
-# The backends that users get have every format. The others have one with each feature.
-SOME = "f16", "q4_0", "q5_1", "q8_0", "q4_k", "q6_k"
-CASES = [
-    pytest.param(backend, format, id=f"{backend}-{name}")
-    for backend in backends.NAMES
-    for name, format in FORMATS.items()
-    if backend in (backends.NAMES[0], "opencl") or name in SOME
-]
-each_format = pytest.mark.parametrize(("backend", "format"), CASES, indirect=["backend"])
+each_format = pytest.mark.parametrize("format", FORMATS.values(), ids=FORMATS)
 row_counts, thread_counts = st.integers(1, 40), st.integers(1, 3)
 
 
@@ -34,17 +26,19 @@ row_counts, thread_counts = st.integers(1, 40), st.integers(1, 3)
 def backend(request):
     backend = backends.backend_named(request.param)
     if backend.name == "cpu":  # each start of the compiler takes as long as two of these
-        cases = [getattr(getattr(i, "callspec", None), "params", {}) for i in request.session.items]
+        cases = (
+            item.callspec.params for item in request.session.items if hasattr(item, "callspec")
+        )
         formats = {
             c["format"] for c in cases if "format" in c and c.get("backend") == request.param
         }
-        kinds = {
-            each: "integer" if isinstance(each, IntegerFormat) else "float" for each in formats
-        }
-        backend.compiler.compile(
-            native(f"{k}_matmul:matmul", tile_code(f)) for f, k in kinds.items()
-        )
+        backend.compiler.compile(matmul_kernel(each) for each in formats)
     return backend
+
+
+def matmul_kernel(format):
+    kind = "integer" if isinstance(format, IntegerFormat) else "float"
+    return native(f"{kind}_matmul:matmul", tile_code(format))
 
 
 def normal(*shape, seed=0):
@@ -159,7 +153,7 @@ def test_gated_matmul(backend, format, size):
     check(backend, steps, [ops.GatedMatmul(x, "gate", "up", out)], weights, 2, 2e-5 * size**2)
 
 
-@pytest.mark.parametrize("name", ["f16", "q8_0", "q4_k", "q6_k"])
+@pytest.mark.parametrize("name", FORMATS)
 def test_embed_gives_zeros_for_other_ranks_tokens(backend, name):
     program = [ops.Embed("table", 16, Buffer("out", 320), scale=3.0)]
     weights = {"table": matrix(FORMATS[name], 48, 320)}

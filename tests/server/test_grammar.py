@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 from spmd.generation.grammar import Form, Grammars, Tool
+from spmd.io.errors import UserError
 from spmd.io.text import dialects as d
 from spmd.io.text.tokenizer import Tokenizer
 from support import tiny
@@ -60,3 +61,15 @@ def test_forms(added, form, good, bad):
         return not grammar.problem
 
     assert [text for text in good + bad if passes(text)] == good
+
+
+def test_the_largest_schemas_compile_and_larger_ones_are_refused():
+    def chain(links):
+        names = {str(n): {"$ref": f"#/$defs/{n + 1}"} for n in range(links)}
+        return Form(schema={"$defs": names | {str(links): NUMBER}, "$ref": "#/$defs/0"})
+
+    grammars = Grammars(Tokenizer(tiny.byte_tokenizer().to_str()), [STOP])
+    assert grammars.start(chain(1990)).allowed([])
+    for form in (chain(6000), Form(schema={"type": "string", "pattern": "(a|bc)?" * 30_000})):
+        with pytest.raises(UserError, match="may have"):
+            grammars.start(form)

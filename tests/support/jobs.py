@@ -24,6 +24,11 @@ LAUNCH = str(Path(sys.executable).with_name("spmd-launch"))
 TESTNET = str(HERE.parent / "tools" / "testnet")
 
 
+def thorough(*values):
+    """A case that only `make test-all` runs."""
+    return pytest.param(*values, marks=pytest.mark.thorough)
+
+
 def until(condition, seconds=60):
     deadline = time.monotonic() + seconds
     while not condition():
@@ -48,7 +53,13 @@ def started(command, **environment):
     mark = uuid.uuid4().hex
     pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
     env = mpirun.environment() | environment | {"SPMD_TEST_JOB": mark}
-    with subprocess.Popen(command, env=env, encoding="utf-8", **pipes) as process:
+    with (
+        # What a killed mpirun leaves behind trips a later one that gets its process id.
+        tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder,
+        subprocess.Popen(
+            command, env=env | {"TMPDIR": folder}, encoding="utf-8", **pipes
+        ) as process,
+    ):
         process.mark = mark
         try:
             yield process
