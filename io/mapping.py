@@ -40,12 +40,11 @@ class PartsInPassing(Mapping[str, Matrix | Floats]):
         self._last: Part | None = None
 
     def __getitem__(self, name: str) -> Matrix | Floats:
-        self.release()
+        self._release_last()
         self._last = self._parts[name]
         return map_parts(self._manifest, [self._last])[name]
 
-    def release(self) -> None:
-        """Of the part that was asked for last."""
+    def _release_last(self) -> None:
         if self._evicts and self._last:
             with self._manifest.path.open("rb") as file:
                 for name, box in self._last.boxes(self._manifest.header).items():

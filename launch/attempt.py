@@ -72,7 +72,11 @@ def attempt(
                 process.kill()
     if "finished" in seen:
         return Outcome(0, False)  # at worst, the leave-taking went wrong
-    is_mistake = bool(seen & {"error", "traceback"}) and "lost" not in seen
+    if status is None and not seen:
+        print(f"spmd: the ranks did not start in {start_seconds:g} s (--timeout)", file=sys.stderr)
+    # Once a command has started, it reports its own failures.
+    has_failed = "error" in seen or ("traceback" in seen and "started" not in seen)
+    is_mistake = has_failed and "lost" not in seen
     status = 1 if status is None else 128 - status if status < 0 else status
     return Outcome(status, bool(status) and not is_mistake and "stopped" not in seen)
 

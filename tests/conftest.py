@@ -22,6 +22,8 @@ settings.load_profile("seeded")
 def pytest_collection_modifyitems(items):
     """Each kernel takes seconds to compile, so the usual run has every format's matmul only on
     the two backends that users get."""
+    # The slowest files come first, so that both workers end together.
+    items.sort(key=lambda item: item.path.parent.name not in ("engine", "kernels"))
     for item in items:
         case = item.callspec.params if hasattr(item, "callspec") else {}
         if item.path.name != "test_ops.py":
@@ -30,8 +32,7 @@ def pytest_collection_modifyitems(items):
         if case["backend"] in (isa.available()[0].name, "opencl"):
             is_usual = "embed" not in item.name or format in ("f16", "q4_0", "q4_k")
         else:
-            is_usual = format in (None, "q4_0", "q8_0") and "embed" not in item.name
-            is_usual &= "long_context" not in item.name
+            is_usual = format == "q4_0" and "matmul" in item.name
         if not is_usual:
             item.add_marker(pytest.mark.thorough)
 

@@ -14,9 +14,10 @@ from typing import NoReturn
 from spmd.comm.environment import LOST, LOST_STATUS
 from spmd.comm.world import MPI, World
 
-BEAT, AWAY = b"beat", b"away"  # any other message is the news of a loss
+BEAT, AWAY, GONE = b"beat", b"away", b"gone"  # any other message is the news of a loss
 LOOKS = 12  # for messages, within the timeout
 BEATS = 6
+PARTING_SECONDS = 2
 
 
 class Watchdog:
@@ -27,6 +28,7 @@ class Watchdog:
         self._silence = dict.fromkeys(self._peers, 0.0)  # in seconds, of those that are watched
         self._state, self._lock = BEAT, threading.Lock()
         self._sends: list[tuple[MPI.Request, bytes]] = []
+        self._gone: list[int] = []
         self._comm: MPI.Comm | None = None
         self._stopped = threading.Event()
         self._thread = threading.Thread(target=self._watch, daemon=True)
@@ -53,6 +55,12 @@ class Watchdog:
         self._stopped.set()
         if self._thread.is_alive():
             self._thread.join()
+            # Some MPIs complain on standard output of any message that nobody has taken.
+            self._send(GONE)
+            deadline = time.monotonic() + PARTING_SECONDS
+            while len(self._gone) < len(self._peers) and time.monotonic() < deadline:
+                self._listen()
+                time.sleep(0.001)
         self._comm, self._sends = None, []
 
     def _watch(self) -> None:
@@ -77,8 +85,9 @@ class Watchdog:
             while self._comm and any(self._comm.Iprobe(status=status) for _ in range(2)):
                 self._comm.Recv(message := bytearray(status.Get_count()), status.source)
                 self._silence[status.source] = 0
-                if message == AWAY:
+                if message in (AWAY, GONE):
                     del self._silence[status.source]
+                    self._gone += [status.source] * (message == GONE)
                 elif message != BEAT:
                     self._exit(message.decode())
 

@@ -56,6 +56,7 @@ def test_good_lines_are_answered_and_bad_ones_named(model_file, files):
     assert errors[6] == "line 6: there is no option 'max_token'" and "temperature" in errors[7]
 
 
+@pytest.mark.thorough
 def test_a_killed_job_goes_on_with_nothing_lost_or_doubled(model_file, files, tmp_path):
     write(files[0], 1500)
     whole = files[0], tmp_path / "whole.jsonl"

@@ -59,10 +59,12 @@ def test_exact_holds_on_opencl_in_any_step(model_file):
     assert_same_bits(found, [logits[:140] for logits in whole])
 
 
+@pytest.mark.thorough
 def test_a_plain_pipeline_is_exact_too(cases, alone):
     assert_same_bits(jobs.logits(cases, ranks=3, cluster={"plan": "pipeline"}), alone)
 
 
+@pytest.mark.thorough
 def test_a_rounded_wire_gives_a_row_the_same_bits_in_any_step(model_file):
     """The last rows of the shorter case are decoded alone, and in the longer one prefilled."""
     cases = [(model_file("qwen3-moe", "q4"), tiny.TOKENS[:length]) for length in (150, 100)]
@@ -70,6 +72,7 @@ def test_a_rounded_wire_gives_a_row_the_same_bits_in_any_step(model_file):
     assert_same_bits([longer[:100]], [shorter])
 
 
+@pytest.mark.thorough
 def test_every_sampler_gives_the_same_text_on_any_split(model_file):
     model, short = model_file("llama3", "q4"), ("--prompt", "hi", "--max-tokens", 40, "--seed", 1)
     for sampler in (("--top-p", 0.8), ("--top-k", 30, "--top-p", 0.9, "--min-p", 0.1)):

@@ -53,6 +53,7 @@ def test_gguf_files_agree_with_transformers(tmp_path, ranks):
     check_models({name: resolve(str(path)) for name, path in paths.items()}, ranks=ranks)
 
 
+@pytest.mark.thorough
 def test_distributed_llama_files_agree_with_transformers(tmp_path):
     names, tokenizer = ("llama", "llama3", "qwen3", "qwen3-moe"), write_t(tmp_path / "tokens.t")
     paths = {name: write_m(tmp_path / f"{name}.m", tiny.CONFIGS[name]) for name in names}
@@ -68,7 +69,7 @@ def test_deci_agrees_with_llama_cpp(tmp_path):
     np.testing.assert_allclose(found, golden["log_probabilities"], rtol=0, atol=TOLERANCE)
 
 
-@pytest.mark.parametrize("ranks", [None, thorough(1), 2, 3, thorough(5), 8])
+@pytest.mark.parametrize("ranks", [None, thorough(1), 2, 3, thorough(5), thorough(8)])
 def test_tiny_models_agree_with_transformers(model_file, ranks):
     check_tiny_models(model_file, ranks=ranks)
 
@@ -102,7 +103,7 @@ def test_ranks_with_no_share_at_all_still_take_part(tmp_path):
         (5, {"stages": 2, "experts": "whole"}),
         thorough(8, {"experts": "whole"}),
         (3, {"stages": 2, "collectives": "direct", "wire": "f32"}),  # one stage has a network
-        (3, {"collectives": "mpi"}),
+        thorough(3, {"collectives": "mpi"}),
         thorough(3, {"collectives": "ring", "wire": "f32"}),
     ],
     ids=str,
@@ -164,8 +165,7 @@ large = pytest.mark.skipif(not os.environ.get("CI"), reason="downloads 2.7 GB; s
     ("name", "ranks"),
     [
         *(("smollm2", 1), ("smollm2", 2), thorough("smollm2", 5)),
-        pytest.param("granite", 2, marks=large),
-        *(thorough("granite", ranks) for ranks in (1, 3)),
+        *(thorough("granite", ranks) for ranks in (1, 2, 3)),
     ],
 )
 def test_a_real_model_agrees_with_transformers(model_file, name, ranks):

@@ -37,7 +37,7 @@ def test_the_instruction_set_is_chosen_at_run_time(arm_python, cpu, best):
 @pytest.mark.parametrize(
     "chosen",
     [
-        "neon and ((test_matmul and q4_0) or (overflow and q8_0) or (dot and attention))",
+        "neon and ((test_matmul and q4_0) or (overflow and q8_0 and i8mm))",
         jobs.thorough("neon and not (q5 or q4_s or q6_s or q4_1 or f32 or embed)"),
     ],
     ids=["some", "most"],
