@@ -38,11 +38,13 @@ def open_mpi_defaults() -> Iterator[None]:
     """Around MPI's start. A user's own settings win, and other MPIs ignore these."""
     # Without yielding, ranks that share a core spin away a whole time slice per collective.
     settings = {"mpi_yield_when_idle": "1"}
+    # Our windows are all shared memory. UCX, when asked about them, prints errors.
+    settings["osc"] = "^ucx"
     # The wheel spends a second looking for fabrics. A site's own MPI may really have them.
     if launch_rank() is None:
-        settings |= {"btl": "self", "osc": "^ucx"}
+        settings["btl"] = "self"
     elif os.environ.get("OMPI_LIBDIR_LOC") == f"{sys.prefix}/lib":
-        settings |= {"btl": "^ofi", "osc": "^ucx"}
+        settings["btl"] = "^ofi"
     named = {f"OMPI_MCA_{name}": value for name, value in settings.items()}
     added = {name: value for name, value in named.items() if name not in os.environ}
     os.environ.update(added)

@@ -5,7 +5,6 @@ import os
 import shutil
 import subprocess
 import sys
-import time
 
 import pytest
 
@@ -67,9 +66,8 @@ def test_a_job_that_is_warned_and_then_cancelled_gives_each_result_once(batch, t
     until(lambda: state(job) == "PENDING")
     saved = count_results(out)
     assert "the same command goes on" in (tmp_path / "log").read_text()
-    while state(job) == "PENDING":  # Slurm holds a requeued job back for two minutes
-        subprocess.run([SLURM, "exec", "scontrol", "update", f"job={job}", "StartTime=now"])
-        time.sleep(0.5)
+    # Slurm holds a requeued job for two minutes, and kills one that starts in the second it ended.
+    slurm("scontrol", "update", f"job={job}", "StartTime=now+2")
     until(lambda: count_results(out) > saved + 10)
     slurm("scancel", job)
     until(lambda: not state(job))
@@ -77,6 +75,7 @@ def test_a_job_that_is_warned_and_then_cancelled_gives_each_result_once(batch, t
     job = submit(tmp_path, *words)
     until(lambda: not state(job))
     assert read_results(out) == expected
+    assert "UCX" not in (tmp_path / "log").read_text()
 
 
 def test_an_array(batch, tmp_path):
