@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import msgspec
 
-from spmd.comm.world import World
+from spmd.comm.world import World, share
 from spmd.io.output_file import check_own_file
 from spmd.kernels import ops
 from spmd.kernels.backend import Segment, Timeline
@@ -78,10 +78,10 @@ def _details(op: ops.Op) -> dict[str, object]:
 
 
 def _shared_zero(world: World) -> int:
-    """What this rank's clock showed at one moment, found by the quickest of some round trips."""
+    """What this host's clock showed at one moment, found by the quickest of some round trips."""
     comm, zero = world.comm, time.monotonic_ns()
-    world.collect(None)
-    for rank in range(1, world.size):
+    is_first = world.collect(world.neighbours.rank == 0)
+    for rank in (rank for rank in range(1, world.size) if is_first[rank]):
         if world.is_root:
             for _ in range(16):
                 comm.recv(source=rank)
@@ -94,4 +94,4 @@ def _shared_zero(world: World) -> int:
                 back = time.monotonic_ns()
                 trips.append((back - sent, (sent + back) // 2 - elapsed))
             zero = min(trips)[1]
-    return zero
+    return share(world.neighbours, zero)

@@ -100,16 +100,25 @@ def test_a_stop_string_ends_the_answer(model_file):
     assert (answer["text"], answer["finish_reason"]) == (" 5, 6, 7", "stop")
 
 
-def test_a_trace_has_every_ranks_ops_and_waits_on_one_clock(model_file, tmp_path):
-    flags = ("--prompt", "hi", *SHORT, "--plan", "pipeline", "--trace", tmp_path / "trace.json")
-    for _ in range(2):  # a trace may replace an earlier one
-        jobs.infer(model_file(), *flags, ranks=2)
-    events = json.loads((tmp_path / "trace.json").read_text())["traceEvents"]
+def check_trace(model, path, slack_us, **launch):
+    jobs.infer(model, "--prompt", "hi", *SHORT, "--plan", "pipeline", "--trace", path, **launch)
+    events = json.loads(path.read_text())["traceEvents"]
     assert {event["pid"] for event in events if event["name"] == "Matmul"} == {0, 1}
     sends, receipts = ([e for e in events if e["name"] == name] for name in ("Send", "Receive"))
     assert len(sends) >= 12
     for send, receipt in zip(sends, receipts, strict=True):
-        assert send["ts"] < receipt["ts"] + receipt["dur"] + 1000
+        assert send["ts"] < receipt["ts"] + receipt["dur"] + slack_us
+
+
+def test_a_trace_has_every_ranks_ops_and_waits_on_one_clock(model_file, tmp_path):
+    for _ in range(2):  # a trace may replace an earlier one
+        check_trace(model_file(), tmp_path / "trace.json", slack_us=0, ranks=2)
+
+
+@pytest.mark.alone
+def test_a_trace_lines_up_the_clocks_of_hosts(model_file, tmp_path):
+    with jobs.network([1, 1]) as launch:
+        check_trace(model_file(), tmp_path / "trace.json", slack_us=1000, launch=launch)
 
 
 def test_a_checkpoint_folder_is_repacked_and_kernels_compiled_once(checkpoint, tmp_path):
