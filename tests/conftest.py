@@ -10,7 +10,9 @@ from spmd.io.sources.opening import open_source
 from spmd.kernels.cpu import isa
 from spmd.kernels.cpu.compiler import Compiler
 from spmd.kernels.quantize import Quantizer
-from support import tiny
+
+# The tests start a thousand processes, and without bytecode each would compile spmd again.
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
 settings.register_profile("examples", deadline=None, phases=[Phase.explicit])
@@ -62,6 +64,8 @@ def quantizer(spmd_cache):
 
 @pytest.fixture(scope="session")
 def checkpoint(tmp_path_factory):
+    from support import tiny  # its ml_dtypes takes 6 s to import under qemu
+
     @cache
     def make(name="llama"):
         return tiny.write_checkpoint(tmp_path_factory.mktemp("source") / name, tiny.CONFIGS[name])
@@ -73,10 +77,11 @@ def checkpoint(tmp_path_factory):
 def model_file(checkpoint, tmp_path_factory):
     @cache
     def make(name="llama", quant="f16"):
+        is_tiny = "/" not in name
         try:
-            source = open_source(str(checkpoint(name)) if name in tiny.CONFIGS else name)
+            source = open_source(str(checkpoint(name)) if is_tiny else name)
         except UserError as error:
-            if name in tiny.CONFIGS or os.environ.get("CI"):
+            if is_tiny or os.environ.get("CI"):
                 raise
             pytest.skip(f"the Hub is out of reach: {error}")
         path = tmp_path_factory.mktemp("model") / "model.h5"

@@ -5,6 +5,7 @@ import os
 import shutil
 import subprocess
 import sys
+import time
 
 import pytest
 
@@ -67,7 +68,8 @@ def test_a_job_that_is_warned_and_then_cancelled_gives_each_result_once(batch, t
     saved = count_results(out)
     assert "the same command goes on" in (tmp_path / "log").read_text()
     # Slurm holds a requeued job for two minutes, and kills one that starts in the second it ended.
-    slurm("scontrol", "update", f"job={job}", "StartTime=now+2")
+    time.sleep(1)
+    slurm("scontrol", "update", f"job={job}", "StartTime=now")
     until(lambda: count_results(out) > saved + 10)
     slurm("scancel", job)
     until(lambda: not state(job))

@@ -1,7 +1,6 @@
 """Whole models against transformers, on any number of ranks and hosts."""
 
 import json
-import os
 
 import numpy as np
 import pytest
@@ -157,9 +156,6 @@ def test_the_tolerance_catches_a_wrong_rope_and_swapped_heads(tmp_path):
         assert error(logits, "llama3").max() > 20 * TOLERANCE
 
 
-large = pytest.mark.skipif(not os.environ.get("CI"), reason="downloads 2.7 GB; set CI=1 to run")
-
-
 @pytest.mark.timeout(600)
 @pytest.mark.parametrize(
     ("name", "ranks"),
@@ -189,7 +185,7 @@ def test_a_real_model_agrees_with_transformers(model_file, name, ranks):
 
 
 @pytest.mark.timeout(600)
-@pytest.mark.parametrize("name", ["smollm2", pytest.param("granite", marks=large)])
+@pytest.mark.parametrize("name", ["smollm2", thorough("granite")])
 def test_a_real_model_on_opencl_agrees_with_the_cpu(model_file, name):
     first_device()
     golden = json.loads((jobs.GOLDEN / f"{name}.jsonl").read_text().splitlines()[0])

@@ -1,5 +1,4 @@
 import json
-import os
 import sys
 
 import numpy as np
@@ -19,7 +18,6 @@ print(next(line.split()[1] for line in open("/proc/self/status") if "VmHWM" in l
 """
 
 
-@pytest.mark.skipif(not os.environ.get("CI"), reason="writes 4.5 GB; set CI=1 to run")
 @pytest.mark.timeout(600)
 @pytest.mark.thorough
 def test_a_model_past_4_gib_converts_in_little_memory(tmp_path):
