@@ -48,8 +48,7 @@ class PartsInPassing(Mapping[str, Matrix | Floats]):
         if self._evicts and self._last:
             with self._manifest.path.open("rb") as file:
                 for name, box in self._last.boxes(self._manifest.header).items():
-                    start, (pieces, length), step = box.frame
-                    span = self._manifest.extents[name].offset + start, (pieces - 1) * step + length
+                    span = self._manifest.extents[name].offset + box.frame.start, box.frame.length
                     os.posix_fadvise(file.fileno(), *span, os.POSIX_FADV_DONTNEED)
 
     def __iter__(self) -> Iterator[str]:
@@ -82,8 +81,7 @@ def _map_box(descriptor: int, dataset: int, box: Box) -> Bytes:
     """[column pieces, bytes]. Other ranks' experts keep their places in it, and are never read."""
     start, shape, step = box.frame
     lead = (dataset + start) % mmap.PAGESIZE
-    length = lead + (shape[0] - 1) * step + shape[1]
-    memory = _map(descriptor, dataset + start - lead, length)
+    memory = _map(descriptor, dataset + start - lead, lead + box.frame.length)
     _load(memory, box.offsets() - start + lead, box.run_bytes)
     frame: Bytes = np.ndarray(shape, np.uint8, memory, lead, (step, 1))
     if len(rows := box.held[3]) == box.shape[3]:

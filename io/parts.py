@@ -11,6 +11,18 @@ from spmd.io.tensors import Tensor
 from spmd.kernels.formats import BLOCK, SUPER_TILES
 
 
+class Frame(NamedTuple):
+    """Equal pieces of a dataset, a step apart. All are in bytes."""
+
+    start: int
+    shape: tuple[int, int]  # pieces, and the length of each
+    step: int
+
+    @property
+    def length(self) -> int:
+        return (self.shape[0] - 1) * self.step + self.shape[1]
+
+
 class Box(NamedTuple):
     """Ranges of a dataset, seen as [column pieces, turns, experts, row units in a turn]."""
 
@@ -23,12 +35,13 @@ class Box(NamedTuple):
         return prod(map(len, self.held)) * self.cell_bytes
 
     @property
-    def frame(self) -> tuple[int, tuple[int, int], int]:
-        """Its turns, whole: their offset, their [pieces, bytes], and the step between pieces."""
+    def frame(self) -> Frame:
+        """Its turns, whole."""
         pieces, turns, *_ = self.held
         turn = prod(self.shape[2:]) * self.cell_bytes
         step = self.shape[1] * turn
-        return pieces.start * step + turns.start * turn, (len(pieces), len(turns) * turn), step
+        start = pieces.start * step + turns.start * turn
+        return Frame(start, (len(pieces), len(turns) * turn), step)
 
     @property
     def run_bytes(self) -> int:

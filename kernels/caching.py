@@ -1,9 +1,18 @@
 """Filling a cache that ranks which start together share."""
 
+import logging
 import os
 from contextlib import AbstractContextManager
+from functools import cache
 from pathlib import Path
 from uuid import uuid4
+
+log = logging.getLogger(__name__)
+
+
+@cache
+def announce_compiling(target: str) -> None:
+    log.info("Compiling kernels for %s; later starts will reuse them.", target)
 
 
 def locked(path: Path) -> AbstractContextManager[object]:

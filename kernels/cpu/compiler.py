@@ -2,7 +2,6 @@
 
 import hashlib
 import importlib.util
-import logging
 import os
 import pickle
 import subprocess
@@ -15,11 +14,10 @@ from typing import Any
 import llvmlite
 import llvmlite.binding as llvm
 
-from spmd.kernels.caching import locked
+from spmd.kernels.caching import announce_compiling, locked
 from spmd.kernels.cpu.abi import Kernel
 from spmd.kernels.cpu.isa import PORTABLE, InstructionSet
 
-log = logging.getLogger(__name__)
 KERNELS = Path(__file__).parents[1]
 _linked: dict[str, Any] = {}  # code stays loaded for as long as it is kept here
 
@@ -46,7 +44,7 @@ class Compiler:
         paths = {kernel: self.object_file(kernel) for kernel in kernels}
         with locked(self._folder / self.isa.name):
             if missing := {kernel: path for kernel, path in paths.items() if not path.exists()}:
-                _announce(self.isa.name)
+                announce_compiling(self.isa.name)
                 self._run_codegen(missing)
 
     def _run_codegen(self, outputs: dict[Kernel, Path]) -> None:
@@ -63,11 +61,6 @@ class Compiler:
             errors = process.stderr.read().decode()
             if process.wait():
                 raise RuntimeError(f"the kernels did not compile:\n{errors}")
-
-
-@cache
-def _announce(name: str) -> None:
-    log.info("Compiling kernels for %s; later starts will reuse them.", name)
 
 
 @cache

@@ -1,7 +1,6 @@
 """An open device: its queue, its buffers, and its programs, which are cached as binaries."""
 
 import hashlib
-import logging
 import os
 import re
 import subprocess
@@ -14,11 +13,10 @@ from pathlib import Path
 import pyopencl as cl
 
 from spmd.kernels.backend import PAGE, BackendError
-from spmd.kernels.caching import locked
+from spmd.kernels.caching import announce_compiling, locked
 from spmd.kernels.formats import BLOCK, SUPER_TILES
 from spmd.kernels.opencl.devices import DeviceInfo
 
-log = logging.getLogger(__name__)
 SOURCES = Path(__file__).with_name("cl")
 CONSTANTS = {"BLOCK": BLOCK, "PAGE": PAGE, "SUPER_TILES": SUPER_TILES}
 
@@ -80,7 +78,7 @@ class Device:
         return program
 
     def _build(self, source: str, options: tuple[str, ...], path: Path) -> None:
-        _announce(self.info.name)
+        announce_compiling(self.info.name)
         command = [sys.executable, "-P", "-m", "spmd.kernels.opencl.build", str(path)]
         done = subprocess.run(
             [*command, *map(str, self.info.place), *options],
@@ -91,8 +89,3 @@ class Device:
         )
         if done.returncode:
             raise self.failure(f"a kernel did not compile: {done.stderr.strip()[-300:]}")
-
-
-@cache
-def _announce(name: str) -> None:
-    log.info("Compiling kernels for %s; later starts will reuse them.", name)

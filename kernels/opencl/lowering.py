@@ -13,11 +13,11 @@ from spmd.kernels.link import Channel
 from spmd.kernels.opencl.commands import Commands, Count, Grid
 from spmd.kernels.opencl.device import Device
 from spmd.kernels.opencl.inputs import Inputs
-from spmd.kernels.opencl.shapes import FEW_ROWS, Shapes
+from spmd.kernels.opencl.shapes import ATTENTION_PARTS, FEW_ROWS, Shapes
 from spmd.kernels.opencl.weights import DENSE, Layout, format_constants
 from spmd.kernels.opencl.workspace import Workspace
 
-PARTS, TEAM = 16, 8  # see attention.cl
+TEAM = 8  # see attention.cl
 MOST_PICKED = 2 * MOST_SIFTED - 1
 
 
@@ -228,11 +228,11 @@ class Lowering:
     def _attend(self, op: ops.Attend) -> None:
         heads, window = op.queries.width // op.cache.head_width, op.window or 1 << 30
         rows, scratch = self._rows(op.queries), self._workspace.scratch
-        mixed = scratch("parts of attention", op.out.rows, PARTS * op.out.row_bytes)
-        softmaxes = scratch("softmaxes", op.out.rows, PARTS * heads * 8)
+        mixed = scratch("parts of attention", op.out.rows, ATTENTION_PARTS * op.out.row_bytes)
+        softmaxes = scratch("softmaxes", op.out.rows, ATTENTION_PARTS * heads * 8)
         queries = self._held(op.queries), heads, op.group, op.skew, float(op.scale), window
         for piece in self._workspace.cache(op.cache):
-            grid = self._groups(PARTS * piece.heads * -(-op.group // TEAM))
+            grid = self._groups(ATTENTION_PARTS * piece.heads * -(-op.group // TEAM))
             args = self._step, *piece, *queries, mixed, softmaxes
             self._launch("attention attend", rows, grid, *args, **_cache_constants(op.cache))
         parts = mixed, softmaxes, heads, op.cache.head_width, window
@@ -243,4 +243,4 @@ class Lowering:
 
 
 def _cache_constants(cache: ops.Cache) -> dict[str, int]:
-    return {"PARTS": PARTS, "TEAM": TEAM, "IS_ROUNDED": int(cache.is_rounded)}
+    return {"PARTS": ATTENTION_PARTS, "TEAM": TEAM, "IS_ROUNDED": int(cache.is_rounded)}

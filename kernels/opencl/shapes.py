@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 FEW_ROWS = 4  # in a bundle of the decode matmul
+ATTENTION_PARTS = 16  # into which the context is cut, each with a result of its own
 # Ways to multiply bytes, and the extension that each one needs.
 DOTS = {
     "float": None,

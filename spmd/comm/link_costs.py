@@ -2,7 +2,10 @@
 
 from typing import NamedTuple
 
-from spmd.comm.links import SMALL_BYTES
+import numpy as np
+from numpy.typing import NDArray
+
+from spmd.comm.links import SMALL_BYTES, Links
 
 FRAMING = 0.94  # of a link's bits, what Ethernet, IP and TCP leave for payload
 MESSAGE_SECONDS = 12e-6  # that a host's processor spends on one message
@@ -30,10 +33,30 @@ class Link(NamedTuple):
         return max(1 - self.bytes_per_s / CORE_BYTES_PER_S, 0)
 
 
-def sum_between(peers: int, link: Link, size: float) -> tuple[float, float]:
-    """Seconds, and bytes that each sends: by one exchange or by a scatter, as is quicker."""
+class Sum(NamedTuple):
+    seconds: float
+    sent: float  # bytes, by each peer
+    algorithm: str
+
+
+def as_measured(links: Links) -> NDArray[np.float64]:
+    """[from, to, the fields of a Link]"""
+    fields = np.stack([links.latency_us, links.small_us, links.megabytes_per_s], axis=2)
+    scaled: NDArray[np.float64] = fields * [1e-6, 1e-6, 1e6]
+    return scaled
+
+
+def slowest(links: NDArray[np.float64]) -> Link:
+    """The worst of each field, between any two hosts."""
+    latency, small, rate = links[~np.eye(len(links), dtype=bool)].T
+    return Link(float(latency.max()), float(small.max()), float(rate.min()))
+
+
+def sum_between(peers: int, link: Link, size: float) -> Sum:
+    """By the quicker of two algorithms."""
     whole, part = size * (peers - 1), size * (peers - 1) / peers
-    return min((trip(peers, link, whole), whole), (2 * trip(peers, link, part), 2 * part))
+    exchange = Sum(trip(peers, link, whole), whole, "exchange")
+    return min(exchange, Sum(2 * trip(peers, link, part), 2 * part, "scatter"))
 
 
 def trip(peers: int, link: Link, load: float) -> float:

@@ -10,7 +10,7 @@ from typing import Literal
 import numpy as np
 
 from spmd.comm.group import Group, Path
-from spmd.comm.link_costs import HIDDEN, Link, sum_between, trip
+from spmd.comm.link_costs import HIDDEN, as_measured, slowest, sum_between, trip
 from spmd.comm.links import Links, order_ring
 from spmd.comm.script import Player, Script
 from spmd.comm.stopwatch import hidden_fraction, race
@@ -102,14 +102,11 @@ class Tuner:
         return tuning
 
     def _forecast(self, kinds: Sequence[Kind], links: Links) -> Tuning:
-        peers, rates = self._comm.size, np.array(links.megabytes_per_s)
-        slowest = np.max(links.latency_us) / 1e6, np.max(links.small_us) / 1e6
-        link = Link(*slowest, rates[rates > 0].min() * 1e6)
+        peers, link = self._comm.size, slowest(as_measured(links))
 
         def choice(kind: Kind, size: int) -> Choice:
-            seconds, sent = sum_between(peers, link, size)
-            usual, *_ = names = self._algorithms[kind]
-            name = "exchange" if "exchange" in names and sent == size * (peers - 1) else usual
+            seconds, _, quicker = sum_between(peers, link, size)
+            name = quicker if quicker in self._algorithms[kind] else self._algorithms[kind][0]
             gather = trip(peers, link, size * (peers - 1) / peers)
             return Choice(Path(name, CHUNKS[0]), seconds if kind == "allreduce" else gather)
 

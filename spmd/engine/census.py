@@ -2,7 +2,7 @@
 
 import logging
 
-from spmd.comm.link_costs import Link
+from spmd.comm.link_costs import Link, as_measured
 from spmd.comm.survey import known_links
 from spmd.comm.world import MPI, World
 from spmd.engine import host
@@ -17,7 +17,7 @@ from spmd.io.model_file import Header
 from spmd.kernels.cpu import isa
 from spmd.kernels.cpu.backend import CpuBackend
 from spmd.kernels.cpu.compiler import Compiler
-from spmd.planning.cluster import Cluster, Host, Rank, as_measured, through_a_switch
+from spmd.planning.cluster import Cluster, Host, Rank, through_a_switch
 from spmd.planning.demand import Demand
 from spmd.planning.search import Planner
 from spmd.planning.wishes import ClusterSettings

@@ -72,7 +72,7 @@ class Candidates:
         for group in map(list, groups):
             hosts = set(self._hosts[group].tolist())
             link = min(self._cluster.typical_links[host] for host in hosts)
-            syncs = self._spec.blocks * sum_between(len(hosts), link, self._spec.hidden)[0]
+            syncs = self._spec.blocks * sum_between(len(hosts), link, self._spec.hidden).seconds
             seconds += (
                 self.shares[group].sum() / total * (self._read / self._speeds[group].sum() + syncs)
             )

@@ -10,8 +10,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from spmd.comm.link_costs import Link
-from spmd.comm.links import Links
+from spmd.comm.link_costs import Link, slowest
 
 
 class Speeds(NamedTuple):
@@ -98,11 +97,7 @@ class Cluster:
         return len({self.ranks[rank].arithmetic for rank in ranks}) > 1
 
     def slowest_link(self, hosts: Sequence[int]) -> Link:
-        if len(hosts) < 2:
-            return WITHIN_HOST
-        among = self.links[np.ix_(hosts, hosts)][~np.eye(len(hosts), dtype=bool)]
-        latency, small, _ = among.max(axis=0).tolist()
-        return Link(latency, small, float(among[:, 2].min()))
+        return slowest(self.links[np.ix_(hosts, hosts)]) if len(hosts) > 1 else WITHIN_HOST
 
     @cached_property
     def typical_links(self) -> list[Link]:
@@ -120,9 +115,3 @@ def through_a_switch(ports: Sequence[Link]) -> NDArray[np.float64]:
     return np.concatenate(
         [np.maximum(own[:, None, :2], own[:, :2]), np.minimum(own[:, None, 2:], own[:, 2:])], axis=2
     )
-
-
-def as_measured(links: Links) -> NDArray[np.float64]:
-    fields = np.stack([links.latency_us, links.small_us, links.megabytes_per_s], axis=2)
-    scaled: NDArray[np.float64] = fields * [1e-6, 1e-6, 1e6]
-    return scaled

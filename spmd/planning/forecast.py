@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 from spmd.comm.link_costs import HIDDEN
 from spmd.kernels.backend import PAGE, pages_for
+from spmd.kernels.opencl.shapes import ATTENTION_PARTS
 from spmd.planning.cluster import Cluster, Host, Rank
 from spmd.planning.demand import Demand
 from spmd.planning.plan import STEP_ROWS, Plan, Stage, chunk_rows
@@ -24,7 +25,6 @@ DEPTH = 32  # tokens in the cache at the decode that is forecast
 # `benchmarks/forecasts.py` checks these against real runs.
 BASE_BYTES = 130e6  # Python, MPI and the libraries
 DRIVER_BYTES = 85e6  # of OpenCL, as PoCL takes
-ATTENTION_PARTS = 16  # into which a GPU cuts the context, each with a result of its own
 TUNING_BYTES = 10e6  # that trying out collectives leaves behind
 STEP_SECONDS = 450e-6  # Python's part of a step
 CALL_SECONDS = 1e-6

@@ -42,7 +42,7 @@ class Fabric:
             seconds, local = trip(self._peers, self.link, load), sizes.sum()
             sent, received = sizes * (len(sizes) - 1), sizes.sum() - sizes
         else:
-            seconds, load = sum_between(self._peers, self.link, wire.size(rows * op.x.width))
+            seconds, load, _ = sum_between(self._peers, self.link, wire.size(rows * op.x.width))
             local = 4.0 * rows * op.x.width
             sent = received = self._speaks * load + self._has_company * local
         within = self._has_company.any() * WITHIN_HOST.seconds(local) * (1 + bool(others))
