@@ -104,8 +104,8 @@ class TileCode(NamedTuple):
 HALF, BRAIN_HALF, SINGLE, BYTE = 1, 2, 3, 4  # float kinds
 LEAST_SCRATCH_BYTES = 1 << 22  # untouched, it takes no memory
 
-# 32 activations as int8, and an f32 scale. Then for each of the weights' scales an i32 of
-# -zero * the sum of its activations; or, for weights with a minimum, an f32 of minus their sum.
+# 32 activations as int8, and an f32 scale. Then for each run of quads, the sums that it starts
+# from (`dot.sums_of_zeros`); or, for weights with a minimum, an f32 of minus their sum.
 ROUNDED_BYTES = BLOCK + 12
 
 
@@ -140,7 +140,7 @@ class RoundArgs(NamedTuple):
     x: FloatPtr
     out: BytePtr
     width: int
-    zero: int
+    bits: int  # of the weights' codes, or 0 if they have a minimum
     scales: int
 
 

@@ -23,7 +23,7 @@ from spmd.kernels.cpu.abi import Kernel
 from spmd.kernels.cpu.isa import InstructionSet
 from spmd.kernels.cpu.native import target
 from spmd.kernels.cpu.native.language import OPTIONS
-from spmd.kernels.cpu.native.memory import reader
+from spmd.kernels.cpu.native.memory import align_stack, reader
 
 
 def translate(kernel: Kernel) -> Any:
@@ -34,6 +34,7 @@ def translate(kernel: Kernel) -> Any:
     read_args, constants = reader(args_parameter.annotation), kernel.constants
 
     def entry(args: Any, first: int, last: int, scratch: Any) -> None:
+        align_stack()
         function(read_args(args), first, last, scratch, *constants)
 
     address = numba.types.CPointer(numba.uint8)

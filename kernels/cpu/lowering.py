@@ -153,7 +153,8 @@ class Lowering:
         """Matmuls that follow each other on one input share its rounding, and need no barrier."""
         shape = (x.grouping.most_rows, x.width // BLOCK, abi.ROUNDED_BYTES)
         out = pointer(self._workspace.array("rounded", shape, np.uint8))
-        args = abi.RoundArgs(x.rows, x.at, out, x.width, format.zero, format.scales)
+        bits = 0 if format.has_minimum else format.bits
+        args = abi.RoundArgs(x.rows, x.at, out, x.width, bits, format.scales)
         if args == self._rounded:
             self.calls[-1] = self.calls[-1]._replace(overlaps=True)
         else:

@@ -1,4 +1,5 @@
 import platform
+import re
 import shutil
 import subprocess
 
@@ -34,6 +35,8 @@ def test_each_instruction_set_gets_its_own_dot_product(spmd_cache, target, expec
     listing = subprocess.check_output([objdump, "-d", compiler.object_file(kernel)], text=True)
     assert expected in listing
     assert forbidden not in listing
+    # With spills wherever the stack happens to be, some processes multiply at half the speed.
+    assert re.search(r"and +\$0xf+c0,%rsp|and\ssp, x\d+, #0xf+c0", listing)
 
 
 def test_kernels_link_with_gigabytes_mapped_between_them(spmd_cache):

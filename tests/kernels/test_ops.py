@@ -90,13 +90,13 @@ def test_matmul(backend, format, rows, strips, panels, run, threads):
     np.testing.assert_array_equal(together[-1:], alone)
 
 
-@pytest.mark.parametrize("name", ["q4_0", "q5_0", "q6_s", "q6_k", "q8_0"])
+@pytest.mark.parametrize("name", ["q4_0", "q5_0", "q5_k", "q6_s", "q6_k", "q8_0"])
 def test_the_largest_codes_and_activations_do_not_overflow(backend, name):
     codes = random_codes(FORMATS[name], 16, 64)
     codes.codes[::2], codes.codes[1::2] = 0, 2 ** FORMATS[name].bits - 1
-    codes.factors[:] = np.abs(codes.factors)
-    x, values = Buffer("x", 64), np.float32([[1] * 64, [-1] * 64, [0] * 64, [1e30] * 64])
-    steps = [(one_segment(rows), {x: values[:rows]}) for rows in (1, 4)]
+    codes.factors[:] = 127 if FORMATS[name].has_supers else np.abs(codes.factors)
+    x, values = Buffer("x", 64), np.float32([[1] * 64, [-1] * 64, [0] * 64, [1e30] * 64] * 2)
+    steps = [(one_segment(rows), {x: values[:rows]}) for rows in (1, 4, 8)]
     weights = {"w": Matrix.pack(FORMATS[name], codes)}
     check(backend, steps, [ops.Matmul(x, "w", Buffer("out", 16))], weights)
 

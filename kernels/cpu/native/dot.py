@@ -1,7 +1,8 @@
 """Integer dot products: the one place where instruction sets really differ.
 
 Each lane multiplies four unsigned weight codes by four signed activations. A kernel calls
-`begin_dots`, then `dot` a limited number of times, then `end_dots`; the result is exact.
+`begin_dots`, then `dot` a limited number of times, then `end_dots`, which adds them to a tally.
+A tally is exact.
 """
 # mypy: disable-error-code="no-any-return"
 
@@ -10,10 +11,21 @@ from collections.abc import Callable
 from llvmlite import ir
 
 from spmd.kernels.cpu.abi import BytePtr
-from spmd.kernels.cpu.native.language import Builder, Ints, Value, call, inline, instruction
+from spmd.kernels.cpu.native.language import Builder, Floats, Ints, Value, call, inline, instruction
 from spmd.kernels.cpu.native.target import ISA
-from spmd.kernels.cpu.native.vector import I32, INTS, lanes_of
-from spmd.kernels.formats import LANES
+from spmd.kernels.cpu.native.vector import (
+    FLOATS,
+    I32,
+    INTS,
+    float_bits,
+    fma,
+    from_bits,
+    lane_sum,
+    lanes_of,
+    splat_int,
+    to_floats,
+)
+from spmd.kernels.formats import LANES, QUADS
 
 # Sums in 16 bits are twice as fast as widening each product, but have little headroom.
 NARROW = ISA.dot in ("vpmaddubsw", "smlal")
@@ -29,24 +41,24 @@ def code_parts(bits: int) -> int:
 
 
 @inline
-def dots_before_overflow(bits: int) -> int:
-    """How many of a tile's 8 quads may be summed between `begin_dots` and `end_dots`."""
-    return 128 >> (bits // code_parts(bits)) if NARROW else 8
+def dots_before_overflow(bits: int, has_zero: bool) -> int:
+    """How many of a tile's quads may be summed between `begin_dots` and `end_dots`.
+
+    Sums that start from `sums_of_zeros` may wrap around on the way, and end at half the size.
+    """
+    return min(128 << has_zero >> bits // code_parts(bits), QUADS) if NARROW else QUADS
 
 
-def _by_halves(b: Builder, assembly: str, *operands: Value) -> Value:
-    """Runs AVX2 code on both halves of its operands: $0 is the result, and $1 is spare.
+def _by_halves(b: Builder, mnemonic: str, x: Value, y: Value) -> Value:
+    """Runs an AVX2 instruction on both halves of its operands.
 
     As assembly with side effects it stays in program order. Left free, LLVM works through one
     row at a time and spills the weights that the rows were meant to share.
     """
     half = ir.VectorType(I32, LANES // 2)
-    kind = ir.FunctionType(ir.LiteralStructType([half, half]), [half] * len(operands))
-    constraints = "=x,=&x" + ",x" * len(operands)
+    assembly = ir.FunctionType(half, [half, half]), f"{mnemonic} $2, $1, $0", "=x,x,x"
     low, high = (
-        b.extract_value(
-            b.asm(kind, assembly, constraints, [lanes_of(b, x, part) for x in operands], True), 0
-        )
+        b.asm(*assembly, [lanes_of(b, x, part), lanes_of(b, y, part)], True)
         for part in (range(LANES // 2), range(LANES // 2, LANES))
     )
     return lanes_of(b, low, range(LANES), high)
@@ -96,12 +108,28 @@ def _plain_dot(b: Builder, codes: Value, activations: Value) -> Value:
 
 
 @instruction
-def begin_dots(b: Builder, exact: Ints, codes: Ints, activations: Ints) -> Ints:
+def _in_low_sums(b: Builder, activations: Floats) -> Floats:
+    """Those that meet in the lower of a lane's two narrow sums."""
+    apart = 1 if ISA.dot == "smlal" else 2
+    return b.fmul(activations, FLOATS([1 - n // apart % 2 for n in range(LANES)]))
+
+
+@inline
+def sums_of_zeros(activations: Floats, zero: int) -> int:
+    """A lane of sums to start from, so that each code counts as itself less `zero`."""
+    whole = -zero * int(lane_sum(activations))
+    low = -zero * int(lane_sum(_in_low_sums(activations)))
+    return whole - low << 16 | low & 0xFFFF if NARROW else whole
+
+
+@instruction
+def begin_dots(b: Builder, start: Ints, codes: Ints, activations: Ints) -> Ints:
     if ISA.dot == "smlal":
-        return _long_dot(b, INTS(0), codes, activations)
-    if NARROW:
-        return _by_halves(b, "vpmaddubsw $3, $2, $0", codes, activations)
-    return _wide_dot(b, exact, codes, activations)
+        return _long_dot(b, start, codes, activations)
+    if NARROW:  # not as assembly, so that a start of 0 costs nothing
+        products = _by_halves(b, "vpmaddubsw", codes, activations)
+        return b.bitcast(b.add(b.bitcast(start, SHORTS), b.bitcast(products, SHORTS)), INTS)
+    return _wide_dot(b, start, codes, activations)
 
 
 @instruction
@@ -109,22 +137,40 @@ def dot(b: Builder, sums: Ints, codes: Ints, activations: Ints) -> Ints:
     if ISA.dot == "smlal":
         return _long_dot(b, sums, codes, activations)
     if NARROW:
-        return _by_halves(b, "vpmaddubsw $4, $3, $1; vpaddw $1, $2, $0", sums, codes, activations)
+        return _by_halves(b, "vpaddw", sums, _by_halves(b, "vpmaddubsw", codes, activations))
     return _wide_dot(b, sums, codes, activations)
 
 
 @instruction
-def end_dots(b: Builder, exact: Ints, sums: Ints, part: int) -> Ints:
-    """`exact` plus the dots since `begin_dots`, which were of the given part of the codes."""
-    if not NARROW:
-        return sums
-    first = b.icmp_signed("==", part, ir.IntType(64)(0))
-    if ISA.dot == "smlal":
-        wide = b.sext(b.bitcast(sums, SHORTS), ir.VectorType(I32, 2 * LANES))
-        total = b.add(*(lanes_of(b, wide, range(n, 2 * LANES, 2)) for n in range(2)))
-        return b.add(exact, b.shl(total, b.select(first, INTS(0), INTS(4))))
-    worth = b.select(first, INTS(0x0001_0001), INTS(0x0010_0010))
-    return b.add(exact, _by_halves(b, "vpmaddwd $3, $2, $0", sums, worth))
+def _widen(b: Builder, sums: Ints, worth: Ints) -> Ints:
+    if ISA.dot == "vpmaddubsw":
+        return _by_halves(b, "vpmaddwd", sums, worth)
+    wide = b.sext(b.bitcast(sums, SHORTS), ir.VectorType(I32, 2 * LANES))
+    total = b.add(*(lanes_of(b, wide, range(n, 2 * LANES, 2)) for n in range(2)))
+    return b.mul(total, b.ashr(worth, INTS(16)))
+
+
+# Widening multiplies at no cost, so narrow sums are tallied as integers. Wide ones are tallied as
+# floats, which multiply faster; both stay below 2**24.
+EMPTY_TALLY = 0 if NARROW else 0x80000000  # adding -0.0 is free
+
+
+@inline
+def worth_of(times: Ints) -> Ints:
+    """Small integers, ready for `end_dots`."""
+    return times << 16 | times & splat_int(0xFFFF) if NARROW else float_bits(to_floats(times))
+
+
+@inline
+def end_dots(tally: Ints, sums: Ints, worth: Ints) -> Ints:
+    if NARROW:
+        return tally + _widen(sums, worth)
+    return float_bits(fma(to_floats(sums), from_bits(worth), from_bits(tally)))
+
+
+@inline
+def tallied(tally: Ints) -> Floats:
+    return to_floats(tally) if NARROW else from_bits(tally)
 
 
 # With PAIRS, a vector holds two quads of each of 8 weight rows: `side` 0 or 1 of the strip.

@@ -92,6 +92,8 @@ def row_block(
     for k in range(chunk.depth):
         if fetches:  # here, so that memory is read while the arithmetic runs
             prefetch_tile(args.weights + chunk.upcoming[k], code)
+        for row in range(height):
+            prefetch(x + (height + row) * x_step + k * ROUNDED_BYTES)
         tile = chunk.tiles + k * unpacked_vectors(code)
         accumulate(totals, height, tile, x + k * ROUNDED_BYTES, x_step, True, code)
     for row in range(height):

@@ -2,7 +2,7 @@
 
 from spmd.kernels.cpu.abi import BytePtr, TileCode
 from spmd.kernels.cpu.native.dot import (
-    NARROW,
+    EMPTY_TALLY,
     PAIRS,
     SIGNED,
     begin_dots,
@@ -12,18 +12,28 @@ from spmd.kernels.cpu.native.dot import (
     end_dots,
     pair_dots,
     pair_quads,
+    tallied,
     unpair,
+    worth_of,
 )
 from spmd.kernels.cpu.native.language import FloatsPtr, Ints, IntsPtr, inline
-from spmd.kernels.cpu.native.memory import as_floats, as_ints, int_registers
+from spmd.kernels.cpu.native.memory import as_floats, as_halves, as_ints, int_registers
 from spmd.kernels.cpu.native.tiles import bit_field, tile_factor, tile_quad
-from spmd.kernels.cpu.native.vector import float_bits, fma, from_bits, splat, splat_int, to_floats
-from spmd.kernels.formats import BLOCK, QUADS
+from spmd.kernels.cpu.native.vector import (
+    float_bits,
+    fma,
+    from_bits,
+    load_half,
+    load_signed_bytes,
+    splat,
+    splat_int,
+)
+from spmd.kernels.formats import BLOCK, LANES, QUADS
 
 
 @inline
 def unpacked_vectors(code: TileCode) -> int:
-    return QUADS * code_parts(code.bits) + code.scales + code.has_minimum
+    return QUADS * code_parts(code.bits) + (3 if code.scales == 2 else 1 + code.has_minimum)
 
 
 @inline
@@ -45,34 +55,43 @@ def unpack(tile: BytePtr, supers: BytePtr, into: IntsPtr, is_paired: bool, code:
         for pair in range(QUADS // 2):
             even, odd = into[2 * pair], into[2 * pair + 1]
             into[2 * pair], into[2 * pair + 1] = pair_quads(even, odd, 0), pair_quads(even, odd, 1)
-    for factor in range(code.scales + code.has_minimum):
-        into[parts * QUADS + factor] = float_bits(tile_factor(tile, supers, factor, code))
+    factors = into + parts * QUADS
+    if code.scales == 2:  # their super-scale, and then each as an integer
+        factors[0] = float_bits(load_half(as_halves(supers)))
+        for scale in range(2):
+            factors[1 + scale] = worth_of(load_signed_bytes(tile + scale * LANES))
+    else:
+        for factor in range(1 + code.has_minimum):
+            factors[factor] = float_bits(tile_factor(tile, supers, factor, code))
 
 
 @inline
-def zero_offset(block: BytePtr, scale: int, code: TileCode) -> Ints:
+def run_length(bits: int, has_zero: bool, scales: int) -> int:
+    """How many quads are summed together."""
+    return min(dots_before_overflow(bits, has_zero), QUADS // scales)
+
+
+@inline
+def start_of_run(block: BytePtr, first: int, run: int, code: TileCode) -> Ints:
     """What turns a dot product with codes into one with their signed values."""
-    return splat_int(
-        0 if code.has_minimum or is_centred(code) else as_ints(block + BLOCK)[1 + scale]
-    )
+    is_top = first // QUADS == code_parts(code.bits) - 1
+    has_zero = is_top and not (code.has_minimum or is_centred(code))
+    return splat_int(as_ints(block + BLOCK)[1 + first % QUADS // run] if has_zero else 0)
 
 
 @inline
 def add_dots(
-    exact: IntsPtr, height: int, tile: IntsPtr, first: int, count: int, x: BytePtr, x_step: int
+    sums: IntsPtr, height: int, tile: IntsPtr, first: int, count: int, x: BytePtr, x_step: int
 ) -> None:
     """Adds `count` of the unpacked vectors, times the activations in their columns."""
-    sums = int_registers()
     for step in range(count):
         codes = tile[first + step]
         for row in range(height):
             activations = splat_int(as_ints(x + row * x_step)[(first + step) % QUADS])
             if step == 0:
-                sums[row] = begin_dots(exact[row], codes, activations)
+                sums[row] = begin_dots(sums[row], codes, activations)
             else:
                 sums[row] = dot(sums[row], codes, activations)
-    for row in range(height):
-        exact[row] = end_dots(exact[row], sums[row], first // QUADS)
 
 
 @inline
@@ -104,23 +123,25 @@ def accumulate(
     is_paired: bool,
     code: TileCode,
 ) -> None:
-    exact, vectors = int_registers(), QUADS * code_parts(code.bits)
-    each = vectors // code.scales
-    run = min(dots_before_overflow(code.bits), each)
-    for scale in range(code.scales):
+    sums, tallies, vectors = int_registers(), int_registers(), QUADS * code_parts(code.bits)
+    run, factors = run_length(code.bits, not code.has_minimum, code.scales), tile + vectors
+    for row in range(height):
+        tallies[row] = splat_int(EMPTY_TALLY)
+    for n in range(vectors // run):
         for row in range(height):
-            exact[row] = splat_int(0) if NARROW else zero_offset(x + row * x_step, scale, code)
-        for n in range(each // run):
-            if PAIRS and is_paired:
-                add_paired_dots(exact, height, tile, scale * each, run, x, x_step)
-            else:
-                add_dots(exact, height, tile, scale * each + n * run, run, x, x_step)
+            sums[row] = start_of_run(x + row * x_step, n * run, run, code)
+        if PAIRS and is_paired:
+            add_paired_dots(sums, height, tile, n * run, run, x, x_step)
+        else:
+            add_dots(sums, height, tile, n * run, run, x, x_step)
+        worth = (
+            factors[1 + n] if code.scales == 2 else worth_of(splat_int(1 << n * run // QUADS * 4))
+        )
         for row in range(height):
-            block = x + row * x_step
-            if NARROW:  # wide sums start from the offset for free; narrow ones would spill it
-                exact[row] = exact[row] + zero_offset(block, scale, code)
-            factor = from_bits(tile[vectors + scale]) * splat(as_floats(block + BLOCK)[0])
-            totals[row] = fma(to_floats(exact[row]), factor, totals[row])
-            if code.has_minimum:
-                minus_sum = splat(as_floats(block + BLOCK)[1])
-                totals[row] = fma(from_bits(tile[vectors + 1]), minus_sum, totals[row])
+            tallies[row] = end_dots(tallies[row], sums[row], worth)
+    for row in range(height):
+        block = as_floats(x + row * x_step + BLOCK)
+        factor = from_bits(factors[0]) * splat(block[0])
+        totals[row] = fma(tallied(tallies[row]), factor, totals[row])
+        if code.has_minimum:
+            totals[row] = fma(from_bits(factors[1]), splat(block[1]), totals[row])

@@ -96,6 +96,13 @@ def int_registers(b: Builder) -> IntsPtr:
 
 
 @instruction
+def align_stack(b: Builder) -> None:
+    """Of the calling function. A spill that straddles two pages nearly halves its speed."""
+    b.function.attributes.add("nounwind")  # llvmlite prints nothing of a set with no names
+    b.function.attributes.alignstack = 64
+
+
+@instruction
 def opaque(b: Builder, value: int) -> int:
     """Hides a constant from LLVM, so that a loop of that length is not unrolled."""
     return cast(int, b.asm(ir.FunctionType(I64, [I64]), "", "=r,0", [value], side_effect=False))

@@ -15,6 +15,8 @@ from spmd.kernels.cpu.abi import (
     RoundArgs,
     TileCode,
 )
+from spmd.kernels.cpu.native.dot import code_parts, sums_of_zeros
+from spmd.kernels.cpu.native.integer_tile import run_length
 from spmd.kernels.cpu.native.language import Floats, inline
 from spmd.kernels.cpu.native.memory import as_floats, as_ints
 from spmd.kernels.cpu.native.tiles import load_floats, tile_factor, tile_quad
@@ -36,7 +38,7 @@ from spmd.kernels.cpu.native.vector import (
     store_low_bytes,
     to_floats,
 )
-from spmd.kernels.formats import BLOCK, LANES, SUPER_TILES
+from spmd.kernels.formats import BLOCK, LANES, QUADS, SUPER_TILES
 
 LEAST_PEAK = 1e-30  # so that a block of zeros still has a scale to divide by
 
@@ -142,6 +144,10 @@ def gate(args: GateArgs, first: int, last: int, scratch: BytePtr) -> None:
 def round_blocks(args: RoundArgs, first: int, last: int, scratch: BytePtr) -> None:
     """Rounds activations to int8 for the integer matmul."""
     blocks, rounder = args.width // BLOCK, splat(ROUNDER)
+    zero, run = (
+        1 << args.bits // code_parts(args.bits) >> 1,
+        run_length(args.bits, True, args.scales),
+    )
     for row in task_rows(args.rows, first, last):
         for block in range(row * blocks, (row + 1) * blocks):
             low, high = load(args.x + block * BLOCK), load(args.x + block * BLOCK + LANES)
@@ -153,10 +159,10 @@ def round_blocks(args: RoundArgs, first: int, last: int, scratch: BytePtr) -> No
             store_low_bytes(out + LANES, float_bits(high))
             as_floats(out + BLOCK)[0] = lane(scale, 0)
             low, high = low - rounder, high - rounder
-            if args.zero == 0:
+            if args.bits == 0:
                 as_floats(out + BLOCK)[1] = -lane_sum(low + high) * lane(scale, 0)
-            elif args.scales == 1:
-                as_ints(out + BLOCK)[1] = -args.zero * int(lane_sum(low + high))
+            elif run == QUADS:
+                as_ints(out + BLOCK)[1] = sums_of_zeros(low + high, zero)
             else:
-                as_ints(out + BLOCK)[1] = -args.zero * int(lane_sum(low))
-                as_ints(out + BLOCK)[2] = -args.zero * int(lane_sum(high))
+                as_ints(out + BLOCK)[1] = sums_of_zeros(low, zero)
+                as_ints(out + BLOCK)[2] = sums_of_zeros(high, zero)
