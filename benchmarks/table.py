@@ -28,6 +28,7 @@ HERE, SMOLLM2 = Path(__file__).parent, "HuggingFaceTB/SmolLM2-{}-Instruct"
 BASE, GRANITE = SMOLLM2.format("1.7B"), "ibm-granite/granite-3.1-1b-a400m-instruct"
 SHAPE = HERE.parent / "tests" / "shapes" / "qwen3-8b"
 FORMATS = "Q4_0", "Q4_K_M", "Q5_0", "Q5_K_M", "Q6_K", "Q8_0", "F16"
+TURNS = 3
 MIXES = {"Q4_K_M": "q4", "Q5_K_M": "q5", "Q6_K": "q6"}  # ours of about that size
 
 
@@ -58,47 +59,54 @@ def contest(source: str | Path, format: str, quant: str | None = None) -> Iterat
         yield Contest(gguf, model)
 
 
-def show(label: str, game: Contest, peer: Rates, ours: Rates, depth: int | None = 0) -> None:
-    """With a depth, also how much of the memory's read speed decode reaches."""
+def show(label: str, peer: Rates, ours: Rates, share: str = "") -> None:
     cells = [
         f"{b:.1f} / {a:.1f} = {b / a:.2f}x" if a else "" for a, b in zip(peer, ours, strict=True)
     ]
-    share = ""
-    if depth is not None:
-        size = block_loads(Manifest.read(game.model).header)(depth + DECODE // 2).read.sum()
+    print(f"| {label} | {cells[0]} | {cells[1]} | {share} |", flush=True)
+
+
+def race(label: str, game: Contest, prefill: int = 512, depth: int = 0, ranks: int = 1) -> None:
+    """A decode is short enough to fall within one slow spell of a machine, so it gets turns."""
+
+    def turn(prompt: int) -> tuple[float, ...]:
+        rates = *game.peer(prompt, depth), *game.ours(prompt, depth, ranks=ranks)
         # In a process of its own, since a child's peak of memory starts from its parent's.
         with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-            most = pool.submit(read_bandwidth).result()
-        share = f"{ours[1] * size / most:.0%} of {most / 1e9:.0f} GB/s"
-    print(f"| {label} | {cells[0]} | {cells[1]} | {share} |", flush=True)
+            return *rates, pool.submit(read_bandwidth).result()
+
+    turns = [turn(prefill), *(turn(1) for _ in range(0 if depth else TURNS - 1))]
+    _, peer, _, ours, most = np.median(turns, axis=0)
+    size = block_loads(Manifest.read(game.model).header)(depth + DECODE // 2).read.sum()
+    share = f"{ours * size / most:.0%} of {most / 1e9:.0f} GB/s"
+    show(label, (turns[0][0], peer), (turns[0][2], ours), share)
 
 
 def formats(_: Contest) -> None:
     for format in FORMATS:
         with contest(BASE, format) as game:
-            show(format, game, peer := game.peer(512), game.ours(512))
+            race(format, game)
         if quant := MIXES.get(format):
             with contest(BASE, format, quant) as game:
-                show(f"`{quant}` beside {format}", game, peer, game.ours(512))
+                race(f"`{quant}` beside {format}", game)
 
 
 def models(_: Contest) -> None:
     small = [(SMOLLM2.format(size), "Q4_0") for size in ("135M", "360M")]
     for source, format in (*small, (GRANITE, "Q4_0"), (GRANITE, "Q4_K_M"), (SHAPE, "Q4_0")):
         with contest(source, format) as game:
-            show(f"{Path(source).name}, {format}", game, game.peer(512), game.ours(512))
+            race(f"{Path(source).name}, {format}", game)
 
 
 def lengths(game: Contest) -> None:
     for prefill, depth in ((16, 0), (4096, 0), (512, 4096)):
-        rates = game.peer(prefill, depth), game.ours(prefill, depth)
-        show(f"a prompt of {prefill} at depth {depth}", game, *rates, depth)
+        race(f"a prompt of {prefill} at depth {depth}", game, prefill, depth)
 
 
 def sequences(game: Contest) -> None:
     for count in (8, 16):
-        show(f"{count} sequences", game, game.peer(1, 64, count), game.ours(1, 64, count), None)
-    show(f"{CORES} ranks of 1 thread", game, game.peer(512), game.ours(512, ranks=CORES))
+        show(f"{count} sequences", game.peer(1, 64, count), game.ours(1, 64, count))
+    race(f"{CORES} ranks of 1 thread", game, ranks=CORES)
 
 
 def interfaces(game: Contest) -> None:
@@ -108,7 +116,7 @@ def interfaces(game: Contest) -> None:
 
     ways = {"`spmd.infer`": game.decode_by_command, "`spmd.LLM`": game.decode_by_python}
     for label, decode in (ways | {"HTTP, streamed, with its prompt": by_http}).items():
-        show(f"through {label}", game, (0, game.peer(16)[1]), (0, decode()), None)
+        show(f"through {label}", (0, game.peer(16)[1]), (0, decode()))
 
 
 def start(game: Contest) -> None:
