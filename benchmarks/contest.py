@@ -13,6 +13,7 @@ from commands import output
 from spmd.launch import mpirun
 
 PEERS = Path(os.environ.get("PEERS", "~/.cache/spmd-peers")).expanduser()
+AVX2_KERNELS = PEERS / "avx2" / "bin"
 CORES = len(os.sched_getaffinity(0))
 PROMPT, DECODE = "Why is the sky blue?", 32
 SCRIPT = """import sys, time, spmd
@@ -30,21 +31,24 @@ Rates = tuple[float, float]  # prefill and decode, in tokens per second
 class Contest:
     gguf: Path
     model: Path
+    is_held_to_avx2: bool = False
 
     def peer(self, prefill: int, depth: int = 0, sequences: int = 1) -> Rates:
         flags = "-m", self.gguf, "-t", CORES
+        held = ("env", f"LD_LIBRARY_PATH={AVX2_KERNELS}") * self.is_held_to_avx2
         if sequences > 1:
             sizes = "-npp", depth, "-ntg", DECODE, "-npl", sequences, "--output-format", "jsonl"
-            line = output(PEERS / "bin" / "llama-batched-bench", *flags, *sizes).split("\n{")[-1]
-            return 0, json.loads("{" + line.lstrip().removeprefix("{"))["speed_tg"]
+            line = output(*held, PEERS / "bin" / "llama-batched-bench", *flags, *sizes)
+            return 0, json.loads("{" + line.split("\n{")[-1].lstrip().removeprefix("{"))["speed_tg"]
         sizes = "-p", prefill, "-n", DECODE, "-d", depth, "-r", _repeats(prefill), "-o", "json"
         sizes += ("--no-warmup",) * (prefill > 512)  # it would be a second pass of minutes
-        first, second = json.loads(output(PEERS / "bin" / "llama-bench", *flags, *sizes))
+        first, second = json.loads(output(*held, PEERS / "bin" / "llama-bench", *flags, *sizes))
         return first["avg_ts"], second["avg_ts"]
 
     def ours(self, prefill: int, depth: int = 0, sequences: int = 1, ranks: int = 1) -> Rates:
         command = mpirun.local_command(ranks, "-m", "spmd.bench", "model", "--json")
         flags = "--model", self.model, "--plan", "tensor", "--device", "cpu"
+        flags += ("--kernels", "avx2") * self.is_held_to_avx2
         sizes = "--prefill", prefill, "--decode", DECODE, "--depth", depth, "--sequences", sequences
         speed = json.loads(output(*command, *flags, *sizes, "--repeats", _repeats(prefill)))
         return speed["prefill_tok_s"], speed["decode_tok_s"]

@@ -10,6 +10,7 @@ import time
 from collections.abc import Iterator
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 from typing import Literal, get_args
 
@@ -18,12 +19,12 @@ import numpy as np
 import random_gguf
 import serving
 from commands import output
-from contest import CORES, DECODE, PEERS, Contest, Rates
+from contest import AVX2_KERNELS, CORES, DECODE, PEERS, Contest, Rates
 
 from spmd.io.model_file import Manifest
 from spmd.planning.stages import block_loads
 
-Section = Literal["formats", "models", "lengths", "sequences", "interfaces", "start"]
+Section = Literal["formats", "avx2", "models", "lengths", "sequences", "interfaces", "start"]
 HERE, SMOLLM2 = Path(__file__).parent, "HuggingFaceTB/SmolLM2-{}-Instruct"
 BASE, GRANITE = SMOLLM2.format("1.7B"), "ibm-granite/granite-3.1-1b-a400m-instruct"
 SHAPE = HERE.parent / "tests" / "shapes" / "qwen3-8b"
@@ -89,6 +90,12 @@ def formats(_: Contest) -> None:
         if quant := MIXES.get(format):
             with contest(BASE, format, quant) as game:
                 race(f"`{quant}` beside {format}", game)
+
+
+def avx2(_: Contest) -> None:
+    for format in ("Q4_0", "Q4_K_M", "Q5_K_M", "Q6_K", "Q8_0") * AVX2_KERNELS.exists():
+        with contest(BASE, format) as game:
+            race(f"{format}, both held to AVX2", replace(game, is_held_to_avx2=True))
 
 
 def models(_: Contest) -> None:
