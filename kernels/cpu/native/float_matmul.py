@@ -5,14 +5,13 @@ from typing import NamedTuple
 from spmd.kernels.cpu.abi import BytePtr, FloatPtr, MatmulArgs, TileCode
 from spmd.kernels.cpu.native.language import inline
 from spmd.kernels.cpu.native.memory import as_floats, float_registers, opaque, prefetch
-from spmd.kernels.cpu.native.pieces import Piece, piece_at, run_at
+from spmd.kernels.cpu.native.pieces import Piece, piece_at, run_at, stored_strip
 from spmd.kernels.cpu.native.target import ISA
 from spmd.kernels.cpu.native.tiles import float_bytes, load_floats
 from spmd.kernels.cpu.native.vector import fma, load, splat, store
 from spmd.kernels.formats import BLOCK, LANES
 
 ACCUMULATORS = ISA.vectors * 3 // 4
-TALLEST = min(ACCUMULATORS, 12)
 DEPTH = 256  # columns multiplied at a time when there are several rows, to keep them in cache
 
 
@@ -54,11 +53,12 @@ def register_block(p: Product, row: int, height: int, lane: int, vectors: int, k
 @inline
 def multiply(p: Product, rows: int, lanes: int, widest: int, kind: int) -> None:
     """`lanes` is a multiple of `widest` vectors, the most that one register block may span."""
-    row = 0
+    # A layer's rows lie a multiple of 4 KB apart, and so compete for one set's 8 ways in L1.
+    row, tallest = 0, min(ACCUMULATORS, 8 if widest == 1 else 12)
     for halvings in range(4):
-        height = TALLEST if halvings == 0 else 8 >> halvings
+        height = tallest if halvings == 0 else 8 >> halvings
         vectors = widest if height * widest <= ACCUMULATORS else 1
-        while height <= TALLEST and row + height <= rows:
+        while height <= tallest and row + height <= rows:
             for block in range(lanes // (vectors * LANES)):
                 register_block(p, row, height, block * vectors * LANES, vectors, kind)
             row += height
@@ -73,8 +73,8 @@ def multiply_piece(args: MatmulArgs, piece: Piece, code: TileCode) -> None:
     for panel in range(args.panels):
         for chunk in range((panel_width + depth - 1) // depth):
             column = panel * panel_width + chunk * depth
-            for strip in range(piece.strips):
-                run = run_at(args, panel, piece.first_strip + strip, code.tile_bytes)
+            for strip in range(piece.first, piece.last):
+                run = run_at(args, panel, stored_strip(args, piece, strip), code.tile_bytes)
                 product = Product(
                     piece.out + strip * LANES,
                     args.strips * LANES,
@@ -94,4 +94,4 @@ def matmul(args: MatmulArgs, first: int, last: int, scratch: BytePtr, code: Tile
     while first < last:
         piece = piece_at(args, first, last)
         multiply_piece(args, piece, code)
-        first += piece.strips
+        first += piece.last - piece.first

@@ -7,62 +7,19 @@ bits depend neither on the number of rows in the step nor on how the work is blo
 from typing import NamedTuple
 
 from spmd.kernels.cpu.abi import ROUNDED_BYTES, BytePtr, FloatPtr, LongPtr, MatmulArgs, TileCode
+from spmd.kernels.cpu.native.few_rows import STREAMS, few_rows
 from spmd.kernels.cpu.native.integer_tile import accumulate, unpack, unpacked_vectors
 from spmd.kernels.cpu.native.language import IntsPtr, inline
-from spmd.kernels.cpu.native.memory import (
-    as_int_vectors,
-    as_longs,
-    float_registers,
-    int_registers,
-    prefetch,
-)
-from spmd.kernels.cpu.native.pieces import Piece, piece_at, run_at, supers_at
+from spmd.kernels.cpu.native.memory import as_int_vectors, as_longs, float_registers, prefetch
+from spmd.kernels.cpu.native.pieces import Piece, piece_at, stored_strip, supers_at
 from spmd.kernels.cpu.native.target import ISA
+from spmd.kernels.cpu.native.tiles import prefetch_tile
 from spmd.kernels.cpu.native.vector import load, splat, store
 from spmd.kernels.formats import LANES
 
 TALLEST = min(ISA.vectors // 2, 8)  # rows that share each load of a weight
-FEW = min(TALLEST, 4)  # rows that are multiplied as the weights stream by
+FEW = min(TALLEST, STREAMS)  # rows that are multiplied as the weights stream by
 UNPACKED = 320  # vectors unpacked at a time; they stay in L1 and their activations in L2
-AHEAD = 2304  # bytes between a prefetch and its use
-
-
-@inline
-def prefetch_tile(tile: BytePtr, code: TileCode) -> None:
-    for line in range((code.tile_bytes + 63) // 64):
-        prefetch(tile + 64 * line)
-
-
-@inline
-def few_rows(height: int, args: MatmulArgs, piece: Piece, x: BytePtr, code: TileCode) -> None:
-    """Decoding a few rows is bound by memory: unpack in registers, and keep the reads coming."""
-    tile, totals = int_registers(), float_registers()
-    x_step, out_step = args.panels * args.run_tiles * ROUNDED_BYTES, args.strips * LANES
-    run_bytes = args.run_tiles * code.tile_bytes
-    piece_bytes = piece.strips * run_bytes
-    # What is read after these strips: the same ones of the next panel, or the next piece.
-    piece_step = args.panel_step if args.panels > 1 else piece_bytes + piece.skipped * run_bytes
-    pieces_ahead, bytes_ahead = divmod(AHEAD, piece_bytes)
-    near = pieces_ahead * piece_step + bytes_ahead
-    far = near + piece_step - piece_bytes
-    supers_ahead = (1 + AHEAD // run_bytes) * args.supers_strip_step
-    for panel in range(args.panels):
-        at, left = run_at(args, panel, piece.first_strip, code.tile_bytes), piece_bytes
-        for strip in range(piece.strips):
-            out = piece.out + strip * LANES
-            for row in range(height):
-                totals[row] = load(out + row * out_step) if panel > 0 else splat(0.0)
-            for k in range(panel * args.run_tiles, (panel + 1) * args.run_tiles):
-                supers = supers_at(args, piece.first_strip + strip, k)
-                prefetch_tile(at + (near if left > bytes_ahead else far), code)
-                if code.has_supers:
-                    prefetch(supers + supers_ahead)
-                unpack(at, supers, tile, False, code)
-                accumulate(totals, height, tile, x + k * ROUNDED_BYTES, x_step, False, code)
-                at += code.tile_bytes
-                left -= code.tile_bytes
-            for row in range(height):
-                store(out + row * out_step, totals[row])
 
 
 class Chunk(NamedTuple):
@@ -125,9 +82,9 @@ def many_rows(args: MatmulArgs, piece: Piece, x: BytePtr, scratch: BytePtr, code
     tiles = as_int_vectors(scratch)
     for n in range((blocks + most - 1) // most):
         chunk = Chunk(tiles, min(most, blocks - n * most), as_longs(tiles + UNPACKED), n > 0)
-        for strip in range(piece.strips):
-            ahead = 1 if strip + 1 < piece.strips else 1 + piece.skipped
-            unpack_chunk(args, piece.first_strip + strip, ahead, n * most, chunk, code)
+        for strip in range(piece.first, piece.last):
+            stored, after = stored_strip(args, piece, strip), stored_strip(args, piece, strip + 1)
+            unpack_chunk(args, stored, after - stored, n * most, chunk, code)
             row = 0
             for halvings in range(4):
                 height = TALLEST >> halvings
@@ -148,4 +105,4 @@ def matmul(args: MatmulArgs, first: int, last: int, scratch: BytePtr, code: Tile
                 few_rows(height, args, piece, x, code)
         if piece.rows > FEW:
             many_rows(args, piece, x, scratch, code)
-        first += piece.strips
+        first += piece.last - piece.first

@@ -96,6 +96,11 @@ def int_registers(b: Builder) -> IntsPtr:
 
 
 @instruction
+def long_registers(b: Builder) -> LongPtr:
+    return cast(LongPtr, cgutils.alloca_once(b, I64, LOCAL_VECTORS))
+
+
+@instruction
 def align_stack(b: Builder) -> None:
     """Of the calling function. A spill that straddles two pages nearly halves its speed."""
     b.function.attributes.add("nounwind")  # llvmlite prints nothing of a set with no names

@@ -16,11 +16,11 @@ read_group = reader(Group)
 
 
 class Piece(NamedTuple):
-    """Tasks whose strips follow each other in memory."""
+    """Consecutive tasks of one group, counted from that group's first."""
 
-    strips: int
-    first_strip: int  # as stored
-    skipped: int  # stored strips between this piece and the one after it
+    first: int
+    last: int
+    expert: int
     first_row: int
     rows: int
     out: FloatPtr
@@ -28,19 +28,18 @@ class Piece(NamedTuple):
 
 @inline
 def piece_at(args: MatmulArgs, task: int, last: int) -> Piece:
-    index, strip = divmod(task, args.strips)
+    index, first = divmod(task, args.strips)
     group = read_group(args.groups + index * GROUP_BYTES)
-    turn, within = divmod(strip, args.turn_strips)
-    strips = min(args.turn_strips - within, last - task)
-    ends_turn = within + strips == args.turn_strips
-    return Piece(
-        strips,
-        (turn * args.experts + group.expert) * args.turn_strips + within,
-        (args.experts - 1) * args.turn_strips if ends_turn else 0,
-        group.first_row,
-        group.rows,
-        args.out + (group.first_row * args.strips + strip) * LANES,
-    )
+    last = min(args.strips, first + last - task)
+    out = args.out + group.first_row * args.strips * LANES
+    return Piece(first, last, group.expert, group.first_row, group.rows, out)
+
+
+@inline
+def stored_strip(args: MatmulArgs, piece: Piece, strip: int) -> int:
+    """Where one of its expert's strips is among those of all experts."""
+    turn = 0 if strip < args.turn_strips else strip // args.turn_strips  # dividing is slow
+    return strip + (turn * (args.experts - 1) + piece.expert) * args.turn_strips
 
 
 @inline

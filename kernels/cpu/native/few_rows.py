@@ -1,0 +1,77 @@
+"""The integer matmul of a decode step, which is bound by memory.
+
+A processor's own read-ahead starts slowly, and an expert's weights lie in runs too short for it
+to get going. So a thread reads several streams at once: panels, or else strips that lie far apart.
+"""
+
+from spmd.kernels.cpu.abi import ROUNDED_BYTES, BytePtr, MatmulArgs, TileCode
+from spmd.kernels.cpu.native.integer_tile import accumulate, unpack
+from spmd.kernels.cpu.native.language import inline
+from spmd.kernels.cpu.native.memory import float_registers, int_registers, long_registers, prefetch
+from spmd.kernels.cpu.native.pieces import Piece, run_at, stored_strip, supers_at
+from spmd.kernels.cpu.native.tiles import prefetch_tile
+from spmd.kernels.cpu.native.vector import load, splat, store
+from spmd.kernels.formats import LANES
+
+STREAMS = 4  # of one row; more rows take their registers
+# Bytes between a prefetch and its use. Far ones get in the way of several streams' read-ahead.
+NEAR, FAR = 256, 2304
+
+
+@inline
+def strip_of_task(args: MatmulArgs, task: int, streams: int) -> int:
+    """Tasks go round the streams, so that a thread's next piece goes on with the same ones."""
+    length, (step, stream) = args.strips // streams, divmod(task, streams)
+    return stream * length + step if args.panels == 1 and step < length else task
+
+
+@inline
+def stream_tiles(
+    height: int,
+    args: MatmulArgs,
+    piece: Piece,
+    tasks: range,
+    panels: range,
+    x: BytePtr,
+    code: TileCode,
+) -> None:
+    """Unpacks them in registers, one of each task's strip in turn."""
+    tile, totals, stored = int_registers(), float_registers(), long_registers()
+    x_step, out_step = args.panels * args.run_tiles * ROUNDED_BYTES, args.strips * LANES
+    streams, count, places = STREAMS // height, tasks.stop - tasks.start, long_registers()
+    is_alone = streams == 1 and args.panels == 1
+    for n in range(streams):
+        strip = strip_of_task(args, min(tasks.start + n, tasks.stop - 1), streams)
+        stored[n], places[n] = stored_strip(args, piece, strip), strip * LANES
+        for row in range(height):
+            out = piece.out + places[n] + row * out_step
+            totals[n * height + row] = load(out) if panels.start > 0 else splat(0.0)
+    for panel in range(panels.start, panels.stop):
+        for within in range(args.run_tiles):
+            k = panel * args.run_tiles + within
+            block = x + k * ROUNDED_BYTES
+            for n in range(streams):
+                if n > 0 and n >= count:
+                    continue
+                at = run_at(args, panel, stored[n], code.tile_bytes) + within * code.tile_bytes
+                supers = supers_at(args, stored[n], k)
+                if is_alone or code.bits < 8:  # with no unpacking, the loads run ahead themselves
+                    prefetch_tile(at + (FAR if is_alone else NEAR), code)
+                if code.has_supers:
+                    prefetch(supers + 2 * args.supers_strip_step)
+                unpack(at, supers, tile, False, code)
+                accumulate(totals + n * height, height, tile, block, x_step, False, code)
+    for n in range(streams):
+        for row in range(height if n < count else 0):
+            store(piece.out + places[n] + row * out_step, totals[n * height + row])
+
+
+@inline
+def few_rows(height: int, args: MatmulArgs, piece: Piece, x: BytePtr, code: TileCode) -> None:
+    together = STREAMS // height if args.panels == 1 else 1
+    for turn in range((args.panels + STREAMS - 1) // STREAMS):
+        panels, task = range(turn * STREAMS, min((turn + 1) * STREAMS, args.panels)), piece.first
+        while task < piece.last:
+            tasks = range(task, min(task + together, piece.last))
+            stream_tiles(height, args, piece, tasks, panels, x, code)
+            task += together
