@@ -82,6 +82,8 @@ def check(backend, steps, program, weights=None, threads=1, tolerance=2e-5, pair
     thread_counts,
 )
 @example(rows=11, strips=2, panels=2, run=3, threads=1)
+@example(rows=2, strips=23, panels=1, run=2, threads=3)  # streams of strips, and some left over
+@example(rows=3, strips=3, panels=9, run=1, threads=1)  # the same of panels
 def test_matmul(backend, format, rows, strips, panels, run, threads):
     x, out = Buffer("x", 32 * panels * run), Buffer("out", 16 * strips)
     weights, values = {"w": matrix(format, out.width, x.width, panels)}, normal(rows, x.width)
@@ -122,6 +124,7 @@ def test_columns_may_start_anywhere_under_a_super_scale(backend, name):
     thread_counts,
 )
 @example(rows=11, count=5, active=2, turns=2, renormalise=False, held=slice(1, None), threads=1)
+@example(rows=2, count=3, active=2, turns=7, renormalise=True, held=slice(None), threads=2)
 def test_experts(backend, name, rows, count, active, turns, renormalise, held, threads):
     x, scores, out, width = Buffer("x", 64), Buffer("scores", 32), Buffer("out", 64), 32 * turns
     weights = {

@@ -7,15 +7,19 @@ to get going. So a thread reads several streams at once: panels, or else strips 
 from spmd.kernels.cpu.abi import ROUNDED_BYTES, BytePtr, MatmulArgs, TileCode
 from spmd.kernels.cpu.native.integer_tile import accumulate, unpack
 from spmd.kernels.cpu.native.language import inline
-from spmd.kernels.cpu.native.memory import float_registers, int_registers, long_registers, prefetch
+from spmd.kernels.cpu.native.memory import (
+    float_registers,
+    int_registers,
+    long_registers,
+    prefetch_to_l2,
+)
 from spmd.kernels.cpu.native.pieces import Piece, run_at, stored_strip, supers_at
 from spmd.kernels.cpu.native.tiles import prefetch_tile
 from spmd.kernels.cpu.native.vector import load, splat, store
 from spmd.kernels.formats import LANES
 
 STREAMS = 4  # of one row; more rows take their registers
-# Bytes between a prefetch and its use. Far ones get in the way of several streams' read-ahead.
-NEAR, FAR = 256, 2304
+AHEAD = 2304  # bytes between a prefetch and its use, in each of them
 
 
 @inline
@@ -39,7 +43,7 @@ def stream_tiles(
     tile, totals, stored = int_registers(), float_registers(), long_registers()
     x_step, out_step = args.panels * args.run_tiles * ROUNDED_BYTES, args.strips * LANES
     streams, count, places = STREAMS // height, tasks.stop - tasks.start, long_registers()
-    is_alone = streams == 1 and args.panels == 1
+    ahead = AHEAD * height if streams == 1 and args.panels == 1 else AHEAD
     for n in range(streams):
         strip = strip_of_task(args, min(tasks.start + n, tasks.stop - 1), streams)
         stored[n], places[n] = stored_strip(args, piece, strip), strip * LANES
@@ -55,10 +59,9 @@ def stream_tiles(
                     continue
                 at = run_at(args, panel, stored[n], code.tile_bytes) + within * code.tile_bytes
                 supers = supers_at(args, stored[n], k)
-                if is_alone or code.bits < 8:  # with no unpacking, the loads run ahead themselves
-                    prefetch_tile(at + (FAR if is_alone else NEAR), code)
+                prefetch_tile(at + ahead, code)
                 if code.has_supers:
-                    prefetch(supers + 2 * args.supers_strip_step)
+                    prefetch_to_l2(supers + 2 * args.supers_strip_step)
                 unpack(at, supers, tile, False, code)
                 accumulate(totals + n * height, height, tile, block, x_step, False, code)
     for n in range(streams):

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from spmd.kernels.cpu.abi import BytePtr, FloatPtr, MatmulArgs, TileCode
 from spmd.kernels.cpu.native.language import inline
-from spmd.kernels.cpu.native.memory import as_floats, float_registers, opaque, prefetch
+from spmd.kernels.cpu.native.memory import as_floats, float_registers, opaque, prefetch_to_l2
 from spmd.kernels.cpu.native.pieces import Piece, piece_at, run_at, stored_strip
 from spmd.kernels.cpu.native.target import ISA
 from spmd.kernels.cpu.native.tiles import float_bytes, load_floats
@@ -38,7 +38,7 @@ def register_block(p: Product, row: int, height: int, lane: int, vectors: int, k
             place = out + r * p.out_step + v * LANES
             totals[r * vectors + v] = load(place) if p.resume else splat(0)
     for k in range(opaque(p.depth)):
-        prefetch(p.upcoming + (k * vectors * LANES + lane * p.depth) * float_bytes(kind))
+        prefetch_to_l2(p.upcoming + (k * vectors * LANES + lane * p.depth) * float_bytes(kind))
         for v in range(vectors):
             weights[v] = load_floats(p.weights, k * p.weights_step + lane + v * LANES, kind)
         for r in range(height):

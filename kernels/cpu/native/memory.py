@@ -113,11 +113,21 @@ def opaque(b: Builder, value: int) -> int:
     return cast(int, b.asm(ir.FunctionType(I64, [I64]), "", "=r,0", [value], side_effect=False))
 
 
+def _prefetch(b: Builder, address: Value, locality: int) -> None:
+    place = b.bitcast(address, I8.as_pointer())
+    call(b, "llvm.prefetch.p0", ir.VoidType(), place, I32(0), I32(locality), I32(1))
+
+
 @instruction
 def prefetch(b: Builder, address: Pointer[Any]) -> None:
     """Starts reading a cache line. Any address is safe."""
-    place = b.bitcast(address, I8.as_pointer())
-    call(b, "llvm.prefetch.p0", ir.VoidType(), place, I32(0), I32(3), I32(1))
+    _prefetch(b, address, 3)
+
+
+@instruction
+def prefetch_to_l2(b: Builder, address: Pointer[Any]) -> None:
+    """For reads from memory, where a stream of these can be nearly twice as fast."""
+    _prefetch(b, address, 2)
 
 
 def _emit_foreign_call(context: Any, b: Builder, signature: Any, args: Any) -> Value:

@@ -2,7 +2,7 @@
 
 from spmd.kernels.cpu.abi import BRAIN_HALF, BYTE, HALF, SINGLE, BytePtr, TileCode
 from spmd.kernels.cpu.native.language import Floats, Ints, inline
-from spmd.kernels.cpu.native.memory import as_floats, as_halves, prefetch
+from spmd.kernels.cpu.native.memory import as_floats, as_halves, prefetch_to_l2
 from spmd.kernels.cpu.native.vector import (
     load,
     load_brain_half,
@@ -20,7 +20,7 @@ VECTOR_BYTES = 4 * LANES
 @inline
 def prefetch_tile(tile: BytePtr, code: TileCode) -> None:
     for line in range((code.tile_bytes + 63) // 64):
-        prefetch(tile + 64 * line)
+        prefetch_to_l2(tile + 64 * line)
 
 
 @inline
