@@ -11,6 +11,7 @@ from spmd.kernels.cpu.native.memory import (
     float_registers,
     int_registers,
     long_registers,
+    prefetch,
     prefetch_to_l2,
 )
 from spmd.kernels.cpu.native.pieces import Piece, run_at, stored_strip, supers_at
@@ -19,7 +20,8 @@ from spmd.kernels.cpu.native.vector import load, splat, store
 from spmd.kernels.formats import LANES
 
 STREAMS = 4  # of one row; more rows take their registers
-AHEAD = 2304  # bytes between a prefetch and its use, in each of them
+# Bytes between a prefetch and its use, as measured best on Zen 4.
+AHEAD, NEAR = 2304, 256  # into L2, and on into L1
 
 
 @inline
@@ -43,7 +45,7 @@ def stream_tiles(
     tile, totals, stored = int_registers(), float_registers(), long_registers()
     x_step, out_step = args.panels * args.run_tiles * ROUNDED_BYTES, args.strips * LANES
     streams, count, places = STREAMS // height, tasks.stop - tasks.start, long_registers()
-    ahead = AHEAD * height if streams == 1 and args.panels == 1 else AHEAD
+    ahead = AHEAD if args.panels > 1 else AHEAD // 2 if height == 1 else AHEAD * height
     for n in range(streams):
         strip = strip_of_task(args, min(tasks.start + n, tasks.stop - 1), streams)
         stored[n], places[n] = stored_strip(args, piece, strip), strip * LANES
@@ -60,6 +62,8 @@ def stream_tiles(
                 at = run_at(args, panel, stored[n], code.tile_bytes) + within * code.tile_bytes
                 supers = supers_at(args, stored[n], k)
                 prefetch_tile(at + ahead, code)
+                for line in range(0, code.tile_bytes if height == 1 and code.bits < 8 else 0, 64):
+                    prefetch(at + NEAR + line)
                 if code.has_supers:
                     prefetch_to_l2(supers + 2 * args.supers_strip_step)
                 unpack(at, supers, tile, False, code)
