@@ -123,7 +123,8 @@ def interfaces(game: Contest) -> None:
 
     ways = {"`spmd.infer`": game.decode_by_command, "`spmd.LLM`": game.decode_by_python}
     for label, decode in (ways | {"HTTP, streamed, with its prompt": by_http}).items():
-        show(f"through {label}", (0, game.peer(16)[1]), (0, decode()))
+        peer, ours = np.median([(game.peer(1)[1], decode()) for _ in range(TURNS)], axis=0)
+        show(f"through {label}", (0, peer), (0, ours))
 
 
 def start(game: Contest) -> None:
