@@ -34,15 +34,13 @@ class Contest:
     is_held_to_avx2: bool = False
 
     def peer(self, prefill: int, depth: int = 0, sequences: int = 1) -> Rates:
-        flags = "-m", self.gguf, "-t", CORES
-        held = ("env", f"LD_LIBRARY_PATH={AVX2_KERNELS}") * self.is_held_to_avx2
         if sequences > 1:
             sizes = "-npp", depth, "-ntg", DECODE, "-npl", sequences, "--output-format", "jsonl"
-            line = output(*held, PEERS / "bin" / "llama-batched-bench", *flags, *sizes)
-            return 0, json.loads("{" + line.split("\n{")[-1].lstrip().removeprefix("{"))["speed_tg"]
+            line = self._llama("llama-batched-bench", *sizes).split("\n{")[-1]
+            return 0, json.loads("{" + line.lstrip().removeprefix("{"))["speed_tg"]
         sizes = "-p", prefill, "-n", DECODE, "-d", depth, "-r", _repeats(prefill), "-o", "json"
         sizes += ("--no-warmup",) * (prefill > 512)  # it would be a second pass of minutes
-        first, second = json.loads(output(*held, PEERS / "bin" / "llama-bench", *flags, *sizes))
+        first, second = json.loads(self._llama("llama-bench", *sizes))
         return first["avg_ts"], second["avg_ts"]
 
     def ours(self, prefill: int, depth: int = 0, sequences: int = 1, ranks: int = 1) -> Rates:
@@ -78,6 +76,10 @@ class Contest:
             command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL
         ) as process:
             return os.wait4(process.pid, 0)[2].ru_maxrss * 1024
+
+    def _llama(self, program: str, *flags: object) -> str:
+        held = ("env", f"LD_LIBRARY_PATH={AVX2_KERNELS}") * self.is_held_to_avx2
+        return output(*held, PEERS / "bin" / program, "-m", self.gguf, "-t", CORES, *flags)
 
     @property
     def _infer(self) -> list[str]:

@@ -62,8 +62,9 @@ def stream_tiles(
                 at = run_at(args, panel, stored[n], code.tile_bytes) + within * code.tile_bytes
                 supers = supers_at(args, stored[n], k)
                 prefetch_tile(at + ahead, code)
-                for line in range(0, code.tile_bytes if height == 1 and code.bits < 8 else 0, 64):
-                    prefetch(at + NEAR + line)
+                if height == 1 and code.bits < 8:  # unpacking keeps the loads from running ahead
+                    for line in range(0, code.tile_bytes, 64):
+                        prefetch(at + NEAR + line)
                 if code.has_supers:
                     prefetch_to_l2(supers + 2 * args.supers_strip_step)
                 unpack(at, supers, tile, False, code)
