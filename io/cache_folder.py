@@ -1,6 +1,7 @@
 """Where repacked models, compiled kernels and measurements are kept."""
 
 import hashlib
+import logging
 import os
 from contextlib import suppress
 from pathlib import Path
@@ -9,9 +10,11 @@ from typing import Generic, TypeVar
 import msgspec
 import platformdirs
 
-from spmd.kernels.caching import write_whole
+from spmd.kernels.caching import CacheError, read_entry, write_entry
 
+log = logging.getLogger(__name__)
 T = TypeVar("T")
+_unwritable: set[Path] = set()  # the caches that the user has been told about
 
 
 def cache_folder(kind: str) -> Path:
@@ -27,11 +30,14 @@ class Memo(Generic[T]):
         self.path, self._type = cache_folder(kind) / f"{name}.json", type
 
     def read(self) -> T | None:
-        with suppress(OSError, msgspec.DecodeError):
-            return msgspec.json.decode(self.path.read_bytes(), type=self._type)
+        with suppress(msgspec.DecodeError):
+            return msgspec.json.decode(read_entry(self.path) or b"", type=self._type)
         return None
 
     def write(self, value: T) -> None:
-        with suppress(OSError):
-            self.path.parent.mkdir(parents=True, exist_ok=True)
-            write_whole(self.path, msgspec.json.encode(value))
+        try:
+            write_entry(self.path, msgspec.json.encode(value))
+        except CacheError as error:
+            if (root := self.path.parents[1]) not in _unwritable:
+                _unwritable.add(root)
+                log.warning("Starts will be slow: %s.", error)

@@ -9,11 +9,11 @@ from pathlib import Path
 import h5py
 import msgspec
 import numpy as np
-from filelock import FileLock
 
 from spmd.io import model_file
 from spmd.io.model_file import SUPERS, Extent, Header
 from spmd.io.tensors import Tensor, inventory
+from spmd.kernels.caching import locked
 from spmd.kernels.formats import LANES, Bytes, Floats, Matrix
 
 
@@ -51,9 +51,9 @@ class Writer:
 def writing(path: Path, header: Header, tokenizer_json: str) -> Iterator[Writer]:
     """`path` appears only once it is whole."""
     # One fixed name, so that the next run takes over what a killed one left behind.
-    partial, lock = (path.with_name(f".{path.name}.{suffix}") for suffix in ("partial", "lock"))
+    partial = path.with_name(f".{path.name}.partial")
     path.parent.mkdir(parents=True, exist_ok=True)
-    with FileLock(lock):
+    with locked(path):
         try:
             extents = _lay_out(partial, header, tokenizer_json)
             with partial.open("r+b") as file:
@@ -63,7 +63,6 @@ def writing(path: Path, header: Header, tokenizer_json: str) -> Iterator[Writer]
             partial.replace(path)
         finally:
             partial.unlink(missing_ok=True)
-            lock.unlink(missing_ok=True)
 
 
 def _lay_out(path: Path, header: Header, tokenizer_json: str) -> dict[str, Extent]:

@@ -18,7 +18,7 @@ import llvmlite.binding as llvm
 import numba
 from numba.core.codegen import JitEngine
 
-from spmd.kernels.caching import write_whole
+from spmd.kernels.caching import exit_on_cache_error, write_entry
 from spmd.kernels.cpu.abi import Kernel
 from spmd.kernels.cpu.isa import InstructionSet
 from spmd.kernels.cpu.native import target
@@ -67,7 +67,7 @@ def build(isa: InstructionSet, outputs: dict[Kernel, Path]) -> None:
         llvm.set_option("", f"-unroll-{option}")
     machine = isa.target_machine()
     for kernel, path in outputs.items():
-        write_whole(path, machine.emit_object(optimise(translate(kernel), path.stem, machine)))
+        write_entry(path, machine.emit_object(optimise(translate(kernel), path.stem, machine)))
 
 
 def _skip_numbas_machine_code() -> None:
@@ -86,4 +86,5 @@ def _exit_with_parent() -> None:
 if __name__ == "__main__":
     request = pickle.load(sys.stdin.buffer)
     threading.Thread(target=_exit_with_parent, daemon=True).start()
-    build(*request)
+    with exit_on_cache_error():
+        build(*request)

@@ -14,7 +14,14 @@ from typing import Any
 import llvmlite
 import llvmlite.binding as llvm
 
-from spmd.kernels.caching import announce_compiling, locked
+from spmd.kernels.caching import (
+    CacheError,
+    announce_compiling,
+    locked,
+    raise_cache_error,
+    read_entry,
+    writing_cache,
+)
 from spmd.kernels.cpu.abi import Kernel
 from spmd.kernels.cpu.isa import PORTABLE, InstructionSet
 
@@ -30,9 +37,12 @@ class Compiler:
     def load(self, kernels: Iterable[Kernel]) -> dict[Kernel, int]:
         """The address of each kernel's machine code."""
         paths = {kernel: self.object_file(kernel) for kernel in dict.fromkeys(kernels)}
-        if not all(path.exists() for path in paths.values()):
-            self.compile(paths)
-        return {kernel: _link(path)[path.stem] for kernel, path in paths.items()}
+        unlinked = {kernel: path for kernel, path in paths.items() if path.stem not in _linked}
+        if not all(map(_link, unlinked.values())):
+            self.compile(unlinked)
+            if not all(map(_link, unlinked.values())):
+                raise CacheError(f"{self._folder} loses what is written to it; set SPMD_CACHE")
+        return {kernel: _linked[path.stem][path.stem] for kernel, path in paths.items()}
 
     def object_file(self, kernel: Kernel) -> Path:
         module, name = kernel.function.split(":")
@@ -42,8 +52,8 @@ class Compiler:
     def compile(self, kernels: Iterable[Kernel]) -> None:
         """Fills the cache. Of the ranks that start together, one compiles while the others wait."""
         paths = {kernel: self.object_file(kernel) for kernel in kernels}
-        with locked(self._folder / self.isa.name):
-            if missing := {kernel: path for kernel, path in paths.items() if not path.exists()}:
+        with writing_cache(self._folder), locked(self._folder / self.isa.name):
+            if missing := {kernel: path for kernel, path in paths.items() if not read_entry(path)}:
                 announce_compiling(self.isa.name)
                 self._run_codegen(missing)
 
@@ -59,7 +69,8 @@ class Compiler:
             pickle.dump((self.isa, outputs), process.stdin)
             process.stdin.flush()
             errors = process.stderr.read().decode()
-            if process.wait():
+            if status := process.wait():
+                raise_cache_error(status, errors)
                 raise RuntimeError(f"the kernels did not compile:\n{errors}")
 
 
@@ -79,9 +90,10 @@ def _linker() -> Any:
     return llvm.create_lljit_compiler(PORTABLE.target_machine(), use_jit_link=True)
 
 
-def _link(path: Path) -> Any:
-    """Its name is a digest, so a file of that name in another cache is the same code."""
-    if path.stem not in _linked:
-        library = llvm.JITLibraryBuilder().add_object_file(str(path)).add_current_process()
+def _link(path: Path) -> bool:
+    """Links an object file into `_linked`. Returns False if it is missing or damaged."""
+    # Its name is a digest, so a file of that name in another cache is the same code.
+    if path.stem not in _linked and (code := read_entry(path)):
+        library = llvm.JITLibraryBuilder().add_object_img(code).add_current_process()
         _linked[path.stem] = library.export_symbol(path.stem).link(_linker(), path.stem)
-    return _linked[path.stem]
+    return path.stem in _linked

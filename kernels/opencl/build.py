@@ -8,17 +8,18 @@ from pathlib import Path
 
 import pyopencl as cl
 
-from spmd.kernels.caching import write_whole
+from spmd.kernels.caching import exit_on_cache_error, write_entry
 
 
 def build(path: str, platform: str, number: str, *options: str) -> None:
     context = cl.Context([cl.get_platforms()[int(platform)].get_devices()[int(number)]])
     program = cl.Program(context, sys.stdin.read())
     try:
-        write_whole(Path(path), program.build(options).binaries[0])
+        write_entry(Path(path), program.build(options).binaries[0])
     except cl.Error as error:
         sys.exit(next((line for line in str(error).splitlines() if "error" in line), str(error)))
 
 
 if __name__ == "__main__":
-    build(*sys.argv[1:])
+    with exit_on_cache_error():
+        build(*sys.argv[1:])

@@ -13,7 +13,13 @@ from pathlib import Path
 import pyopencl as cl
 
 from spmd.kernels.backend import PAGE, BackendError
-from spmd.kernels.caching import announce_compiling, locked
+from spmd.kernels.caching import (
+    announce_compiling,
+    locked,
+    raise_cache_error,
+    read_entry,
+    writing_cache,
+)
 from spmd.kernels.formats import BLOCK, SUPER_TILES
 from spmd.kernels.opencl.devices import DeviceInfo
 
@@ -68,11 +74,13 @@ class Device:
         source = "".join((SOURCES / f"{name}.cl").read_text() for name in f"common {files}".split())
         key = hashlib.sha256(repr((source, options, self.info.identity)).encode()).hexdigest()
         path = self._folder / f"{files.split()[-1]}_{key[:24]}.clbin"
-        if not path.exists():
-            with locked(path):
-                if not path.exists():
+        if not (binary := read_entry(path)):
+            with writing_cache(self._folder), locked(path):
+                if not read_entry(path):
                     self._build(source, options, path)
-        program = cl.Program(self.context, [self._device], [path.read_bytes()])
+            if not (binary := read_entry(path)):
+                raise self.failure(f"it left no usable binary in {path}")
+        program = cl.Program(self.context, [self._device], [binary])
         with warnings.catch_warnings(action="ignore", category=cl.CompilerWarning):
             program.build(options)
         return program
@@ -88,4 +96,5 @@ class Device:
             env=os.environ | {"PYOPENCL_NO_CACHE": "1", "PYTHONPATH": os.pathsep.join(sys.path)},
         )
         if done.returncode:
+            raise_cache_error(done.returncode, done.stderr)
             raise self.failure(f"a kernel did not compile: {done.stderr.strip()[-300:]}")

@@ -14,7 +14,7 @@ from spmd.io.cache_folder import Memo, cache_folder
 from spmd.io.errors import UserError
 from spmd.kernels import opencl
 from spmd.kernels.backend import Backend
-from spmd.kernels.caching import locked
+from spmd.kernels.caching import locked, writing_cache
 from spmd.kernels.cpu.backend import CpuBackend
 from spmd.kernels.opencl.devices import DeviceInfo
 from spmd.kernels.opencl.shapes import Shapes
@@ -63,7 +63,7 @@ def open_device(info: DeviceInfo, cpu: CpuBackend, times_kernels: bool = False) 
     code = b"".join(each.read_bytes() for each in sorted(Path(opencl.__file__).parent.glob("cl/*")))
     memo = Memo("kernels", (info.identity, xxhash.xxh3_64_hexdigest(code)), Shapes)
     if not (shapes := memo.read()):
-        with locked(memo.path):
+        with writing_cache(memo.path.parent), locked(memo.path):
             if not (shapes := memo.read()):
                 log.info("Tuning kernels for %s; later starts will reuse that.", info.name)
                 memo.write(shapes := OpenClBackend(device, cpu.compiler).fastest_shapes())
