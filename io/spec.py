@@ -1,8 +1,9 @@
 """What a model is, whatever file it came from."""
 
 from collections.abc import Sequence
+from typing import Any
 
-from msgspec import Struct
+from msgspec import Struct, field
 
 from spmd.io.errors import UserError
 from spmd.kernels.formats import BLOCK
@@ -10,6 +11,15 @@ from spmd.kernels.formats import BLOCK
 
 class Record(Struct, frozen=True, forbid_unknown_fields=True):
     """Plain data that a model file stores as JSON."""
+
+
+def _always_written(default: object) -> Any:
+    """A default that stays in the JSON under `omit_defaults`.
+
+    The first release wrote all its fields. Later ones are left out while they have their default,
+    so that a model which does not use them keeps its content id.
+    """
+    return field(default_factory=lambda: default)
 
 
 class Attention(Record, frozen=True, tag="attention"):
@@ -80,11 +90,12 @@ class ModelSpec(Record, frozen=True):
         return self.layers[block // 2].ffn if block % 2 else self.layers[block // 2].attention
 
 
-class SamplingDefaults(Record, frozen=True):
-    temperature: float = 0.7
-    top_k: int = 0
-    top_p: float = 1.0
-    min_p: float = 0.0
+class SamplingDefaults(Record, frozen=True, omit_defaults=True):
+    temperature: float = _always_written(0.7)
+    top_k: int = _always_written(0)
+    top_p: float = _always_written(1.0)
+    min_p: float = _always_written(0.0)
+    repetition_penalty: float = 1.0
 
 
 class TextSpec(Record, frozen=True):

@@ -40,6 +40,7 @@ SPLITTINGS = {
 # A file names one end token, but a chat model may end its turn with another.
 TURN_ENDS = ("<|eot_id|>", "<|eom_id|>", "<|im_end|>", "<|end_of_text|>", "<|endoftext|>", "</s>")
 SAMPLING_KEYS = {"temperature": "temp", "top_k": "top_k", "top_p": "top_p", "min_p": "min_p"}
+SAMPLING_KEYS |= {"repetition_penalty": "penalty_repeat"}
 Id = Annotated[int, Meta(ge=0)] | None
 
 

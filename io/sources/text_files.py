@@ -45,6 +45,7 @@ class _GenerationConfig(Struct):
     top_k: int | None = None  # some write -1 for none
     top_p: Fraction | None = None
     min_p: Fraction | None = None
+    repetition_penalty: Annotated[float, Meta(gt=0)] | None = None
 
 
 def read_json(path: Path) -> dict[str, Any]:
