@@ -42,6 +42,7 @@ def serve_model(
             print(json.dumps({"url": listener.url, "model": name}), flush=True)
         api.bridge.run()
 
-    lead(world, model, work, Demand(sequences=server.batch), stops_on_signal=True)
+    demand = Demand(sequences=server.batch, is_server=True)
+    lead(world, model, work, demand, stops_on_signal=True)
     if world.is_root:
         say("spmd: stopped")

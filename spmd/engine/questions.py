@@ -15,6 +15,7 @@ from spmd.kernels.formats import Floats
 Ids = NDArray[np.intp]
 PEAK_MASS = 2.0**40  # masses are integers, so their sum does not depend on its order
 WEIGHTLESS = 28.0  # this far below the peak, a mass rounds to zero
+NOT_FINITE = "the model gave logits that are not finite; its activations overflow on this input"
 
 
 class Scales(NamedTuple):

@@ -29,7 +29,10 @@ class Readout:
     def answer(
         self, questions: Sequence[Question], found: Floats | list[Candidates]
     ) -> list[Any] | None:
-        """All ranks of the last stage call this together, and the first gets the answers."""
+        """All ranks of the last stage call this together, and the first gets the answers.
+
+        A row whose logits are not finite has None for an answer.
+        """
         if isinstance(found, list):
             own = found
         else:
@@ -42,15 +45,17 @@ class Readout:
             masses = self._weigh(self._agree_on_scales(questions, joined), rows)
         if not self._is_chair:
             return None
-        return [q.answer(c, m) for q, c, m in zip(questions, joined, masses, strict=True)]
+        return [c and q.answer(c, m) for q, c, m in zip(questions, joined, masses, strict=True)]
 
     def _agree_on_scales(
-        self, questions: Sequence[Question], joined: list[Candidates]
+        self, questions: Sequence[Question], joined: list[Candidates | None]
     ) -> list[Scales | None]:
         if not self._is_chair:
             given: list[Scales | None] = self._mailbox.take(self._chair, Topic.READOUT)
             return given
-        scales = [q.scales(c) if q.weighs else None for q, c in zip(questions, joined, strict=True)]
+        scales = [
+            q.scales(c) if c and q.weighs else None for q, c in zip(questions, joined, strict=True)
+        ]
         self._mailbox.post(self._others, Topic.READOUT, scales)
         return scales
 
@@ -70,9 +75,7 @@ class Readout:
         return []
 
 
-def _join(shortlists: Sequence[tuple[bytes, bytes]]) -> Candidates:
+def _join(shortlists: Sequence[tuple[bytes, bytes]]) -> Candidates | None:
     ids, logits = map(b"".join, zip(*shortlists, strict=True))
     joined = Candidates(np.frombuffer(ids, np.intp), np.frombuffer(logits, np.float32))
-    if not np.isfinite(joined.logits.max()):
-        raise FloatingPointError("the model gave logits that are not finite")
-    return joined
+    return joined if np.isfinite(joined.logits.max()) else None

@@ -4,6 +4,7 @@ A token's noise does not depend on which other tokens are in the running, so the
 same however the vocabulary is filtered or split.
 """
 
+import struct
 import zlib
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -17,6 +18,7 @@ from spmd.kernels.formats import Floats
 from spmd.kernels.noise import gumbel_noise
 
 NOISE_SPAN = 20.0  # so a token that is further behind can never win
+TOP_ENTRY = struct.Struct("<id")  # a token's id and its log-probability
 
 
 @dataclass(frozen=True)
@@ -37,18 +39,20 @@ class Sampler:
 class Adjustments(NamedTuple):
     """Penalties, biases and a grammar's mask, which come before all else."""
 
-    repeated: NDArray[np.int32]
+    repeated: bytes  # int32 ids; one that is there twice counts once
     divisor: float
-    shifted: NDArray[np.int32]
-    shifts: Floats
+    shifted: bytes  # int32 ids
+    shifts: bytes  # f32
     allowed: bytes | None = None  # a bit for each token, compressed
 
     def apply(self, logits: Floats, first_id: int) -> None:
-        repeated, shifted = self.repeated - first_id, self.shifted - first_id
+        repeated, shifted = (
+            np.frombuffer(ids, np.int32) - first_id for ids in (self.repeated, self.shifted)
+        )
         repeated = repeated[(repeated >= 0) & (repeated < len(logits))]
         logits[repeated] *= np.where(logits[repeated] > 0, 1 / self.divisor, self.divisor)
         is_held = (shifted >= 0) & (shifted < len(logits))
-        logits[shifted[is_held]] += self.shifts[is_held]
+        np.add.at(logits, shifted[is_held], np.frombuffer(self.shifts, np.float32)[is_held])
         if self.allowed:
             mask = np.frombuffer(zlib.decompress(self.allowed), np.uint8)
             logits[np.unpackbits(mask, bitorder="little")[first_id:][: len(logits)] == 0] = -np.inf
@@ -57,7 +61,11 @@ class Adjustments(NamedTuple):
 class Drawn(NamedTuple):
     token: int
     logprob: float | None = None
-    likeliest: tuple[tuple[int, float], ...] = ()
+    top: bytes = b""  # packed, since a reply may hold a million of them
+
+    @property
+    def likeliest(self) -> list[tuple[int, float]]:
+        return list(TOP_ENTRY.iter_unpack(self.top))
 
 
 class Draw(NamedTuple):
@@ -123,8 +131,8 @@ class Draw(NamedTuple):
         logprobs = candidates.logits.astype(float) - log_total(candidates, masses[-1, -1])
         top = np.lexsort((candidates.ids, -logprobs))[: self.logprobs]
         top = top[np.isfinite(logprobs[top])]
-        likeliest = zip(candidates.ids[top].tolist(), logprobs[top].tolist(), strict=True)
-        return Drawn(token, float(logprobs[candidates.ids == token][0]), tuple(likeliest))
+        packed = b"".join(map(TOP_ENTRY.pack, candidates.ids[top].tolist(), logprobs[top].tolist()))
+        return Drawn(token, float(logprobs[candidates.ids == token][0]), packed)
 
     def _choose(self, candidates: Candidates, masses: NDArray[np.int64] | None) -> int:
         sampler = self.sampler

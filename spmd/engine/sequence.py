@@ -3,9 +3,10 @@
 from collections.abc import Sequence
 from typing import Any
 
-from spmd.engine.questions import Question
+from spmd.engine.questions import NOT_FINITE, Question
 from spmd.engine.runner import Runner
 from spmd.engine.worker import Step
+from spmd.io.errors import UserError
 from spmd.kernels.backend import Segment, pages_for
 from spmd.planning.plan import chunk_rows
 
@@ -25,4 +26,7 @@ class CachedSequence:
             pages = range(pages_for(position + len(chunk)))
             self._runner.submit(Step([Segment(chunk, position, pages, len(asked))], asked))
             self.tokens += chunk
-        return [answer for _ in starts for answer in self._runner.collect()]
+        answers = [answer for _ in starts for answer in self._runner.collect()]
+        if any(answer is None for answer in answers):
+            raise UserError(NOT_FINITE)
+        return answers

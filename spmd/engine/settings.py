@@ -18,6 +18,7 @@ from spmd.planning.wishes import ClusterSettings
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 BATCH, MOST_BATCH = 32, 128  # sequences at once
 MOST_STOPS = 64
+MAX_STOP_TOKENS = 1024
 S = TypeVar("S")
 Penalty = Annotated[float, Parameter(validator=Number(gte=-2, lte=2))]
 Quant = Literal["q4", "q5", "q6", "q4_0", "q8_0", "f16", "bf16"]
@@ -77,6 +78,8 @@ class ModelSettings(RepackSettings):
     """The KV cache that all sequences share. Default: the context, or more for many at once."""
     cache_type: Literal["f16", "q8"] = "f16"
     """q8 halves the KV cache, and is faster at long contexts, for a little accuracy."""
+    max_step_tokens: Annotated[int | None, Parameter(validator=Number(gte=1))] = None
+    """The most rows in a step, up to 256. Default: as many as keep streams flowing."""
     draft: str = "auto"
     """How tokens are guessed ahead: auto or ngram (from the context), none, or a small model."""
     trace: Path | None = None
@@ -104,6 +107,8 @@ class SamplingSettings:
     """Go on past the model's stop tokens."""
     stop: Annotated[tuple[str, ...], Parameter(allow_leading_hyphen=True, json_list=False)] = ()
     """End the answer before this text. May be repeated."""
+    stop_token_ids: tuple[int, ...] = ()
+    """End the answer at this token, as at the model's own stop tokens. May be repeated."""
     temperature: Annotated[float | None, Parameter(validator=Number(gte=0, lte=1000))] = None
     """0 is greedy. Default: the model's, or 0.7."""
     top_k: Annotated[int | None, Parameter(validator=Number(gte=0))] = None
@@ -118,8 +123,10 @@ class SamplingSettings:
     """Taken from the logit of each token that the answer has already."""
     frequency_penalty: Penalty = 0.0
     """The same, for each time that the answer has it."""
-    repetition_penalty: Annotated[float, Parameter(validator=Number(gte=0.01, lte=100))] = 1.0
-    """Divides the logit of each token in the prompt or the answer, as transformers does."""
+    repetition_penalty: Annotated[float | None, Parameter(validator=Number(gte=0.01, lte=100))] = (
+        None
+    )
+    """Divides the logit of each token in the prompt or the answer. Default: the model's."""
     logit_bias: Biases = field(default_factory=dict)
     """Added to tokens' logits: a JSON object from token ids to numbers from -100 to 100."""
     logprobs: Annotated[int | None, Parameter(validator=Number(gte=0, lte=20))] = None
@@ -130,6 +137,8 @@ class SamplingSettings:
             raise UserError("each logit_bias must be from -100 to 100")
         if len(self.stop) > MOST_STOPS or any(len(stop) > 1000 for stop in self.stop):
             raise UserError(f"there may be {MOST_STOPS} stop strings, of 1000 characters each")
+        if len(self.stop_token_ids) > MAX_STOP_TOKENS:
+            raise UserError(f"there may be {MAX_STOP_TOKENS} stop_token_ids")
 
 
 def changed(settings: S, changes: Mapping[str, Any]) -> S:

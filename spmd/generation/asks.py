@@ -6,7 +6,7 @@ from typing import Any
 
 from spmd.engine.settings import SamplingSettings, changed
 from spmd.generation.engine import Engine
-from spmd.generation.request import Request
+from spmd.generation.request import Request, RequestOptions
 from spmd.io.errors import UserError
 from spmd.io.text.tokenizer import Message
 
@@ -38,7 +38,8 @@ class Ask:
         if self.raw and self.prompt:
             if self.system is not None or self.template_args:
                 raise UserError("a raw prompt has no chat template, so no system or template_args")
-            return engine.add(engine.prompts.encode(self.prompt), self.sampling, is_raw=True)
+            prompt = engine.prompts.encode(self.prompt)
+            return engine.add(prompt, self.sampling, RequestOptions(is_raw=True))
         messages = (
             [{"role": "user", "content": self.prompt}] if self.prompt else self.messages or ()
         )

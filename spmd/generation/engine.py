@@ -2,24 +2,23 @@
 
 import time
 from collections import deque
-from collections.abc import Sequence
-from typing import TYPE_CHECKING, NamedTuple
+from itertools import takewhile
+from typing import NamedTuple
 
+from spmd.engine.questions import NOT_FINITE
 from spmd.engine.runner import Runner
 from spmd.engine.sampling import Drawn
 from spmd.engine.settings import SamplingSettings
 from spmd.engine.worker import Step
 from spmd.generation.draft_model import DraftModel
 from spmd.generation.prompts import Prompts
-from spmd.generation.request import Piece, Request
+from spmd.generation.request import Piece, Request, RequestOptions
 from spmd.generation.scheduler import Scheduler, Turn
 from spmd.generation.speculation import Draft, Speculator
+from spmd.generation.step_budget import PrefillBudget
 from spmd.io.text.stream import TextStream
 from spmd.kernels.backend import Segment, pages_for
 from spmd.planning.plan import MOST_DRAFT, STEP_ROWS, output_rows
-
-if TYPE_CHECKING:
-    from spmd.generation.grammar import Grammar
 
 
 class _Flight(NamedTuple):
@@ -37,6 +36,7 @@ class Engine:
     def __init__(self, runner: Runner) -> None:
         self.runner, self.prompts = runner, Prompts(runner.manifest, runner.context)
         self._stages, self._open = len(runner.plan.stages), set[Request]()
+        self._budget, self._max_rows = PrefillBudget(), None
         self._start_afresh()
 
     def _start_afresh(self) -> None:
@@ -57,7 +57,7 @@ class Engine:
 
     @property
     def waiting(self) -> int:
-        return len(self._scheduler.waiting)
+        return self._scheduler.waiting
 
     @property
     def running(self) -> int:
@@ -71,16 +71,16 @@ class Engine:
         self,
         prompt: list[int],
         settings: SamplingSettings,
-        is_raw: bool = False,
-        grammar: "Grammar | None" = None,
-        markers: Sequence[str] = (),
+        options: RequestOptions = RequestOptions(),
     ) -> Request:
-        """`markers` are special tokens that are to show in the text."""
-        tokenizer, room = self.prompts.tokenizer, self.runner.context - len(prompt)
         self.prompts.check(prompt, settings)
+        tokenizer, room = self.prompts.tokenizer, self.runner.context - len(prompt)
         limit, text = min(settings.max_tokens or room, room), self.runner.manifest.header.text
-        stream = TextStream(tokenizer, settings.stop, prompt if is_raw else (), markers)
-        request = Request(prompt, settings, limit, tokenizer.size, text, stream, grammar)
+        context, thinking = (
+            (prompt, None) if options.is_raw else ((), self.prompts.thinking(prompt))
+        )
+        stream = TextStream(tokenizer, settings.stop, context, options.markers, thinking)
+        request = Request(prompt, settings, limit, tokenizer.size, text, stream, options)
         self._open.add(request)
         self._scheduler.add(request)
         return request
@@ -91,7 +91,7 @@ class Engine:
         self._scheduler.remove(request)
 
     def step(self) -> dict[Request, list[Piece]]:
-        """A request that has ended has its `completion`."""
+        """A request that has ended has its `completion`, or else its `error`."""
         try:
             return self._step()
         except KeyboardInterrupt:  # a notebook goes on, and pages may be listed but not written
@@ -99,7 +99,7 @@ class Engine:
             raise
 
     def _step(self) -> dict[Request, list[Piece]]:
-        while len(self._flights) < self._stages and (turns := self._scheduler.schedule()):
+        while len(self._flights) < self._stages and (turns := self._schedule()):
             self._launch(turns)
         if not self._flights:
             return {}
@@ -109,17 +109,28 @@ class Engine:
             drawn = [answers.popleft() for _ in range(1 + draft.sent)]
             if request in self._open:
                 progress[request] = self._accept(request, draft, drawn)
-        if self._speculator and progress and all(t.stop - t.start == 1 for t in flight.turns):
+        prefill_rows = sum(t.stop - t.start for t in flight.turns if t.stop - t.start > 1)
+        self._budget.record(prefill_rows, seconds)
+        if self._speculator and any(progress.values()) and not prefill_rows:
             rows = sum(1 + draft.sent for draft in flight.drafts.values())
             tokens = sum(map(len, progress.values()))
             self._speculator.time(len(flight.drafts), rows, tokens, seconds, flight.drafting_s)
         return progress
 
+    @property
+    def _step_rows(self) -> int:
+        return min(self._max_rows or STEP_ROWS, STEP_ROWS)
+
+    def _schedule(self) -> list[Turn[Request]]:
+        is_watched = any(each.is_streamed and each.texts for each in self._scheduler.running)
+        max_prefill = self._budget.rows if is_watched and not self._max_rows else STEP_ROWS
+        return self._scheduler.schedule(self._step_rows, max_prefill)
+
     def _launch(self, turns: list[Turn[Request]]) -> None:
         began, drafts = time.perf_counter(), {t.sequence: Draft() for t in turns if t.is_last}
         if self._speculator:
             decoding = [t.sequence for t in turns if t.is_last and t.stop - t.start == 1]
-            rows = STEP_ROWS - sum(turn.stop - turn.start for turn in turns)
+            rows = self._step_rows - sum(turn.stop - turn.start for turn in turns)
             rows = min(rows, output_rows(self.runner.sequences) - len(drafts))
             drafts |= zip(decoding, self._speculator.propose(decoding, rows), strict=True)
         batch, questions = [], []
@@ -132,12 +143,17 @@ class Engine:
         self.runner.submit(Step(batch, questions))
         self._flights.append(_Flight(turns, drafts, started - began, started))
 
-    def _accept(self, request: Request, draft: Draft, drawn: list[Drawn]) -> list[Piece]:
-        right = next(
-            (n for n in range(draft.sent) if drawn[n].token != draft.tokens[n]), draft.sent
-        )
+    def _accept(self, request: Request, draft: Draft, rows: list[Drawn | None]) -> list[Piece]:
+        # A failed row fails the request only once no guess stands before it.
+        drawn = [each for each in takewhile(bool, rows) if each]
+        if not drawn:
+            request.error = NOT_FINITE
+            self.cancel(request)
+            return []
+        sent = len(drawn) - 1
+        right = next((n for n in range(sent) if drawn[n].token != draft.tokens[n]), sent)
         pieces = request.accept(drawn[: right + 1])
-        tokens = [piece.token for piece in pieces]
+        tokens = [piece.drawn.token for piece in pieces]
         self._scheduler.extend(request, tokens)
         if self._speculator:
             self._speculator.learn(draft, tokens)

@@ -6,7 +6,7 @@ import threading
 import zlib
 from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -45,10 +45,18 @@ class Form(NamedTuple):
 class Grammar:
     """Follows one answer."""
 
-    def __init__(self, matcher: LLMatcher, stop_ids: Sequence[int], size: int) -> None:
-        self._matcher, self._stop_ids = matcher, stop_ids
-        self._only_stop = np.packbits(np.isin(range(size), stop_ids), bitorder="little").tobytes()
+    def __init__(self, start: LLMatcher, stop_ids: Sequence[int], only_stop: bytes) -> None:
+        """`start` is never changed, and `only_stop` is the mask that ends an answer."""
+        self._start, self._stop_ids, self._only_stop = start, stop_ids, only_stop
         self.problem: str | None = None
+
+    def another(self) -> "Grammar":
+        """For one more answer of the same form."""
+        return Grammar(self._start, self._stop_ids, self._only_stop)
+
+    @cached_property
+    def _matcher(self) -> LLMatcher:
+        return self._start.deep_copy()
 
     def allowed(self, draft: list[int]) -> bytes | None:
         """A compressed bit for each token that may follow. None after a draft that cannot stand."""
@@ -77,6 +85,8 @@ class Grammars:
         except ValueError as error:
             raise UserError(f"this tokenizer allows no schemas or logprobs: {error}") from None
         self._matcher = lru_cache(8)(self._compile)
+        is_stop = np.isin(np.arange(tokenizer.size), stop_ids)
+        self._only_stop = np.packbits(is_stop, bitorder="little").tobytes()
 
     def token_bytes(self, token: int) -> bytes:
         return self._words.decode_bytes([token])
@@ -85,8 +95,7 @@ class Grammars:
         if not self._stop_ids:
             raise UserError("this model has no stop token, so it cannot follow a schema")
         _check_size([form.schema, *(tool.parameters for tool in form.tools)])
-        matcher = self._matcher(self._lark(form)).deep_copy()
-        return Grammar(matcher, self._stop_ids, self._tokenizer.size)
+        return Grammar(self._matcher(self._lark(form)), self._stop_ids, self._only_stop)
 
     def _compile(self, lark: str) -> LLMatcher:
         limits = LLParserLimits(verbose_errors=False)
@@ -166,12 +175,23 @@ def _check_size(left: list[Any]) -> None:
         elif isinstance(value, dict | bool):  # `true` is a schema too
             objects, value = objects + 1, value if isinstance(value, dict) else {}
             left += value.values()
+            objects += _undeclared_names(value)
             named = value.get("patternProperties")
             patterns = [value.get("pattern"), *(named if isinstance(named, dict) else ())]
             if any(isinstance(each, str) and len(each) > MOST_PATTERN for each in patterns):
                 raise UserError(f"a schema's pattern may have {MOST_PATTERN} characters")
             if objects > MOST_OBJECTS:
-                raise UserError(f"schemas that are enforced may have {MOST_OBJECTS} objects in all")
+                raise UserError(
+                    f"schemas that are enforced may have {MOST_OBJECTS} objects and names in all"
+                )
+
+
+def _undeclared_names(schema: Schema) -> int:
+    """A name that is only in `required` costs as much as a property does."""
+    required, properties = schema.get("required"), schema.get("properties")
+    declared = properties if isinstance(properties, dict) else {}
+    names = required if isinstance(required, list) else ()
+    return sum(not isinstance(name, str) or name not in declared for name in names)
 
 
 def _json(schema: Schema, is_strict: bool) -> str:

@@ -5,8 +5,6 @@ from array import array
 from collections import OrderedDict
 from collections.abc import Sequence
 
-LEAST_KEPT = 256  # pages that nobody holds, kept in case their prefix comes again
-
 
 def page_key(before: bytes, tokens: Sequence[int]) -> bytes:
     """Names a full page by its tokens and by all that came before them."""
@@ -21,15 +19,14 @@ class PagePool:
         self._kept: OrderedDict[int, None] = OrderedDict()  # the longest unused comes first
         self._pages: dict[bytes, int] = {}
         self._keys: dict[int, bytes] = {}
-        self._most_kept = LEAST_KEPT
 
     @property
     def available(self) -> int:
         return self.size - len(self._holders)
 
     def allocate(self) -> int:
-        """A page takes memory once it is used, so old prefixes make way before the pool is full."""
-        if self._blank and len(self._kept) <= self._most_kept:
+        """A blank page if there is one, or else the cached page that has been unused longest."""
+        if self._blank:
             page = self._blank.pop()
         else:
             page, _ = self._kept.popitem(last=False)
@@ -50,7 +47,6 @@ class PagePool:
 
     def release(self, pages: Sequence[int]) -> None:
         """Of one sequence. Later pages will go first, as they are no use without earlier ones."""
-        self._most_kept = max(self._most_kept, 2 * len(pages))
         for page in reversed(pages):
             self._holders[page] -= 1
             if not self._holders[page]:

@@ -2,20 +2,25 @@
 
 from collections.abc import Mapping, Sequence
 from functools import cached_property
+from itertools import accumulate
 from typing import Any
 
 from spmd.engine.settings import SamplingSettings
 from spmd.io.errors import TooLongError, UserError
 from spmd.io.model_file import Manifest
+from spmd.io.text.dialects import Thinking, find_thinking
 from spmd.io.text.limits import check_text
 from spmd.io.text.template import ChatTemplate
 from spmd.io.text.tokenizer import Tokenizer
+
+SLICE_CHARACTERS = 1 << 16  # a tokenizer takes about 100 bytes for each
+CUT_TOKENS = 16  # more than cutting a text in two can add
 
 
 class Prompts:
     def __init__(self, manifest: Manifest, context: int) -> None:
         self.tokenizer = Tokenizer(manifest.read_tokenizer())
-        self._spec, self._text, self._context = manifest.spec, manifest.header.text, context
+        self._spec, self._text, self.context = manifest.spec, manifest.header.text, context
 
     def encode(self, text: str) -> list[int]:
         self._check_text(text)
@@ -34,11 +39,19 @@ class Prompts:
         settings.check()
         if not prompt:
             raise UserError("the prompt is empty")
-        if len(prompt) >= self._context:
+        if len(prompt) >= self.context:
             raise self._too_long(f"{len(prompt)} tokens")
         self._spec.check_tokens(prompt)
-        if strays := [id for id in settings.logit_bias if not 0 <= id < self.tokenizer.size]:
-            raise UserError(f"logit_bias names token {strays[0]}, which this model does not have")
+        for name in ("logit_bias", "stop_token_ids"):
+            if strays := [
+                id for id in getattr(settings, name) if not 0 <= id < self.tokenizer.size
+            ]:
+                raise UserError(f"{name} names token {strays[0]}, which this model does not have")
+
+    def thinking(self, prompt: list[int]) -> Thinking | None:
+        """How the answer to a chat prompt would mark its reasoning, if it can have any."""
+        ending = self.tokenizer.decode(prompt[-16:], keeps_special=True)
+        return find_thinking(self._text.chat_template or "", ending)
 
     @cached_property
     def template(self) -> ChatTemplate:
@@ -49,12 +62,15 @@ class Prompts:
     def _check_text(self, text: str) -> None:
         """Refuses one that is far too long, without the cost of tokenising all of it."""
         check_text(text)
-        most = 16 * self._context
-        if len(text) > most and len(self.tokenizer.encode(text[:most])) > self._context:
-            raise self._too_long(f"more than {self._context} tokens")
+        if len(text) > 8 * self.context:
+            starts = range(0, len(text), SLICE_CHARACTERS)
+            slices = (text[start : start + SLICE_CHARACTERS] for start in starts)
+            counts = accumulate(len(self.tokenizer.encode(each)) - CUT_TOKENS for each in slices)
+            if any(count > self.context for count in counts):
+                raise self._too_long(f"more than {self.context} tokens")
 
     def _too_long(self, length: str) -> UserError:
-        context, most = self._context, self._spec.context
+        context, most = self.context, self._spec.context
         fix = f"raise --context (up to {most})" if context < most else "split it"
         return TooLongError(
             f"the prompt has {length}, and the context of {context} tokens must hold it "

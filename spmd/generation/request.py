@@ -2,15 +2,16 @@
 
 import secrets
 import time
-from collections import Counter
+from collections.abc import Hashable
 from dataclasses import dataclass
+from functools import cached_property
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
-import numpy as np
 from msgspec.structs import asdict
 
-from spmd.engine.sampling import Adjustments, Draw, Drawn, Sampler
+from spmd.engine.sampling import Draw, Drawn, Sampler
 from spmd.engine.settings import SamplingSettings
+from spmd.generation.penalties import Penalties
 from spmd.generation.scheduler import Sequence
 from spmd.io.spec import TextSpec
 from spmd.io.text.stream import TextStream
@@ -19,14 +20,24 @@ if TYPE_CHECKING:
     from spmd.generation.grammar import Grammar
 
 
+class RequestOptions(NamedTuple):
+    """What a caller may say of a request, beside its sampling."""
+
+    is_raw: bool = False  # whether the answer continues plain text, with no chat template
+    grammar: "Grammar | None" = None
+    markers: tuple[str, ...] = ()  # special tokens that are to show in the text
+    is_streamed: bool = False  # whether somebody is reading along
+    group: Hashable = None  # requests of one group count as one when the batch is shared out
+    cache_salt: bytes = b""
+    collects_logprobs: bool = True  # into its completion; each piece has its own in any case
+
+
 class Piece(NamedTuple):
     """A generated token, and the text that it completes."""
 
-    token: int
+    drawn: Drawn
     text: str
     is_stop: bool
-    logprob: float | None
-    likeliest: tuple[tuple[int, float], ...]
 
 
 @dataclass(frozen=True)
@@ -51,84 +62,75 @@ class Request(Sequence):
         vocabulary: int,
         text: TextSpec,
         stream: TextStream,
-        grammar: "Grammar | None",
+        options: RequestOptions,
     ) -> None:
-        super().__init__(list(prompt))
-        self.prompt, self.end = prompt, len(prompt) + limit
+        super().__init__(list(prompt), options.group or object(), options.cache_salt)
+        self.prompt, self.end, self.is_streamed = prompt, len(prompt) + limit, options.is_streamed
         self.completion: Completion | None = None
+        self.error: str | None = None  # why it has ended without a completion
         self._added_at = self._first_at = time.perf_counter()
         self._drafted = 0
         self._settings, self._vocabulary = settings, vocabulary
         defaults = asdict(text.sampling) | {"seed": secrets.randbits(63)}
         given = {name: getattr(settings, name) for name in defaults}
-        self._sampler = Sampler(**defaults | {k: v for k, v in given.items() if v is not None})
-        self._stream, self._grammar = stream, grammar
-        self._stop_ids = () if settings.ignore_eos else text.stop_ids
-        self._drawn: list[Drawn] = []
+        chosen = defaults | {name: value for name, value in given.items() if value is not None}
+        self._repetition_penalty = chosen.pop("repetition_penalty")
+        self._sampler = Sampler(**chosen)
+        self._stream, self._grammar = stream, options.grammar
+        self._stop_ids = {*settings.stop_token_ids, *(() if settings.ignore_eos else text.stop_ids)}
         self.texts: list[str] = []  # of each token so far
-        self._counts: Counter[int] = Counter()  # of the answer's tokens
-        self._prompt_ids = set(prompt if settings.repetition_penalty != 1 else ())
+        collects = options.collects_logprobs and settings.logprobs is not None
+        self._logprobs: list[dict[str, Any]] | None = [] if collects else None
+
+    @cached_property
+    def _penalties(self) -> Penalties:
+        """Made when it first runs, since many requests may be waiting."""
+        return Penalties(self.prompt, self._settings, self._repetition_penalty)
 
     def draw(self, draft: list[int]) -> Draw:
         """The question of what follows its tokens and then `draft`."""
         position, logprobs = len(self.tokens) + len(draft), self._settings.logprobs
-        return Draw(self._sampler, position, self._vocabulary, self._adjustments(draft), logprobs)
+        allowed = self._grammar.allowed(draft) if self._grammar else None
+        adjustments = self._penalties.adjustments(draft, allowed)
+        return Draw(self._sampler, position, self._vocabulary, adjustments, logprobs)
 
     def accept(self, drawn: list[Drawn]) -> list[Piece]:
         """Takes tokens until the answer ends."""
         now, pieces = time.perf_counter(), list[Piece]()
-        if not self._drawn:
+        if not self.texts:
             self._first_at = now
         for each in drawn:
-            text = "" if each.token in self._stop_ids else self._stream.push(each.token)
-            self._drawn.append(each)
-            if self._grammar:
-                self._grammar.accept(each.token)
-            self._counts[each.token] += 1
+            is_stop = each.token in self._stop_ids
+            text = "" if is_stop else self._stream.push(each.token)
+            self._note(each)
             self._drafted += bool(pieces)
-            has_stopped = each.token in self._stop_ids or self._stream.stopped
-            is_done = has_stopped or len(self.prompt) + len(self._drawn) == self.end
+            is_last = len(self.prompt) + len(self.texts) + 1 == self.end
+            is_done = is_stop or self._stream.stopped or is_last
             self.texts.append(text + (self._stream.finish() if is_done else ""))
-            pieces.append(
-                Piece(each.token, self.texts[-1], each.token in self._stop_ids, *each[1:])
-            )
+            pieces.append(Piece(each, self.texts[-1], is_stop))
             if is_done:
-                self._complete(has_stopped or self._stream.stopped, now)
+                self._complete(pieces, is_stop or self._stream.stopped, now)
                 break
         return pieces
 
-    def _adjustments(self, draft: list[int]) -> Adjustments | None:
-        settings, shifts = self._settings, Counter(self._settings.logit_bias)
-        presence, frequency = settings.presence_penalty, settings.frequency_penalty
-        if not (shifts or presence or frequency or self._prompt_ids or self._grammar):
-            return None
-        counts = self._counts + Counter(draft)
-        if presence or frequency:
-            shifts.subtract({token: presence + frequency * n for token, n in counts.items()})
-        seen = self._prompt_ids and self._prompt_ids.union(counts)
-        return Adjustments(
-            np.fromiter(seen, np.int32),
-            settings.repetition_penalty,
-            np.fromiter(shifts, np.int32),
-            np.fromiter(shifts.values(), np.float32),
-            self._grammar.allowed(draft) if self._grammar else None,
-        )
+    def _note(self, drawn: Drawn) -> None:
+        self._penalties.accept(drawn.token)
+        if self._grammar:
+            self._grammar.accept(drawn.token)
+        if self._logprobs is not None:
+            top = [{"id": id, "logprob": logprob} for id, logprob in drawn.likeliest]
+            self._logprobs.append({"id": drawn.token, "logprob": drawn.logprob, "top": top})
 
-    def _complete(self, has_stopped: bool, now: float) -> None:
-        cached, logprobs = self.cached or 0, None
-        if self._settings.logprobs is not None:
-            logprobs = [
-                {"id": token, "logprob": own, "top": [{"id": n, "logprob": p} for n, p in top]}
-                for token, own, top in self._drawn
-            ]
+    def _complete(self, last: list[Piece], has_stopped: bool, now: float) -> None:
+        cached = self.cached or 0
         self.completion = Completion(
             text="".join(self.texts),
-            token_ids=[each.token for each in self._drawn],
+            token_ids=self.tokens[len(self.prompt) :] + [piece.drawn.token for piece in last],
             prompt_token_ids=self.prompt,
             cached_tokens=cached,
             drafted_tokens=self._drafted,
             finish_reason="stop" if has_stopped else "length",
             prefill_tok_s=(len(self.prompt) - cached) / (self._first_at - self._added_at),
-            decode_tok_s=(len(self._drawn) - 1) / max(now - self._first_at, 1e-9),
-            logprobs=logprobs,
+            decode_tok_s=(len(self.texts) - 1) / max(now - self._first_at, 1e-9),
+            logprobs=self._logprobs,
         )

@@ -84,7 +84,7 @@ class Forecaster:
     ) -> None:
         self._ledger, self._cluster, self._wishes = ledger, cluster, wishes
         self._spec, self._draft = ledger.header.spec, _draft_needs(demand)
-        self._output_rows = demand.outputs
+        self._output_rows, self._reserved_tokens = demand.outputs, demand.reserved_tokens
         self.forecast = cache(self._forecast)
 
     def _forecast(self, plan: Plan) -> Forecast:
@@ -108,6 +108,7 @@ class Forecaster:
             ranks.sync_s[list(stage.ranks)] += link.seconds(each) * (count > 1)
             ranks.sent_bytes[list(stage.ranks)] += size * len(takers) / len(stage.ranks)
             ranks.recv_bytes[list(takers)] += size
+        ranks.other_bytes[:] += ranks.kv_bytes_per_token * self._reserved_tokens
         decode, network, chunk = times.sum(axis=0).tolist()
         prefill = chunk + (PROMPT / rows - 1) * times[:, 2].max()
         return Forecast(plan, cluster, ranks, decode + STEP_SECONDS, network, prefill / PROMPT)

@@ -16,7 +16,6 @@ from spmd.planning.plan import Plan
 from spmd.planning.search import AMPLE_CONTEXT, Choice, Planner
 
 GAIN = 1.05  # that copies must bring
-TOKENS_PER_SEQUENCE = 512  # of cache, by default
 
 
 class Decision(NamedTuple):
@@ -109,9 +108,9 @@ def _join(planner: Planner, copies: list[_Copy]) -> Decision:
         plans.append(msgspec.structs.replace(forecast.plan, stages=stages))
     tokens = min(copy.choice.context for copy in copies)
     context = min(demand.context or planner.header.spec.context, tokens)
-    if not demand.cache_tokens and demand.sequences > 1:
+    if not demand.cache_tokens:
         room = min(copy.choice.forecast.longest_context for copy in copies)
-        tokens = int(max(tokens, min(room, demand.sequences * TOKENS_PER_SEQUENCE)))
+        tokens = demand.default_cache_tokens(tokens, room)
     tightest = min(copies, key=lambda copy: copy.choice.context)
     remarks = list(advice.remarks(tightest.planner, tightest.choice, tightest.ranks))
     return Decision(plans, [copy.ranks for copy in copies], context, tokens, remarks)

@@ -21,6 +21,8 @@ from spmd.server.replies import Reply
 
 T = TypeVar("T")
 QUIET_SECONDS = 15  # after which a stream gets a comment, so that proxies keep it open
+LARGE_BODY_BYTES = 16 << 10
+LARGE_REPLY_BYTES = 16 << 10
 STREAM_HEADERS = {
     "Content-Type": "text/event-stream",
     "Cache-Control": "no-cache",
@@ -43,7 +45,9 @@ class Api:
         self._tokenizer, self._room = engine.prompts.tokenizer, engine.runner.sequences + queue
         self._model = {"id": name, "object": "model", "created": int(time.time())}
         self._model |= {"owned_by": "spmd", "max_model_len": engine.runner.context}
-        self._preparers, self._preparing = ThreadPoolExecutor(2), 0
+        # Large bodies are slow and take much memory, so few go at once, and small ones pass them.
+        self._small_bodies, self._large_bodies = ThreadPoolExecutor(8), ThreadPoolExecutor(2)
+        self._preparing = 0
         self._tickets: set[Ticket] = set()
 
     def fail_all(self, problem: ApiError) -> None:
@@ -94,7 +98,8 @@ class Api:
         self._check_room(self._preparing + 1)
         self._preparing += 1
         try:
-            return await asyncio.wrap_future(self._preparers.submit(work, data))
+            pool = self._large_bodies if len(data) > LARGE_BODY_BYTES else self._small_bodies
+            return await asyncio.wrap_future(pool.submit(work, data))
         finally:
             self._preparing -= 1
 
@@ -116,33 +121,42 @@ class Api:
         try:  # if the client leaves, this task is cancelled
             if order.body.stream:
                 return await _stream(ticket, reply, request)
-            news = list[News]()
-            while sum(bool(each.completion) for each in news) < len(order.choices):
-                news += await _news(ticket)
-            return json_response(reply.whole(news))
+            return await _render(lambda news: json_response(reply.whole(news)), await _news(ticket))
         finally:
             self._tickets.discard(ticket)
             self.bridge.withdraw(ticket)
 
 
-async def _news(ticket: Ticket) -> list[News]:
+async def _news(ticket: Ticket) -> dict[int, News]:
+    """Unless it is streamed, that comes only once every choice has finished."""
     await ticket.changed.wait()
     ticket.changed.clear()
     if ticket.problem:
         raise ticket.problem
-    return [ticket.news.popleft() for _ in range(len(ticket.news))]
+    return ticket.take()
+
+
+async def _render(write: Callable[[dict[int, News]], T], news: dict[int, News]) -> T:
+    """A large reply is written on another thread, so that the event loop goes on serving."""
+    size = sum(len(each.text) + 1000 * len(each.pieces) for each in news.values())
+    return await asyncio.to_thread(write, news) if size > LARGE_REPLY_BYTES else write(news)
 
 
 async def _stream(ticket: Ticket, reply: Reply, request: web.Request) -> web.StreamResponse:
     """Headers wait for the first token, so that a failure until then has a status to retry on."""
+
+    def events(news: dict[int, News]) -> bytes:
+        return b"".join(map(_event, reply.chunks(news)))
+
     response = web.StreamResponse(headers=STREAM_HEADERS)
     with suppress(ConnectionError):
         try:
             while not reply.is_done:
-                data = b": waiting\n\n"
+                news = None
                 with suppress(TimeoutError):
                     async with asyncio.timeout(QUIET_SECONDS):
-                        data = b"".join(map(_event, reply.chunks(await _news(ticket))))
+                        news = await _news(ticket)
+                data = b": waiting\n\n" if news is None else await _render(events, news)
                 await response.prepare(request)
                 await response.write(data + b"data: [DONE]\n\n" * reply.is_done)
         except ApiError as error:

@@ -11,7 +11,7 @@ from spmd.server.settings import MOST_CHOICES, MOST_MESSAGES, MOST_SCHEMA_BYTES,
 
 # These change no answer.
 IGNORED = {
-    *("model", "user", "metadata", "store", "service_tier", "safety_identifier", "prediction"),
+    *("model", "metadata", "store", "service_tier", "prediction"),
     *("prompt_cache_key", "prompt_cache_retention", "cache_prompt", "id_slot", "keep_alive"),
     *("timings_per_token", "return_progress", "mirostat_tau", "mirostat_eta", "repeat_last_n"),
 }
@@ -39,6 +39,7 @@ class Sampling(Struct, kw_only=True):
     max_tokens: int | None = None
     ignore_eos: bool | None = None
     stop: str | list[str] | None = None
+    stop_token_ids: list[int] | None = None
     temperature: float | None = None
     top_k: int | None = None
     top_p: float | None = None
@@ -66,6 +67,14 @@ class Body(Sampling, kw_only=True):
     stream: bool = False
     stream_options: StreamOptions | None = None
     response_format: ResponseFormat | None = None
+    user: Any = None
+    safety_identifier: Any = None  # OpenAI's newer name for the user
+    cache_salt: Any = None
+
+    @property
+    def owner(self) -> bytes:
+        """Requests share cached pages only where this is equal."""
+        return msgspec.json.encode([self.user, self.safety_identifier, self.cache_salt])
 
 
 class TextBody(Body, kw_only=True):

@@ -1,16 +1,17 @@
 """Between the server's event loop and the engine's thread. Neither ever waits for the other."""
 
 import asyncio
+import threading
 import time
-from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import dataclass, field
 from functools import partial
 from queue import SimpleQueue
 from typing import NamedTuple
 
 from spmd.generation.engine import Engine
-from spmd.generation.request import Completion, Piece, Request
+from spmd.generation.request import Piece, Request, RequestOptions
 from spmd.server.errors import ApiError
 from spmd.server.metrics import Metrics
 from spmd.server.orders import Order
@@ -18,10 +19,20 @@ from spmd.server.orders import Order
 REPORT_SECONDS = 0.25  # between two reports from the ranks, and the longest wait for one
 
 
-class News(NamedTuple):
-    choice: int
-    pieces: list[Piece]
-    completion: Completion | None
+class Finish(NamedTuple):
+    reason: str
+    prompt_tokens: int
+    cached_tokens: int
+    answer_tokens: int
+
+
+@dataclass
+class News:
+    """What one choice has generated since its handler last looked."""
+
+    text: bytearray = field(default_factory=bytearray)  # UTF-8, which grows in place
+    pieces: list[Piece] = field(default_factory=list)  # only if logprobs are wanted
+    finish: Finish | None = None
 
 
 class Ticket:
@@ -29,17 +40,31 @@ class Ticket:
 
     def __init__(self, order: Order) -> None:
         self.order, self.arrived = order, time.perf_counter()
-        self.news: deque[News] = deque()
         self.changed = asyncio.Event()
         self.problem: ApiError | None = None
-        self.requests: list[Request] = []
+        self.unfinished = len(order.choices)
+        self._news: dict[int, News] = {}  # by choice
+        self._lock = threading.Lock()
+
+    def add(self, choice: int, pieces: list[Piece], finish: Finish | None) -> None:
+        with self._lock:
+            news = self._news.setdefault(choice, News())
+            news.text += "".join(piece.text for piece in pieces).encode()
+            news.pieces += pieces if self.order.token_bytes else ()
+            news.finish = finish
+            self.unfinished -= finish is not None
+
+    def take(self) -> dict[int, News]:
+        with self._lock:
+            news, self._news = self._news, {}
+        return dict(sorted(news.items()))
 
 
 class Bridge:
     def __init__(self, engine: Engine, metrics: Metrics, loop: asyncio.AbstractEventLoop) -> None:
         self._engine, self._metrics, self._loop = engine, metrics, loop
         self._tasks: SimpleQueue[Callable[[], None] | None] = SimpleQueue()
-        self._owners: dict[Request, tuple[Ticket, int]] = {}
+        self._requests: dict[Ticket, dict[Request, int]] = {}  # those unfinished, and their choices
         self._submitted = self._ended = 0  # choices; each is counted by one thread alone
         self._reported, self._report_asked = asyncio.Event(), 0.0
 
@@ -81,28 +106,43 @@ class Bridge:
 
     def _add(self, ticket: Ticket) -> None:
         order = ticket.order
-        for n, (prompt, sampling, grammar, _) in enumerate(order.choices):
-            request = self._engine.add(prompt, sampling, not order.parser, grammar, order.markers)
-            self._owners[request] = ticket, n
-            ticket.requests.append(request)
+        options = RequestOptions(
+            is_raw=not order.parser,
+            markers=order.markers,
+            is_streamed=order.body.stream,
+            group=ticket,
+            cache_salt=order.body.owner,
+            collects_logprobs=False,
+        )
+        self._requests[ticket] = {
+            self._engine.add(prompt, sampling, options._replace(grammar=grammar)): n
+            for n, (prompt, sampling, grammar, _) in enumerate(order.choices)
+        }
 
     def _cancel(self, ticket: Ticket) -> None:
-        for request in ticket.requests:
-            if self._owners.pop(request, None):
-                self._engine.cancel(request)
-                self._ended += 1
+        for request in self._requests.pop(ticket):
+            self._engine.cancel(request)
+            self._ended += 1
 
     def _spread(self, progress: dict[Request, list[Piece]]) -> None:
-        due = []
+        due = set()
         for request, pieces in progress.items():
-            ticket, n = self._owners[request]
+            ticket, finish = request.group, None
+            assert isinstance(ticket, Ticket)
+            if request.error:  # its handler withdraws it, with its other choices
+                ticket.problem = ApiError(request.error, status=500, code="model_error")
+                due.add(ticket)
+                continue
             self._metrics.count(request, len(pieces), ticket.arrived)
-            if request.completion:
-                del self._owners[request]
+            choice = self._requests[ticket][request]
+            if done := request.completion:
+                counts = len(done.prompt_token_ids), done.cached_tokens, len(done.token_ids)
+                finish = Finish(done.finish_reason, *counts)
+                del self._requests[ticket][request]
                 self._ended += 1
-            ticket.news.append(News(n, pieces, request.completion))
-            if request.completion or ticket.order.body.stream:
-                due.append(ticket)
+            ticket.add(choice, pieces, finish)
+            if ticket.order.body.stream or not ticket.unfinished:
+                due.add(ticket)
         if due:
             self._loop.call_soon_threadsafe(_wake, due)
 
@@ -111,6 +151,6 @@ class Bridge:
         self._loop.call_soon_threadsafe(self._reported.set)
 
 
-def _wake(tickets: list[Ticket]) -> None:
+def _wake(tickets: set[Ticket]) -> None:
     for ticket in tickets:
         ticket.changed.set()

@@ -10,11 +10,11 @@ from spmd.generation.grammar import Form, Grammar, Grammars, Schema, Tool
 from spmd.generation.prompts import Prompts
 from spmd.io.spec import TextSpec
 from spmd.io.text.answer_parser import AnswerParser
-from spmd.io.text.dialects import CALL_MARKERS, find_dialect, find_thinking
+from spmd.io.text.dialects import CALL_MARKERS, find_dialect
 from spmd.server import bodies
 from spmd.server.errors import ApiError
 from spmd.server.messages import template_message, template_tool, with_calls_as_text
-from spmd.server.settings import MOST_CHOICES
+from spmd.server.settings import MAX_BIASES, MAX_LOGPROBS, MOST_CHOICES
 
 TEXT_TOKENS = 16  # OpenAI's default for /v1/completions
 
@@ -63,7 +63,7 @@ class Orders:
                 "echo with logprobs is not supported", "echo", code="unsupported_parameter"
             )
         default = replace(self._sampling, max_tokens=self._sampling.max_tokens or TEXT_TOKENS)
-        sampling, choices = _sampling(body, default, body.logprobs), []
+        sampling, choices = self._bounded(body, default, body.logprobs, len(given) * body.n), []
         for each in given:
             ids = prompts.encode(each) if isinstance(each, str) else each
             own = self._choices(body, ids, sampling, Form(schema=_schema(body)))
@@ -76,7 +76,7 @@ class Orders:
         if body.top_logprobs and not body.logprobs:
             raise ApiError("top_logprobs needs logprobs to be true", "top_logprobs")
         top = (body.top_logprobs or 0) if body.logprobs else None
-        sampling, functions = _sampling(body, self._sampling, top), self._offered(body)
+        sampling, functions = self._bounded(body, self._sampling, top, body.n), self._offered(body)
         messages = list(map(template_message, body.messages))
         if self._dialect and "tool_calls" not in self._template:
             messages = [with_calls_as_text(each, self._dialect, tokenizer) for each in messages]
@@ -85,7 +85,7 @@ class Orders:
             messages, {**self._kwargs, **body.chat_template_kwargs, **tools}
         )
 
-        thinking = find_thinking(self._template, tokenizer.decode(ids[-16:], keeps_special=True))
+        thinking = self._prompts.thinking(ids)
         dialect, choice = self._dialect if functions else None, body.tool_choice
         named = choice.function.name if isinstance(choice, bodies.Tool) else None
         allowed = [_tool(each) for each in functions if named in (None, each.name)]
@@ -96,6 +96,22 @@ class Orders:
         markers = (thinking[:2] if thinking else ()) + (CALL_MARKERS if dialect else ())
         choices = self._choices(body, ids, sampling, form)
         return Order(body, choices, self._token_bytes(sampling), parser, markers)
+
+    def _bounded(
+        self, body: bodies.Body, defaults: SamplingSettings, logprobs: int | None, choices: int
+    ) -> SamplingSettings:
+        """The request's sampling, held to what one request may make the server keep and send."""
+        if choices * len(body.logit_bias or ()) > MAX_BIASES:
+            raise ApiError(f"a request may have {MAX_BIASES} biases in all choices", "logit_bias")
+        if logprobs is None:
+            return _sampling(body, defaults, logprobs)
+        longest = MAX_LOGPROBS // (choices * (1 + max(logprobs, 0))) or 1
+        defaults = replace(defaults, max_tokens=min(defaults.max_tokens or longest, longest))
+        sampling = _sampling(body, defaults, logprobs)
+        if min(sampling.max_tokens or 0, self._prompts.context) > longest:
+            message = f"a request may have {MAX_LOGPROBS} logprobs in all; give a max_tokens of"
+            raise ApiError(f"{message} {longest} or less, or lower n", "max_tokens")
+        return sampling
 
     def _offered(self, body: bodies.ChatBody) -> list[bodies.Function]:
         functions, choice = [tool.function for tool in body.tools], body.tool_choice
@@ -118,13 +134,10 @@ class Orders:
             raise ApiError(
                 "an answer with a schema must end, so it cannot ignore_eos", "ignore_eos"
             )
+        grammar = self._grammars.start(form) if is_held else None
         seeds = [None if sampling.seed is None else sampling.seed + n for n in range(body.n)]
         return [
-            Choice(
-                prompt,
-                replace(sampling, seed=seed),
-                self._grammars.start(form) if is_held else None,
-            )
+            Choice(prompt, replace(sampling, seed=seed), grammar and grammar.another())
             for seed in seeds
         ]
 

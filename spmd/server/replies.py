@@ -4,10 +4,10 @@ import secrets
 import time
 from typing import Any
 
-from spmd.generation.request import Completion, Piece
 from spmd.io.text.answer_parser import AnswerParser, Part
-from spmd.server.bridge import News
+from spmd.server.bridge import Finish, News
 from spmd.server.errors import ApiError
+from spmd.server.logprobs import LogprobsWriter
 from spmd.server.orders import Order
 
 Json = dict[str, Any]
@@ -18,7 +18,8 @@ class Reply:
         self._order, self._is_chat = order, bool(order.parser)
         self._parsers = [order.parser() for _ in order.choices if order.parser]
         self._offsets: dict[int, int] = {}  # of each choice that has begun: its text's length
-        self._done: dict[int, Completion] = {}
+        self._done: dict[int, Finish] = {}
+        self._logprobs = LogprobsWriter(order.token_bytes) if order.token_bytes else None
         id = f"{'chatcmpl' if self._is_chat else 'cmpl'}-{secrets.token_hex(12)}"
         self._head = {"id": id, "created": int(time.time()), "model": model}
 
@@ -26,17 +27,15 @@ class Reply:
     def is_done(self) -> bool:
         return len(self._done) == len(self._order.choices)
 
-    def chunks(self, news: list[News]) -> list[Json]:
-        chunks = [
-            self._object([choice]) for each in _merged(news) if (choice := self._choice(each))
-        ]
+    def chunks(self, news: dict[int, News]) -> list[Json]:
+        chunks = [self._object([choice]) for choice in self._choices(news)]
         options = self._order.body.stream_options
         if self.is_done and options and options.include_usage:
             chunks.append(self._object([]) | {"usage": self._usage()})
         return chunks
 
-    def whole(self, news: list[News]) -> Json:
-        choices = [choice for each in _merged(news) if (choice := self._choice(each))]
+    def whole(self, news: dict[int, News]) -> Json:
+        choices = self._choices(news)
         for choice in choices if self._is_chat else ():
             choice["message"] = message = {"content": None} | choice.pop("delta")
             for call in message.get("tool_calls", ()):
@@ -50,20 +49,23 @@ class Reply:
         kind = "chat.completion.chunk" if self._is_chat else "text_completion"
         return {**self._head, "object": kind, "choices": choices}
 
-    def _choice(self, news: News) -> Json | None:
-        n, pieces, done = news
-        asked, is_first = self._order.choices[n], n not in self._offsets
+    def _choices(self, news: dict[int, News]) -> list[Json]:
+        return [choice for n, each in news.items() if (choice := self._choice(n, each))]
+
+    def _choice(self, n: int, news: News) -> Json | None:
+        asked, is_first, done = self._order.choices[n], n not in self._offsets, news.finish
         if asked.grammar and asked.grammar.problem:
             raise ApiError(asked.grammar.problem)
-        text, offset = (
-            "".join(piece.text for piece in pieces),
-            self._offsets.get(n, len(asked.echo)),
-        )
+        text, offset = news.text.decode(), self._offsets.get(n, len(asked.echo))
         self._offsets[n] = offset + len(text)
-        finish: str | None = done.finish_reason if done else None
+        finish = done.reason if done else None
         if done:
             self._done[n] = done
-        logprobs = self._logprobs([piece for piece in pieces if not piece.is_stop], offset)
+        pieces, logprobs = [piece for piece in news.pieces if not piece.is_stop], None
+        if self._logprobs and self._is_chat:
+            logprobs = self._logprobs.for_chat(pieces)
+        elif self._logprobs:
+            logprobs = self._logprobs.for_completion(pieces, offset)
         choice = {"index": n, "logprobs": logprobs, "finish_reason": finish}
         if not self._is_chat:
             choice["text"] = content = asked.echo * is_first + text
@@ -74,54 +76,17 @@ class Reply:
             choice["finish_reason"] = "tool_calls"
         return choice | {"delta": delta} if delta or done or logprobs else None
 
-    def _logprobs(self, pieces: list[Piece], offset: int) -> Json | None:
-        if not (token_bytes := self._order.token_bytes):
-            return None
-
-        def entry(token: int, logprob: float | None) -> Json:
-            raw = token_bytes(token)
-            return {"token": raw.decode(errors="replace"), "logprob": logprob, "bytes": list(raw)}
-
-        content = [
-            entry(p.token, p.logprob) | {"top_logprobs": [entry(*each) for each in p.likeliest]}
-            for p in pieces
-        ]
-        if self._is_chat:
-            return {"content": content}
-        offsets = []
-        for piece in pieces:
-            offsets.append(offset)
-            offset += len(piece.text)
-        return {
-            "tokens": [each["token"] for each in content],
-            "token_logprobs": [each["logprob"] for each in content],
-            "top_logprobs": [
-                {top["token"]: top["logprob"] for top in each["top_logprobs"]} for each in content
-            ],
-            "text_offset": offsets,
-        }
-
     def _usage(self) -> Json:
         """A prompt counts once, however many choices it has."""
         firsts = [done for n, done in self._done.items() if n % self._order.body.n == 0]
-        prompt = sum(len(done.prompt_token_ids) for done in firsts)
-        answer = sum(len(done.token_ids) for done in self._done.values())
+        prompt = sum(done.prompt_tokens for done in firsts)
+        answer = sum(done.answer_tokens for done in self._done.values())
         return {
             "prompt_tokens": prompt,
             "completion_tokens": answer,
             "total_tokens": prompt + answer,
             "prompt_tokens_details": {"cached_tokens": sum(done.cached_tokens for done in firsts)},
         }
-
-
-def _merged(news: list[News]) -> list[News]:
-    """One for each choice."""
-    merged: dict[int, News] = {}
-    for n, pieces, done in news:
-        earlier = merged[n].pieces if n in merged else []
-        earlier += pieces
-        merged[n] = News(n, earlier, done)
-    return [merged[n] for n in sorted(merged)]
 
 
 def _delta(parser: AnswerParser, text: str, is_final: bool) -> Json:

@@ -11,6 +11,8 @@ from spmd.engine.settings import BATCH, MOST_BATCH
 MOST_BODY_BYTES = 4 << 20
 MOST_SCHEMA_BYTES = 256 << 10  # of `tools` and `response_format` together
 MOST_CHOICES = 128  # of one request: its prompts times n
+MAX_LOGPROBS = 1 << 20  # of one request: its choices, times their tokens, times 1 + top_logprobs
+MAX_BIASES = 1 << 18  # of one request: its choices times the entries of logit_bias
 MOST_MESSAGES = 4096
 MOST_TOKENIZED = 1 << 20  # characters, or tokens to turn back
 

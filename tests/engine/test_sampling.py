@@ -83,7 +83,8 @@ def test_surprise_is_right_and_does_not_depend_on_the_split(token, borders):
 def test_penalties_biases_and_logprobs_follow_their_definitions(sampler, borders):
     logits = np.random.default_rng(len(borders)).standard_normal(200, np.float32) * 3
     repeated, shifted = np.argsort(-logits)[[0, 1, 150]], np.array([7, 199])
-    adjustments = Adjustments(repeated, 1.5, shifted, np.float32([9, -100]))
+    ids = [np.int32(each).tobytes() for each in ([*repeated, repeated[0]], [*shifted, 7])]
+    adjustments = Adjustments(ids[0], 1.5, ids[1], np.float32([10, -100, -1]).tobytes())
     drawn = ask(Draw(sampler, 3, 200, adjustments, logprobs=4), logits, borders)
 
     logits[repeated] = np.where(

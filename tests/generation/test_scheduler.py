@@ -8,8 +8,8 @@ from hypothesis import strategies as st
 
 from spmd.generation.lookup import Lookup
 from spmd.generation.odds import StepCost
-from spmd.generation.pages import LEAST_KEPT
 from spmd.generation.scheduler import Scheduler, Sequence
+from spmd.generation.step_budget import PrefillBudget
 from spmd.kernels.backend import PAGE
 from spmd.planning.plan import STEP_ROWS
 
@@ -49,7 +49,7 @@ def test_all_finish_on_sound_pages_through_drafts_cancels_and_preemption(seed, s
     scheduler, ends = Scheduler(size, most, stages, spare_tokens=5), {}
     for _ in range(12):
         prompt = [rng.randrange(2)] * rng.choice([1, 40, 64, 100]) + [rng.randrange(9)]
-        scheduler.add(sequence := Sequence(prompt))
+        scheduler.add(sequence := Sequence(prompt, group=rng.randrange(1 + seed % 6)))
         ends[sequence] = rng.randint(len(prompt) + 1, 8 * PAGE)
     while ends:
         while len(flights) < stages and (turns := scheduler.schedule()):
@@ -85,9 +85,68 @@ def test_the_same_page_after_another_prefix_is_not_shared():
     assert second.cached == 0
 
 
-def test_old_prefixes_do_not_spread_over_a_large_pool():
-    cache = finish(Scheduler(10_000, 4), *(Sequence([n] * 70) for n in range(600)))
-    assert len({page for page, _ in cache.slots}) < LEAST_KEPT + 20
+def test_every_chat_that_fits_the_pool_stays_cached():
+    scheduler, chats = Scheduler(32 * 66, 32), [[user] * 2000 for user in range(32)]
+    cache = finish(scheduler, *(Sequence(list(chat)) for chat in chats))
+    finish(scheduler, *(later := [Sequence([*chat, *range(40)]) for chat in chats]), cache=cache)
+    assert {each.cached for each in later} == {2000 // PAGE * PAGE}
+
+
+def test_pages_are_shared_only_under_one_salt():
+    scheduler, sequences = Scheduler(100, 4), [Sequence([5] * 70, salt=s) for s in (b"a", b"b") * 2]
+    finish(scheduler, *sequences)
+    assert [each.cached for each in sequences] == [0, 0, 64, 64]
+
+
+@given(
+    st.sampled_from([1, 2, 31, 128]),
+    st.sampled_from([1, 40, 700, 4000]),
+    st.booleans(),
+    st.integers(0, 80),
+    st.sampled_from([4096, 40_000]),
+)
+def test_a_short_request_runs_at_once_beside_any_other(choices, length, alike, steps, tokens):
+    scheduler = Scheduler((tokens + 256) // PAGE, 32)
+    for n in range(choices):
+        scheduler.add(Sequence([0 if alike else n] * length, group="large"))
+
+    def step():
+        ended = [turn.sequence for turn in scheduler.schedule() if turn.is_last]
+        for sequence in ended:
+            scheduler.extend(sequence, [id(sequence) % 1000])
+        return ended
+
+    for _ in range(steps):
+        step()
+    scheduler.add(short := Sequence([999] * 40))
+    assert short in step()
+
+
+def test_a_long_prompt_gets_on_among_endless_short_ones():
+    scheduler, long = Scheduler(1000, 32), Sequence([0] * 2000)
+    scheduler.add(long)
+    for step in range(1, 33):
+        for n in range(3):
+            scheduler.add(Sequence([step, n] * 50))
+        for turn in scheduler.schedule():
+            if turn.is_last and turn.sequence is not long:
+                scheduler.remove(turn.sequence)
+    assert long.is_awaited
+
+
+def test_prefill_is_sized_to_keep_streams_flowing():
+    def settled_step_seconds(fixed, per_row):
+        budget = PrefillBudget()
+        for _ in range(30):
+            budget.record(0, fixed)
+        budget.record(STEP_ROWS, fixed + STEP_ROWS * per_row)
+        for _ in range(10):
+            budget.record(budget.rows, seconds := fixed + budget.rows * per_row)
+        return seconds, budget.rows
+
+    assert 0.45 < settled_step_seconds(0.03, 0.008)[0] <= 0.5
+    assert 0.9 < settled_step_seconds(0.35, 0.05)[0] <= 1.05  # a small board: 13 s for 256 rows
+    assert settled_step_seconds(0.002, 0.0005)[1] == STEP_ROWS
 
 
 def test_a_pipeline_gets_a_step_for_every_stage():
