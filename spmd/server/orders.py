@@ -14,7 +14,7 @@ from spmd.io.text.dialects import CALL_MARKERS, find_dialect
 from spmd.server import bodies
 from spmd.server.errors import ApiError
 from spmd.server.messages import template_message, template_tool, with_calls_as_text
-from spmd.server.settings import MAX_BIASES, MAX_LOGPROBS, MOST_CHOICES
+from spmd.server.settings import MAX_BIASES, MAX_ECHOED, MAX_LOGPROBS, MOST_CHOICES
 
 TEXT_TOKENS = 16  # OpenAI's default for /v1/completions
 
@@ -68,7 +68,9 @@ class Orders:
             ids = prompts.encode(each) if isinstance(each, str) else each
             own = self._choices(body, ids, sampling, Form(schema=_schema(body)))
             echo = each if isinstance(each, str) else prompts.tokenizer.decode(ids)
-            choices += [choice._replace(echo=echo * body.echo) for choice in own]
+            choices += [choice._replace(echo=echo if body.echo else "") for choice in own]
+        if sum(len(choice.echo) for choice in choices) > MAX_ECHOED:
+            raise ApiError(f"a request may echo {MAX_ECHOED} characters in all choices", "echo")
         return Order(body, choices, self._token_bytes(sampling))
 
     def chat(self, data: bytes) -> Order:
