@@ -12,6 +12,7 @@ from spmd.kernels.ops import Buffer, Op, Program
 
 PAGE = 32  # tokens in a page of the KV cache
 MOST_SIFTED = 128
+LARGEST_HALF = 65504.0  # a head with a larger key or value is cached with a power-of-two scale
 
 Weights = Mapping[str, Matrix | Floats]
 

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from spmd.kernels import ops
-from spmd.kernels.backend import PAGE, Segment, Weights
+from spmd.kernels.backend import LARGEST_HALF, PAGE, Segment, Weights
 from spmd.kernels.formats import BLOCK, Floats, IntegerFormat, Matrix
 
 
@@ -88,7 +88,8 @@ class Reference:
         chosen = np.argsort(np.argsort(-scores, kind="stable")) < experts.active
         shares = np.exp(scores - scores.max(-1, keepdims=True))
         total = np.sum(shares * chosen if experts.renormalise else shares, -1, keepdims=True)
-        self._shares = shares * chosen / total
+        is_finite = np.isfinite(scores).all(-1, keepdims=True)
+        self._shares = np.where(is_finite, shares * chosen / total, np.nan)
         inner = self._gated(self.buffers[op.x], op.gate, op.up)
         return inner.reshape(len(inner), -1, experts.count, op.turn)
 
@@ -121,7 +122,7 @@ class Reference:
         if op.cache.is_rounded:
             stored = round_activations(entries, op.cache.head_width)
         else:
-            stored = entries.clip(-65504, 65504).astype(np.float16).astype(np.float32)
+            stored = _round_to_halves(entries, op.cache.head_width)
         for (segment, at), entry in zip(self._rows, stored, strict=True):
             self._slots[op.cache][_slot(segment, at)] = entry.reshape(2, op.cache.heads, -1)
 
@@ -142,6 +143,15 @@ def round_activations(x: Floats, block: int = BLOCK) -> Floats:
     blocks = x.reshape(-1, block)
     scales = np.maximum(np.abs(blocks).max(-1, keepdims=True), 1e-30) / 127
     rounded: Floats = np.rint(blocks / scales) * scales
+    return rounded.reshape(x.shape)
+
+
+def _round_to_halves(x: Floats, head_width: int) -> Floats:
+    """Rounds to f16, under a power-of-two scale for each head that would overflow it."""
+    heads = x.reshape(-1, head_width)
+    peaks = np.abs(heads).max(-1, keepdims=True).astype(np.float64)
+    scales = np.exp2(np.ceil(np.log2(np.maximum(peaks / LARGEST_HALF, 1))))
+    rounded: Floats = ((heads / scales).astype(np.float16) * scales).astype(np.float32)
     return rounded.reshape(x.shape)
 
 

@@ -88,6 +88,7 @@ class PoolArgs(NamedTuple):
 
 
 STATE_WORDS = 16  # two cache lines, since processors fetch them in pairs
+UNFINISHED, STEPPING, LEAST_BITE = 0, 8, 9  # words of the pool's state
 
 
 class TileCode(NamedTuple):
@@ -239,6 +240,9 @@ class ClearArgs(NamedTuple):
 ROW_GRAIN = 4  # rows in a task of the kernels that work row by row
 
 
+EXPONENTS_START = 64  # a cache line for the flag that comes before a KV cache's exponents
+
+
 class RopeStoreArgs(NamedTuple):
     rows: LongPtr
     slots: LongPtr  # each row's page * PAGE + place in the page
@@ -247,6 +251,7 @@ class RopeStoreArgs(NamedTuple):
     keys: FloatPtr
     values: FloatPtr
     cache: BytePtr  # see native/cache_pages.py
+    exponents: BytePtr
     cache_pages: int
     query_heads: int
     cache_heads: int
@@ -285,6 +290,7 @@ class AttendArgs(NamedTuple):
     parts: FloatPtr  # [part, MOST_SPLIT_ROWS, query head, softmax and result]
     queries: FloatPtr
     cache: BytePtr
+    exponents: BytePtr
     cache_pages: int
     out: FloatPtr
     query_heads: int

@@ -5,13 +5,13 @@ from collections.abc import Sequence
 import numpy as np
 
 from spmd.kernels import ops
-from spmd.kernels.backend import PAGE, Capacity, Segment, Sieve, Weights
+from spmd.kernels.backend import Capacity, Segment, Sieve, Weights
 from spmd.kernels.cpu.calls import call_table, empty_timeline
 from spmd.kernels.cpu.compiler import Compiler
 from spmd.kernels.cpu.lowering import Lowering
 from spmd.kernels.cpu.overlap import halves, interleave
-from spmd.kernels.cpu.pool import FOLLOW, LEAD, Pool, allocate
-from spmd.kernels.cpu.workspace import Workspace
+from spmd.kernels.cpu.pool import FOLLOW, LEAD, Pool
+from spmd.kernels.cpu.workspace import Workspace, allocate_cache
 from spmd.kernels.formats import Floats
 from spmd.kernels.link import Channel, Link
 
@@ -29,12 +29,7 @@ class CpuExecutable:
     ) -> None:
         """It borrows the threads of `beside`, since two sets would spin on each other's cores."""
         self._link = link
-        caches = {
-            cache: allocate(
-                (capacity.pages * PAGE * cache.bytes_per_token,), np.uint8, is_sparse=True
-            )
-            for cache in program.caches
-        }
+        caches = {cache: allocate_cache(cache, capacity.pages) for cache in program.caches}
         self._lanes = [
             _Lane(program, Workspace(program, weights, capacity, caches), channel)
             for channel in (link.channels if link else [None])

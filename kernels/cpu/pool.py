@@ -12,6 +12,7 @@ from numpy.typing import DTypeLike, NDArray
 
 from spmd.kernels.cpu.abi import (
     STATE_WORDS,
+    STEPPING,
     Kernel,
     KernelFunction,
     PoolArgs,
@@ -53,9 +54,13 @@ class Pool:
     def step(self, calls: NDArray[np.int64], clock: NDArray[np.int64]) -> None:
         """Fills `clock` with the nanoseconds at which each call began, and the last one ended."""
         self._table[:] = pointer(calls), pointer(clock)
-        for wake in self._wake:
-            wake.set()
-        self._lead(pointer(self._args), len(calls), 0, pointer(self._scratch[0]))
+        self._state[0, STEPPING] = 1  # first, or a woken follower might give up before it begins
+        try:
+            for wake in self._wake:
+                wake.set()
+            self._lead(pointer(self._args), len(calls), 0, pointer(self._scratch[0]))
+        finally:
+            self._state[0, STEPPING] = 0
 
     def close(self) -> None:
         self._closed = True
@@ -64,8 +69,8 @@ class Pool:
             follower.join()
 
     def _serve(self, thread: int, wake: threading.Event) -> None:
-        while wake.wait() and not self._closed:
-            self._follow(pointer(self._args), thread, 0, pointer(self._scratch[thread]))
-            wake.clear()
+        while wake.wait():
+            wake.clear()  # before following, so that a wake-up which comes meanwhile is kept
             if self._closed:
                 return
+            self._follow(pointer(self._args), thread, 0, pointer(self._scratch[thread]))

@@ -7,8 +7,8 @@ import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
 from spmd.kernels import ops
-from spmd.kernels.backend import Capacity, Weights, checked_matrix, checked_vector
-from spmd.kernels.cpu.abi import BytePtr, FloatPtr, LongPtr, pointer
+from spmd.kernels.backend import PAGE, Capacity, Weights, checked_matrix, checked_vector
+from spmd.kernels.cpu.abi import EXPONENTS_START, BytePtr, FloatPtr, LongPtr, pointer
 from spmd.kernels.cpu.inputs import Inputs
 from spmd.kernels.cpu.pool import allocate
 from spmd.kernels.formats import LANES, Bytes, Floats, Matrix
@@ -34,13 +34,25 @@ class Activations(NamedTuple):
         return self.grouping.rows
 
 
+class CacheMemory(NamedTuple):
+    """One layer's KV cache, as native/cache_pages.py describes it."""
+
+    pages: Bytes
+    exponents: Bytes
+
+
+def allocate_cache(cache: ops.Cache, pages: int) -> CacheMemory:
+    sizes = pages * PAGE * cache.bytes_per_token, EXPONENTS_START + pages * PAGE * 2 * cache.heads
+    return CacheMemory(*(allocate((size,), np.uint8, is_sparse=True) for size in sizes))
+
+
 class Workspace:
     def __init__(
         self,
         program: ops.Program,
         weights: Weights,
         capacity: Capacity,
-        caches: Mapping[ops.Cache, Bytes],
+        caches: Mapping[ops.Cache, CacheMemory],
     ) -> None:
         self.inputs = Inputs(capacity, program.frequencies)
         self._weights, self.capacity, self._caches = weights, capacity, caches
@@ -68,7 +80,11 @@ class Workspace:
         return Activations(pointer(memory), width, grouping)
 
     def cache(self, cache: ops.Cache) -> BytePtr:
-        address: BytePtr = pointer(self._caches[cache])
+        address: BytePtr = pointer(self._caches[cache].pages)
+        return address
+
+    def exponents(self, cache: ops.Cache) -> BytePtr:
+        address: BytePtr = pointer(self._caches[cache].exponents)
         return address
 
     def matrix(self, name: str, columns: int, rows: int | None = None) -> Matrix:

@@ -18,6 +18,7 @@ class CachePiece(NamedTuple):
     """As `CACHE` in attention.cl."""
 
     memory: cl.Buffer
+    exponents: cl.Buffer
     first_head: int
     heads: int
     width: int
@@ -61,7 +62,10 @@ class Workspace:
         for first in range(0, cache.heads, most):
             heads = min(most, cache.heads - first)
             memory = self._device.allocate(heads * head_bytes, "a head of the KV cache")
-            pieces.append(CachePiece(memory, first, heads, cache.head_width))
+            size = 1 + self._capacity.pages * PAGE * heads * 2
+            exponents = self._device.allocate(size, "the KV cache's exponents")
+            cl.enqueue_copy(self._device.queue, exponents, np.zeros(size, np.uint8))
+            pieces.append(CachePiece(memory, exponents, first, heads, cache.head_width))
         return pieces
 
     def _vector(self, name: str | None, width: int) -> cl.Buffer | None:

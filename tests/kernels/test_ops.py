@@ -249,11 +249,109 @@ def test_a_long_context_has_the_same_bits_in_parts(backend, window, is_rounded):
         np.testing.assert_array_equal(piece, whole[a - 300 : b - 300])
 
 
-def test_the_cache_rounds_as_f16_does_and_saturates(backend):
+@pytest.mark.parametrize("digits", [4, 6, 30])
+def test_the_cache_rounds_as_f16_does_at_any_size(backend, digits):
     program, (queries, keys, values), _ = attention(1, 1, 0, 2048)
-    spread = normal(1, 2048) * np.float32(10) ** np.linspace(-9, 6, 2048, dtype=np.float32)
+    spread = normal(1, 2048) * np.float32(10) ** np.linspace(-9, digits, 2048, dtype=np.float32)
     inputs = {queries: normal(1, 2048), keys: normal(1, 2048), values: spread}
-    check(backend, [(one_segment(1), inputs)], program, tolerance=0, pairs=1024)
+    (out,) = check(backend, [(one_segment(1), inputs)], program, tolerance=0, pairs=1024)
+    np.testing.assert_allclose(out, spread, 2**-11, np.abs(spread).max() * 2**-38)
+    if np.abs(spread).max() <= 65504:
+        np.testing.assert_array_equal(out, spread.astype(np.float16))
+
+
+def test_keys_and_values_beyond_f16_are_attended_to_rightly(backend):
+    """A power of two changes the rounding only of subnormals, so small ones give the answer."""
+    program, (queries, keys, values), _ = attention(4, 2, 0, 32)
+    small = {each: normal(70, each.width, seed=n) for n, each in enumerate((queries, keys, values))}
+    large = {queries: small[queries] / 2**20, keys: small[keys] * 2**20}
+    large[values] = small[values] * 2**18
+    mixed = small | {values: small[values] * np.float32([1, 1e6] * 35)[:, None]}
+    steps = [(one_segment(70), inputs) for inputs in (small, large, mixed, small)]
+    before, scaled, uneven, after = run_steps(backend, steps, program)
+    np.testing.assert_allclose(scaled / 2**18, before, 0, 1e-6)
+    np.testing.assert_array_equal(after, before)  # on the pages that had exponents
+    reference = Reference(as_program(program), {})
+    reference.buffers |= mixed
+    np.testing.assert_allclose(uneven, reference.run(one_segment(70)), 2e-3, 2e-3 * 1e6)
+
+
+def as_program(program):
+    return ops.Program(tuple(program), program[-1].out, 10000.0 ** -np.linspace(0, 1, 16))
+
+
+def run_steps(backend, steps, program, weights=None):
+    results = []
+    with closing(backend.bind(as_program(program), weights or {}, Capacity(80, 8, 80))) as compiled:
+        for batch, inputs in steps:
+            for buffer, values in inputs.items():
+                compiled.write(buffer, values)
+            results.append(compiled.run(batch).copy())
+    return results
+
+
+def spoiled(inputs, buffer, row, column, value):
+    values = inputs[buffer].copy()
+    values[row, column] = value
+    return inputs | {buffer: values}
+
+
+NOT_FINITE = np.nan, np.inf, -np.inf, np.uint32(0x7FFFFFFF).view(np.float32)
+
+
+@pytest.mark.parametrize("is_rounded", [False, True])
+@pytest.mark.parametrize("window", [None, 3])
+def test_attention_keeps_a_nan_to_the_rows_that_see_it(backend, is_rounded, window):
+    """Row 5 is spoiled. A shorter sequence then takes over its page."""
+    program, buffers, _ = attention(2, 2, 0, 32, window, is_rounded=is_rounded)
+    inputs = {buffer: normal(20, buffer.width, seed=n) for n, buffer in enumerate(buffers)}
+    both, later = [Segment([0] * 12, 0, [1]), Segment([0] * 8, 0, [0])], [Segment([0] * 3, 0, [1])]
+    cases = [(buffer, value) for buffer in buffers for value in NOT_FINITE]
+    steps = [(both, inputs)]
+    for buffer, value in cases:
+        steps += [(both, spoiled(inputs, buffer, 5, 7, value)), (later, inputs)]
+    clean, *results = run_steps(backend, steps, program)
+    for (buffer, _), found, reused in zip(cases, results[::2], results[1::2], strict=True):
+        seeing = [5] if buffer is buffers[0] else list(range(5, 5 + (window or 7)))
+        assert np.flatnonzero(~np.isfinite(found).all(axis=1)).tolist() == seeing
+        np.testing.assert_array_equal(np.delete(found, seeing, 0), np.delete(clean, seeing, 0))
+        np.testing.assert_array_equal(reused, clean[:3])
+
+
+def check_one_row_is_lost(backend, program, weights, inputs):
+    for rows in (3, 11):
+        cases = [(b, column, value) for b in inputs for column in (0, 4) for value in NOT_FINITE]
+        steps = [inputs, *(spoiled(inputs, b, 1, column, value) for b, column, value in cases)]
+        clean, *results = run_steps(
+            backend, [(one_segment(rows), s) for s in steps], program, weights
+        )
+        for found in results:
+            assert not np.isfinite(found[1]).any()
+            np.testing.assert_array_equal(np.delete(found, 1, 0), np.delete(clean, 1, 0))
+
+
+@pytest.mark.parametrize("name", ["f16", "q4_0", "q4_k", "q8_0"])
+def test_a_matmul_keeps_a_nan_in_its_row(backend, name):
+    x, out = Buffer("x", 64), Buffer("out", 32)
+    weights = {role: matrix(FORMATS[name], 32, 64, seed=n) for n, role in enumerate("gu")}
+    for op in (ops.Matmul(x, "g", out), ops.GatedMatmul(x, "g", "u", out)):
+        check_one_row_is_lost(backend, [op], weights, {x: normal(11, 64)})
+
+
+@pytest.mark.parametrize("renormalise", [False, True])
+def test_routing_keeps_a_nan_in_its_row(backend, renormalise):
+    x, scores, out = Buffer("x", 64), Buffer("scores", 16), Buffer("out", 64)
+    weights = {role: matrix(FORMATS["q4_0"], 5 * 64, 64, seed=n) for n, role in enumerate("gu")}
+    weights["d"] = matrix(FORMATS["q4_0"], 5 * 64, 64, 2)
+    experts, inner = ops.Experts(5, 3, renormalise, range(5)), Buffer("inner", 64, slots=3)
+    program = [
+        ops.Dispatch(x, scores, experts, *"gu", 32, inner),
+        ops.Combine(inner, experts, "d", out),
+    ]
+    inputs = {x: normal(11, 64), scores: normal(11, 16)}
+    check_one_row_is_lost(backend, program, weights, inputs)
+    steps = [(one_segment(80), {x: normal(80, 64), scores: np.full((80, 16), np.nan, np.float32)})]
+    assert np.isnan(run_steps(backend, steps, program, weights)).all()
 
 
 @pytest.mark.parametrize(

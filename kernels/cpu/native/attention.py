@@ -18,15 +18,17 @@ from spmd.kernels.cpu.abi import (
     FloatPtr,
     Span,
 )
-from spmd.kernels.cpu.native.cache_pages import Page, page_at
+from spmd.kernels.cpu.native.cache_pages import Page, exponents_at, load_scales, page_at
 from spmd.kernels.cpu.native.float_matmul import Product, multiply
 from spmd.kernels.cpu.native.language import inline
 from spmd.kernels.cpu.native.memory import as_floats, prefetch, reader
+from spmd.kernels.cpu.native.rowwise import peak_size
 from spmd.kernels.cpu.native.softmax import begin, copy_scaled, finish, merge, weigh
-from spmd.kernels.cpu.native.vector import load, splat, store
+from spmd.kernels.cpu.native.vector import if_greater, load, nan_unless_finite, splat, store
 from spmd.kernels.formats import LANES
 
 SPAN_BYTES = 8 * len(Span._fields)
+KEYS, VALUES = 0, PAGE  # where each side starts among a page's scales
 read_span = reader(Span)
 
 
@@ -40,17 +42,30 @@ class Team(NamedTuple):
 
 
 @inline
-def span_page(args: AttendArgs, span: Span, head: int, page: int, kind: int) -> Page:
-    held = span.pages[min(page, (span.position + span.rows - 1) // PAGE)]
-    return page_at(args.cache, head * args.cache_pages + held, args.head_width, kind)
+def page_index(args: AttendArgs, span: Span, head: int, page: int) -> int:
+    return head * args.cache_pages + span.pages[min(page, (span.position + span.rows - 1) // PAGE)]
 
 
 @inline
-def scale_scores(scores: FloatPtr, size: int, scales: FloatPtr) -> None:
-    for query in range(size):
-        for i in range(0, PAGE, LANES):
+def span_page(args: AttendArgs, span: Span, head: int, page: int, kind: int) -> Page:
+    return page_at(args.cache, page_index(args, span, head, page), args.head_width, kind)
+
+
+@inline
+def apply_scales(
+    args: AttendArgs, index: int, side: int, scores: FloatPtr, size: int, kind: int
+) -> None:
+    """Multiplies a page's scores by its keys' scales, or its weights by its values' scales."""
+    for i in range(0, PAGE, LANES):
+        if kind == BYTE:
+            scales = load(page_at(args.cache, index, args.head_width, kind).scales + side + i)
+        else:
+            scales = load_scales(exponents_at(args.exponents, index) + side + i)
+        for query in range(size):
             at = scores + query * SCORE_CHUNK + i
-            store(at, load(at) * load(scales + i))
+            x = load(at)
+            # A hidden position's weight stays zero, even if its scale is NaN.
+            store(at, x * scales if side == KEYS else if_greater(x, splat(0.0), x * scales, x))
 
 
 @inline
@@ -59,7 +74,7 @@ def attend_chunk(
 ) -> None:
     width, first_page = args.head_width, start // PAGE
     pages = (min(SCORE_CHUNK, span.position + span.rows - start) + PAGE - 1) // PAGE
-    step = SOFTMAX_FLOATS + width
+    step, has_scales = SOFTMAX_FLOATS + width, kind == BYTE or args.exponents[0] != 0
     for n in range(pages):
         page, scores = span_page(args, span, head, first_page + n, kind), team.scores + n * PAGE
         if kind == BYTE:
@@ -69,8 +84,9 @@ def attend_chunk(
             scores, SCORE_CHUNK, team.queries, width, page.keys, PAGE, page.values, width, False
         )
         multiply(product, team.size, PAGE, 2, kind)
-        if kind == BYTE:
-            scale_scores(scores, team.size, page.scales)
+        if has_scales:
+            index = page_index(args, span, head, first_page + n)
+            apply_scales(args, index, KEYS, scores, team.size, kind)
     for query in range(team.size):
         last = span.position + query * span.rows // team.size + 1 - start
         state, scores = team.softmaxes + query * step, team.scores + query * SCORE_CHUNK
@@ -78,8 +94,9 @@ def attend_chunk(
     for n in range(pages):
         page, weights = span_page(args, span, head, first_page + n, kind), team.scores + n * PAGE
         keys = span_page(args, span, head, first_page + n + SCORE_CHUNK // PAGE, kind).keys
-        if kind == BYTE:
-            scale_scores(weights, team.size, page.scales + PAGE)
+        if has_scales:
+            index = page_index(args, span, head, first_page + n)
+            apply_scales(args, index, VALUES, weights, team.size, kind)
         mixed = team.softmaxes + SOFTMAX_FLOATS
         product = Product(mixed, step, weights, SCORE_CHUNK, page.values, width, keys, PAGE, True)
         multiply(product, team.size, width, 2, kind)
@@ -107,7 +124,9 @@ def attend_span(args: AttendArgs, span: Span, head: int, scratch: FloatPtr, kind
     wholes = team.softmaxes + size * step
     for query in range(size):
         given = args.queries + query_number(args, span, heads, query) * width
-        copy_scaled(given, splat(args.scale), team.queries + query * width, width)
+        # An infinite query could score -inf everywhere, which would pass for equal weights.
+        scale = splat(args.scale) + nan_unless_finite(splat(peak_size(given, width)))
+        copy_scaled(given, scale, team.queries + query * width, width)
         begin(wholes + query * step, width)
 
     oldest, end = max(span.position + 1 - args.window, 0), span.position + span.rows

@@ -4,7 +4,17 @@ from spmd.kernels.cpu.abi import BytePtr, CombineArgs, FloatPtr, Group, LongPtr,
 from spmd.kernels.cpu.native.language import inline
 from spmd.kernels.cpu.native.memory import as_longs
 from spmd.kernels.cpu.native.rowwise import task_rows
-from spmd.kernels.cpu.native.vector import exp, fma, lane, load, splat, store
+from spmd.kernels.cpu.native.vector import (
+    exp,
+    fma,
+    lane,
+    lane_sum,
+    lanes_between,
+    load,
+    nan_unless_finite,
+    splat,
+    store,
+)
 from spmd.kernels.formats import LANES
 
 TAKEN = -3e38
@@ -14,6 +24,14 @@ GROUP_WORDS = len(Group._fields)
 @inline
 def choose(args: RouteArgs, scores: FloatPtr, chosen: LongPtr, shares: FloatPtr) -> None:
     """A row's best experts, the first of equals winning, and their softmax. Spoils `scores`."""
+    check = splat(0.0)
+    for i in range(0, args.width, LANES):
+        own = lanes_between(0, args.experts - i, load(scores + i), splat(0.0))
+        check = check + nan_unless_finite(own)
+    if lane_sum(check) != 0:  # any distinct experts will do, since their shares are NaN
+        for rank in range(args.active):
+            chosen[rank], shares[rank] = rank, lane_sum(check)
+        return
     for rank in range(args.active):
         best = 0
         for expert in range(args.experts):

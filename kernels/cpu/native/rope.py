@@ -1,29 +1,28 @@
 """What lies between the projections and attention: biases, head norms, rope and the cache."""
 
-from spmd.kernels.backend import PAGE
+from spmd.kernels.backend import LARGEST_HALF, PAGE
 from spmd.kernels.cpu.abi import BYTE, BytePtr, FloatPtr, RopeStoreArgs
-from spmd.kernels.cpu.native.cache_pages import page_at
+from spmd.kernels.cpu.native.cache_pages import NOT_FINITE, exponents_at, page_at
 from spmd.kernels.cpu.native.language import inline
 from spmd.kernels.cpu.native.memory import as_halves
-from spmd.kernels.cpu.native.rowwise import LEAST_PEAK, add_scaled, normalise, task_rows
+from spmd.kernels.cpu.native.rowwise import add_scaled, normalise, peak_size, task_rows
 from spmd.kernels.cpu.native.tiles import float_bytes
 from spmd.kernels.cpu.native.vector import (
     ROUNDER,
-    absolute,
     clamp,
     float_bits,
     lane,
-    lane_max,
     load,
-    maximum,
+    power_of_two,
     splat,
+    splat_int,
     store,
     store_half,
     store_low_bytes,
 )
 from spmd.kernels.formats import LANES
 
-LARGEST_HALF = 65504.0
+LARGEST_FLOAT = 3.4028234663852886e38
 
 
 @inline
@@ -39,18 +38,33 @@ def prepare_head(args: RopeStoreArgs, head: FloatPtr, norm: FloatPtr, turns: Flo
 
 
 @inline
-def narrow(x: FloatPtr, out: BytePtr, scale_out: FloatPtr, width: int, kind: int) -> None:
-    if kind != BYTE:
-        for i in range(0, width, LANES):
-            store_half(as_halves(out) + i, clamp(load(x + i), LARGEST_HALF))
-        return
-    peak = splat(LEAST_PEAK)
-    for i in range(0, width, LANES):
-        peak = maximum(peak, absolute(load(x + i)))
-    scale = splat(lane_max(peak)) / splat(127.0)
+def store_bytes(x: FloatPtr, out: BytePtr, scale_out: FloatPtr, width: int) -> None:
+    scale = splat(peak_size(x, width)) / splat(127.0)
     for i in range(0, width, LANES):
         store_low_bytes(out + i, float_bits(load(x + i) / scale + splat(ROUNDER)))
     scale_out[0] = lane(scale, 0)
+
+
+@inline
+def store_halves(x: FloatPtr, out: BytePtr, width: int) -> int:
+    """Stores x / 2 ** exponent, and returns the least exponent with which that fits f16."""
+    peak, exponent = peak_size(x, width), 0
+    is_finite = peak <= LARGEST_FLOAT
+    while is_finite and peak > LARGEST_HALF:
+        peak, exponent = peak / 2, exponent + 1
+    factor = power_of_two(splat_int(-exponent))
+    for i in range(0, width, LANES):
+        store_half(as_halves(out) + i, clamp(load(x + i) * factor, LARGEST_HALF))
+    return exponent if is_finite else NOT_FINITE
+
+
+@inline
+def note_exponent(exponents: BytePtr, own: BytePtr, exponent: int) -> None:
+    """The first of a layer's `exponents` says whether any has been other than 0."""
+    if exponent:
+        exponents[0] = 1
+    if exponents[0]:
+        own[0] = exponent
 
 
 @inline
@@ -69,11 +83,17 @@ def rope_store(args: RopeStoreArgs, first: int, last: int, scratch: BytePtr, kin
         page, place = divmod(args.slots[row], PAGE)
         for head in range(args.cache_heads):
             key, value = keys + head * width, values + head * width
-            held = page_at(args.cache, head * args.cache_pages + page, width, kind)
+            index = head * args.cache_pages + page
+            held = page_at(args.cache, index, width, kind)
             prepare_head(args, key, args.key_norm, turns)
-            narrow(key, scratch, held.scales + place, width, kind)
             own = held.values + place * width * float_bytes(kind)
-            narrow(value, own, held.scales + PAGE + place, width, kind)
+            if kind == BYTE:
+                store_bytes(key, scratch, held.scales + place, width)
+                store_bytes(value, own, held.scales + PAGE + place, width)
+            else:
+                exponents = exponents_at(args.exponents, index) + place
+                note_exponent(args.exponents, exponents, store_halves(key, scratch, width))
+                note_exponent(args.exponents, exponents + PAGE, store_halves(value, own, width))
             for i in range(width):
                 if kind == BYTE:
                     held.keys[i * PAGE + place] = scratch[i]

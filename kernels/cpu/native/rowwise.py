@@ -22,15 +22,14 @@ from spmd.kernels.cpu.native.memory import as_floats, as_ints
 from spmd.kernels.cpu.native.tiles import load_floats, tile_factor, tile_quad
 from spmd.kernels.cpu.native.vector import (
     ROUNDER,
-    absolute,
     exp,
     float_bits,
     fma,
     lane,
-    lane_max,
     lane_sum,
+    larger_size,
+    largest_size,
     load,
-    maximum,
     splat,
     splat_int,
     square_root,
@@ -52,6 +51,15 @@ def task_rows(rows: LongPtr, first: int, last: int) -> range:
 def fill_zeros(out: FloatPtr, count: int) -> None:
     for i in range(0, count, LANES):
         store(out + i, splat(0.0))
+
+
+@inline
+def peak_size(x: FloatPtr, width: int) -> float:
+    """The largest absolute value, or NaN if any value is NaN."""
+    peak = splat(LEAST_PEAK)
+    for i in range(0, width, LANES):
+        peak = larger_size(peak, load(x + i))
+    return largest_size(peak)
 
 
 @inline
@@ -151,7 +159,8 @@ def round_blocks(args: RoundArgs, first: int, last: int, scratch: BytePtr) -> No
     for row in task_rows(args.rows, first, last):
         for block in range(row * blocks, (row + 1) * blocks):
             low, high = load(args.x + block * BLOCK), load(args.x + block * BLOCK + LANES)
-            peak = lane_max(maximum(maximum(absolute(low), absolute(high)), splat(LEAST_PEAK)))
+            # A NaN would be lost as an integer, so the scale takes it along.
+            peak = largest_size(larger_size(larger_size(low, high), splat(LEAST_PEAK)))
             scale = splat(peak) / splat(127.0)
             low, high = low / scale + rounder, high / scale + rounder
             out = args.out + block * ROUNDED_BYTES

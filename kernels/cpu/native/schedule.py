@@ -5,7 +5,16 @@ range, then takes from the far end of the others', so a slow or sleeping thread 
 A range is one atomic word: the call, its next task and its end.
 """
 
-from spmd.kernels.cpu.abi import STATE_WORDS, BytePtr, Call, PoolArgs, Table
+from spmd.kernels.cpu.abi import (
+    LEAST_BITE,
+    STATE_WORDS,
+    STEPPING,
+    UNFINISHED,
+    BytePtr,
+    Call,
+    PoolArgs,
+    Table,
+)
 from spmd.kernels.cpu.native.language import inline
 from spmd.kernels.cpu.native.memory import call_address, reader
 from spmd.kernels.cpu.native.waiting import (
@@ -22,7 +31,6 @@ TASK_BITS = 22
 TASK_MASK = (1 << TASK_BITS) - 1
 BITES = 4  # so that a core with a quarter of the others' speed still ends its first one in time
 CRUMBS = 8  # the most bites of a range, since smaller ones would cut up the reads
-UNFINISHED, STEPPING, LEAST_BITE = 0, 8, 9  # words of the pool's state, in two cache lines
 CALL_BYTES = 8 * len(Call._fields)
 read_call, read_table = reader(Call), reader(Table)
 
@@ -62,7 +70,6 @@ def work(pool: PoolArgs, thread: int, scratch: BytePtr) -> None:
 @inline
 def lead(pool: PoolArgs, calls: int, _: int, scratch: BytePtr) -> None:
     """Runs one step. A call of one task, as every collective is, stays on this thread."""
-    atomic_store(pool.state + STEPPING, 1)
     table = read_table(pool.table)
     for index in range(calls):
         table.clock[index] = nanoseconds()
@@ -82,7 +89,6 @@ def lead(pool: PoolArgs, calls: int, _: int, scratch: BytePtr) -> None:
             back_off(tries)
             tries += 1
     table.clock[calls] = nanoseconds()
-    atomic_store(pool.state + STEPPING, 0)
 
 
 @inline

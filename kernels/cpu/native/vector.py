@@ -227,15 +227,47 @@ def lane_max(b: Builder, x: Floats) -> float:
     return _fold(b, x, lambda low, high: _larger(b, low, high))
 
 
+def _larger_bits(b: Builder, x: Value, y: Value) -> Value:
+    return b.select(b.icmp_signed(">", x, y), x, y)
+
+
+@instruction
+def larger_size(b: Builder, x: Floats, y: Floats) -> Floats:
+    """The larger absolute value. Comparing the bits makes a NaN the largest, so it is not lost."""
+    sizes = (b.and_(b.bitcast(each, INTS), INTS(0x7FFFFFFF)) for each in (x, y))
+    return b.bitcast(_larger_bits(b, *sizes), FLOATS)
+
+
+@instruction
+def largest_size(b: Builder, sizes: Floats) -> float:
+    """The largest lane of what `larger_size` gave. Any NaN becomes the usual one."""
+    bits = _fold(b, b.bitcast(sizes, INTS), lambda low, high: _larger_bits(b, low, high))
+    nan = I32(0x7FC00000)
+    return b.bitcast(b.select(b.icmp_signed(">", bits, nan), nan, bits), ir.FloatType())
+
+
+@inline
+def nan_unless_finite(x: Floats) -> Floats:
+    """Zero in the finite lanes, and NaN in the others."""
+    return x - x
+
+
 @inline
 def clamp(x: Floats, limit: float) -> Floats:
+    """A NaN becomes `limit`."""
     return maximum(minimum(x, splat(limit)), splat(-limit))
+
+
+@inline
+def power_of_two(exponent: Ints) -> Floats:
+    """Only the low 9 bits of the exponent count."""
+    return from_bits(exponent + splat_int(127) << 23)
 
 
 @inline
 def exp(x: Floats) -> Floats:
     """Within 4e-7 of e**x for x up to 80 in size, and flat beyond, so it never goes subnormal."""
-    x = clamp(x, 80.0)
+    x = maximum(splat(-80.0), minimum(splat(80.0), x))  # in this order, a NaN stays
     shifted = fma(x, splat(1.4426950408889634), splat(ROUNDER))
     twos = shifted - splat(ROUNDER)
     rest = fma(twos, splat(2.12194440e-4), fma(twos, splat(-0.693359375), x))  # ln 2, in two parts
@@ -246,4 +278,4 @@ def exp(x: Floats) -> Floats:
     series = fma(series, rest, splat(1 / 2))
     series = fma(series, rest, splat(1.0))
     series = fma(series, rest, splat(1.0))
-    return from_bits(float_bits(series) + (float_bits(shifted) << 23))
+    return series * power_of_two(float_bits(shifted))

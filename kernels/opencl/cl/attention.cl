@@ -6,12 +6,20 @@
 
 // A buffer holds `heads` of the cache from `first_head` on, as [page, head, place, key and value].
 // Each of those is f16; or if IS_ROUNDED, int8 and then its scale.
-#define CACHE global uchar *cache, int first_head, int heads, int width
+// An f16 key or value is multiplied by 2 ** exponent, which is 1 unless it would overflow f16.
+// `exponents` is a flag that says whether any is not 0, and then [slot, head, key and value].
+#define CACHE global uchar *cache, global uchar *exponents, int first_head, int heads, int width
 #define SIDE_BYTES (IS_ROUNDED ? width + 4 : 2 * width)
 
 INLINE size_t entry(int slot, int head, int heads, int width) {
     return (((size_t)(slot / PAGE) * heads + head) * PAGE + slot % PAGE) * 2 * SIDE_BYTES;
 }
+
+INLINE size_t exponent_at(int slot, int head, int heads) {
+    return 1 + ((size_t)slot * heads + head) * 2;
+}
+
+INLINE float power_of_two(int exponent) { return as_float((exponent + 127) << 23); }
 
 INLINE float8 load_octet(global const uchar *side, int n) {
 #if IS_ROUNDED
@@ -25,19 +33,24 @@ INLINE float scale_of(global const uchar *side, int width) {
     return IS_ROUNDED ? *(global const float *)(side + width) : 1.0f;
 }
 
-INLINE void store_side(global const float16 *x, global uchar *side, int width) {
-#if IS_ROUNDED
+// Returns the exponent. If any of x is not finite, all that is read back is NaN.
+INLINE int store_side(global const float16 *x, global uchar *side, int width) {
     float16 peaks = 1e-30f;
-    for (int i = 0; i < width / 16; i++) peaks = fmax(peaks, fabs(x[i]));
-    float scale = *(global float *)(side + width) = max16(peaks) / 127.0f;
+    for (int i = 0; i < width / 16; i++)
+        peaks = fmax(peaks, select(fabs(x[i]), (float16)INFINITY, isnan(x[i])));
+    float peak = max16(peaks);
+    if (isinf(peak)) peak = NAN;
+    int exponent = 0;
+#if IS_ROUNDED
+    float scale = *(global float *)(side + width) = peak / 127.0f;
     for (int i = 0; i < width / 16; i++)
         vstore16(convert_char16(rint(x[i] / scale)), i, (global char *)side);
 #else
-    for (int i = 0; i < width / 16; i++) {
-        float16 held = select(clamp(x[i], -65504.0f, 65504.0f), x[i], isnan(x[i]));
-        vstorea_half16_rte(held, i, (global half *)side);
-    }
+    for (; peak > 65504.0f; peak *= 0.5f) exponent++;
+    float factor = isnan(peak) ? peak : power_of_two(-exponent);
+    for (int i = 0; i < width / 16; i++) vstorea_half16_rte(x[i] * factor, i, (global half *)side);
 #endif
+    return exponent;
 }
 
 // In place: its bias, its norm if it has one, and its turn by position.
@@ -83,8 +96,10 @@ kernel void rope_store(
     prepare_head(keys + at, key_bias, key_norm, norm_size, epsilon, turns, vectors);
     cache += entry(row.slot, n, heads, width);
     for (int i = 0; value_bias && i < vectors; i++) values[at + i] += value_bias[own + i];
-    store_side(keys + at, cache, width);
-    store_side(values + at, cache + SIDE_BYTES, width);
+    global uchar *own_exponents = exponents + exponent_at(row.slot, n, heads);
+    own_exponents[0] = store_side(keys + at, cache, width);
+    own_exponents[1] = store_side(values + at, cache + SIDE_BYTES, width);
+    if (own_exponents[0] || own_exponents[1]) exponents[0] = 1;
 }
 
 INLINE int part_length(int seen) {
@@ -124,6 +139,7 @@ kernel void attend(
     size_t place = ((size_t)part * get_num_groups(1) + r) * query_heads + first;
     queries += (r * query_heads + first) * octets;
     mixed += place * octets;
+    bool has_exponents = exponents[0];
 
     SHARED_LOOP(h, team) softmax[h] = (float2)(-FLT_MAX, 0);
     for (int at = start; at < stop; at += CHUNK) {
@@ -138,10 +154,15 @@ kernel void attend(
             for (int n = 0; n < octets; n++)
                 sums = MAD(queries[h * octets + n], load_octet(key, n), sums);
             each[i] = sum8(sums) * scale * scale_of(key, width);
+            if (has_exponents) each[i] *= power_of_two(exponents[exponent_at(slot, head, heads)]);
             if (h == 0) slots[t] = slot;
         }
         barrier(CLK_LOCAL_MEM_FENCE);
-        SHARED_LOOP(h, team) fades[h] = weigh(scores + h * CHUNK / 16, softmax + h);
+        SHARED_LOOP(h, team) {
+            fades[h] = weigh(scores + h * CHUNK / 16, softmax + h);
+            for (int t = 0; has_exponents && t < count; t++)
+                each[h * CHUNK + t] *= power_of_two(exponents[exponent_at(slots[t], head, heads) + 1]);
+        }
         barrier(CLK_LOCAL_MEM_FENCE);
         SHARED_LOOP(i, team * octets) {
             int h = i / octets;

@@ -5,6 +5,12 @@ INLINE void choose(
     global float *scores, int experts, int active, int renormalise,
     global int *chosen, global float *shares
 ) {
+    bool is_finite = true;
+    for (int expert = 0; expert < experts; expert++) is_finite &= isfinite(scores[expert]);
+    if (!is_finite) {  // any distinct experts will do, since their shares are NaN
+        for (int n = 0; n < active; n++) chosen[n] = n, shares[n] = NAN;
+        return;
+    }
     for (int n = 0; n < active; n++) {
         int best = 0;
         float top = scores[0];
