@@ -9,25 +9,22 @@ from collections.abc import Iterable, Iterator, Mapping
 import numpy as np
 from numpy.typing import NDArray
 
-from spmd.io.model_file import Manifest
+from spmd.io import sigbus
+from spmd.io.model_file import Manifest, ModelFile
+from spmd.io.open_file import OpenFile
 from spmd.io.parts import Box, Part
+from spmd.io.sigbus import libc
 from spmd.io.spec import round_up
 from spmd.kernels.formats import FORMATS, SUPER_TILES, Bytes, Floats, Matrix
 
 FAULT_AROUND = 1 << 16  # bytes that one page fault maps
 READ_AHEAD = 1 << 17  # the kernel cuts a longer request down to its read-ahead limit
 
-# Python's own mmap keeps a descriptor for each mapping, and a shard has hundreds.
-_libc = ctypes.CDLL(None, use_errno=True)
-_libc.mmap.restype = ctypes.c_ssize_t
-_libc.mmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, ctypes.c_int64]
-_libc.madvise.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int]
-_libc.munmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t]
-
 
 def map_parts(manifest: Manifest, parts: Iterable[Part]) -> dict[str, Matrix | Floats]:
-    with manifest.path.open("rb") as file:
-        return {part.tensor.name: _map_part(file.fileno(), manifest, part) for part in parts}
+    """A ModelFile is mapped through its descriptor. For a bare manifest, the file is opened."""
+    model = manifest.open()
+    return {part.tensor.name: _map_part(model, part) for part in parts}
 
 
 class PartsInPassing(Mapping[str, Matrix | Floats]):
@@ -35,21 +32,20 @@ class PartsInPassing(Mapping[str, Matrix | Floats]):
 
     def __init__(self, manifest: Manifest, parts: Iterable[Part], evicts: bool) -> None:
         """If it evicts, their pages then leave the system's file cache too."""
-        self._manifest, self._evicts = manifest, evicts
+        self._model, self._evicts = manifest.open(), evicts
         self._parts = {part.tensor.name: part for part in parts}
         self._last: Part | None = None
 
     def __getitem__(self, name: str) -> Matrix | Floats:
         self._release_last()
         self._last = self._parts[name]
-        return map_parts(self._manifest, [self._last])[name]
+        return map_parts(self._model, [self._last])[name]
 
     def _release_last(self) -> None:
         if self._evicts and self._last:
-            with self._manifest.path.open("rb") as file:
-                for name, box in self._last.boxes(self._manifest.header).items():
-                    span = self._manifest.extents[name].offset + box.frame.start, box.frame.length
-                    os.posix_fadvise(file.fileno(), *span, os.POSIX_FADV_DONTNEED)
+            for name, box in self._last.boxes(self._model.header).items():
+                span = self._model.extents[name].offset + box.frame.start, box.frame.length
+                os.posix_fadvise(self._model.file.descriptor, *span, os.POSIX_FADV_DONTNEED)
 
     def __iter__(self) -> Iterator[str]:
         return iter(self._parts)
@@ -58,10 +54,10 @@ class PartsInPassing(Mapping[str, Matrix | Floats]):
         return len(self._parts)
 
 
-def _map_part(descriptor: int, manifest: Manifest, part: Part) -> Matrix | Floats:
-    header, tensor = manifest.header, part.tensor
+def _map_part(model: ModelFile, part: Part) -> Matrix | Floats:
+    header, tensor = model.header, part.tensor
     data, *supers = (
-        _map_box(descriptor, manifest.extents[name].offset, box)
+        _map_box(model.file, model.extents[name].offset, box)
         for name, box in part.boxes(header).items()
     )
     if not tensor.columns:
@@ -77,12 +73,16 @@ def _map_part(descriptor: int, manifest: Manifest, part: Part) -> Matrix | Float
     return Matrix(format, data, by_strip, part.tiles.start % SUPER_TILES)
 
 
-def _map_box(descriptor: int, dataset: int, box: Box) -> Bytes:
+def _map_box(file: OpenFile, dataset: int, box: Box) -> Bytes:
     """[column pieces, bytes]. Other ranks' experts keep their places in it, and are never read."""
     start, shape, step = box.frame
     lead = (dataset + start) % mmap.PAGESIZE
-    memory = _map(descriptor, dataset + start - lead, lead + box.frame.length)
+    memory = _map(file, dataset + start - lead, lead + box.frame.length)
+    # While loading, the kernel's own read-ahead would run on into the next rank's bytes.
+    libc.madvise(memory.ctypes.data, len(memory), mmap.MADV_RANDOM)
     _load(memory, box.offsets() - start + lead, box.run_bytes)
+    # Left as random, the pages would be the first to be evicted, and come back one at a time.
+    libc.madvise(memory.ctypes.data, len(memory), mmap.MADV_NORMAL)
     frame: Bytes = np.ndarray(shape, np.uint8, memory, lead, (step, 1))
     if len(rows := box.held[3]) == box.shape[3]:
         return frame
@@ -92,16 +92,16 @@ def _map_box(descriptor: int, dataset: int, box: Box) -> Bytes:
     return cells[:, :, rows.start : rows.stop].copy().reshape(len(frame), -1)
 
 
-def _map(descriptor: int, offset: int, length: int) -> Bytes:
-    address = _libc.mmap(None, length, mmap.PROT_READ, mmap.MAP_SHARED, descriptor, offset)
+def _map(file: OpenFile, offset: int, length: int) -> Bytes:
+    # Python's own mmap keeps a descriptor for each mapping, and a shard has hundreds.
+    address = libc.mmap(None, length, mmap.PROT_READ, mmap.MAP_SHARED, file.descriptor, offset)
     if address == -1:
         raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
     memory = (ctypes.c_uint8 * length).from_address(address)
-    weakref.finalize(memory, _libc.munmap, address, length).atexit = False
+    sigbus.guard(address, length, file)
+    weakref.finalize(memory, sigbus.unmap, address).atexit = False
     data: Bytes = np.frombuffer(memoryview(memory), np.uint8)
     data.flags.writeable = False
-    # The kernel's own read-ahead would run on into the next rank's bytes.
-    _libc.madvise(address, length, mmap.MADV_RANDOM)
     return data
 
 
@@ -111,10 +111,10 @@ def _load(memory: Bytes, offsets: NDArray[np.int64], run_bytes: int) -> None:
     starts, stops = (offsets // page * page).tolist(), (offsets + run_bytes).tolist()
     for start, stop in zip(starts, stops, strict=True):
         for at in range(start, stop, READ_AHEAD):
-            _libc.madvise(address + at, min(READ_AHEAD, stop - at), mmap.MADV_WILLNEED)
+            libc.madvise(address + at, min(READ_AHEAD, stop - at), mmap.MADV_WILLNEED)
     touches = np.append(np.arange(0, run_bytes, FAULT_AROUND), run_bytes - 1)
     memory.take(offsets[:, None] + touches)  # which lets other threads run while the disk is slow
     # A fault also maps the pages around it that happen to be cached, which may be another rank's.
     for stop, start in zip([0, *stops], [*starts, round_up(len(memory), page)], strict=True):
         if (gap := round_up(stop, page)) < start:
-            _libc.madvise(address + gap, start - gap, mmap.MADV_DONTNEED)
+            libc.madvise(address + gap, start - gap, mmap.MADV_DONTNEED)

@@ -5,7 +5,8 @@ from collections import Counter
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from functools import partial
 from math import prod
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -15,6 +16,7 @@ import msgspec
 import xxhash
 
 from spmd.io.errors import UserError, reading
+from spmd.io.open_file import OpenFile
 from spmd.io.spec import ModelSpec, Record, TextSpec
 from spmd.io.tensors import Tensor, inventory
 from spmd.kernels.formats import BLOCK, FORMATS, LANES, SUPER_TILES, IntegerFormat
@@ -23,6 +25,8 @@ FORMAT_NAME = "spmd-model"
 FORMAT_VERSION = 1
 ALIGNMENT = 4096
 CHECKSUM_BYTES = 1 << 20
+CHECKSUM_THREADS = 4
+HDF5_SIGNATURE = b"\x89HDF\r\n\x1a\n"
 SUPERS = ".supers"  # ends the name of a matrix's second dataset
 IDENTITY = ("header", "tokenizer", "checksums")  # the datasets that the content id is a hash of
 
@@ -78,13 +82,7 @@ class Manifest:
 
     @classmethod
     def read(cls, path: Path) -> "Manifest":
-        with open_model(path) as file:
-            identity = content_id(file)
-            if identity != _attribute(file, "content_id"):
-                raise ValueError("its header or tokenizer is damaged")
-            header = msgspec.json.decode(file["header"][()].tobytes(), type=Header)
-            tokenizer = _extent(file.id, "tokenizer", file["tokenizer"].size)
-            return cls(path.absolute(), identity, header, find_extents(file, header), tokenizer)
+        return ModelFile.read(path).manifest
 
     @property
     def spec(self) -> ModelSpec:
@@ -98,30 +96,70 @@ class Manifest:
             )
 
     def read_tokenizer(self) -> str:
-        with self.path.open("rb") as file:
-            file.seek(self.tokenizer.offset)
-            return str(file.read(self.tokenizer.size), "utf-8")
+        return self.open().read_tokenizer()
+
+    def open(self) -> "ModelFile":
+        """Opens the file at `path`, which must still hold this model."""
+        model = ModelFile.read(self.path)
+        if (model.content_id, model.extents) != (self.content_id, self.extents):
+            raise UserError(f"{self.path} has been replaced by another model; start again")
+        return model
+
+    def open_if_here(self) -> "ModelFile | None":
+        """On another host, the same path may hold nothing or something else."""
+        with suppress(UserError):
+            return self.open()
+        return None
 
     def is_here(self) -> bool:
-        """On another host, the same path may hold nothing or something else."""
-        with suppress(UserError), open_model(self.path) as file:
-            is_same = _attribute(file, "content_id") == self.content_id
-            return is_same and find_extents(file, self.header) == self.extents
-        return False
+        return self.open_if_here() is not None
+
+
+@dataclass(frozen=True)
+class ModelFile(Manifest):
+    """A model that this process has open. Everything is read through its one descriptor."""
+
+    file: OpenFile
+    checksums: list[int] = field(repr=False)  # empty for a shard, which has a journal instead
+
+    @classmethod
+    def read(cls, path: Path) -> "ModelFile":
+        what = "spmd model (make it again with spmd-repack)"
+        with reading(path, what, KeyError, RuntimeError, OverflowError):
+            opened = OpenFile(path.absolute())
+            with _as_hdf5(opened) as file:
+                identity = content_id(file)
+                if identity != _attribute(file, "content_id"):
+                    raise ValueError("its header or tokenizer is damaged")
+                header = msgspec.json.decode(file["header"][()].tobytes(), type=Header)
+                tokenizer = _extent(file.id, "tokenizer", file["tokenizer"].size)
+                extents, sums = find_extents(file, header), file["checksums"][()].tolist()
+        return cls(opened.path, identity, header, extents, tokenizer, opened, sums)
+
+    @property
+    def manifest(self) -> Manifest:
+        """The plain data, which can be sent to other ranks."""
+        return Manifest(self.path, self.content_id, self.header, self.extents, self.tokenizer)
+
+    def open(self) -> "ModelFile":
+        return self
+
+    def read_tokenizer(self) -> str:
+        data = os.pread(self.file.descriptor, self.tokenizer.size, self.tokenizer.offset)
+        self.file.check()
+        return str(data, "utf-8")
 
 
 @contextmanager
-def open_model(path: Path) -> Iterator[Any]:
-    with reading(path, "spmd model (make it again with spmd-repack)", KeyError, RuntimeError):
-        path.stat()
-        if not path.is_file() or not h5py.is_hdf5(path):
-            raise ValueError("it is not an HDF5 file")
-        with h5py.File(path, "r", locking=False) as file:
-            if _attribute(file, "format") != FORMAT_NAME:
-                raise ValueError("it is another program's HDF5 file, or an unfinished repack")
-            if (version := file.attrs["format_version"]) != FORMAT_VERSION:
-                raise UserError(f"{path} has format version {version}; upgrade spmd to read it")
-            yield file
+def _as_hdf5(opened: OpenFile) -> Iterator[Any]:
+    if not opened.is_regular or os.pread(opened.descriptor, 8, 0) != HDF5_SIGNATURE:
+        raise ValueError("it is not an HDF5 file")
+    with os.fdopen(opened.descriptor, "rb", 0, closefd=False) as raw, h5py.File(raw, "r") as file:
+        if _attribute(file, "format") != FORMAT_NAME:
+            raise ValueError("it is another program's HDF5 file, or an unfinished repack")
+        if (version := file.attrs["format_version"]) != FORMAT_VERSION:
+            raise UserError(f"{opened.path} has format version {version}; upgrade spmd to read it")
+        yield file
 
 
 def _attribute(file: Any, name: str) -> str | None:
@@ -160,20 +198,21 @@ def checksummed_pieces(extents: dict[str, Extent]) -> list[tuple[str, Extent]]:
     ]
 
 
-def checksums(path: Path, extents: dict[str, Extent]) -> list[int]:
-    def digest(piece: tuple[str, Extent]) -> int:
-        return xxhash.xxh3_64_intdigest(os.pread(file.fileno(), piece[1].size, piece[1].offset))
+def checksum(descriptor: int, piece: Extent) -> int:
+    return xxhash.xxh3_64_intdigest(os.pread(descriptor, piece.size, piece.offset))
 
-    with path.open("rb") as file, ThreadPoolExecutor(4) as pool:
-        return list(pool.map(digest, checksummed_pieces(extents)))
+
+def checksums(descriptor: int, extents: dict[str, Extent]) -> list[int]:
+    pieces = [piece for _, piece in checksummed_pieces(extents)]
+    with ThreadPoolExecutor(CHECKSUM_THREADS) as pool:
+        return list(pool.map(partial(checksum, descriptor), pieces))
 
 
 def verify(path: Path) -> None:
-    manifest = Manifest.read(path)
-    with open_model(path) as file:
-        sums = zip(file["checksums"][()].tolist(), checksums(path, manifest.extents), strict=True)
-        pieces = zip(checksummed_pieces(manifest.extents), sums, strict=True)
-        damaged = [name for (name, _), (stored, found) in pieces if stored != found]
+    model = ModelFile.read(path)
+    sums = zip(model.checksums, checksums(model.file.descriptor, model.extents), strict=True)
+    pieces = zip(checksummed_pieces(model.extents), sums, strict=True)
+    damaged = [name for (name, _), (stored, found) in pieces if stored != found]
     if damaged:
         names = ", ".join(list(dict.fromkeys(damaged))[:5])
         raise UserError(

@@ -20,6 +20,7 @@ from spmd.io.sources.source import Source
 from spmd.io.spec import round_up
 from spmd.io.tensors import Tensor, inventory
 from spmd.io.writer import Writer, writing
+from spmd.kernels.caching import CacheError
 from spmd.kernels.cpu import isa
 from spmd.kernels.cpu.compiler import Compiler
 from spmd.kernels.formats import FORMATS, LANES, Codes, Floats, Matrix
@@ -49,9 +50,9 @@ class Chunk(NamedTuple):
 def repack(source: Source, path: Path, quant: str | None = None) -> None:
     """Writes `path`, which appears only once it is whole."""
     header = Header(source.spec, source.text.spec, *choose_formats(source, quant))
-    quantizer = Quantizer(Compiler(isa.available()[0], cache_folder("kernels")))
     label, total = f"Repacking ({header.quant})", count_weights(source.spec)
     try:
+        quantizer = Quantizer(Compiler(isa.available()[0], cache_folder("kernels")))
         with (
             writing(path, header, source.text.tokenizer_json) as writer,
             tqdm(desc=label, total=total, unit=" weights", unit_scale=True, delay=0.5) as progress,
@@ -61,8 +62,14 @@ def repack(source: Source, path: Path, quant: str | None = None) -> None:
             for tensor in inventory(source.spec):
                 for weights in pool.map(convert, _chunks(source, tensor)):
                     progress.update(weights)
+    except CacheError as error:
+        raise UserError(str(error)) from error
     except OSError as error:
-        raise UserError(f"cannot write {path}: {error.strerror or error}") from error
+        cause, fix = error.strerror or error, "choose a writable folder with room"
+        if path.parent == cache_folder("models"):
+            fix = "set SPMD_CACHE to a writable folder with room, or see spmd.doctor --list-cache"
+        size = header.bytes_by_format().total() // 10**6 + 1
+        raise UserError(f"cannot write {path}, of {size} MB ({cause}); {fix}") from error
 
 
 def _chunks(source: Source, tensor: Tensor) -> Iterator[Chunk]:

@@ -4,9 +4,11 @@ Beside the sparse file, a journal has a line for each batch of bytes: its ranges
 Bytes count as held only while they match a line, so a kill or a power cut spoils nothing.
 """
 
+import errno
 import os
 import shutil
 import socket
+import weakref
 from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
@@ -19,8 +21,10 @@ from spmd.io import byte_ranges
 from spmd.io.byte_ranges import Ranges
 from spmd.io.cache_folder import cache_folder
 from spmd.io.errors import UserError
-from spmd.io.model_file import Manifest
+from spmd.io.model_file import Manifest, ModelFile
+from spmd.io.open_file import OpenFile
 from spmd.io.parts import Part
+from spmd.kernels.caching import writing_cache
 
 
 class Batch(msgspec.Struct):
@@ -48,13 +52,35 @@ class ShardFile:
         extents = [manifest.tokenizer, *manifest.extents.values()]
         key = xxhash.xxh3_128_hexdigest(repr((manifest.content_id, extents)).encode())
         self.path = shards_folder() / f"{manifest.path.stem[:100]}-{key[:20]}.shard"
-        self.path.parent.mkdir(parents=True, exist_ok=True)
-        self._file = os.fdopen(os.open(self.path, os.O_RDWR | os.O_CREAT, 0o666), "r+b", 0)
-        self._file.truncate(max(map(sum, extents)))
-        self._journal = self.path.with_suffix(".held").open("a+b", 0)
+        self._manifest, size = manifest, max(map(sum, extents))
+        with writing_cache(self.path.parent):
+            self._file = os.fdopen(os.open(self.path, os.O_RDWR | os.O_CREAT, 0o666), "r+b", 0)
+            if os.fstat(self._file.fileno()).st_size != size:  # or running jobs would see a change
+                self._file.truncate(size)
+            self._journal = self.path.with_suffix(".held").open("a+b", 0)
+        for file in (self._file, self._journal):  # they stay open while the shard is in use
+            weakref.finalize(self, file.close)
+
+    def open(self, wanted: Ranges) -> ModelFile:
+        """Opens it as the model, once it holds all that is wanted."""
+        file, model = OpenFile(self.path, has_writers=True), self._manifest
+        if not os.path.sameopenfile(file.descriptor, self._file.fileno()):
+            raise UserError(f"{self.path} was replaced while it was being filled; start again")
+        file.is_intact = lambda: not len(self._missing(wanted))
+        parts = model.content_id, model.header, model.extents, model.tokenizer
+        return ModelFile(self.path, *parts, file, checksums=[])
 
     def lacks(self, wanted: Ranges) -> Ranges:
         """Checks what it has of them, and that the disk has room for the rest."""
+        missing = self._missing(wanted)
+        if (short := byte_ranges.size(missing) - shutil.disk_usage(self.path).free) > 0:
+            raise UserError(
+                f"{self.path.parent} is {short // 10**6 + 1} MB short of room for its shard; "
+                "set SPMD_CACHE, or see spmd.doctor --list-cache"
+            )
+        return missing
+
+    def _missing(self, wanted: Ranges) -> Ranges:
         held, edges = [], wanted.ravel()
         self._journal.seek(0)
         for line in dict.fromkeys(self._journal.read().splitlines()):
@@ -64,28 +90,19 @@ class ShardFile:
                 first, last = np.searchsorted(edges, [ranges.min(), ranges.max() - 1], "right")
                 if (first < last or first % 2) and self._checksum(ranges) == batch.checksum:
                     held.append(ranges)
-        missing = byte_ranges.without(wanted, byte_ranges.union(held))
-        if (short := byte_ranges.size(missing) - shutil.disk_usage(self.path).free) > 0:
-            raise UserError(
-                f"{self.path.parent} is {short // 10**6 + 1} MB short of room for its shard; "
-                "set SPMD_CACHE, or see spmd.doctor --list-cache"
-            )
-        return missing
+        return byte_ranges.without(wanted, byte_ranges.union(held))
 
     def add(self, ranges: Ranges, data: bytes, checksum: int) -> None:
-        done = 0
-        for start, stop in ranges.tolist():
-            done += os.pwrite(
-                self._file.fileno(), memoryview(data)[done : done + stop - start], start
-            )
-        if self._checksum(ranges) != checksum:
-            raise UserError(f"{self.path} got damaged bytes; check the disk's room and the network")
-        # A line starts with its break, so one that was cut short does not swallow the next.
-        self._journal.write(b"\n" + msgspec.json.encode(Batch(ranges.tolist(), checksum)))
-
-    def close(self) -> None:
-        self._file.close()
-        self._journal.close()
+        with writing_cache(self.path.parent):
+            rest = memoryview(data)
+            for start, stop in ranges.tolist():
+                if os.pwrite(self._file.fileno(), rest[: stop - start], start) < stop - start:
+                    raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+                rest = rest[stop - start :]
+            if self._checksum(ranges) != checksum:
+                raise UserError(f"{self.path} got damaged bytes; check the disk and the network")
+            # A line starts with its break, so one that was cut short does not swallow the next.
+            self._journal.write(b"\n" + msgspec.json.encode(Batch(ranges.tolist(), checksum)))
 
     def _checksum(self, ranges: Ranges) -> int:
         return xxhash.xxh3_64_intdigest(byte_ranges.read(self._file.fileno(), ranges))

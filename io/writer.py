@@ -1,10 +1,13 @@
 """The life of a model file being written: laid out, filled in any order, and sealed."""
 
+import errno
+import io
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from importlib.metadata import version
 from pathlib import Path
+from typing import Any
 
 import h5py
 import msgspec
@@ -44,7 +47,7 @@ class Writer:
 
     def _write(self, data: Bytes, offset: int) -> None:
         if os.pwrite(self._descriptor, data.data, offset) < data.nbytes:
-            raise OSError("the disk is full")
+            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
 
 
 @contextmanager
@@ -58,11 +61,44 @@ def writing(path: Path, header: Header, tokenizer_json: str) -> Iterator[Writer]
             extents = _lay_out(partial, header, tokenizer_json)
             with partial.open("r+b") as file:
                 yield Writer(file.fileno(), extents)
-                _seal(partial, model_file.checksums(partial, extents))
+                _seal(partial, model_file.checksums(file.fileno(), extents))
                 os.fsync(file.fileno())
             partial.replace(path)
         finally:
             partial.unlink(missing_ok=True)
+
+
+class _DeferringFile(io.FileIO):
+    """Keeps a failed write's error for later. HDF5 would lose it, and then crash at exit."""
+
+    error: OSError | None = None
+
+    def write(self, data: Any) -> int:
+        rest = view = memoryview(data)
+        try:
+            while rest:
+                rest = rest[super().write(rest) :]
+        except OSError as error:
+            self.error = error
+        return view.nbytes
+
+    def truncate(self, size: int | None = None) -> int:
+        try:
+            return super().truncate(size)
+        except OSError as error:
+            self.error = error
+        return size or 0
+
+
+@contextmanager
+def _hdf5(path: Path, mode: str, **options: int) -> Iterator[Any]:
+    with _DeferringFile(path, "w+" if mode == "w" else mode) as raw:
+        try:
+            with h5py.File(raw, mode, libver="v110", **options) as file:
+                yield file
+        finally:
+            if raw.error:
+                raise OSError(raw.error.errno, raw.error.strerror)
 
 
 def _lay_out(path: Path, header: Header, tokenizer_json: str) -> dict[str, Extent]:
@@ -70,7 +106,7 @@ def _lay_out(path: Path, header: Header, tokenizer_json: str) -> dict[str, Exten
     allocate_now = h5py.h5p.create(h5py.h5p.DATASET_CREATE)
     allocate_now.set_alloc_time(h5py.h5d.ALLOC_TIME_EARLY)
     aligned = dict.fromkeys(("alignment_threshold", "alignment_interval"), model_file.ALIGNMENT)
-    with h5py.File(path, "w", libver="v110", locking=False, **aligned) as file:
+    with _hdf5(path, "w", **aligned) as file:
         file["header"] = np.frombuffer(msgspec.json.encode(header), np.uint8)
         file["tokenizer"] = np.frombuffer(tokenizer_json.encode(), np.uint8)
         group = file.create_group("tensors")
@@ -82,7 +118,7 @@ def _lay_out(path: Path, header: Header, tokenizer_json: str) -> dict[str, Exten
 
 
 def _seal(path: Path, checksums: list[int]) -> None:
-    with h5py.File(path, "r+", libver="v110", locking=False) as file:
+    with _hdf5(path, "r+") as file:
         file["checksums"] = np.array(checksums, "<u8")
         attributes = {
             "content_id": model_file.content_id(file),

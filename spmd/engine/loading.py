@@ -9,7 +9,7 @@ from spmd.comm.mailbox import Mailbox
 from spmd.comm.world import World
 from spmd.engine.census import Census
 from spmd.engine.devices import Seat
-from spmd.engine.models import share_manifests
+from spmd.engine.models import open_models
 from spmd.engine.readout import Readout
 from spmd.engine.settings import ModelSettings
 from spmd.engine.shipping import obtain
@@ -17,7 +17,7 @@ from spmd.engine.trace import Recorder, check_trace_path
 from spmd.engine.worker import Worker
 from spmd.io.errors import UserError
 from spmd.io.mapping import PartsInPassing, map_parts
-from spmd.io.model_file import Header, Manifest
+from spmd.io.model_file import Header, Manifest, ModelFile
 from spmd.io.shard_file import ranges_of
 from spmd.kernels.backend import Capacity, Executable, Weights, pages_for
 from spmd.planning.cluster import Cluster
@@ -43,7 +43,7 @@ class RankInfo(NamedTuple):
 
 
 class Loaded(NamedTuple):
-    manifest: Manifest
+    manifest: Manifest  # an open ModelFile, unless this rank lacks the model and needs none of it
     decision: Decision
     ranks: list[RankInfo]
     worker: Worker
@@ -61,10 +61,11 @@ def load(
                 check_trace_path(settings.trace)
     census = Census(world, settings.rank, wishes.exact, traces=bool(settings.trace))
     census.heed_findings()
-    manifest, draft = share_manifests(world, settings)
-    header, is_here = manifest.header, world.is_root or manifest.is_here()
-    is_frugal = world.any(not is_here)  # hosts that are sent their shards are sent little else
-    demand = demand._replace(draft=draft.header if draft else None, **settings.demands)
+    found, found_draft = open_models(world, settings)
+    header = found.manifest.header
+    is_frugal = world.any(not found.local)  # hosts that are sent their shards are sent little else
+    draft_header = found_draft.manifest.header if found_draft else None
+    demand = demand._replace(draft=draft_header, **settings.demands)
     census.settle_devices(header, wishes, demand)
     if world.size > 1 and wishes.named_plan == "auto":
         census.measure(header, is_frugal=is_frugal)
@@ -76,35 +77,40 @@ def load(
             is_motley = census.cluster.is_motley(stage.ranks)
             shard = Shard(header.spec, plan, world.rank, is_motley, demand.rounds_cache)
     capacity = Capacity(STEP_ROWS, pages_for(decision.cache_tokens), demand.outputs)
-    worker = Worker(mailbox, Recorder(world, settings.trace) if settings.trace else None)
     threads = census.everyone[world.rank].threads
     info = RankInfo(world.host, seat.backend.name, seat.backend.kernels, threads)
     leads = world.rank in decision.leaders
-    wanted = None if is_here else ranges_of(manifest, shard.parts() if shard else [], leads)
-    manifest = obtain(world, manifest, wanted)
-    if draft:
-        whole, is_needed = Shard.whole(draft.spec), leads and not (world.is_root or draft.is_here())
-        draft = obtain(world, draft, ranges_of(draft, whole.parts(), False) if is_needed else None)
+    wanted = ranges_of(found.manifest, shard.parts() if shard else [], leads and not found.local)
+    model, draft = obtain(world, *found, wanted), None
+    if found_draft:
+        whole = Shard.whole(found_draft.manifest.spec)
+        wanted = ranges_of(found_draft.manifest, whole.parts() if leads else [], False)
+        draft = obtain(world, *found_draft, wanted)
+    files = [each.file for each in (model, draft if leads else None) if each]
+    recorder = Recorder(world, settings.trace) if settings.trace else None
+    worker = Worker(world, mailbox, recorder, files)
     link = _join_stage(world, shard, header, census, wishes)
     executable = guesser = None
 
     with world.together():
         if plan.exact and len(plan.ranks) > 1 and seat.info and not seat.info.divides_exactly:
             raise UserError(f"{seat.info.name} divides too roughly for --exact; give --device cpu")
-        if shard and link:
+        if model and shard and link:
             executable = seat.backend.bind(
-                link.program, _weights(manifest, shard, seat), capacity, link
+                link.program, _weights(model, shard, seat), capacity, link
             )
         if draft and leads:
             program, weights = forward(whole, draft.header.formats), _weights(draft, whole, seat)
             vocabulary = min(draft.spec.vocabulary, header.spec.vocabulary)
             guesser = seat.backend.bind(program, weights, capacity, None, executable), vocabulary
+        for file in files:
+            file.check()
     if shard and link and executable:
         link.tune(is_frugal)
         worker.take_on(executable, link, Readout(mailbox, shard) if shard.has_logits else None)
         paths = tuple(link.describe())
         info = info._replace(mapped_bytes=link.weight_bytes, layers=shard.layers, paths=paths)
-    return Loaded(manifest, decision, world.collect(info), worker, guesser)
+    return Loaded(model or found.manifest, decision, world.collect(info), worker, guesser)
 
 
 def _decide(
@@ -131,7 +137,7 @@ def _decide(
     return world.share(decision)
 
 
-def _weights(model: Manifest, shard: Shard, seat: Seat) -> Weights:
+def _weights(model: ModelFile, shard: Shard, seat: Seat) -> Weights:
     if seat.gpu:
         return PartsInPassing(model, shard.parts(), evicts=seat.gpu.is_unified)
     return map_parts(model, shard.parts())

@@ -2,6 +2,7 @@
 
 import os
 from pathlib import Path
+from typing import NamedTuple
 
 import msgspec
 
@@ -9,7 +10,7 @@ from spmd.comm.world import World
 from spmd.engine import host
 from spmd.engine.settings import ModelSettings
 from spmd.io.errors import UserError
-from spmd.io.model_file import Manifest
+from spmd.io.model_file import Manifest, ModelFile
 from spmd.io.resolve import resolve
 
 
@@ -21,17 +22,26 @@ class _Tokenizer(msgspec.Struct):
     model: _Vocabulary
 
 
-def share_manifests(world: World, settings: ModelSettings) -> tuple[Manifest, Manifest | None]:
-    """Of the model and of its draft. All ranks call this together."""
-    found = None
+class Found(NamedTuple):
+    manifest: Manifest  # of the file that rank 0 has open
+    local: ModelFile | None  # the same content, if this rank found it at the same path
+
+
+def open_models(world: World, settings: ModelSettings) -> tuple[Found, Found | None]:
+    """Returns the model and its draft. All ranks call this together."""
+    opened: list[ModelFile] = []
     with world.together():
         if world.is_root:
             bound = os.sched_getaffinity(0)
             os.sched_setaffinity(0, host.granted_cpus())  # a repack may use the idle ranks' cores
-            manifest = _model(settings)
-            found = manifest, _draft(settings.draft, manifest) if settings.has_draft_model else None
+            opened.append(_model(settings))
+            if settings.has_draft_model:
+                opened.append(_draft(settings.draft, opened[0]))
             os.sched_setaffinity(0, bound)
-    return world.share(found)
+    manifests = world.share([each.manifest for each in opened])
+    files = opened if world.is_root else [each.open_if_here() for each in manifests]
+    model, *draft = map(Found, manifests, files)
+    return model, draft[0] if draft else None
 
 
 def draft_quant(name: str) -> str | None:
@@ -39,17 +49,17 @@ def draft_quant(name: str) -> str | None:
     return None if Path(name).expanduser().is_file() else "q4"
 
 
-def _model(settings: ModelSettings) -> Manifest:
+def _model(settings: ModelSettings) -> ModelFile:
     path = resolve(settings.model, settings.quant, settings.tokenizer, settings.rope_theta)
-    manifest, is_given = Manifest.read(path), path == Path(settings.model).expanduser()
+    manifest, is_given = ModelFile.read(path), path == Path(settings.model).expanduser()
     if is_given:
         manifest.check_quant(settings.quant)
     return manifest
 
 
-def _draft(name: str, target: Manifest) -> Manifest:
+def _draft(name: str, target: ModelFile) -> ModelFile:
     try:
-        draft = Manifest.read(resolve(name, draft_quant(name)))
+        draft = ModelFile.read(resolve(name, draft_quant(name)))
     except UserError as error:
         raise UserError(f"--draft is not auto, none, ngram or a model: {error}") from None
     ours, theirs = (

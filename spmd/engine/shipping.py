@@ -1,8 +1,6 @@
 """Getting a rank that lacks the model its own bytes of it, from rank 0."""
 
 from collections import deque
-from contextlib import ExitStack, closing
-from dataclasses import replace
 
 import xxhash
 
@@ -10,36 +8,38 @@ from spmd.comm.mailbox import Mailbox, Topic
 from spmd.comm.world import World, wait_for
 from spmd.io import byte_ranges
 from spmd.io.byte_ranges import Ranges
-from spmd.io.model_file import Manifest
+from spmd.io.model_file import Manifest, ModelFile
 from spmd.io.shard_file import ShardFile
-from spmd.io.verified_reads import VerifiedReader
+from spmd.io.verified_reads import VerifiedReader, verify_once
 
 BATCH_BYTES = 1 << 20
 AHEAD = 3  # batches that a rank asks for before the first has come
 
 
-def obtain(world: World, manifest: Manifest, wanted: Ranges | None) -> Manifest:
-    """All ranks call this together. One that wants some bytes gets the manifest of its shard."""
+def obtain(
+    world: World, manifest: Manifest, local: ModelFile | None, wanted: Ranges
+) -> ModelFile | None:
+    """Returns an open file whose `wanted` bytes are checked. All ranks call this together.
+
+    That is `local`, which rank 0 always has, or else a shard. A rank that lacks the model and
+    wants none of it gets None.
+    """
     shard, missing = None, byte_ranges.union([])
-    with ExitStack() as stack:
+    with world.together():
+        if local:
+            verify_once(local, wanted)
+        elif len(wanted):
+            shard = ShardFile(manifest)
+            missing = shard.lacks(wanted)
+    if any(sizes := world.collect(byte_ranges.size(missing))):
+        mailbox = Mailbox(world.fatal_copy())
         with world.together():
-            if wanted is not None and len(wanted):
-                shard = stack.enter_context(closing(ShardFile(manifest)))
-                missing = shard.lacks(wanted)
-        if any(sizes := world.collect(byte_ranges.size(missing))):
-            mailbox = Mailbox(world.fatal_copy())
-            with world.together():
-                reader = (
-                    stack.enter_context(closing(VerifiedReader(manifest)))
-                    if world.is_root
-                    else None
-                )
-            with world.together():
-                if reader:
-                    _serve(mailbox, reader, sizes)
-                elif shard and len(missing):
-                    _fetch(mailbox, shard, missing)
-    return replace(manifest, path=shard.path) if shard else manifest
+            if local and world.is_root:
+                _serve(mailbox, VerifiedReader(local), sizes)
+            elif shard and len(missing):
+                _fetch(mailbox, shard, missing)
+    with world.together():
+        return shard.open(wanted) if shard else local
 
 
 def _serve(mailbox: Mailbox, reader: VerifiedReader, sizes: list[int]) -> None:

@@ -1,15 +1,21 @@
 """One rank's shard, loaded and ready to step."""
 
+import sys
 import time
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 from spmd.comm.link import Link
 from spmd.comm.mailbox import Mailbox
+from spmd.comm.world import World
 from spmd.engine.questions import Question
 from spmd.engine.readout import Readout
 from spmd.engine.trace import Recorder
+from spmd.io.open_file import FileChangedError, OpenFile
 from spmd.kernels.backend import Executable, Segment
+
+SPEAKING_SECONDS = 1  # that a failing rank leaves to a lower one, so that the user gets one message
 
 
 class Step(NamedTuple):
@@ -41,7 +47,11 @@ class _Share(NamedTuple):
 class Worker:
     """It is idle unless it takes on a shard."""
 
-    def __init__(self, mailbox: Mailbox, recorder: Recorder | None) -> None:
+    def __init__(
+        self, world: World, mailbox: Mailbox, recorder: Recorder | None, files: Sequence[OpenFile]
+    ) -> None:
+        """`files` hold the weights that this rank uses."""
+        self._world, self._files = world, files
         self._mailbox, self._recorder = mailbox, recorder
         self._share: _Share | None = None
         self._compute = self._sync = 0.0  # seconds, so far
@@ -51,12 +61,14 @@ class Worker:
 
     def run(self, step: Step) -> list[Any] | None:
         """The answers, if this is the rank that gets them."""
+        self._check_files()  # a pipeline's stage passes its result on before the step returns
         if not self._share:
             return None
         executable, _, readout = self._share
         started, waited = time.monotonic_ns(), self._mailbox.waited
         sieves = readout.sieves(step.questions) if readout else []
         logits = executable.sift(step.batch, sieves) if sieves else executable.run(step.batch)
+        self._check_files()
         answers = readout.answer(step.questions, logits) if readout and step.questions else None
         timeline, ended = executable.timeline, time.monotonic_ns()
         sync = float((timeline.clock[1:] - timeline.clock[:-1]) @ timeline.is_sync) / 1e9
@@ -65,6 +77,23 @@ class Worker:
         if self._recorder:
             self._recorder.add(step.batch, timeline, started, ended)
         return answers
+
+    def _check_files(self) -> None:
+        """Ends a job whose weights have changed. A single rank raises the error instead."""
+        try:
+            for file in self._files:
+                file.check()
+        except FileChangedError as error:
+            if (world := self._world).size == 1:
+                raise
+            # The others may be inside the step, where no exception can reach them.
+            time.sleep(SPEAKING_SECONDS * min(world.rank, 2))
+            where = "" if world.is_root else f"{world.label}: "
+            with suppress(OSError, ValueError):
+                print(f"\nspmd: error: {where}{error}", file=sys.stderr, flush=True)
+                sys.stdout.flush()
+            world.ending.say_farewells("its model file has changed")
+            world.abort()
 
     @property
     def total(self) -> Cost:

@@ -19,7 +19,7 @@ from support.batches import read_results, write_requests
 LACKING = """
 import atexit, os, runpy, sys
 from spmd.io import model_file, verified_reads
-model_file.Manifest.is_here = lambda self: False
+model_file.Manifest.open_if_here = lambda self: None
 read, sent = verified_reads.VerifiedReader.read, []
 verified_reads.VerifiedReader.read = lambda *args: (sent.append(read(*args)), sent[-1])[1]
 if os.environ["PMIX_RANK"] == "0":

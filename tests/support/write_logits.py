@@ -30,7 +30,7 @@ link.PASS_BYTES_PER_S, link.LEAST_HALVED_ROWS = -1, 8  # halve steps, whether it
 folder = Path(sys.argv[1])
 task = json.loads((folder / "task.json").read_text())
 if task.get("is_shipped"):
-    Manifest.is_here = lambda self: False
+    Manifest.open_if_here = lambda self: None
 with job() as world:
     threads = None
     if task.get("is_motley"):  # neighbours differ in threads and in instruction set
