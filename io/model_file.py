@@ -99,9 +99,9 @@ class Manifest:
         return self.open().read_tokenizer()
 
     def open(self) -> "ModelFile":
-        """Opens the file at `path`, which must still hold this model."""
+        """Opens the file at `path`, which must hold this model, perhaps at other offsets."""
         model = ModelFile.read(self.path)
-        if (model.content_id, model.extents) != (self.content_id, self.extents):
+        if model.content_id != self.content_id:
             raise UserError(f"{self.path} has been replaced by another model; start again")
         return model
 

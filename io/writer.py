@@ -1,13 +1,12 @@
 """The life of a model file being written: laid out, filled in any order, and sealed."""
 
 import errno
-import io
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from importlib.metadata import version
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import h5py
 import msgspec
@@ -68,31 +67,36 @@ def writing(path: Path, header: Header, tokenizer_json: str) -> Iterator[Writer]
             partial.unlink(missing_ok=True)
 
 
-class _DeferringFile(io.FileIO):
+class _DeferringFile:
     """Keeps a failed write's error for later. HDF5 would lose it, and then crash at exit."""
 
-    error: OSError | None = None
+    def __init__(self, file: BinaryIO) -> None:
+        self._file = file
+        self.error: OSError | None = None
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._file, name)
 
     def write(self, data: Any) -> int:
         rest = view = memoryview(data)
         try:
             while rest:
-                rest = rest[super().write(rest) :]
+                rest = rest[self._file.write(rest) :]
         except OSError as error:
             self.error = error
         return view.nbytes
 
-    def truncate(self, size: int | None = None) -> int:
+    def truncate(self, size: int) -> None:
         try:
-            return super().truncate(size)
+            self._file.truncate(size)
         except OSError as error:
             self.error = error
-        return size or 0
 
 
 @contextmanager
 def _hdf5(path: Path, mode: str, **options: int) -> Iterator[Any]:
-    with _DeferringFile(path, "w+" if mode == "w" else mode) as raw:
+    with path.open("w+b" if mode == "w" else "r+b", 0) as opened:
+        raw = _DeferringFile(opened)
         try:
             with h5py.File(raw, mode, libver="v110", **options) as file:
                 yield file

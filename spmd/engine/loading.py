@@ -80,11 +80,11 @@ def load(
     threads = census.everyone[world.rank].threads
     info = RankInfo(world.host, seat.backend.name, seat.backend.kernels, threads)
     leads = world.rank in decision.leaders
-    wanted = ranges_of(found.manifest, shard.parts() if shard else [], leads and not found.local)
+    wanted = ranges_of(found.layout, shard.parts() if shard else [], leads and not found.local)
     model, draft = obtain(world, *found, wanted), None
     if found_draft:
         whole = Shard.whole(found_draft.manifest.spec)
-        wanted = ranges_of(found_draft.manifest, whole.parts() if leads else [], False)
+        wanted = ranges_of(found_draft.layout, whole.parts() if leads else [], False)
         draft = obtain(world, *found_draft, wanted)
     files = [each.file for each in (model, draft if leads else None) if each]
     recorder = Recorder(world, settings.trace) if settings.trace else None

@@ -26,6 +26,11 @@ class Found(NamedTuple):
     manifest: Manifest  # of the file that rank 0 has open
     local: ModelFile | None  # the same content, if this rank found it at the same path
 
+    @property
+    def layout(self) -> Manifest:
+        """The offsets that this rank reads at. Another release may have placed them otherwise."""
+        return self.local or self.manifest
+
 
 def open_models(world: World, settings: ModelSettings) -> tuple[Found, Found | None]:
     """Returns the model and its draft. All ranks call this together."""

@@ -6,6 +6,7 @@ import shutil
 import signal
 from pathlib import Path
 
+import h5py
 import pytest
 import xxhash
 
@@ -81,9 +82,16 @@ def test_bytes_are_checked_once_for_each_version_and_only_if_wanted(path, monkey
         opened(path, "final_norm")
 
 
-@pytest.mark.parametrize("ranks", [None, 2])
-def test_a_file_renamed_over_the_model_during_a_start_is_not_read(model_file, path, ranks):
+@pytest.mark.parametrize(("ranks", "is_same_model"), [(None, False), (2, False), (2, True)])
+def test_a_file_renamed_over_the_model_during_a_start_changes_nothing(
+    model_file, path, ranks, is_same_model
+):
     other = shutil.copy(model_file("qwen3"), path.with_name("other.h5"))
+    if is_same_model:  # at other offsets
+        with h5py.File(path) as source, h5py.File(other, "w") as copy:
+            for name in source:
+                source.copy(name, copy)
+            copy.attrs.update(source.attrs)
     script = f"""
 import os, runpy
 from spmd.io.model_file import Manifest
