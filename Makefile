@@ -17,7 +17,7 @@ run: $(VENV)/installed
 		--max-tokens 400 --prompt "$$PROMPT"
 
 test: $(VENV)/installed-test
-	"$(BIN)/pytest" -m "not alone and not thorough" -n 2 --dist loadfile --no-loadscope-reorder
+	"$(BIN)/pytest" -m "not alone and not thorough" -n 2 --dist loadfile --no-loadscope-reorder $(TEST_FLAGS)
 	"$(BIN)/pytest" -m "alone and not thorough"
 
 test-all: test

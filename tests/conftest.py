@@ -20,10 +20,16 @@ settings.register_profile("brief", settings.get_profile("seeded"), max_examples=
 settings.load_profile("seeded")
 
 
+def pytest_addoption(parser):
+    text = "run every op test on each instruction set that this processor has"
+    parser.addoption("--every-instruction-set", action="store_true", help=text)
+
+
 @pytest.hookimpl(tryfirst=True)
-def pytest_collection_modifyitems(items):
+def pytest_collection_modifyitems(config, items):
     """Each kernel takes seconds to compile, so the usual run has every format's matmul only on
     the two backends that users get."""
+    in_full = isa.available() if config.getoption("every_instruction_set") else ()
     # The slowest files come first, so that both workers end together.
     items.sort(key=lambda item: item.path.parent.name not in ("engine", "kernels"))
     for item in items:
@@ -31,6 +37,8 @@ def pytest_collection_modifyitems(items):
         if item.path.name != "test_ops.py":
             continue
         format = case["format"].name if "format" in case else case.get("name")
+        if case["backend"] in (each.name for each in in_full):
+            continue
         if case["backend"] in (isa.available()[0].name, "opencl"):
             is_usual = "embed" not in item.name or format in ("f16", "q4_0", "q4_k")
         else:
