@@ -18,7 +18,10 @@ SUPPORTED_OPTIONS: dict[str, tuple[Any, ...]] = {
     "partial_rotary_factor": (1,),
     "rope_interleaved": (False,),
     "is_causal": (True,),
+    "use_bidirectional_attention": (False,),
+    "no_rope_layers": ([],),
     "quantization_config": (),
+    "transformers_weights": (),
 }
 
 
@@ -52,6 +55,7 @@ class Config(Struct):
     tie_word_embeddings: bool = False
 
     max_position_embeddings: Length = 2048
+    original_max_position_embeddings: Length | None = None  # overrides the scaling's own
     rope_theta: Positive = 10000.0
     rope_scaling: RopeScaling | None = None
     rope_parameters: RopeScaling | None = None

@@ -33,13 +33,14 @@ MULTIPLIERS = (
 )
 OPTIONAL = {*LATE_WINDOW, *EXPERTS, *SPARSE, *MULTIPLIERS, "block_configs"}
 
-_MISTRAL = {"use_sliding_window": True, "num_key_value_heads": 8}
-_QWEN = {"sliding_window": 4096, "max_window_layers": 28}
+_MISTRAL = {"use_sliding_window": True, "num_key_value_heads": 8, "max_position_embeddings": 131072}
+_QWEN = {"sliding_window": 4096, "max_window_layers": 28, "max_position_embeddings": 32768}
 _GRANITE = {"attention_multiplier": 1.0}
 _TOP_K = {"num_local_experts": 8, "norm_topk_prob": True}
 FAMILIES = {
     "llama": Family(),
-    "mistral": Family(WINDOW, _MISTRAL | {"sliding_window": 4096}),
+    "mistral": Family((*WINDOW, "layer_types"), _MISTRAL | {"sliding_window": 4096}),
+    "ministral": Family((*WINDOW, "layer_types"), _MISTRAL | {"sliding_window": 4096}),
     "mixtral": Family(
         WINDOW + EXPERTS, _MISTRAL | _TOP_K | {"rope_theta": 1e6, "rms_norm_eps": 1e-5}
     ),
@@ -47,13 +48,16 @@ FAMILIES = {
     "qwen3": Family(LATE_WINDOW, _QWEN | {"head_dim": 128}, has_head_norms=True),
     "qwen3_moe": Family(
         (*WINDOW, "use_sliding_window", *EXPERTS, *SPARSE),
-        {"sliding_window": 4096, "num_local_experts": 128, "num_experts_per_tok": 8},
+        _QWEN | {"max_window_layers": 0, "num_local_experts": 128, "num_experts_per_tok": 8},
         has_head_norms=True,
     ),
     "granite": Family(MULTIPLIERS, _GRANITE),
     "granitemoe": Family(MULTIPLIERS + EXPERTS, _GRANITE | _TOP_K),
     "nemotron-nas": Family(("block_configs",)),
 }
+# GGUF and .m files store a Mistral as a Llama, without its window. The rope base tells the
+# generations that had one: Mistral-7B-v0.1 with its offspring, and Ministral-8B.
+LOST_WINDOWS = {1e4: 4096, 1e8: 32768}
 
 
 def spec_from_config(raw: dict[str, Any], rope_theta: float | None = None) -> ModelSpec:
@@ -79,9 +83,17 @@ def spec_from_config(raw: dict[str, Any], rope_theta: float | None = None) -> Mo
             raise UserError(f"{len(per_layer)} of {config.num_hidden_layers} layers are described")
 
     scaling = config.rope_scaling or config.rope_parameters or RopeScaling()
+    if original := config.original_max_position_embeddings:
+        scaling = msgspec.structs.replace(scaling, original_max_position_embeddings=original)
     theta = rope_theta or scaling.rope_theta or config.rope_theta
     rope = make_rope(head_dim, theta, config.max_position_embeddings, scaling)
-    layers = range(config.num_hidden_layers)
+    layers = tuple(
+        Layer(_attention(config, n), _ffn(config, n)) for n in range(config.num_hidden_layers)
+    )
+    if "layer_types" not in family.reads and (kinds := raw.get("layer_types")):
+        slides = config.use_sliding_window and config.sliding_window
+        if kinds != ["sliding_attention" if slides else "full_attention"] * len(layers):
+            raise UserError(f"layer_types={kinds!r:.60} is not supported in a {name} model")
     return ModelSpec(
         family=name,
         hidden=config.hidden_size,
@@ -91,7 +103,7 @@ def spec_from_config(raw: dict[str, Any], rope_theta: float | None = None) -> Mo
         epsilon=config.rms_norm_eps,
         tied=config.tie_word_embeddings,
         frequencies=rope.frequencies,
-        layers=tuple(Layer(_attention(config, n), _ffn(config, n)) for n in layers),
+        layers=layers,
         attention_scale=(config.attention_multiplier or head_dim**-0.5) * rope.gain**2,
         embedding_scale=config.embedding_multiplier,
         branch_scale=config.residual_multiplier,
@@ -99,6 +111,15 @@ def spec_from_config(raw: dict[str, Any], rope_theta: float | None = None) -> Mo
         has_biases=family.has_biases,
         has_head_norms=family.has_head_norms,
     )
+
+
+def spec_from_converted(raw: dict[str, Any], rope_theta: float | None) -> ModelSpec:
+    """As `spec_from_config`, for the header of a format that may have lost a sliding window."""
+    spec = spec_from_config(raw, rope_theta)
+    window = LOST_WINDOWS.get(rope_theta or raw.get("rope_theta", 1e4), spec.context)
+    if spec.family == "llama" and not raw.get("rope_scaling") and window < spec.context:
+        return msgspec.structs.replace(spec, safe_context=window)
+    return spec
 
 
 def _attention(config: Config, layer: int) -> Attention | Linear | None:

@@ -12,7 +12,7 @@ from spmd.io.errors import UserError
 Positive = Annotated[float, Meta(gt=1e-30, lt=1e15)]
 
 
-class RopeScaling(Struct):
+class RopeScaling(Struct, forbid_unknown_fields=True):
     """A config's `rope_scaling` or `rope_parameters`."""
 
     rope_type: str | None = None
@@ -29,6 +29,13 @@ class RopeScaling(Struct):
     beta_fast: Positive | None = None
     beta_slow: Positive | None = None
     truncate: bool = True
+    extrapolation_factor: float = 1.0
+    # transformers and llama.cpp both pass these over.
+    attn_factor: float | None = None
+    finetuned: bool | None = None
+    # These belong to longrope, which is refused by that name.
+    short_factor: list[float] | None = None
+    long_factor: list[float] | None = None
 
     def need(self, name: str) -> float:
         if (value := getattr(self, name)) is None:
@@ -43,8 +50,9 @@ class Rope(NamedTuple):
 
 
 def make_rope(head_dim: int, theta: float, context: int, scaling: RopeScaling) -> Rope:
-    if scaling.partial_rotary_factor != 1:
-        raise UserError(f"partial_rotary_factor={scaling.partial_rotary_factor} is not supported")
+    for name in ("partial_rotary_factor", "extrapolation_factor"):
+        if getattr(scaling, name) != 1:
+            raise UserError(f"{name}={getattr(scaling, name)} is not supported")
     if theta <= 1:
         raise UserError(f"the rope base {theta} is not above 1")
     plain = theta ** -(np.arange(0, head_dim, 2) / head_dim)
@@ -60,7 +68,7 @@ def make_rope(head_dim: int, theta: float, context: int, scaling: RopeScaling) -
             band = [scaling.need("low_freq_factor"), scaling.need("high_freq_factor")]
             kept = np.interp(plain * original / (2 * np.pi), band, [0, 1])
         case "yarn":
-            kept, gain = _yarn_kept(head_dim, theta, original, scaling), _yarn_gain(scaling)
+            kept, gain = _yarn_kept(head_dim, theta, original, scaling), yarn_gain(scaling)
         case _:
             raise UserError(f"rope type {kind!r} is not supported (linear, llama3 and yarn are)")
     factor = scaling.need("factor")
@@ -83,7 +91,7 @@ def _yarn_kept(
     return kept.clip(0, 1)
 
 
-def _yarn_gain(scaling: RopeScaling) -> float:
+def yarn_gain(scaling: RopeScaling) -> float:
     def gain(weight: float) -> float:
         return 1 + 0.1 * weight * math.log(max(scaling.need("factor"), 1))
 

@@ -53,7 +53,7 @@ class Layer(Record, frozen=True):
     ffn: FeedForward | Mixture | Linear | None
 
 
-class ModelSpec(Record, frozen=True):
+class ModelSpec(Record, frozen=True, omit_defaults=True):
     family: str
     hidden: int
     head_dim: int
@@ -64,11 +64,17 @@ class ModelSpec(Record, frozen=True):
     frequencies: tuple[float, ...]  # rope's radians per position, for pairs (i, i + head_dim / 2)
     layers: tuple[Layer, ...]
     attention_scale: float  # of the scores
-    embedding_scale: float = 1.0
-    branch_scale: float = 1.0  # of what each half of a layer adds to the residual
-    logit_scale: float = 1.0
-    has_biases: bool = False  # on queries, keys and values
-    has_head_norms: bool = False  # on queries and keys
+    embedding_scale: float = _always_written(1.0)
+    branch_scale: float = _always_written(1.0)  # of what each half of a layer adds to the residual
+    logit_scale: float = _always_written(1.0)
+    has_biases: bool = _always_written(False)  # on queries, keys and values
+    has_head_norms: bool = _always_written(False)  # on queries and keys
+    safe_context: int | None = None  # beyond it, a window that the source has lost may matter
+
+    @property
+    def default_context(self) -> int:
+        """The longest context that is used without being asked for."""
+        return self.safe_context or self.context
 
     @property
     def head_width(self) -> int:

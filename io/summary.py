@@ -12,6 +12,7 @@ def summarise(manifest: Manifest) -> dict[str, str]:
     header, spec = manifest.header, manifest.spec
     sizes = header.bytes_by_format()
     weights, sampling = count_weights(spec), header.text.sampling
+    by_default = f", {spec.safe_context} by default" if spec.safe_context else ""
     return {
         "family": spec.family,
         "weights": f"{weights / 1e6:,.0f} million, {8 * sizes.total() / weights:.2f} bits each",
@@ -21,7 +22,7 @@ def summarise(manifest: Manifest) -> dict[str, str]:
         "attention": _tally(layer.attention for layer in spec.layers),
         "ffn": _tally(layer.ffn for layer in spec.layers),
         "vocabulary": f"{spec.vocabulary}, {'tied' if spec.tied else 'untied'}",
-        "context": str(spec.context),
+        "context": f"{spec.context}{by_default}",
         "chat template": "yes" if header.text.chat_template else "no",
         "stop ids": ", ".join(map(str, header.text.stop_ids)),
         "sampling": ", ".join(

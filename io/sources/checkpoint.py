@@ -15,6 +15,7 @@ from spmd.io.sources.text_files import read_json, read_text, read_text_spec
 from spmd.io.spec import ModelSpec
 
 INDEX = "model.safetensors.index.json"
+ADAPTER_CONFIG = "adapter_config.json"
 
 
 def _in_layer(*names: str) -> tuple[str, ...]:
@@ -60,6 +61,7 @@ NAMES: Names = {
 
 
 def open_checkpoint(folder: Path, text: Text | None, rope_theta: float | None) -> Source:
+    refuse_adapter(folder)
     spec = read_spec(folder, rope_theta)
     stored: dict[str, Stored] = {}
     for name in weight_files(folder):
@@ -75,6 +77,16 @@ def open_checkpoint(folder: Path, text: Text | None, rope_theta: float | None) -
     return Source(folder, spec, tensors, text, is_converted=False)
 
 
+def refuse_adapter(folder: Path) -> None:
+    """transformers would apply it, so the weights alone are another model."""
+    for name in (ADAPTER_CONFIG, "adapter_model.safetensors", "adapter_model.bin"):
+        if (folder / name).exists():
+            raise UserError(
+                f"{folder / name} belongs to a LoRA adapter, which is not supported; merge it into "
+                "the model with PEFT's merge_and_unload(), or move it away to run the base model"
+            )
+
+
 def read_spec(path: Path, rope_theta: float | None = None) -> ModelSpec:
     """From a folder, or from the config itself."""
     path = path / "config.json" if path.is_dir() else path
@@ -84,7 +96,8 @@ def read_spec(path: Path, rope_theta: float | None = None) -> ModelSpec:
 
 
 def weight_files(folder: Path) -> list[str]:
-    if not (folder / INDEX).exists():
+    # Saving a model whole leaves an earlier index behind, and transformers passes that over.
+    if (folder / "model.safetensors").exists() or not (folder / INDEX).exists():
         return ["model.safetensors"]
     with reading(folder / INDEX, "index", KeyError, AttributeError, TypeError):
         names = read_json(folder / INDEX)["weight_map"].values()

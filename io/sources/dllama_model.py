@@ -8,7 +8,7 @@ from typing import Any
 from gguf import GGMLQuantizationType as Kind
 
 from spmd.io.errors import UserError
-from spmd.io.families import spec_from_config
+from spmd.io.families import spec_from_converted
 from spmd.io.sources.cursor import Cursor, opened
 from spmd.io.sources.source import Source, Tensors, Text, interleave_heads
 from spmd.io.sources.stored import Stored
@@ -55,7 +55,7 @@ def open_dllama(path: Path, text: Text | None, rope_theta: float | None) -> Sour
             old = "it is in an old format; convert it again"
             raise ValueError(old if magic in OLD_MAGICS else "its magic number is wrong")
         header: dict[int, int] = {Key(key): value for key, value in read_pairs(cursor).items()}
-        spec = spec_from_config(_config(header), rope_theta)
+        spec = spec_from_converted(_config(header), rope_theta)
         tensors = _locate(path, cursor, spec, _choice(header, Key.WEIGHTS, KINDS))
         if spec.family == "llama" and header.get(Key.ROPE) != HALVES_ROPE:
             tensors = interleave_heads(spec, tensors)

@@ -1,13 +1,15 @@
 """distributed-llama's .t file: each token's bytes and score, with no merges or splitting rule."""
 
-import re
 from pathlib import Path
 
+from spmd.io.errors import UserError
 from spmd.io.sources.cursor import Cursor, items, opened
 from spmd.io.sources.dllama_model import read_pairs
+from spmd.io.sources.generation import end_token_ids
 from spmd.io.sources.source import Text
 from spmd.io.spec import SamplingDefaults, TextSpec
-from spmd.io.text.vocabulary import Splitting, Vocabulary
+from spmd.io.text.splitting import SPLITTINGS, Splitting
+from spmd.io.text.vocabulary import Vocabulary, looks_special
 
 MAGIC, OLD_MAGIC = 0x567124, 0x567123
 VERSION, SIZE, LONGEST, BOS, EOS, PAD, CHAT_EOS, TEMPLATE_BYTES, SKIP, EOS_COUNT, ADD_BOS = range(
@@ -17,6 +19,13 @@ ALL_BYTES = [bytes([byte]) for byte in range(256)]
 # GPT-2's alphabet: a printable byte is its own letter, and the others are numbered from 256.
 _UNPRINTABLE = [*range(33), *range(127, 161), 173]
 ALPHABET = {byte: 256 + n for n, byte in enumerate(_UNPRINTABLE)}
+# Added tokens that tell a family's vocabulary. The first match wins, as many borrow <|im_start|>.
+FAMILY_TOKENS = {
+    "llama-bpe": {"<|begin_of_text|>", "<|start_header_id|>", "<|reserved_special_token_9|>"},
+    "tekken": {"[INST]"},
+    "starcoder": {"<jupyter_start>"},
+    "qwen2": {"<|im_start|>", "<|vision_start|>"},
+}
 
 
 def read_dllama_text(path: Path) -> Text:
@@ -36,17 +45,33 @@ def read_dllama_text(path: Path) -> Text:
 
         first = bos if header.get(ADD_BOS, 1) else None
         start = next((n for n in range(len(tokens)) if tokens[n : n + 2] == ALL_BYTES[:2]), 0)
-        if tokens[start : start + 256] == ALL_BYTES:
+        # Tekken has the bytes in order too, but only SentencePiece repeats some as pieces.
+        if tokens[start : start + 256] == ALL_BYTES and sum(len(t) == 1 for t in tokens) > 256:
             vocabulary = _sentencepiece(tokens, start, first)
-            tokenizer_json = vocabulary.sentencepiece(scores)
+            tokenizer_json = vocabulary.sentencepiece(
+                scores, vocabulary.usual_prepend_scheme(template)
+            )
         else:
             vocabulary = _byte_level(tokens, bos, ends, first)
-            tokenizer_json = vocabulary.byte_level(vocabulary.merges_by_score(scores), Splitting())
+            splitting = _splitting(path, vocabulary)
+            tokenizer_json = vocabulary.byte_level(vocabulary.merges_by_score(scores), splitting)
         ids = dict(zip(("bos_token", "eos_token"), (bos, *ends), strict=False))
         named = {name: vocabulary.pieces[id] for name, id in ids.items()}
-        return Text(
-            tokenizer_json, TextSpec(template, named, tuple(sorted({*ends})), SamplingDefaults())
+        stop_ids = tuple(sorted({*ends, *end_token_ids(vocabulary.added_tokens)}))
+        return Text(tokenizer_json, TextSpec(template, named, stop_ids, SamplingDefaults()))
+
+
+def _splitting(path: Path, vocabulary: Vocabulary) -> Splitting:
+    added = set(vocabulary.added_tokens.values())
+    family = next((name for name, marks in FAMILY_TOKENS.items() if marks & added), None)
+    # Of these families, only Llama 3 keeps digits together.
+    groups_digits = set(map(str, range(100, 1000))) <= set(vocabulary.pieces)
+    if family is None or (groups_digits and family != "llama-bpe"):
+        raise UserError(
+            f"{path} has no rule for splitting text, and its vocabulary is of no known family; "
+            "give the model's hub id or tokenizer.json as --tokenizer"
         )
+    return SPLITTINGS[family]
 
 
 def _read_header(cursor: Cursor) -> dict[int, int]:
@@ -77,5 +102,5 @@ def _byte_level(tokens: list[bytes], bos: int, ends: list[int], first: int | Non
         token.decode() if id in whole else token.decode("latin-1").translate(ALPHABET)
         for id, token in enumerate(tokens)
     ]
-    special = {id for id in whole if re.fullmatch(r"<\|.*\|>", pieces[id])} | {bos, *ends}
+    special = {id for id in whole if id < first_byte or looks_special(pieces[id])} | {bos, *ends}
     return Vocabulary(pieces, special, whole - special, first)

@@ -45,6 +45,11 @@ def read_gguf(paths: list[Path]) -> tuple[Metadata, dict[str, Stored]]:
     return metadata, tensors
 
 
+def keys_under(metadata: Metadata, prefix: str) -> Metadata:
+    """Those that start with the prefix, without it."""
+    return {key[len(prefix) :]: value for key, value in metadata.items() if key.startswith(prefix)}
+
+
 def _read_part(path: Path) -> tuple[Metadata, dict[str, Stored]]:
     with opened(path, "GGUF file") as cursor:
         if cursor.take(4) != b"GGUF":

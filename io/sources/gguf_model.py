@@ -1,5 +1,6 @@
 """A GGUF model: its metadata as a config, and its tensors by role."""
 
+import math
 from pathlib import Path
 from typing import Any
 
@@ -8,8 +9,9 @@ import numpy as np
 
 from spmd.io.config import Count
 from spmd.io.errors import UserError, about
-from spmd.io.families import spec_from_config
-from spmd.io.sources.gguf_header import Metadata, read_gguf
+from spmd.io.families import spec_from_converted
+from spmd.io.rope import RopeScaling, yarn_gain
+from spmd.io.sources.gguf_header import Metadata, keys_under, read_gguf
 from spmd.io.sources.gguf_text import gguf_text
 from spmd.io.sources.paths import gguf_parts
 from spmd.io.sources.source import Names, Source, Text, find_tensors, interleave_heads
@@ -49,18 +51,53 @@ ROPE_KEYS = {
     "rope_type": "rope.scaling.type",
     "factor": "rope.scaling.factor",
     "original_max_position_embeddings": "rope.scaling.original_context_length",
-    "attention_factor": "rope.scaling.yarn_attn_factor",
     "beta_fast": "rope.scaling.yarn_beta_fast",
     "beta_slow": "rope.scaling.yarn_beta_slow",
     "truncate": "rope.scaling.yarn_truncate",
 }
-# Keys that change the arithmetic, unless they have these values.
-NEUTRAL = {
-    "rope.scaling.attn_factor": 1,
-    "rope.scaling.yarn_ext_factor": 1,
-    "rope.scaling.yarn_log_multiplier": 0,
-    "expert_weights_scale": 1,
+YARN_ATTN_FACTOR = "rope.scaling.yarn_attn_factor"
+HEAD_SIZE_KEYS = ("rope.dimension_count", "attention.value_length")
+# Keys that change the arithmetic, unless they have one of these values.
+NEUTRAL: dict[str, tuple[Any, ...]] = {
+    "rope.scaling.attn_factor": (1,),
+    "rope.scaling.yarn_ext_factor": (1, -1),
+    "rope.scaling.yarn_log_multiplier": (0,),
+    "rope.scaling.finetuned": (True,),  # Granite's switch for rope as a whole
+    "attention.sliding_window": (0,),
+    "attention.scale": (0,),
+    "attention.max_alibi_bias": (0,),
+    "attention.clamp_kqv": (0,),
+    "embedding_scale": (0, 1),
+    "residual_scale": (0, 1),
+    "logit_scale": (0, 1),
+    "expert_weights_scale": (0, 1),
+    "expert_weights_norm": (True,),
+    "expert_gating_func": (1,),  # softmax
+    "expert_group_count": (0, 1),
+    "expert_group_used_count": (0, 1),
+    "nextn_predict_layers": (0,),
 }
+# Those of them that an architecture may set freely.
+_SCALES = ("attention.scale", "embedding_scale", "residual_scale", "logit_scale")
+_FINETUNED = "rope.scaling.finetuned"  # in all but Granite, only a remark
+FREE_KEYS = {
+    "llama": (_FINETUNED, "attention.sliding_window"),
+    "qwen2": (_FINETUNED,),
+    "qwen3": (_FINETUNED,),
+    "qwen3moe": (_FINETUNED, "expert_weights_norm"),
+    "granite": _SCALES,
+    "granitemoe": _SCALES,
+    "deci": (_FINETUNED,),
+}
+# These change no logits, or size tensors that are checked or refused in their own right.
+HARMLESS_PREFIXES = (
+    "vocab_size",
+    "tensor_data_layout",
+    "pooling_type",
+    "attention.layer_norm_epsilon",
+    "expert_shared_feed_forward_length",
+    "ssm.",
+)
 DIVISORS = "rope_freqs.weight"
 
 
@@ -105,29 +142,42 @@ def open_gguf(path: Path, text: Text | None, rope_theta: float | None) -> Source
 
 
 def _spec(metadata: Metadata, stored: dict[str, Stored], rope_theta: float | None) -> ModelSpec:
+    if metadata.get("general.type") == "adapter":
+        raise UserError("it is a LoRA adapter; merge it into its model with llama-export-lora")
     name = str(metadata.get("general.architecture"))
     if name not in FAMILIES:
         raise UserError(f"architecture {name!r:.60} is not supported; use {', '.join(FAMILIES)}")
-    keys = {key.removeprefix(f"{name}."): value for key, value in metadata.items()}
+    if rotated := keys_under(metadata, "prism."):
+        raise UserError(f"prism.{min(rotated):.60} is not supported: the weights are transformed")
+    keys = keys_under(metadata, f"{name}.")
     if name == "deci" and not (rope_theta or "rope.freq_base" in keys):
         raise UserError(
             "this early Nemotron file lacks its rope base, and a guess would ruin long prompts; "
             "give --rope-theta (500000 for Llama-3.1-Nemotron-51B)"
         )
-    for key, neutral in NEUTRAL.items():
-        if keys.get(key, neutral) != neutral:
-            raise UserError(f"{name}.{key}={keys[key]!r:.40} is not supported")
+    _check_keys(name, keys)
     if "token_embd.weight" not in stored:
         raise UserError("there is no tensor token_embd.weight")
 
     config = _config(name, keys)
     config["vocab_size"] = stored["token_embd.weight"].shape[0]
     config["tie_word_embeddings"] = "output.weight" not in stored
-    spec = spec_from_config(config, rope_theta)
-    for key in ("rope.dimension_count", "attention.value_length"):
+    spec = spec_from_converted(config, rope_theta)
+    for key in HEAD_SIZE_KEYS:
         if keys.get(key, spec.head_dim) != spec.head_dim:
             raise UserError(f"{name}.{key}={keys[key]!r:.40} differs from the head size")
     return _divide_frequencies(spec, stored[DIVISORS]) if DIVISORS in stored else spec
+
+
+def _check_keys(name: str, keys: Metadata) -> None:
+    """A key that we would pass over may mean arithmetic that we would skip."""
+    read = {*CONFIG_KEYS.values(), *ROPE_KEYS.values(), *HEAD_SIZE_KEYS}
+    read |= {YARN_ATTN_FACTOR, "rope.scale_linear"}
+    for key, value in keys.items():
+        if key in FREE_KEYS[name] or key.startswith(HARMLESS_PREFIXES):
+            continue
+        if not (value in NEUTRAL[key] if key in NEUTRAL else key in read):
+            raise UserError(f"{name}.{key:.60}={value!r:.40} is not supported")
 
 
 def _config(name: str, keys: Metadata) -> dict[str, Any]:
@@ -148,9 +198,26 @@ def _config(name: str, keys: Metadata) -> dict[str, Any]:
 
     rope = {ours: keys[theirs] for ours, theirs in ROPE_KEYS.items() if theirs in keys}
     rope.setdefault("factor", keys.get("rope.scale_linear"))  # the older key
-    if rope.setdefault("rope_type", "linear" if rope["factor"] else "none") != "none":
+    kind = rope.setdefault("rope_type", "linear")
+    if kind != "none" and not (kind == "linear" and rope["factor"] in (None, 0, 1)):
         config["rope_scaling"] = rope
+    if kind == "yarn" and YARN_ATTN_FACTOR in keys:
+        _check_attn_factor(msgspec.convert(keys[YARN_ATTN_FACTOR], float), rope)
     return config
+
+
+def _check_attn_factor(value: float, rope: dict[str, Any]) -> None:
+    """The converter writes two keys of a config to this one, and llama.cpp reads neither.
+
+    transformers takes `attention_factor` for YaRN's whole gain, and passes `attn_factor` over.
+    The usual gain is right if the value is that gain, or its inverse: DeepSeek's `attn_factor`.
+    """
+    gain = yarn_gain(msgspec.convert(rope, RopeScaling))
+    if not any(math.isclose(value, known, rel_tol=1e-4) for known in (gain, 1 / gain)):
+        raise UserError(
+            f"{YARN_ATTN_FACTOR}={value:g} may or may not scale attention, and the file does not "
+            "say which; use the model's checkpoint"
+        )
 
 
 def _blocks(config: dict[str, Any]) -> dict[str, Any]:

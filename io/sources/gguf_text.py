@@ -1,46 +1,33 @@
 """A GGUF file's tokenizer, chat template and stop tokens."""
 
 from dataclasses import replace
-from typing import Annotated
+from typing import Annotated, Any, Literal
 
 import msgspec
+import numpy as np
 from gguf import TokenType
 from msgspec import Meta, Struct
 
 from spmd.io.errors import UserError
-from spmd.io.sources.gguf_header import Metadata
+from spmd.io.sources.generation import end_token_ids, sampling_defaults
+from spmd.io.sources.gguf_header import Metadata, keys_under
 from spmd.io.sources.source import Text
-from spmd.io.sources.text_files import sampling_defaults
-from spmd.io.spec import TextSpec
-from spmd.io.text.vocabulary import Splitting, Vocabulary
+from spmd.io.spec import SamplingDefaults, TextSpec
+from spmd.io.text.splitting import SPLITTINGS, Splitting
+from spmd.io.text.template import join_templates
+from spmd.io.text.vocabulary import PrependScheme, Vocabulary, looks_special
 
-_SPACES = r"\s*[\r\n]+|\s+(?!\S)|\s+"
-_WORDS = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+"
-_MARKS = r" ?[^\s\p{L}\p{N}]+[\r\n]*"
-_UPPER, _LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
-_CASED_WORDS = rf"[^\r\n\p{{L}}\p{{N}}]?{_UPPER}*{_LOWER}+|[^\r\n\p{{L}}\p{{N}}]?{_UPPER}+{_LOWER}*"
-GPT2 = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
-LLAMA3 = "|".join([_WORDS, r"\p{N}{1,3}", _MARKS, _SPACES])
-QWEN2 = "|".join([_WORDS, r"\p{N}", _MARKS, _SPACES])
-TEKKEN = "|".join([_CASED_WORDS, r"\p{N}", r" ?[^\s\p{L}\p{N}]+[\r\n/]*", _SPACES])
-
-# A file only names its pre-tokenizer.
-SPLITTINGS = {
-    name: splitting
-    for names, splitting in {
-        ("llama-bpe", "llama3", "llama-v3"): Splitting((LLAMA3,), whole_words=True, adds_bos=True),
-        ("smaug-bpe", "dbrx"): Splitting((LLAMA3,)),
-        ("qwen2", "deepseek-r1-qwen"): Splitting((QWEN2,), composes=True),
-        ("refact", "smollm", "starcoder"): Splitting((r"\p{N}", GPT2)),
-        ("gpt-2",): Splitting((GPT2,)),
-        ("tekken",): Splitting((TEKKEN,), whole_words=True, adds_bos=True),
-    }.items()
-    for name in names
-}
-# A file names one end token, but a chat model may end its turn with another.
-TURN_ENDS = ("<|eot_id|>", "<|eom_id|>", "<|im_end|>", "<|end_of_text|>", "<|endoftext|>", "</s>")
-SAMPLING_KEYS = {"temperature": "temp", "top_k": "top_k", "top_p": "top_p", "min_p": "min_p"}
-SAMPLING_KEYS |= {"repetition_penalty": "penalty_repeat"}
+TOKENIZER_FIX = "give the model's own tokenizer with --tokenizer"
+# Keys under `tokenizer.ggml.` that are supported only while they are false or empty.
+MUST_BE_OFF = (
+    "normalizer.lowercase",
+    "normalizer.strip_accents",
+    "remove_extra_whitespaces",
+    "precompiled_charsmap",
+    "dna_auto_tags",
+)
+# Those that change no prompt and no answer. A prompt is to be continued, so it never gets an EOS.
+HARMLESS = ("add_eos_token", "add_sep_token", "clean_spaces", "token_type_count", "suppress_tokens")
 Id = Annotated[int, Meta(ge=0)] | None
 
 
@@ -57,34 +44,90 @@ class _Keys(Struct):
     eos_token_id: Id = None
     eot_token_id: Id = None
     eom_token_id: Id = None
+    unknown_token_id: Id = None
+    padding_token_id: Id = None
+    seperator_token_id: Id = None  # as GGUF spells it
+    mask_token_id: Id = None
+    fim_pad_token_id: Id = None
+    fim_rep_token_id: Id = None
+    fim_sep_token_id: Id = None
     add_bos_token: bool | None = None
-    add_space_prefix: bool = True
-    chat_template: str | None = msgspec.field(default=None, name="tokenizer.chat_template")
+    add_space_prefix: bool | None = None
+    nfc: bool | None = msgspec.field(default=None, name="normalizer.nfc")
+    prepend_scheme: Literal["first", "always", "never"] | None = msgspec.field(
+        default=None, name="metaspace.prepend_scheme"
+    )
 
     @property
     def ends(self) -> set[int]:
-        ids = (self.eos_token_id, self.eot_token_id, self.eom_token_id)
-        return {id for id in ids if id is not None}
+        turns = (self.eos_token_id, self.eot_token_id, self.eom_token_id)
+        files = (self.fim_pad_token_id, self.fim_rep_token_id, self.fim_sep_token_id)
+        return {id for id in (*turns, *files) if id is not None}
+
+    @property
+    def named_tokens(self) -> dict[str, str]:
+        ids = {
+            "bos_token": self.bos_token_id,
+            "eos_token": self.eos_token_id,
+            "unk_token": self.unknown_token_id,
+            "pad_token": self.padding_token_id,
+            "sep_token": self.seperator_token_id,
+            "mask_token": self.mask_token_id,
+        }
+        count = len(self.tokens)  # old files write -1, unsigned, for no padding token
+        return {name: self.tokens[id] for name, id in ids.items() if id is not None and id < count}
 
 
 def gguf_text(metadata: Metadata, given: Text | None = None) -> Text:
     """`given` is the user's tokenizer, which takes the place of the file's."""
-    if "tokenizer.ggml.tokens" not in metadata:
+    fields, template = keys_under(metadata, "tokenizer.ggml."), _template(metadata)
+    if "tokens" not in fields:
         if given:
-            return given
+            return given.completed_by(TextSpec(template, {}, (), _sampling(metadata)))
         raise UserError("it holds no tokenizer; give one with --tokenizer")
-    fields = {key.removeprefix("tokenizer.ggml."): value for key, value in metadata.items()}
     keys = msgspec.convert(fields, _Keys)
     vocabulary = _vocabulary(keys)
-    pieces, ids = (
-        vocabulary.pieces,
-        {"bos_token": keys.bos_token_id, "eos_token": keys.eos_token_id},
-    )
-    named = {name: pieces[id] for name, id in ids.items() if id is not None}
-    stops = {*keys.ends, *(id for id in vocabulary.special if pieces[id] in TURN_ENDS)}
-    sampling = {ours: fields.get(f"general.sampling.{key}") for ours, key in SAMPLING_KEYS.items()}
-    spec = TextSpec(keys.chat_template, named, tuple(sorted(stops)), sampling_defaults(sampling))
-    return given.completed_by(spec) if given else Text(_tokenizer_json(keys, vocabulary), spec)
+    stops = keys.ends | end_token_ids(vocabulary.added_tokens)
+    spec = TextSpec(template, keys.named_tokens, tuple(sorted(stops)), _sampling(metadata))
+    if given:
+        return given.completed_by(spec)
+    _check_keys(fields)
+    if keys.pre == "refact" and _is_granite_3_1_or_later(metadata):
+        keys.pre = "gpt-2"  # the converter mistakes it for a rule that also splits off digits
+    return Text(_tokenizer_json(keys, vocabulary, template), spec)
+
+
+def _is_granite_3_1_or_later(metadata: Metadata) -> bool:
+    """Granite 3.0 has the same vocabulary, and is told by its short context."""
+    lengths = (metadata.get(f"{name}.context_length") for name in ("granite", "granitemoe"))
+    return any(length not in (None, 4096) for length in lengths)
+
+
+def _check_keys(fields: Metadata) -> None:
+    known = {*_Keys.__struct_encode_fields__, *HARMLESS}
+    for key, value in fields.items():
+        is_off = key in MUST_BE_OFF and not value
+        if not (key in known or is_off or key.endswith("_token_id")):
+            raise UserError(f"tokenizer.ggml.{key:.60} is not supported; {TOKENIZER_FIX}")
+
+
+def _template(metadata: Metadata) -> str | None:
+    templates = keys_under(metadata, "tokenizer.chat_template.")
+    if default := metadata.get("tokenizer.chat_template"):
+        templates["default"] = default
+    return join_templates(msgspec.convert(templates, dict[str, str]))
+
+
+def _sampling(metadata: Metadata) -> SamplingDefaults:
+    def as_written(value: Any) -> Any:
+        """The 0.6 of a generation config is 0.60000002 as an f32."""
+        return float(str(np.float32(value))) if isinstance(value, float) else value
+
+    given = keys_under(metadata, "general.sampling.")
+    settings = {key: as_written(value) for key, value in given.items()}
+    settings["temperature"] = settings.get("temp")
+    settings["suppress_tokens"] = metadata.get("tokenizer.ggml.suppress_tokens")
+    return sampling_defaults(settings, "remove that key with gguf-new-metadata")
 
 
 def _vocabulary(keys: _Keys) -> Vocabulary:
@@ -102,25 +145,45 @@ def _vocabulary(keys: _Keys) -> Vocabulary:
 
     special = of_type(TokenType.CONTROL, TokenType.UNKNOWN)
     special |= {id for id in named if keys.tokens[id].startswith("<")}  # often mistyped
-    added = of_type(TokenType.USER_DEFINED) - special
-    return Vocabulary(keys.tokens[:count], special, added, keys.bos_token_id)
+    added = of_type(TokenType.USER_DEFINED)
+    # Older converters gave added tokens the wrong type, or that of ordinary ones.
+    special |= {id for id in added if looks_special(keys.tokens[id])}
+    pieces = keys.tokens[:count]
+    special |= end_token_ids(
+        {id: piece for id, piece in enumerate(pieces) if id in added or piece.startswith("<|")}
+    )
+    return Vocabulary(pieces, special, added - special, keys.bos_token_id)
 
 
-def _tokenizer_json(keys: _Keys, vocabulary: Vocabulary) -> str:
+def _tokenizer_json(keys: _Keys, vocabulary: Vocabulary, template: str | None) -> str:
     splitting = Splitting(adds_bos=True) if keys.model == "llama" else _splitting(keys)
     if not (splitting.adds_bos if keys.add_bos_token is None else keys.add_bos_token):
         vocabulary = replace(vocabulary, bos=None)
     if keys.model == "llama":
-        return vocabulary.sentencepiece(keys.scores, keys.add_space_prefix)
+        return vocabulary.sentencepiece(keys.scores, _prepend_scheme(keys, vocabulary, template))
     return vocabulary.byte_level([merge.partition(" ")[::2] for merge in keys.merges], splitting)
 
 
+def _prepend_scheme(keys: _Keys, vocabulary: Vocabulary, template: str | None) -> PrependScheme:
+    if keys.nfc:
+        raise UserError(f"tokenizer.ggml.normalizer.nfc is not supported here; {TOKENIZER_FIX}")
+    if keys.add_space_prefix is False:
+        return "never"
+    if keys.add_space_prefix and keys.prepend_scheme == "never":
+        return "first"
+    return keys.prepend_scheme or vocabulary.usual_prepend_scheme(template)
+
+
 def _splitting(keys: _Keys) -> Splitting:
-    fix = "give the model's own tokenizer with --tokenizer"
     if keys.model != "gpt2":
-        raise UserError(f"tokenizer model {keys.model!r:.40} is not supported; {fix}")
-    if keys.pre is None:
-        raise UserError(f"it names no pre-tokenizer, and a guess would change token ids; {fix}")
-    if keys.pre not in SPLITTINGS:
-        raise UserError(f"pre-tokenizer {keys.pre!r:.40} is not supported; {fix}")
-    return SPLITTINGS[keys.pre]
+        problem = f"tokenizer model {keys.model!r:.40} is not supported"
+    elif keys.pre is None:
+        problem = "it names no pre-tokenizer, and a guess would change token ids"
+    elif keys.pre not in SPLITTINGS:
+        problem = f"pre-tokenizer {keys.pre!r:.40} is not supported"
+    elif keys.add_space_prefix or keys.prepend_scheme not in (None, "never"):
+        problem = "add_space_prefix is not supported in a byte-level tokenizer"
+    else:
+        splitting = SPLITTINGS[keys.pre]
+        return splitting if keys.nfc is None else splitting._replace(composes=keys.nfc)
+    raise UserError(f"{problem}; {TOKENIZER_FIX}")

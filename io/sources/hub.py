@@ -26,10 +26,17 @@ def cached_revision(repo: str) -> str | None:
 
 def download(repo: str) -> Path:
     """The checkpoint's folder, named after its commit. A refused config costs no weights."""
-    from spmd.io.sources.checkpoint import INDEX, read_spec, weight_files
+    from spmd.io.sources.checkpoint import (
+        ADAPTER_CONFIG,
+        INDEX,
+        read_spec,
+        refuse_adapter,
+        weight_files,
+    )
     from spmd.io.sources.text_files import TEXT_FILES
 
-    folder = _fetch(repo, ["config.json", INDEX, *TEXT_FILES])
+    folder = _fetch(repo, ["config.json", INDEX, ADAPTER_CONFIG, *TEXT_FILES])
+    refuse_adapter(folder)
     if not (folder / "config.json").exists():
         raise UserError(f"{repo} has no config.json; for a GGUF model, download one file of it")
     read_spec(folder)

@@ -4,6 +4,7 @@ import re
 from pathlib import Path
 
 READ_SUFFIXES = (".json", ".jinja", ".safetensors", ".gguf")
+TEMPLATE_FOLDER = "additional_chat_templates"
 
 
 def is_source_file(path: Path) -> bool:
@@ -22,5 +23,6 @@ def source_files(path: Path) -> list[Path]:
     if path.suffix.lower() == ".json":  # a tokenizer, which is read with its companions
         return source_files(path.parent)
     files = sorted(path.iterdir()) if path.is_dir() else gguf_parts(path)
+    files += sorted((path / TEMPLATE_FOLDER).glob("*.jinja"))
     # Results or a model file that the user keeps in the folder are no change to the source.
     return [f for f in files if f.is_file() and (f == path or f.suffix.lower() in READ_SUFFIXES)]

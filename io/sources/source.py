@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from spmd.io.errors import UserError
 from spmd.io.sources.stored import Stored
-from spmd.io.spec import ModelSpec, TextSpec
+from spmd.io.spec import ModelSpec, SamplingDefaults, TextSpec
 from spmd.io.tensors import Tensor, inventory
 
 # By role, the names that a tensor may have. Those with {expert} are one expert's.
@@ -21,13 +21,13 @@ class Text(NamedTuple):
     spec: TextSpec
 
     def completed_by(self, own: TextSpec) -> "Text":
-        """A bare tokenizer leaves the template and the stop tokens to the source."""
-        spec = self.spec if self.spec.chat_template else own
+        """A bare tokenizer leaves the template, the stop tokens and sampling to the source."""
+        template = self.spec.chat_template or own.chat_template
         stop_ids = tuple(sorted({*own.stop_ids, *self.spec.stop_ids}))
         named = own.named_tokens | self.spec.named_tokens
-        return Text(
-            self.tokenizer_json, TextSpec(spec.chat_template, named, stop_ids, spec.sampling)
-        )
+        has_sampling = self.spec.chat_template and self.spec.sampling != SamplingDefaults()
+        sampling = self.spec.sampling if has_sampling else own.sampling
+        return Text(self.tokenizer_json, TextSpec(template, named, stop_ids, sampling))
 
 
 @dataclass(frozen=True)

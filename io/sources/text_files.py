@@ -1,15 +1,18 @@
 """A checkpoint's tokenizer, chat template, stop tokens and sampling defaults."""
 
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Any
 
 import msgspec
-from msgspec import Meta, Struct
 from tokenizers import Tokenizer
 
-from spmd.io.errors import UserError, reading
+from spmd.io.errors import UserError, about, reading
+from spmd.io.sources.generation import end_token_ids, sampling_defaults
+from spmd.io.sources.paths import TEMPLATE_FOLDER
 from spmd.io.sources.source import Text
-from spmd.io.spec import SamplingDefaults, TextSpec
+from spmd.io.sources.tokenizer_config import TokenizerConfig
+from spmd.io.spec import TextSpec
+from spmd.io.text.template import join_templates
 
 TEXT_FILES = [
     "tokenizer.json",
@@ -17,35 +20,9 @@ TEXT_FILES = [
     "special_tokens_map.json",
     "generation_config.json",
     "chat_template.jinja",
+    "chat_template.json",
+    f"{TEMPLATE_FOLDER}/*.jinja",
 ]
-Fraction = Annotated[float, Meta(ge=0, le=1)]
-
-
-class _Token(Struct):
-    content: str
-
-
-class _NamedTemplate(Struct):
-    name: str
-    template: str
-
-
-class _TokenizerConfig(Struct):
-    chat_template: str | list[_NamedTemplate] | None = None
-    bos_token: str | _Token | None = None
-    eos_token: str | _Token | None = None
-    unk_token: str | _Token | None = None
-    pad_token: str | _Token | None = None
-
-
-class _GenerationConfig(Struct):
-    eos_token_id: int | list[int] | None = None
-    do_sample: bool | None = None
-    temperature: Annotated[float, Meta(ge=0)] | None = None
-    top_k: int | None = None  # some write -1 for none
-    top_p: Fraction | None = None
-    min_p: Fraction | None = None
-    repetition_penalty: Annotated[float, Meta(gt=0)] | None = None
 
 
 def read_json(path: Path) -> dict[str, Any]:
@@ -59,46 +36,58 @@ def read_text(path: Path) -> Text:
         raise UserError(f"{path} does not exist; give the model's tokenizer with --tokenizer")
     with reading(path, "tokenizer", Exception):  # all that tokenizers raises
         tokenizer_json = path.read_text("utf-8-sig")
-        Tokenizer.from_str(tokenizer_json)
-    return Text(tokenizer_json, read_text_spec(path.parent, tokenizer_json))
+        tokenizer = Tokenizer.from_str(tokenizer_json)
+    folder, before = path.parent, tokenizer.to_str()
+    config, model_type = _tokenizer_config(folder), _merged(folder, "config.json").get("model_type")
+    with about(folder / "tokenizer_config.json", "tokenizer config"):
+        config.apply(tokenizer, model_type)
+    if (after := tokenizer.to_str()) != before:
+        tokenizer_json = after
+    return Text(tokenizer_json, read_text_spec(folder, tokenizer_json))
 
 
 def read_text_spec(folder: Path, tokenizer_json: str) -> TextSpec:
-    def merged(*names: str) -> dict[str, Any]:
-        files = [read_json(folder / name) for name in names if (folder / name).exists()]
-        return {key: value for file in files for key, value in file.items() if value is not None}
+    config, tokenizer = _tokenizer_config(folder), Tokenizer.from_str(tokenizer_json)
+    # As in transformers, config.json has a say in sampling only if it stands alone.
+    path = folder / "generation_config.json"
+    path = path if path.exists() else folder / "config.json"
+    settings = _merged(folder, path.name)
+    ends = _merged(folder, "config.json", "generation_config.json").get("eos_token_id", [])
+    with about(path, "generation config"):
+        sampling = sampling_defaults(settings, "remove that key")
+        stops = set(msgspec.convert(ends if isinstance(ends, list) else [ends], list[int]))
+    added = tokenizer.get_added_tokens_decoder()
+    stops |= end_token_ids({id: token.content for id, token in added.items()})
+    if (eos := tokenizer.token_to_id(config.named_tokens.get("eos_token", ""))) is not None:
+        stops.add(eos)
+    template = join_templates(_templates(folder, config))
+    return TextSpec(template, config.named_tokens, tuple(sorted(stops)), sampling)
 
+
+def _merged(folder: Path, *names: str) -> dict[str, Any]:
+    """The keys that are set in those files that exist. A later file wins."""
+    files = [read_json(folder / name) for name in names if (folder / name).exists()]
+    return {key: value for file in files for key, value in file.items() if value is not None}
+
+
+def _tokenizer_config(folder: Path) -> TokenizerConfig:
+    fields = _merged(folder, "special_tokens_map.json", "tokenizer_config.json")
+    if template := _merged(folder, "chat_template.json").get("chat_template"):
+        fields["chat_template"] = template
     with reading(folder / "tokenizer_config.json", "tokenizer config"):
-        fields = merged("special_tokens_map.json", "tokenizer_config.json")
-        config = msgspec.convert(fields, _TokenizerConfig)
-    with reading(folder / "generation_config.json", "generation config"):
-        fields = merged("config.json", "generation_config.json")
-        generation = msgspec.convert(fields, _GenerationConfig)
-
-    named = {
-        name: token.content if isinstance(token, _Token) else token
-        for name in ("bos_token", "eos_token", "unk_token", "pad_token")
-        if (token := getattr(config, name))
-    }
-    ends = generation.eos_token_id
-    stops = [*(ends if isinstance(ends, list) else [ends])]
-    stops.append(Tokenizer.from_str(tokenizer_json).token_to_id(named.get("eos_token", "")))
-    stop_ids = tuple(sorted({stop for stop in stops if stop is not None}))
-    return TextSpec(_template(folder, config), named, stop_ids, sampling_defaults(fields))
+        return TokenizerConfig.parse(fields)
 
 
-def _template(folder: Path, config: _TokenizerConfig) -> str | None:
-    if (path := folder / "chat_template.jinja").exists():
+def _templates(folder: Path, config: TokenizerConfig) -> dict[str, str]:
+    """By name. A template in a file of its own replaces all those of the config."""
+    given = config.chat_template or {}
+    if isinstance(given, list):
+        given = {each.name: each.template for each in given}
+    templates = {"default": given} if isinstance(given, str) else given
+    paths = {path.stem: path for path in (folder / TEMPLATE_FOLDER).glob("*.jinja")}
+    if (default := folder / "chat_template.jinja").exists():
+        paths["default"], templates = default, {}
+    for name, path in paths.items():
         with reading(path, "chat template"):
-            return path.read_text("utf-8-sig")
-    if isinstance(config.chat_template, list):
-        return {each.name: each.template for each in config.chat_template}.get("default")
-    return config.chat_template
-
-
-def sampling_defaults(generation_config: dict[str, Any]) -> SamplingDefaults:
-    config = msgspec.convert(generation_config, _GenerationConfig)
-    if config.do_sample is False:
-        return SamplingDefaults(temperature=0.0)
-    given = {name: getattr(config, name) for name in SamplingDefaults.__struct_fields__}
-    return SamplingDefaults(**{name: value for name, value in given.items() if value is not None})
+            templates[name] = path.read_text("utf-8-sig")
+    return templates

@@ -1,8 +1,9 @@
 """Building a tokenizer from the bare vocabulary that a GGUF or .t file holds."""
 
+import re
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Literal
 
 from tokenizers import (
     AddedToken,
@@ -15,17 +16,13 @@ from tokenizers import (
     processors,
 )
 
+from spmd.io.text.splitting import Splitting
+
 Merges = list[tuple[str, str]]
+# Where SentencePiece adds a space: at the start of the text, also after each special token, or
+# nowhere. Only "legacy" adds one where there is a space already.
+PrependScheme = Literal["first", "always", "legacy", "never"]
 LONGEST_PIECE = 1024
-
-
-class Splitting(NamedTuple):
-    """How a byte-level tokenizer cuts text before it merges."""
-
-    patterns: tuple[str, ...] = ()
-    whole_words: bool = False  # a piece that is in the vocabulary skips merging
-    composes: bool = False  # Unicode NFC comes first
-    adds_bos: bool = False  # unless the file says otherwise
 
 
 @dataclass(frozen=True)
@@ -48,16 +45,21 @@ class Vocabulary:
         tokenizer.decoder = decoders.ByteLevel()
         return self._finish(tokenizer)
 
-    def sentencepiece(self, scores: Sequence[float], space_first: bool = True) -> str:
+    def sentencepiece(self, scores: Sequence[float], scheme: PrependScheme) -> str:
         tokenizer = self._bpe(self.merges_by_score(scores), byte_fallback=True)
-        cleaning: list[normalizers.Normalizer] = [normalizers.Replace(" ", "▁")]
-        decoding = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse()]
-        if space_first:
-            cleaning.append(normalizers.Prepend("▁"))
-            decoding.append(decoders.Strip(" ", 1, 0))
-        tokenizer.normalizer = normalizers.Sequence(cleaning)
-        tokenizer.decoder = decoders.Sequence(decoding)
+        set_prepend_scheme(tokenizer, scheme)
         return self._finish(tokenizer)
+
+    def usual_prepend_scheme(self, template: str | None) -> PrependScheme:
+        """For a file that names none. Mistral's templates write their own spaces."""
+        text = template or ""
+        has_spaced_marker = re.search(r"""['"}] \[INST]""", text) or text.startswith("mistral-")
+        return "first" if "[INST]" in self.pieces or has_spaced_marker else "legacy"
+
+    @property
+    def added_tokens(self) -> dict[int, str]:
+        """All that are matched whole, special or not."""
+        return {id: self.pieces[id] for id in (*self.special, *self.added)}
 
     def merges_by_score(self, scores: Sequence[float]) -> Merges:
         """Every way to join two pieces into a third, the best-scoring result first."""
@@ -92,6 +94,29 @@ class Vocabulary:
             ]
             tokenizer.add_tokens(tokens)
         if self.bos is not None:
-            bos = {"id": "bos", "ids": [self.bos], "tokens": [self.pieces[self.bos]]}
-            tokenizer.post_processor = processors.TemplateProcessing("bos $A", special_tokens=[bos])
+            set_bos(tokenizer, self.bos)
         return str(tokenizer.to_str())
+
+
+def looks_special(token: str) -> bool:
+    """Whether llama.cpp's converter makes this added token a control token, whatever its flag."""
+    return bool(re.fullmatch(r"<[|\uff5c].*[|\uff5c]>|<unused.*>|<pad>|<mask>", token))
+
+
+def set_bos(tokenizer: Tokenizer, id: int) -> None:
+    bos = {"id": "bos", "ids": [id], "tokens": [tokenizer.id_to_token(id)]}
+    tokenizer.post_processor = processors.TemplateProcessing("bos $A", special_tokens=[bos])
+
+
+def set_prepend_scheme(tokenizer: Tokenizer, scheme: PrependScheme) -> None:
+    """Sets how a SentencePiece tokenizer writes and reads spaces."""
+    if scheme == "legacy":
+        steps = [normalizers.Replace(" ", "▁"), normalizers.Prepend("▁")]
+        tokenizer.normalizer = normalizers.Sequence(steps)
+    else:
+        tokenizer.normalizer = None
+        tokenizer.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme=scheme, split=False)
+    decoding = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse()]
+    if scheme != "never":
+        decoding.append(decoders.Strip(" ", 1, 0))
+    tokenizer.decoder = decoders.Sequence(decoding)

@@ -45,10 +45,18 @@ def remarks(
     planner: Planner, choice: Choice, numbers: Sequence[int] | None = None
 ) -> Iterator[str]:
     """What a user would not expect of a plan that fits. `numbers` are its ranks' in the job."""
-    forecast, trained = choice.forecast, planner.header.spec.context
-    if not planner.asked_tokens and choice.context < trained:
-        host = planner.cluster.pools[int(forecast.shortfalls(trained).argmax())].name
-        yield f"Context cut from {trained} to {choice.context} tokens to fit {host}'s memory."
+    forecast, spec = choice.forecast, planner.header.spec
+    usual = spec.default_context
+    if spec.safe_context and (planner.demand.context or 0) > usual:
+        yield f"Answers beyond {usual} tokens are wrong if this model had a sliding window."
+    elif spec.safe_context and not planner.demand.context:
+        yield (
+            f"Context held to {usual} tokens, since the model's source may have lost a sliding "
+            f"window; if it has none, --context goes up to {spec.context}."
+        )
+    if not planner.asked_tokens and choice.context < usual:
+        host = planner.cluster.pools[int(forecast.shortfalls(usual).argmax())].name
+        yield f"Context cut from {usual} to {choice.context} tokens to fit {host}'s memory."
     idle = sorted(set(range(len(planner.cluster.ranks))) - set(forecast.plan.ranks))
     idle = [numbers[rank] for rank in idle] if numbers else idle
     if idle and planner.wishes.named_plan == "auto" and not planner.wishes.shares:

@@ -52,7 +52,8 @@ class Planner:
         self.asked_tokens = asked = demand.cache_tokens or asked  # of cache
         # A host's ranks keep one plan for every job, so that a request has one answer there.
         self._aim = demand if len(cluster.hosts) > 1 else Demand()
-        ample, least = asked or min(trained, AMPLE_CONTEXT), asked or min(trained, LEAST_CONTEXT)
+        usual = self.header.spec.default_context
+        ample, least = asked or min(usual, AMPLE_CONTEXT), asked or min(usual, LEAST_CONTEXT)
         self._contexts = sorted({max(ample >> n, least) for n in (0, 1, 2, 3, 5, 7)}, reverse=True)
         self._candidates = Candidates(self.ledger, cluster, wishes)
         self._forecast = Forecaster(self.ledger, cluster, wishes, demand).forecast
@@ -116,9 +117,9 @@ class Planner:
         return again if again.fits else choice
 
     def _with_context(self, forecast: Forecast) -> Choice:
-        trained, longest = self.header.spec.context, forecast.longest_context
-        if self.asked_tokens or longest >= trained:
-            return Choice(forecast, self.asked_tokens or trained)
+        usual, longest = self.header.spec.default_context, forecast.longest_context
+        if self.asked_tokens or longest >= usual:
+            return Choice(forecast, self.asked_tokens or usual)
         # A round number stays the same while free memory wavers.
         tokens = int(max(longest, self._contexts[-1]))
         spare_bits = max(tokens.bit_length() - 4, 0)

@@ -7,11 +7,14 @@ from spmd.io.mapping import map_parts
 from spmd.io.model_file import Manifest
 from spmd.io.parts import Part
 from spmd.io.resolve import resolve
+from spmd.io.sources.dllama_text import ALPHABET
+from spmd.io.sources.gguf_header import read_gguf
 from spmd.io.sources.opening import open_source, open_text
 from spmd.io.tensors import inventory
 from spmd.io.text.tokenizer import Tokenizer
 from support import tiny
-from support.dllama_files import KINDS, write_m, write_t
+from support.dllama_files import BYTE_LEVEL, KINDS, write_m, write_t
+from support.vectors import tokenizer_vectors
 
 
 @pytest.mark.parametrize("kind", KINDS, ids=lambda kind: kind.name)
@@ -38,7 +41,7 @@ def test_a_byte_level_vocabulary(tmp_path):
     tokenizer = Tokenizer(text.tokenizer_json)
     assert tokenizer.encode("hi hi!<|im_end|><think>") == [258, 256, 257, 0, 260, 261]
     assert tokenizer.decode(tokenizer.encode("é\n日<|im_end|><think>")) == "é\n日<think>"
-    assert (text.spec.stop_ids, text.spec.chat_template) == ((260,), tiny.TEMPLATE)
+    assert (text.spec.stop_ids, text.spec.chat_template) == ((258, 260), tiny.TEMPLATE)
 
 
 def test_a_sentencepiece_vocabulary(tmp_path):
@@ -52,3 +55,31 @@ def test_a_sentencepiece_vocabulary(tmp_path):
     ]
     tokenizer = Tokenizer(open_text(str(write_t(tmp_path / "t.t", tokens, 1, 2))).tokenizer_json)
     assert tokenizer.encode("a日a\n</s>") == [1, 259, 260, 3 + ord("\n"), 2]
+
+
+@pytest.mark.parametrize("name", ["llama-bpe", "qwen2"])
+def test_a_real_vocabulary_gets_its_familys_splitting(tmp_path, name):
+    path, texts, expected = tokenizer_vectors(name)
+    keys, to_byte = read_gguf([path])[0], {letter: byte for byte, letter in ALPHABET.items()}
+    tokens = [each.translate(to_byte).encode("latin-1") for each in keys["tokenizer.ggml.tokens"]]
+    bos = keys["tokenizer.ggml.bos_token_id"]
+    tokenizer = Tokenizer(
+        open_text(str(write_t(tmp_path / "t.t", tokens, bos, bos))).tokenizer_json
+    )
+    assert [tokenizer.encode(text, add_bos=False) for text in texts] == expected
+
+
+def test_tekken_is_not_taken_for_sentencepiece(tmp_path):
+    tokens = [b"<unk>", b"<s>", b"</s>", b"[INST]", *(bytes([n]) for n in range(256)), b"aB"]
+    tokenizer = Tokenizer(open_text(str(write_t(tmp_path / "t.t", tokens, 1, 2))).tokenizer_json)
+    assert tokenizer.encode("[INST]aB") == [1, 3, 4 + ord("a"), 4 + ord("B")]
+
+
+@pytest.mark.parametrize(
+    "rest",
+    [[b"<|a|>", b"<|b|>"], [*(b"%d" % n for n in range(1000)[10:]), b"<|a|>", b"<|im_start|>"]],
+)
+def test_a_vocabulary_of_no_known_family_is_refused(tmp_path, rest):
+    tokens = BYTE_LEVEL[:256] + rest
+    with pytest.raises(UserError, match=r"no known family.*--tokenizer"):
+        open_text(str(write_t(tmp_path / "t.t", tokens, len(tokens) - 2, len(tokens) - 1)))

@@ -1,5 +1,4 @@
 import logging
-from pathlib import Path
 
 import gguf
 import numpy as np
@@ -15,13 +14,13 @@ from spmd.io.sources.opening import open_source
 from spmd.io.text.tokenizer import Tokenizer
 from spmd.planning.plan import Plan
 from spmd.planning.shard import Shard
-from support import jobs, tiny
+from support import tiny
 from support.gguf_files import Kind, adjacent_pairs, write_gguf
+from support.vectors import tokenizer_vectors
 
 KEPT = ["F32", "F16", "BF16", "Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q8_0", "Q4_K", "Q5_K", "Q6_K"]
 WIDE = tiny.BASE | {"hidden_size": 512, "intermediate_size": 768, "num_attention_heads": 8}
 WIDE |= {"head_dim": 64, "num_hidden_layers": 1, "vocab_size": 320}
-VECTORS = jobs.PEERS / "llama.cpp/models"
 
 
 def decoded_by_gguf(path):
@@ -92,6 +91,17 @@ def test_the_text_comes_from_the_file_without_its_filler_tokens(tmp_path):
         ({"tokenizer.ggml.pre": "novel"}, "pre-tokenizer 'novel'.*--tokenizer"),
         ({"tokenizer.ggml.pre": None}, "names no pre-tokenizer.*--tokenizer"),
         ({"tokenizer.ggml.model": "t5"}, "tokenizer model 't5'"),
+        ({"general.type": "adapter"}, "LoRA adapter; merge"),
+        ({"llama.attention.novel": 3}, "llama.attention.novel=3"),
+        ({"llama.attention.rope_pattern": [True, False]}, "rope_pattern"),
+        ({"llama.expert_gating_func": 2}, "expert_gating_func=2"),
+        ({"llama.logit_scale": 8.0}, "llama.logit_scale=8"),
+        ({"prism.hadamard.version": 1}, "prism.hadamard.version"),
+        ({"tokenizer.ggml.normalizer.lowercase": True}, "normalizer.lowercase.*--tokenizer"),
+        ({"tokenizer.ggml.add_space_prefix": True}, "add_space_prefix.*--tokenizer"),
+        ({"tokenizer.ggml.novel": True}, "tokenizer.ggml.novel"),
+        ({"tokenizer.ggml.suppress_tokens": [5]}, "suppress_tokens"),
+        ({"general.sampling.mirostat": 2}, "mirostat=2"),
     ],
 )
 def test_what_is_unknown_is_refused_by_name(tmp_path, changes, message):
@@ -132,15 +142,10 @@ def test_a_split_file_opens_from_any_part_and_misses_none(tmp_path):
         open_source(str(first.rename(tmp_path / "renamed.gguf")))
 
 
-@pytest.mark.skipif(not VECTORS.exists(), reason="needs benchmarks/tools/build-llama-cpp's folder")
 @pytest.mark.parametrize("name", ["llama-bpe", "llama-spm", "qwen2", "refact"])
 def test_token_ids_match_llama_cpps_vectors(name):
-    path = VECTORS / f"ggml-vocab-{name}.gguf"
+    path, texts, expected = tokenizer_vectors(name)
     tokenizer = Tokenizer(gguf_text(read_gguf([path])[0]).tokenizer_json)
-    texts = Path(f"{path}.inp").read_bytes().decode().split("\n__ggml_vocab_test__\n")[:-1]
-    expected = [
-        list(map(int, line.split())) for line in Path(f"{path}.out").read_text().splitlines()
-    ]
     assert [tokenizer.encode(text, add_bos=False) for text in texts] == expected
     assert [tokenizer.decode(ids) for ids in expected] == texts
     assert len(tokenizer.encode("")) == name.startswith("llama")

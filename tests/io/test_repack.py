@@ -126,7 +126,7 @@ def test_the_cache_is_keyed_by_quant_and_source(checkpoint, tmp_path):
     assert resolve(str(folder), "q4_0") != first
     (folder / "generation_config.json").write_text(json.dumps({"top_k": 7, "eos_token_id": [1, 2]}))
     text = Manifest.read(resolve(str(folder), None)).header.text
-    assert (text.sampling.top_k, text.stop_ids) == (7, (1, 2, 258))
+    assert (text.sampling.top_k, text.stop_ids) == (7, (1, 2, 256, 258))
 
 
 @given(st.floats(0, 1, exclude_max=True))

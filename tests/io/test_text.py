@@ -6,9 +6,9 @@ from tokenizers import decoders, models, pre_tokenizers, processors
 
 from spmd.io.errors import UserError
 from spmd.io.text.stream import TextStream
-from spmd.io.text.template import ChatTemplate
+from spmd.io.text.template import ChatTemplate, join_templates
 from spmd.io.text.tokenizer import Tokenizer
-from support import tiny
+from support import jobs, tiny
 
 
 def sentencepiece_style():
@@ -34,6 +34,9 @@ def sentencepiece_style():
 
 BYTES, PIECES = Tokenizer(tiny.byte_tokenizer().to_str()), Tokenizer(sentencepiece_style().to_str())
 texts = st.text("ab é日🙂\n", max_size=30)
+CHAT = [
+    {"role": role, "content": role[0].upper()} for role in ("system", "user", "assistant", "user")
+]
 
 
 def streamed(tokenizer, ids, stops=(), context=()):
@@ -102,6 +105,58 @@ def test_templates_get_what_transformers_gives_them():
 def test_a_failing_or_prying_template_gives_a_message(source):
     with pytest.raises(UserError, match="chat template"):
         ChatTemplate(source, {}).render([], {})
+
+
+def test_tools_and_documents_are_none_unless_given():
+    template = ChatTemplate("{{ tools is none }} {{ documents is none }}", {})
+    assert template.render([], {}) == "True True"
+    assert template.render([], {"tools": []}) == "False True"
+
+
+def test_tojson_takes_its_arguments_in_transformers_order():
+    template = ChatTemplate("{{ ['é'] | tojson(true, 1) }}", {})
+    assert template.render([], {}) == '[\n "\\u00e9"\n]'
+
+
+@pytest.mark.parametrize(
+    ("name", "expected"),
+    [
+        ("mistral-v1", "<s> [INST] S\n\nU [/INST] A</s> [INST] U [/INST]"),
+        ("mistral-v3", "<s>[INST] U[/INST] A</s>[INST] S\n\nU[/INST]"),
+        ("mistral-v3-tekken", "<s>[INST]U[/INST]A</s>[INST]S\n\nU[/INST]"),
+        ("mistral-v7", "<s>[SYSTEM_PROMPT] S[/SYSTEM_PROMPT][INST] U[/INST] A</s>[INST] U[/INST]"),
+        (
+            "mistral-v7-tekken",
+            "<s>[SYSTEM_PROMPT]S[/SYSTEM_PROMPT][INST]U[/INST]A</s>[INST]U[/INST]",
+        ),
+        ("ChatML\r\n", ChatTemplate(tiny.TEMPLATE, {}).render(CHAT, {})),
+    ],
+)
+def test_a_template_that_is_only_a_name_gives_that_format(name, expected):
+    assert (
+        ChatTemplate(name, {"bos_token": "<s>", "eos_token": "</s>"}).render(CHAT, {}) == expected
+    )
+
+
+def test_an_unknown_template_name_is_refused():
+    with pytest.raises(UserError, match=r"only the name 'orion'.*--raw"):
+        ChatTemplate("orion", {})
+
+
+def test_joining_published_templates_changes_none_of_their_output():
+    folder = jobs.PEERS / "llama.cpp/models/templates"
+    if not folder.exists():
+        jobs.lacks("llama.cpp's source; run benchmarks/tools/fetch-llama-cpp")
+    parameters = {"type": "object", "properties": {"x": {"type": "string", "description": "X"}}}
+    function = {"name": "f", "description": "F", "parameters": parameters}
+    tools, named = {"tools": [{"type": "function", "function": function}]}, {"bos_token": "<s>"}
+    sources = {
+        "default": (folder / "Qwen-Qwen3-0.6B.jinja").read_text(),
+        "tool_use": (folder / "NousResearch-Hermes-3-Llama-3.1-8B-tool_use.jinja").read_text(),
+    }
+    joined = ChatTemplate(join_templates(sources), named)
+    for source, extra in zip(sources.values(), ({}, tools), strict=True):
+        assert joined.render(CHAT, extra) == ChatTemplate(source, named).render(CHAT, extra)
 
 
 def encode_chat(tokenizer, template, content):
