@@ -1,29 +1,44 @@
-"""Sorting an answer into reasoning, text and tool calls, as it comes."""
+"""Sorting an answer into reasoning, content and tool calls, as it comes.
 
-import json
+A call is reported only once it is whole and valid, since a stream cannot take one back. All other
+text is content, and that includes a call that is malformed or cut off.
+"""
+
 import re
-from collections.abc import Callable, Collection, Iterator
-from typing import Literal, NamedTuple
+from collections.abc import Collection
+from itertools import groupby
+from typing import Any, Literal, NamedTuple
+
+import msgspec
 
 from spmd.io.text.dialects import GRANITE, Dialect, Thinking
-from spmd.io.text.stream import split_unfinished
+from spmd.io.text.text_reader import SPACE, WORD, TextReader, Waiting
 
-FILLER = re.compile(r'(?:\[TOOL_CALLS\]|</?\|?tool_call\|?>|"id"\s*:\s*"\w*"|[\s\[\],;}])*+')
-HEAD = re.compile(
-    r'\{\s*(?:"type"\s*:\s*"function"\s*,\s*)?"name"\s*:\s*"([\w.-]+)"\s*,'
-    r'\s*"(?:arguments|parameters)"\s*:\s*(?=\{)'
-    r"|([\w.-]+)(?:\[CALL_ID\]\w*)?\[ARGS\]\s*(?=\{)"
-)
+PROSE = re.compile(r"[^<\[{,;]*")  # no marker or call starts with one of these characters
+SPACE_OR_BRACES = re.compile(r"[\s}]*")
+CLOSERS = "</tool_call>", "</|tool_call|>"
+MAX_DEPTH = 64  # of arguments, which a chat template recurses into when they are sent back
+
+Kind = Literal["reasoning", "content", "call", "arguments"]
 
 
 class Part(NamedTuple):
-    kind: Literal["reasoning", "content", "call", "arguments"]  # a call's text is its name
+    kind: Kind  # a call's text is its name, and its arguments are the next part
     text: str
 
 
-class AnswerParser:
-    """Each state takes what it can from `_held`, and may hand over to another."""
+class _Call(NamedTuple):
+    name: str
+    arguments: str
 
+
+class _CallObject(msgspec.Struct):
+    name: str
+    arguments: msgspec.Raw = msgspec.Raw()
+    parameters: msgspec.Raw = msgspec.Raw()
+
+
+class AnswerParser:
     def __init__(
         self, thinking: Thinking | None, dialect: Dialect | None, tools: Collection[str]
     ) -> None:
@@ -32,113 +47,160 @@ class AnswerParser:
         # Granite 3.1 often spells its opener as Qwen does.
         self._openers = [dialect.opener] if dialect and dialect.opener else []
         self._openers += ["<tool_call>"] * (dialect == GRANITE)
-        self._held, self._is_final, self._trims = "", False, False
-        self._depth, self._in_string, self._is_escaped = 0, False, False
-        self._state: Callable[[], Iterator[Part]] = self._start
-        if thinking and thinking.is_open:
-            self._state, self._trims = self._reasoning, True
+        self._reader, self._parts = TextReader(), list[Part]()
+        self._space = list[str]()  # held back, since white space next to markup is dropped
+        self._space_before_call = ""
+        self._has_content = self._follows_call = False
+        self._in_calls = False  # whether another call may come without an opener
+        self._in_list = False  # whether a square bracket is open around the calls
+        self._parsing = self._parse()
 
     def feed(self, text: str, is_final: bool = False) -> list[Part]:
-        self._held, self._is_final = self._held + text, is_final
-        parts, state = list[Part](), None
-        while state != self._state:
-            state = self._state
-            if self._trims:
-                self._held = self._held.lstrip()
-                self._trims = not self._held
-            parts += state()
-        return [part for part in parts if part.text]
+        self._reader.append(text, is_final)
+        next(self._parsing, None)
+        parts, self._parts = self._parts, []
+        runs = groupby((part for part in parts if part.text), lambda part: part.kind)
+        return [Part(kind, "".join(part.text for part in run)) for kind, run in runs]
 
-    def _start(self) -> Iterator[Part]:
-        opener, text = self._thinking.opener if self._thinking else "", self._held.lstrip()
-        if opener and text.startswith(opener):
-            self._held, self._state, self._trims = text[len(opener) :], self._reasoning, True
-        elif self._is_final or not (opener and opener.startswith(text)):
-            self._state = self._answer
-        yield from ()
+    def _parse(self) -> Waiting[None]:
+        reader = self._reader
+        if self._thinking:
+            yield from self._reasoning(self._thinking)
+        while character := (yield from reader.peek()):
+            start = reader.at
+            # Without an opener, only a brace that starts the answer can begin the calls.
+            is_first = not (self._has_content or self.calls)
+            may_be_bare = is_first and not self._openers and character == "{"
+            if self._dialect and (call := (yield from self._call(may_be_bare))):
+                self._add_call(call)
+                yield from self._end_of_call()
+            else:
+                self._add_text("content", self._prose(start))
+        if not self._follows_call:
+            self._parts.append(Part("content", self._take_space()))
 
-    def _reasoning(self) -> Iterator[Part]:
-        assert self._thinking
-        text, has_ended = self._until([self._thinking.closer])
-        yield Part("reasoning", text)
-        if has_ended:
-            self._held = self._held.lstrip().removeprefix(self._thinking.closer)
-            self._state, self._trims = self._answer, True
+    def _reasoning(self, thinking: Thinking) -> Waiting[None]:
+        reader = self._reader
+        yield from reader.take_all(SPACE)
+        if not thinking.is_open and not (yield from reader.take(thinking.opener)):
+            reader.at = 0
+            return
+        yield from reader.take_all(SPACE)
+        while not (yield from reader.take(thinking.closer)):
+            if not (yield from reader.peek()):
+                self._parts.append(Part("reasoning", self._take_space()))
+                return
+            self._add_text("reasoning", self._prose(reader.at))
+        self._space.clear()
+        yield from reader.take_all(SPACE)
 
-    def _answer(self) -> Iterator[Part]:
-        if not self._dialect or self._openers:
-            self._state = self._content
-        elif text := self._held.lstrip():
-            self._state = self._calls if text.startswith("{") else self._content
-        yield from ()
+    def _prose(self, start: int) -> str:
+        """Returns at least one character from `start`, and stops where markup might begin."""
+        self._reader.at = max(self._reader.at, start + 1)
+        self._reader.take_available(PROSE)
+        return self._reader.since(start)
 
-    def _content(self) -> Iterator[Part]:
-        text, has_ended = self._until(self._openers)
-        yield Part("content", text)
-        if has_ended:
-            self._state = self._calls
+    def _call(self, may_be_bare: bool) -> Waiting[_Call | None]:
+        """If no call starts here, it leaves the reader where the search should go on."""
+        reader = self._reader
+        if (yield from self._take_any(self._openers)):
+            self._in_calls = self._in_list = False
+            return (yield from self._call_after_opener())
+        if not (self._in_calls or may_be_bare):
+            return None
+        if (yield from self._take_any((",", ";"))):
+            yield from reader.take_all(SPACE)
+        # After prose or a malformed call, or with no opener at all, any JSON might look like one.
+        is_expected = self._follows_call and bool(self._openers)
+        return (yield from self._call_object(is_expected))
 
-    def _until(self, markers: list[str]) -> tuple[str, bool]:
-        """Takes the text before the first marker, but not the white space just before it."""
-        held = self._held
-        if places := [held.index(marker) for marker in markers if marker in held]:
-            text = held[: min(places)].rstrip()
-            self._held = held[len(text) :]
-            return text, True
-        text = (
-            held if self._is_final or not markers else split_unfinished(held, markers)[0].rstrip()
-        )
-        self._held = held[len(text) :]
-        return text, False
+    def _call_after_opener(self) -> Waiting[_Call | None]:
+        reader = self._reader
+        yield from reader.take_all(SPACE)
+        start = reader.at
+        is_list = yield from reader.take("[")
+        yield from reader.take_all(SPACE)
+        if (yield from reader.peek()) == "{":
+            self._in_calls = self._in_list = is_list
+            return (yield from self._call_object(is_expected=True))
+        reader.at = start
+        name = yield from reader.take_all(WORD)
+        if (yield from reader.take("[CALL_ID]")):
+            yield from reader.take_all(WORD)
+        if not (name and (yield from reader.take("[ARGS]"))):
+            return None
+        yield from reader.take_all(SPACE)
+        arguments = yield from reader.take_object()
+        return _Call(name, arguments) if arguments and _is_object(arguments) else None
 
-    def _calls(self) -> Iterator[Part]:
-        head = HEAD.match(self._held, self._past_filler(0))
-        if head and self._is_tool(name := head[1] or head[2]):
-            self._held, self._state = self._held[head.end() :], self._arguments
-            self.calls += 1
-            yield Part("call", name)
-        elif self._is_final:
-            yield from self._unusual_calls()
+    def _call_object(self, is_expected: bool) -> Waiting[_Call | None]:
+        """Reads a call that is written as one JSON object, with its keys in any order."""
+        if not (text := (yield from self._reader.take_object())):
+            return None
+        try:
+            call = msgspec.json.decode(text, type=_CallObject)
+            arguments = bytes(call.arguments or call.parameters).decode()
+            if arguments.startswith('"'):  # JSON within a string, as in OpenAI's API
+                arguments = msgspec.json.decode(arguments)
+        except (msgspec.DecodeError, RecursionError):
+            return None
+        if not is_expected and call.name not in self._tools:
+            return None
+        if not is_expected and self._openers and not arguments:
+            return None
+        arguments = "{}" if arguments in ("", "null") else arguments
+        if not (call.name and _is_object(arguments)):
+            return None
+        self._in_calls = True
+        return _Call(call.name, arguments)
 
-    def _arguments(self) -> Iterator[Part]:
-        text, self._held = self._held, ""
-        for n, letter in enumerate(text):
-            if self._in_string:
-                self._in_string = self._is_escaped or letter != '"'
-                self._is_escaped = not self._is_escaped and letter == "\\"
-                continue
-            self._in_string = letter == '"'
-            self._depth += (letter in "{[") - (letter in "}]")
-            if not self._depth:
-                text, self._held, self._state = text[: n + 1], text[n + 1 :], self._calls
-                break
-        yield Part("arguments", text)
+    def _end_of_call(self) -> Waiting[None]:
+        """Takes the bracket and the tag that close the calls, and any spare braces before them."""
+        for closers in [("]",)] * self._in_list + [CLOSERS]:
+            start = self._reader.at
+            yield from self._reader.take_all(SPACE_OR_BRACES)
+            if (yield from self._take_any(closers)):
+                self._in_calls = self._in_list = False
+            else:
+                self._reader.at = start
 
-    def _unusual_calls(self) -> Iterator[Part]:
-        """At the end: whole objects with their keys in any order. What is no call is text."""
-        at = 0
-        while True:
-            try:
-                call, stop = json.JSONDecoder().raw_decode(self._held, self._past_filler(at))
-                arguments = call.get("arguments", call.get("parameters", {}))
-                if not self._is_tool(call["name"]):
-                    break
-            except (ValueError, KeyError, AttributeError, RecursionError):
-                break
-            at, self.calls = stop, self.calls + 1
-            yield Part("call", call["name"])
-            is_text = isinstance(arguments, str)
-            yield Part(
-                "arguments", arguments if is_text else json.dumps(arguments, ensure_ascii=False)
-            )
-        yield Part("content", self._held[self._past_filler(at) if self.calls else 0 :])
-        self._held = ""
+    def _take_any(self, literals: Collection[str]) -> Waiting[bool]:
+        for literal in literals:
+            if (yield from self._reader.take(literal)):
+                return True
+        return False
 
-    def _is_tool(self, name: object) -> bool:
-        """With no opener, any JSON might look like a call."""
-        return isinstance(name, str) and bool(name) and (bool(self._openers) or name in self._tools)
+    def _add_call(self, call: _Call) -> None:
+        self._parts += Part("call", call.name), Part("arguments", call.arguments)
+        self.calls += 1
+        space = self._take_space()
+        if not (self._follows_call and self._space_before_call):
+            self._space_before_call = space
+        self._follows_call = True
 
-    def _past_filler(self, at: int) -> int:
-        filler = FILLER.match(self._held, at)
-        assert filler
-        return filler.end()
+    def _add_text(self, kind: Kind, text: str) -> None:
+        if words := text.strip():
+            space = self._take_space() + text[: len(text) - len(text.lstrip())]
+            if self._follows_call:  # one run of white space keeps the prose on both sides apart
+                space = (space or self._space_before_call) if self._has_content else ""
+            self._parts.append(Part(kind, space + words))
+            self._has_content, self._follows_call = kind == "content", False
+        self._space.append(text[len(text.rstrip()) :])
+
+    def _take_space(self) -> str:
+        space, self._space = "".join(self._space), []
+        return space
+
+
+def _is_object(text: str) -> bool:
+    """Returns whether it is a valid JSON object that is not nested too deeply."""
+    try:
+        value = msgspec.json.decode(text, type=dict[str, Any])
+    except (msgspec.DecodeError, RecursionError):
+        return False
+    level: list[Any] = [value]
+    for _ in range(MAX_DEPTH):
+        lists = (each.values() if isinstance(each, dict) else each for each in level)
+        if not (level := [x for each in lists for x in each if isinstance(x, dict | list)]):
+            return True
+    return False

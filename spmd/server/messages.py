@@ -1,15 +1,19 @@
 """From OpenAI's messages to those that chat templates expect."""
 
 import json
+from collections.abc import Callable, Iterator
 from contextlib import suppress
-from typing import Any
+from typing import Any, TypeVar
 
 import xxhash
 
+from spmd.io.errors import TooLongError, UserError
 from spmd.io.text.dialects import Dialect
 from spmd.io.text.tokenizer import Tokenizer, Verbatim
 from spmd.server import bodies
 from spmd.server.errors import ApiError
+
+T = TypeVar("T")
 
 
 def template_message(message: bodies.Message) -> dict[str, Any]:
@@ -39,6 +43,37 @@ def with_calls_as_text(
     }
 
 
+def render_leniently(
+    render: Callable[[list[dict[str, Any]]], T], messages: list[dict[str, Any]]
+) -> T:
+    """Returns `render(messages)`, with the assistant's turns simplified if the template objects.
+
+    Some templates refuse what their own model may say: Llama's refuses two calls in one turn, and
+    Ministral's an answer that ended while it was still reasoning.
+    """
+    try:
+        return render(messages)
+    except UserError as error:
+        simpler = [each for message in messages for each in _simplified(message)]
+        if isinstance(error, TooLongError) or simpler == messages:
+            raise
+    return render(simpler)
+
+
+def _simplified(message: dict[str, Any]) -> Iterator[dict[str, Any]]:
+    if message["role"] != "assistant":
+        yield message
+        return
+    if "tool_calls" not in message:
+        yield message | {"content": message["content"] or " "}
+    for n, call in enumerate(message.get("tool_calls", ())):
+        function = call["function"]
+        if not isinstance(function["arguments"], dict):
+            function = function | {"arguments": {"arguments": function["arguments"]}}
+        turn = {"role": "assistant", "content": ""} if n else message
+        yield turn | {"tool_calls": [call | {"function": function}]}
+
+
 def template_tool(function: bodies.Function) -> dict[str, Any]:
     parameters = function.parameters or {"type": "object", "properties": {}}
     described = {"name": function.name, "description": function.description or ""}
@@ -58,7 +93,7 @@ def _text(content: str | list[bodies.ContentPart] | None) -> str:
 
 def _call(call: bodies.ToolCall) -> dict[str, Any]:
     arguments = call.function.arguments
-    with suppress(ValueError):  # a call that was cut short may come back as it was
+    with suppress(ValueError, RecursionError):  # a history from elsewhere may hold a broken call
         arguments = json.loads(arguments or "{}") if isinstance(arguments, str) else arguments
     function = {"name": call.function.name, "arguments": arguments}
     return {"id": _short_id(call.id), "type": "function", "function": function}
