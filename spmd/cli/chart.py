@@ -1,13 +1,16 @@
 """Forecast tokens per second against the number of ranks."""
 
+import io
 import math
 from pathlib import Path
 
 from spmd.io.errors import UserError
+from spmd.io.output_file import replace_own_file
 from spmd.planning.search import Choice
 
 BAR = 40
 PICTURES = (".png", ".svg", ".pdf")
+TITLE = "Forecast, where the model fits"  # in the metadata too, where it marks a chart as ours
 
 
 def print_chart(scaling: dict[int, Choice | None], chosen: int) -> None:
@@ -30,7 +33,7 @@ def draw_chart(scaling: dict[int, Choice | None], path: Path) -> None:
     from matplotlib.ticker import MaxNLocator
 
     figure = Figure((9, 3.6), layout="constrained")
-    figure.suptitle("Forecast, where the model fits")
+    figure.suptitle(TITLE)
     for axes, phase in zip(figure.subplots(1, 2), ("decode", "prefill"), strict=True):
         rates = [1 / getattr(c.forecast, f"{phase}_s") if c else math.nan for c in scaling.values()]
         axes.plot(list(scaling), rates, marker="o")
@@ -38,4 +41,6 @@ def draw_chart(scaling: dict[int, Choice | None], path: Path) -> None:
         axes.set_ylim(0, 1.1 * max((rate for rate in rates if rate > 0), default=1))
         axes.xaxis.set_major_locator(MaxNLocator(integer=True))
         axes.grid(alpha=0.3)
-    figure.savefig(path, dpi=120)
+    picture = io.BytesIO()
+    figure.savefig(picture, format=path.suffix[1:].lower(), dpi=120, metadata={"Title": TITLE})
+    replace_own_file(path, picture.getvalue(), TITLE.encode(), "chart")

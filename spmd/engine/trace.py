@@ -1,6 +1,7 @@
 """Every rank's ops and waits on one timeline, in the JSON that Perfetto opens."""
 
 import logging
+import re
 import time
 from collections.abc import Iterator, Sequence
 from itertools import groupby, pairwise
@@ -10,13 +11,17 @@ from typing import Any, NamedTuple
 import msgspec
 
 from spmd.comm.world import World, share
-from spmd.io.output_file import check_own_file
+from spmd.io.output_file import check_own_file, replace_own_file
 from spmd.kernels import ops
 from spmd.kernels.backend import Segment, Timeline
 
 log = logging.getLogger(__name__)
 MOST_ENTRIES = 2_000_000  # over all ranks
 OPENING = b'{"traceEvents":['
+# Other profilers write this format too, so the mark includes the first event.
+MARK = rb"\A" + re.escape(
+    OPENING + b'{"name":"process_name","ph":"M","pid":0,"tid":0,"args":{"name":"rank 0 on '
+)
 
 
 class _Recorded(NamedTuple):
@@ -27,7 +32,7 @@ class _Recorded(NamedTuple):
 
 
 def check_trace_path(path: Path) -> None:
-    check_own_file(path, OPENING, "trace")
+    check_own_file(path, MARK, "trace")
 
 
 class Recorder:
@@ -50,7 +55,8 @@ class Recorder:
         everyone = self._world.comm.gather(own)
         with self._world.together():
             if everyone:
-                self._path.write_bytes(OPENING + b",".join(everyone) + b"]}\n")
+                content = OPENING + b",".join(everyone) + b"]}\n"
+                replace_own_file(self._path, content, MARK, "trace")
                 cut = f", which ends after {len(self._steps)} steps" * (self._room < 0)
                 log.info("Wrote %s%s. Open it at ui.perfetto.dev.", self._path, cut)
 

@@ -7,7 +7,7 @@ from typing import Literal
 import msgspec
 
 from spmd.io.errors import UserError, reading
-from spmd.io.output_file import replace_own_file
+from spmd.io.output_file import json_mark, replace_own_file
 from spmd.io.spec import ModelSpec, Record
 from spmd.planning.plan import Plan
 from spmd.planning.wishes import ClusterSettings
@@ -40,7 +40,7 @@ class _Saved(_Opening, forbid_unknown_fields=True):
 def write_plan(path: Path, plan: Plan, spec: ModelSpec, ranks: int) -> None:
     saved = _Saved("spmd-plan", VERSION, _Shape.of(spec), ranks, plan)
     content = msgspec.json.format(msgspec.json.encode(saved)) + b"\n"
-    replace_own_file(path, content, b'"spmd-plan"', "plan")
+    replace_own_file(path, content, json_mark("spmd-plan"), "plan")
 
 
 def read_plan(wishes: ClusterSettings, spec: ModelSpec, ranks: int) -> Plan:

@@ -1,5 +1,8 @@
 import re
 
+import h5py
+
+from spmd.io.model_file import Manifest
 from support import jobs, tiny
 from support.dllama_files import write_m, write_t
 
@@ -26,3 +29,14 @@ def test_convert_describe_and_verify_offline(tmp_path):
 
 def test_a_missing_argument_gives_one_message(checkpoint):
     assert "SOURCE and OUT.h5" in jobs.refusal(repack(checkpoint()))
+
+
+def test_only_a_model_of_ours_is_replaced(checkpoint, model_file, tmp_path):
+    with h5py.File(out := tmp_path / "out.h5", "w") as file:
+        file["measurements"] = [1, 2, 3]
+    before = out.read_bytes()
+    assert "is not a model that spmd wrote" in jobs.refusal(repack(checkpoint(), out))
+    assert out.read_bytes() == before
+    out.write_bytes(model_file().read_bytes()[:30_000])  # as after a broken copy
+    jobs.run(repack(checkpoint(), out, "--quant", "f16"))
+    assert Manifest.read(out).content_id == Manifest.read(model_file()).content_id
