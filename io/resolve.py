@@ -1,13 +1,22 @@
 """From what a user calls a model to a model file, repacking into the cache when needed."""
 
 import hashlib
+import re
+from contextlib import suppress
+from itertools import product
 from pathlib import Path
+from typing import NamedTuple
 
-from spmd.io.cache_folder import cache_folder
+import h5py
+
+from spmd.io.cache_folder import Memo, cache_folder
 from spmd.io.errors import UserError
 from spmd.io.model_file import FORMAT_VERSION
 from spmd.io.sources import hub
 from spmd.io.sources.paths import is_source_file, source_files
+
+# Raise this whenever the same source would be repacked differently, so that caches are renewed.
+CONVERTER_VERSION = 2
 
 
 def resolve(
@@ -23,19 +32,103 @@ def resolve(
             raise UserError(f"--tokenizer and --rope-theta are for repacking, and {path} is done")
         return path
 
-    def cached() -> Path:
-        state = (_state(name), tokenizer and _state(tokenizer), rope_theta, FORMAT_VERSION)
-        key = hashlib.sha256(repr(state).encode()).hexdigest()[:12]
-        label = "-".join(filter(None, [path.resolve().name[:100], quant, key]))
-        return cache_folder("models") / f"{label}.h5"
+    copies = _Copies(name, quant, tokenizer, rope_theta)
+    if (cached := copies.current()).exists():
+        return cached
+    from spmd.io.repack import repack  # a warm start needs neither
+    from spmd.io.sources.opening import open_source
 
-    if not cached().exists():
-        from spmd.io.repack import repack  # a warm start needs neither
-        from spmd.io.sources.opening import open_source
+    source = open_source(name, tokenizer, rope_theta)  # may download, and so learn the revision
+    cached, stale = copies.current(), copies.stale()
+    _remember_replaced(cached, [each for each, is_same_source in stale.items() if is_same_source])
+    repack(source, cached, quant)
+    for each in stale:
+        with suppress(OSError):  # in a shared cache, it may be another user's
+            each.unlink()
+    return cached
 
-        source = open_source(name, tokenizer, rope_theta)  # may download, and so learn the revision
-        repack(source, cached(), quant)
-    return cached()
+
+def replaced_content_ids(path: Path) -> list[str]:
+    """Returns the ids of earlier repacks of the very same files, if `path` is a cached repack."""
+    return _replaced(path).read() or []
+
+
+class _Copies(NamedTuple):
+    """The cached repacks of one source with one set of flags.
+
+    Each is named LABEL-SOURCE-STATE-vFORMAT.CONVERTER.h5. SOURCE is a hash of where the source is
+    and of the flags, and STATE is a hash of its revision, or of its files' sizes and times.
+    """
+
+    name: str
+    quant: str | None
+    tokenizer: str | None
+    rope_theta: float | None
+
+    def current(self) -> Path:
+        version = f"v{FORMAT_VERSION}.{CONVERTER_VERSION}"
+        return self._path(f"{self._source_key()}-{_hash(self._states())}-{version}")
+
+    def stale(self) -> dict[Path, bool]:
+        """Returns the outdated copies, and for each whether the source is unchanged since."""
+        states = self._states()
+        # The first release hashed source and state together, so only known states can be matched.
+        found = {
+            self._path(_hash((*each, self.rope_theta, 1))): each == states
+            for each in product(*map(_known_states, (self.name, self.tokenizer)))
+        }
+        pattern = re.compile(rf".*-{self._source_key()}-(\w+)-v(\d+)\.(\d+)\.h5", re.DOTALL)
+        for path in cache_folder("models").glob("*.h5"):
+            match = pattern.fullmatch(path.name)
+            # A newer spmd that shares the cache keeps its copy.
+            if match and (int(match[2]), int(match[3])) <= (FORMAT_VERSION, CONVERTER_VERSION):
+                found[path] = match[1] == _hash(states)
+        found.pop(self.current(), None)
+        return {path: is_same for path, is_same in found.items() if path.exists()}
+
+    def _states(self) -> tuple[object, object]:
+        return _state(self.name), self.tokenizer and _state(self.tokenizer)
+
+    def _source_key(self) -> str:
+        places = _place(self.name), self.tokenizer and _place(self.tokenizer)
+        return _hash((*places, self.quant, self.rope_theta))
+
+    def _path(self, key: str) -> Path:
+        label = Path(self.name).expanduser().resolve().name[:100]
+        return cache_folder("models") / f"{'-'.join(filter(None, [label, self.quant, key]))}.h5"
+
+
+def _replaced(path: Path) -> Memo[list[str]]:
+    return Memo("replaced", path.name, list[str])
+
+
+def _remember_replaced(new: Path, earlier: list[Path]) -> None:
+    ids = set(replaced_content_ids(new))
+    for path in earlier:
+        ids.update(replaced_content_ids(path))
+        # It may have an older format, so only this attribute is read.
+        with suppress(OSError, KeyError), h5py.File(path, "r", locking=False) as file:
+            ids.add(file.attrs["content_id"].decode(errors="replace"))
+    if ids:
+        _replaced(new).write(sorted(ids))
+
+
+def _hash(value: object) -> str:
+    return hashlib.sha256(repr(value).encode()).hexdigest()[:12]
+
+
+def _place(name: str) -> str:
+    return name if hub.is_hub_id(name) else str(Path(name).expanduser().resolve())
+
+
+def _known_states(name: str | None) -> list[object]:
+    """Returns its state, after those of the other revisions that have been downloaded."""
+    if not (name and hub.is_hub_id(name)):
+        return [name and _state(name)]
+    from huggingface_hub.constants import HF_HUB_CACHE
+
+    snapshots = Path(HF_HUB_CACHE, f"models--{name.replace('/', '--')}").glob("snapshots/*")
+    return [*((name, each.name) for each in snapshots), _state(name)]
 
 
 def _state(name: str) -> object:
