@@ -10,8 +10,9 @@ from typing import Any
 import msgspec
 from tqdm import tqdm
 
+from spmd.batch.job_file import Job, JobFile
 from spmd.batch.requests_file import Line, RequestsFile
-from spmd.batch.results_file import Job, ResultsFile
+from spmd.batch.results_file import ResultsFile
 from spmd.comm.mailbox import Topic
 from spmd.comm.world import wait_for
 from spmd.engine.runner import Runner
@@ -19,6 +20,8 @@ from spmd.generation.asks import Ask
 from spmd.generation.engine import Engine
 from spmd.generation.request import Request
 from spmd.io.errors import UserError
+from spmd.io.output_file import check_distinct
+from spmd.io.resolve import replaced_content_ids
 
 log = logging.getLogger(__name__)
 BACKLOG = 2  # times what a replica runs at once, so that it has work while rank 0 is in a step
@@ -27,13 +30,18 @@ Result = dict[str, Any]
 
 
 class BatchJob:
-    def __init__(self, input: Path, output: Path, part: str | None, defaults: Ask) -> None:
+    def __init__(
+        self, input: Path, output: Path, part: str | None, defaults: Ask, trace: Path | None = None
+    ) -> None:
         """On rank 0, before the model loads."""
         self._requests, self._defaults = RequestsFile(input, part), defaults
-        if output.exists() and output.samefile(input):
-            raise UserError("--output is the same file as --input")
-        self._results = ResultsFile(output)
-        self._results.check(self._job(model=""))
+        self._job_file = JobFile(output)
+        beside = f"{self._job_file.path}, which goes with --output,"
+        check_distinct(
+            {"--input": input, "--output": output, beside: self._job_file.path, "--trace": trace}
+        )
+        self._results = ResultsFile(output, self._requests.former_ids)
+        self._job_file.check(self._job(model=""))
 
     def __len__(self) -> int:
         return len(self._requests.ids)
@@ -42,24 +50,29 @@ class BatchJob:
         """Returns a summary."""
         results, started = self._results, time.perf_counter()
         try:
-            results.begin(self._job(runner.manifest.content_id))
+            job = self._job(runner.manifest.content_id)
+            self._job_file.check(job, replaced_content_ids(runner.manifest.path))
+            results.begin(job)
             runner.world.ending.farewells.append(self._save)
-            earlier, tokens = len(results.done & self._requests.ids), 0
-            lines = (line for line in self._requests if line.id not in results.done)
+            resumed = results.done & self._requests.ids
+            earlier, tokens = len(resumed), 0
+            lines = (line for line in self._requests if line.id not in resumed)
             with tqdm(desc="Answering", total=len(self), initial=earlier, unit=" requests") as bar:
                 for result in _deal(lines, runner, Replica(runner, self._defaults)):
                     results.write(result)
                     tokens += len(result.get("token_ids", ()))
                     bar.update()
-            results.sync()
+            results.save()
+            results.check_undamaged()
         finally:
             runner.mailbox.post(runner.leaders[1:], Topic.WORK, None)
-        counts = {"requests": len(self), "resumed": earlier, "errors": results.errors}
+        errors = len(results.failed & self._requests.ids)
+        counts = {"requests": len(self), "resumed": earlier, "errors": errors}
         seconds = time.perf_counter() - started
         return counts | {"tokens": tokens, "seconds": seconds, "replicas": len(runner.leaders)}
 
     def _save(self, _: str) -> None:
-        self._results.sync()
+        self._results.save()
         done = len(self._requests.ids & self._results.done.copy())
         log.info("\nSaved %d of %d results; the same command goes on from there.", done, len(self))
 
@@ -84,13 +97,14 @@ class Replica:
                 raise UserError(line.problem)
             self._lines[self._defaults.changed(line.fields).add_to(self._engine)] = line
         except UserError as error:
-            problem = f"line {line.number}: {error}"
-            self._refused.append({"id": line.id, "error": problem, "line": line.number})
+            self._refused.append(_failure(line, str(error)))
 
     def step(self) -> list[Result]:
         results, self._refused = self._refused, []
         for request in self._engine.step():
-            if done := request.completion:
+            if request.error:
+                results.append(_failure(self._lines.pop(request), request.error))
+            elif done := request.completion:
                 result: Result = {"id": self._lines.pop(request).id, "text": done.text}
                 result |= {"finish_reason": done.finish_reason, "token_ids": done.token_ids}
                 result |= {"prompt_tokens": len(done.prompt_token_ids)}
@@ -107,6 +121,10 @@ class Replica:
                 self.add(line)
             for result in self.step():
                 mailbox.post([0], Topic.WORK, result)
+
+
+def _failure(line: Line, problem: str) -> Result:
+    return {"id": line.id, "error": f"line {line.number}: {problem}", "line": line.number}
 
 
 def _deal(lines: Iterator[Line], runner: Runner, own: Replica) -> Iterator[Result]:

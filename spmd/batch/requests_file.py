@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import msgspec
 import xxhash
 
+from spmd.batch.recover_id import recover_id
 from spmd.io.errors import UserError, reading
 
 MOST_LINE_BYTES = 1 << 26
@@ -28,19 +29,40 @@ class RequestsFile:
     def __init__(self, path: Path, part: str | None) -> None:
         self.path, self.part = path, _parse_part(part)
         self._digest = xxhash.xxh3_128()
-        numbers, self.ids = dict[Id, int](), set[Id]()
+        self.ids = set[Id]()
+        # Version 1 of a job gave every unreadable line its default id, so results may bear that.
+        self.former_ids = dict[Id, Id]()
+        self._numbers, unreadable = dict[Id, int](), list[tuple[bool, Line, Id]]()
         with reading(path, "file of requests"):
             self._state = _state(path)
             if not path.is_file():
                 raise UserError(f"{path} is not a plain file, which a job needs to go on from")
             for is_ours, text, line in self._lines():
                 self._digest.update(text + b"\n")
-                if (first := numbers.setdefault(line.id, line.number)) != line.number:
-                    raise UserError(
-                        f"{path}: lines {first} and {line.number} have the id {line.id!r:.80}"
-                    )
-                if is_ours:
-                    self.ids.add(line.id)
+                if line.problem and (own_id := recover_id(text)) is not None:
+                    unreadable.append((is_ours, line, own_id))
+                else:
+                    self._claim(line, is_ours)
+        # A recovered id yields to any other line that has it, or may need it as a default.
+        defaults = {line.id for _, line, _ in unreadable}
+        self._recovered = dict[int, Id]()
+        for is_ours, line, own_id in unreadable:
+            if own_id not in self._numbers and own_id not in defaults:
+                if line.id not in self._numbers:
+                    self.former_ids[line.id] = own_id
+                self._recovered[line.number] = own_id
+            self._claim(self._with_own_id(line), is_ours)
+        self._numbers.clear()
+
+    def _claim(self, line: Line, is_ours: bool) -> None:
+        if (other := self._numbers.setdefault(line.id, line.number)) != line.number:
+            first, second = sorted((other, line.number))
+            raise UserError(f"{self.path}: lines {first} and {second} have the id {line.id!r:.80}")
+        if is_ours:
+            self.ids.add(line.id)
+
+    def _with_own_id(self, line: Line) -> Line:
+        return line._replace(id=self._recovered.get(line.number, line.id))
 
     @property
     def digest(self) -> str:
@@ -52,7 +74,7 @@ class RequestsFile:
             if _state(self.path) != self._state:
                 raise UserError(f"{self.path} has changed while the job ran")
             if is_ours:
-                yield line
+                yield self._with_own_id(line)
 
     def _lines(self) -> Iterator[tuple[bool, bytes, Line]]:
         index, parts = self.part

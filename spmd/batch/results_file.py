@@ -1,29 +1,26 @@
-"""Writing results so that a killed job can go on. docs/batches.md specifies the files."""
+"""Writing results so that none is lost if the job is killed, or the file is changed under it."""
 
+import errno
 import fcntl
 import os
+import tempfile
+import threading
 import time
+from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, BinaryIO
 
 import msgspec
 
+from spmd.batch.job_file import Job, JobFile
 from spmd.batch.requests_file import Id
-from spmd.io.errors import UserError, reading
+from spmd.io.errors import UserError
+from spmd.io.output_file import writing_to
 
-VERSION = 1
 SYNC_SECONDS = 1.0
-
-
-class Job(msgspec.Struct, kw_only=True):
-    """What the results are of. It is kept beside them."""
-
-    format: Literal["spmd-job"] = "spmd-job"
-    version: int = VERSION
-    input: str
-    part: tuple[int, int]
-    model: str
-    settings: dict[str, Any]  # those that are not the defaults
+SETTLE_SECONDS = 0.2  # without a change, after which another program is taken to have saved
+MAX_SETTLE_WAITS = 5
+RESULT_START = b'{"id":'
 
 
 class _Written(msgspec.Struct):
@@ -32,83 +29,157 @@ class _Written(msgspec.Struct):
 
 
 class ResultsFile:
-    def __init__(self, path: Path) -> None:
-        """Locks it, and changes nothing in it yet."""
-        self.path, self._job_path = path, path.with_name(path.name + ".job")
-        self.done, self.errors, self._synced = set[Id](), 0, time.monotonic()
-        if path.exists() and not path.is_file():
-            raise UserError(f"{path} is not a plain file, which a job needs to go on from")
-        try:
-            self._file = path.open("a+b")
-            fcntl.flock(self._file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            raise UserError(f"another job is writing {path}; give each its own --output") from None
-        except OSError as error:
-            raise UserError(f"cannot write {path}: {error.strerror}") from None
+    """Every result also goes into a backup with no name, which no other program can change.
 
-    def check(self, job: Job) -> None:
-        """Refuses results of another job. An empty field of `job` is not known yet."""
-        if not self.path.stat().st_size:
-            return
-        if not self._job_path.exists():
-            raise UserError(
-                f"{self.path} exists, and without {self._job_path.name} it cannot be resumed; "
-                "give another --output"
-            )
-        with reading(self._job_path, "job file", msgspec.DecodeError):
-            earlier = msgspec.json.decode(self._job_path.read_text("utf-8-sig"), type=Job)
-        if earlier.version != VERSION:
-            raise UserError(f"{self._job_path} has format version {earlier.version}; upgrade spmd")
-        names = earlier.settings.keys() | job.settings.keys()
-        changes = {
-            "another input": earlier.input != job.input,
-            "another --part": earlier.part != job.part,
-            "another model": job.model and earlier.model != job.model,
-            **{
-                f"another {n}": earlier.settings.get(n) != job.settings.get(n)
-                for n in sorted(names)
-            },
-        }
-        if differences := " and ".join(name for name, differs in changes.items() if differs):
-            raise UserError(
-                f"{self.path} was begun with {differences}; "
-                "repeat that command, or give another --output"
-            )
+    If the file is replaced, cut or removed, it gets what it lacks from there. Edits are kept.
+    """
+
+    def __init__(self, path: Path, former_ids: Mapping[Id, Id]) -> None:
+        """Locks it, and changes nothing in it yet."""
+        self.path, self._former_ids = path, former_ids
+        self.done, self.failed = set[Id](), set[Id]()  # the ids in the file, and those of errors
+        self._synced, self._size = time.monotonic(), 0
+        self._damaged_line: int | None = None
+        self._mutex = threading.RLock()  # a signal's farewell saves from another thread
+        with writing_to(path):
+            self._file = _open_locked(path)
+            self._backup = tempfile.TemporaryFile(dir=path.resolve().parent)  # noqa: SIM115
 
     def begin(self, job: Job) -> None:
         """Finds what is done already, and drops a last line that a kill has cut short."""
-        self.check(job)
-        if not self.path.stat().st_size:
-            with self._job_path.open("wb") as file:
-                file.write(msgspec.json.encode(job) + b"\n")
-                file.flush()
-                os.fsync(file.fileno())
-        self._file.seek(0)
-        for number, line in enumerate(self._file, start=1):
-            try:
-                text = str(line, "utf-8-sig")
-                if text.strip():
-                    self._count(msgspec.json.decode(text, type=_Written))
-            except (msgspec.DecodeError, UnicodeError):
-                if line.endswith(b"\n"):
-                    raise UserError(f"{self.path}: line {number} is damaged; delete it") from None
-                self._file.truncate(self._file.tell() - len(line))
-                return
-            if not line.endswith(b"\n"):
-                self._file.write(b"\n")
+        self._job = job
+        with writing_to(self.path):
+            self._reopen()  # it may have been edited while the model loaded
+            if not os.fstat(self._file.fileno()).st_size:
+                JobFile(self.path).write(job)
+            self._scan(backs_up=True)
+        self.check_undamaged()
 
     def write(self, result: dict[str, Any]) -> None:
-        self._file.write(msgspec.json.encode(result) + b"\n")
-        self._file.flush()
-        self._count(_Written(result["id"], result.get("error")))
-        if time.monotonic() > self._synced + SYNC_SECONDS:
-            self.sync()
+        line = msgspec.json.encode(result) + b"\n"
+        with self._mutex, writing_to(self.path):
+            self._backup.write(line)
+            if self._is_as_we_left_it():
+                self._append(line, _Written(result["id"], result.get("error")))
+                self._file.flush()
+            else:
+                self._wait_for_other_writer()
+                self._restore()
+            if time.monotonic() > self._synced + SYNC_SECONDS:
+                self._sync()
 
-    def sync(self) -> None:
+    def save(self) -> None:
+        """Reads the file back and completes it, so that `done` is what it holds on disk."""
+        with self._mutex, writing_to(self.path):
+            self._sync()  # first, since a job that is being killed may get no further
+            if not self._is_as_we_left_it():
+                self._wait_for_other_writer()
+            self._restore()
+            self._sync()
+
+    def check_undamaged(self) -> None:
+        if self._damaged_line:
+            raise UserError(f"{self.path}: line {self._damaged_line} is damaged; delete it")
+
+    def _is_as_we_left_it(self) -> bool:
+        return self._is_named() and os.fstat(self._file.fileno()).st_size == self._size
+
+    def _is_named(self) -> bool:
+        try:
+            return os.path.samestat(self.path.stat(), os.fstat(self._file.fileno()))
+        except OSError:  # it is gone, or on NFS its handle is stale
+            return False
+
+    def _wait_for_other_writer(self) -> None:
+        """An editor empties or removes a file before it writes the new text."""
+
+        def changed_at() -> int | None:
+            return self.path.stat().st_ctime_ns if self.path.exists() else None
+
+        for _ in range(MAX_SETTLE_WAITS):
+            before = changed_at()
+            time.sleep(SETTLE_SECONDS)
+            if changed_at() == before:
+                return
+
+    def _reopen(self) -> None:
+        if not self._is_named():
+            self.path.parent.mkdir(parents=True, exist_ok=True)
+            earlier, self._file = self._file, _open_locked(self.path)
+            earlier.close()
+
+    def _restore(self) -> None:
+        self._reopen()
+        if not (job_file := JobFile(self.path)).path.exists():
+            job_file.write(self._job)
+        self._scan(backs_up=False)
+        self._backup.seek(0)
+        for line in self._backup:
+            if (written := self._decode(line)).id not in self.done:
+                self._append(line, written)
         self._file.flush()
-        os.fsync(self._file.fileno())
-        self._synced = time.monotonic()
+
+    def _scan(self, backs_up: bool) -> None:
+        """Counts the results in the file, and leaves it ending in a whole line."""
+        self.done, self.failed, self._damaged_line, self._size = set(), set(), None, 0
+        self._file.seek(0, os.SEEK_END)  # drops what is buffered, which may be out of date
+        self._file.seek(0)
+        line = b"\n"
+        for number, line in enumerate(self._file, start=1):
+            try:
+                if str(line, "utf-8-sig").strip():
+                    self._count(self._decode(line))
+                    if backs_up:
+                        self._backup.write(line.removesuffix(b"\n") + b"\n")
+            except (msgspec.DecodeError, UnicodeError):
+                if _is_cut_short(line):
+                    self._file.truncate(self._size)
+                    return
+                self._damaged_line = self._damaged_line or number
+            self._size += len(line)
+        # A file that is about to be refused stays as it is.
+        if not line.endswith(b"\n") and not (backs_up and self._damaged_line):
+            self._size += self._file.write(b"\n")
+            self._file.flush()
+
+    def _decode(self, line: bytes) -> _Written:
+        written = msgspec.json.decode(str(line, "utf-8-sig"), type=_Written)
+        return _Written(self._former_ids.get(written.id, written.id), written.error)
+
+    def _append(self, line: bytes, written: _Written) -> None:
+        self._size += self._file.write(line)
+        self._count(written)
 
     def _count(self, written: _Written) -> None:
         self.done.add(written.id)
-        self.errors += written.error is not None
+        if written.error is not None:
+            self.failed.add(written.id)
+
+    def _sync(self) -> None:
+        if self._is_named():
+            os.fsync(self._file.fileno())
+        self._synced = time.monotonic()
+
+
+def _is_cut_short(line: bytes) -> bool:
+    """Returns whether it is the start of a result. A power cut may leave zeros after that."""
+    start = line.rstrip(b"\0")[: len(RESULT_START)]
+    return not line.endswith(b"\n") and RESULT_START.startswith(start)
+
+
+def _open_locked(path: Path) -> BinaryIO:
+    """On a file system that has neither kind of lock, the job goes on without one."""
+    if path.exists() and not path.is_file():
+        raise UserError(f"{path} is not a plain file, which a job needs to go on from")
+    file = path.open("a+b")
+    for lock in (fcntl.flock, fcntl.lockf):
+        try:
+            lock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            break
+        except OSError as error:
+            if error.errno in (errno.EAGAIN, errno.EACCES):
+                file.close()
+                raise UserError(
+                    f"another job is writing {path}; give each its own --output"
+                ) from None
+    return file

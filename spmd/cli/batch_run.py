@@ -10,6 +10,7 @@ from spmd.comm.world import World
 from spmd.engine.runner import Runner
 from spmd.engine.settings import ModelSettings
 from spmd.generation.asks import Ask
+from spmd.io.errors import UserError
 from spmd.planning.demand import Demand
 
 
@@ -19,7 +20,7 @@ def answer_file(
     job = None
     with world.together():
         if world.is_root and flags.input and flags.output:
-            job = BatchJob(flags.input, flags.output, flags.part, defaults)
+            job = BatchJob(flags.input, flags.output, flags.part, defaults, model.trace)
     requests = max(world.share(len(job) if job is not None else 0), 1)
 
     def work(runner: Runner) -> None:
@@ -30,9 +31,13 @@ def answer_file(
         if as_json:
             print(json.dumps(summary), flush=True)
         earlier = f", {summary['resumed']} of them from before" * bool(summary["resumed"])
-        errors = f"; {summary['errors']} are errors" * bool(summary["errors"])
         rate = f"{summary['tokens'] / summary['seconds']:.1f} tokens/s"
-        say(f"{flags.output} has all {len(job)} results{earlier}{errors}. {rate}.")
+        if summary["errors"]:
+            raise UserError(
+                f"{summary['errors']} of {len(job)} requests failed, and the others are answered; "
+                f'see the lines of {flags.output} that have an "error"'
+            )
+        say(f"{flags.output} has all {len(job)} results{earlier}. {rate}.")
 
     demand = Demand(sequences=min(flags.batch, requests), requests=requests)
     lead(world, model, work, demand, flags.copies)

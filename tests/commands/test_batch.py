@@ -1,11 +1,12 @@
 import json
 import signal
+import subprocess
 import time
 
 import psutil
 import pytest
 
-from support import jobs
+from support import batches, jobs
 
 SHORT = ("--max-tokens", 6, "--seed", 1, "--ignore-eos")
 
@@ -47,7 +48,9 @@ def test_good_lines_are_answered_and_bad_ones_named(model_file, files):
         "[" * 100_000,
     ]
     files[0].write_bytes("\r\n".join(lines).encode() + b'\r\n{"prompt": "\xff"}')
-    summary = json.loads(jobs.run(command(model_file(), files, *SHORT, "--json")).stdout)
+    done = jobs.run(command(model_file(), files, *SHORT, "--json"), check=False)
+    summary = json.loads(done.stdout)
+    assert done.returncode == 1 and "9 of 12 requests failed" in done.stderr
     found, (alone,) = results(files[1]), jobs.infer(model_file(), "--prompt", "hi", *SHORT)
     assert found["request-1"]["text"] == found["chat"]["text"] == alone["text"]
     assert found[7]["token_ids"] == alone["token_ids"][:2] and len(found["chat"]["logprobs"]) == 6
@@ -130,3 +133,33 @@ def test_hosts_on_a_slow_link_each_take_a_copy(model_file, files):
     with jobs.network([1, 1], "100mbit") as launch:
         done = jobs.run(command(model_file(), files, *SHORT, "--json", launch=launch))
     assert json.loads(done.stdout)["replicas"] == 2 and len(results(files[1])) == 200
+
+
+def test_sed_during_a_job_loses_nothing(model_file, files):
+    write(files[0], 400)
+    with jobs.started(command(model_file(), files, *SHORT, "--batch", 1)) as job:
+        jobs.until(lambda: batches.count_results(files[1]))
+        psutil.Process(job.pid).suspend()
+        assert batches.count_results(files[1]) < 400
+        subprocess.run(["sed", "-i", "1s/length/edited/", files[1]], check=True)
+        psutil.Process(job.pid).resume()
+        assert "has all 400 results" in job.communicate()[1]
+    found = results(files[1])
+    assert sorted(found) == list(range(400)) and found[0]["finish_reason"] == "edited"
+
+
+def test_failed_lines_fail_a_resumed_job_too_and_cause_no_restart(model_file, files, tmp_path):
+    files[0].write_text('{"id": "good", "prompt": "hi"}\n{"id": "bad", "prompt": "hi\n')
+    assert "1 of 2 requests failed" in jobs.refusal(command(model_file(), files, *SHORT))
+    before = files[1].read_bytes()
+    assert {id: "error" in each for id, each in results(files[1]).items()} == {
+        "good": False,
+        "bad": True,
+    }
+    (hosts := tmp_path / "hosts").write_text("localhost slots=2\n")
+    flags = command(model_file(), files, *SHORT)[3:]
+    done = jobs.run(
+        [jobs.LAUNCH, "--hostfile", hosts, "--restarts", "2", "infer", *flags], check=False
+    )
+    assert done.returncode == 1 and done.stderr.count("1 of 2 requests failed") == 1
+    assert "spmd: restart" not in done.stderr and files[1].read_bytes() == before

@@ -1,0 +1,73 @@
+"""The file beside the results that says what they are of. docs/batches.md specifies it."""
+
+import os
+from collections.abc import Collection
+from pathlib import Path
+from typing import Any, Literal
+
+import msgspec
+
+from spmd.io.errors import UserError, reading
+from spmd.io.output_file import check_replaceable, json_mark, writing_to
+
+VERSION = 2
+
+
+class Job(msgspec.Struct, kw_only=True):
+    format: Literal["spmd-job"] = "spmd-job"
+    version: int = VERSION
+    input: str
+    part: tuple[int, int]
+    model: str
+    settings: dict[str, Any]  # those that are not the defaults
+
+
+class JobFile:
+    def __init__(self, results: Path) -> None:
+        self._results, self.path = results, Path(f"{results}.job")
+
+    def check(self, job: Job, former_models: Collection[str] = ()) -> None:
+        """Refuses results of another job. An empty field of `job` is not known yet."""
+        if not (self._results.exists() and self._results.stat().st_size):
+            self._check_replaceable()
+            return
+        earlier = self._read()
+        if earlier.version == 1 and job.settings.get("repetition_penalty") == 1:
+            earlier.settings.setdefault("repetition_penalty", 1)  # it was the default then
+        names = earlier.settings.keys() | job.settings.keys()
+        changes = {
+            "another input": earlier.input != job.input,
+            "another --part": earlier.part != job.part,
+            "another model": job.model and earlier.model not in (job.model, *former_models),
+            **{
+                f"another {n}": earlier.settings.get(n) != job.settings.get(n)
+                for n in sorted(names)
+            },
+        }
+        if differences := " and ".join(name for name, differs in changes.items() if differs):
+            raise UserError(
+                f"{self._results} was begun with {differences}; "
+                "repeat that command, or give another --output"
+            )
+
+    def write(self, job: Job) -> None:
+        self._check_replaceable()
+        with writing_to(self.path), self.path.open("wb") as file:
+            file.write(msgspec.json.encode(job) + b"\n")
+            file.flush()
+            os.fsync(file.fileno())
+
+    def _read(self) -> Job:
+        if not self.path.is_file():
+            raise UserError(
+                f"{self._results} exists, and without {self.path.name} it cannot be resumed; "
+                "give another --output"
+            )
+        with reading(self.path, "job file", msgspec.DecodeError):
+            job = msgspec.json.decode(self.path.read_text("utf-8-sig"), type=Job)
+        if not 1 <= job.version <= VERSION:
+            raise UserError(f"{self.path} has format version {job.version}; upgrade spmd")
+        return job
+
+    def _check_replaceable(self) -> None:
+        check_replaceable(self.path, json_mark("spmd-job"), "job file")
