@@ -1,14 +1,18 @@
 """The terminal side of `spmd.infer`: prompts in, answers out."""
 
 import json
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 
 from spmd.cli.display import describe_cost, say
+from spmd.cli.terminal import Terminal
+from spmd.comm.ending import Ending
 from spmd.engine.runner import RankReport, Runner
 from spmd.generation.asks import Ask
 from spmd.generation.engine import Engine
 from spmd.generation.request import Completion, Request
+from spmd.io.errors import UserError
 from spmd.io.text.limits import MOST_CHARACTERS
 
 
@@ -19,10 +23,18 @@ class Conversation:
     stats: bool
 
     def hold(self, runner: Runner, prompt: str | None) -> None:
-        engine, messages = Engine(runner), list[dict[str, str]]()
+        engine = Engine(runner)
         if not self.defaults.raw:
             _ = engine.prompts.template  # fails before anything is typed
-        for turn in _typed_lines() if prompt is None else [prompt]:
+        if prompt is not None:
+            self._answer_all(engine, [prompt])
+            return
+        with _line_reader(runner.world.ending) as readline:
+            self._answer_all(engine, _typed_lines(readline))
+
+    def _answer_all(self, engine: Engine, turns: Iterable[str]) -> None:
+        runner, messages = engine.runner, list[dict[str, str]]()
+        for turn in turns:
             messages.append({"role": "user", "content": turn})
             if self.defaults.raw:
                 ask = replace(self.defaults, prompt=turn)
@@ -36,7 +48,10 @@ class Conversation:
         worker, shown = engine.runner.worker, 0
         before = worker.total
         while not request.completion:
-            if not (pieces := engine.step().get(request)):
+            pieces = engine.step().get(request)
+            if request.error:
+                raise UserError(request.error)
+            if not pieces:
                 continue
             cost, before = worker.total.since(before).per(len(pieces)), worker.total
             if not shown:
@@ -73,13 +88,27 @@ class Conversation:
             say(f"tokens/s: {rates}{guessed * runner.speculates}")
 
 
-def _typed_lines() -> Iterator[str]:
+@contextmanager
+def _line_reader(ending: Ending) -> Iterator[Callable[[], str]]:
+    """Gives a function that reads a line of standard input. Afterwards a terminal is as it was."""
+    if terminal := Terminal.find():
+        ending.farewells.insert(0, lambda _: terminal.restore())
+        try:
+            terminal.take_over()
+            yield terminal.readline
+        finally:
+            terminal.restore()
+    else:
+        with open(0, encoding="utf-8-sig", errors="surrogateescape", closefd=False) as lines:
+            yield lambda: lines.readline(MOST_CHARACTERS + 2)
+
+
+def _typed_lines(readline: Callable[[], str]) -> Iterator[str]:
     say("Type a message and press Enter. Ctrl-D ends the chat.")
-    with open(0, encoding="utf-8-sig", errors="surrogateescape", closefd=False) as lines:
-        while True:
-            say("> ", end="")
-            if not (line := lines.readline(MOST_CHARACTERS + 2)):
-                say("\nspmd: chat ended")  # by Ctrl-D, or by Ctrl-C, on which mpirun closes it
-                return
-            if line.strip():
-                yield line.removesuffix("\n")
+    while True:
+        say("> ", end="")
+        if not (line := readline()):
+            say("\nspmd: chat ended")  # by Ctrl-D, or by Ctrl-C, on which mpirun closes it
+            return
+        if line.strip():
+            yield line.removesuffix("\n")
