@@ -63,6 +63,7 @@ class BatchJob:
                     tokens += len(result.get("token_ids", ()))
                     bar.update()
             results.save()
+            results.close()
             results.check_undamaged()
         finally:
             runner.mailbox.post(runner.leaders[1:], Topic.WORK, None)

@@ -1,12 +1,12 @@
 """Writing results so that none is lost if the job is killed, or the file is changed under it."""
 
-import errno
 import fcntl
 import os
 import tempfile
 import threading
 import time
 from collections.abc import Mapping
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -16,6 +16,7 @@ from spmd.batch.job_file import Job, JobFile
 from spmd.batch.requests_file import Id
 from spmd.io.errors import UserError
 from spmd.io.output_file import writing_to
+from spmd.kernels.caching import locked
 
 SYNC_SECONDS = 1.0
 SETTLE_SECONDS = 0.2  # without a change, after which another program is taken to have saved
@@ -41,8 +42,9 @@ class ResultsFile:
         self._synced, self._size = time.monotonic(), 0
         self._damaged_line: int | None = None
         self._mutex = threading.RLock()  # a signal's farewell saves from another thread
+        self._lock_beside: ExitStack | None = None  # only where the file cannot be locked
         with writing_to(path):
-            self._file = _open_locked(path)
+            self._file = self._open_locked()
             self._backup = tempfile.TemporaryFile(dir=path.resolve().parent)  # noqa: SIM115
 
     def begin(self, job: Job) -> None:
@@ -81,6 +83,37 @@ class ResultsFile:
         if self._damaged_line:
             raise UserError(f"{self.path}: line {self._damaged_line} is damaged; delete it")
 
+    def close(self) -> None:
+        with self._mutex:
+            self._file.close()
+            self._backup.close()
+            if self._lock_beside:
+                self._lock_beside.close()
+
+    def _open_locked(self) -> BinaryIO:
+        if self.path.exists() and not self.path.is_file():
+            raise UserError(f"{self.path} is not a plain file, which a job needs to go on from")
+        file = self.path.open("a+b")
+        try:
+            self._lock(file)
+        except BlockingIOError:
+            file.close()
+            raise UserError(
+                f"another job is writing {self.path}; give each its own --output"
+            ) from None
+        return file
+
+    def _lock(self, file: BinaryIO) -> None:
+        try:
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise
+        except OSError:  # this file system has no locks
+            if not self._lock_beside:
+                stack = ExitStack()
+                stack.enter_context(locked(self.path.resolve(), wait=False))
+                self._lock_beside = stack
+
     def _is_as_we_left_it(self) -> bool:
         return self._is_named() and os.fstat(self._file.fileno()).st_size == self._size
 
@@ -105,7 +138,7 @@ class ResultsFile:
     def _reopen(self) -> None:
         if not self._is_named():
             self.path.parent.mkdir(parents=True, exist_ok=True)
-            earlier, self._file = self._file, _open_locked(self.path)
+            earlier, self._file = self._file, self._open_locked()
             earlier.close()
 
     def _restore(self) -> None:
@@ -165,21 +198,3 @@ def _is_cut_short(line: bytes) -> bool:
     """Returns whether it is the start of a result. A power cut may leave zeros after that."""
     start = line.rstrip(b"\0")[: len(RESULT_START)]
     return not line.endswith(b"\n") and RESULT_START.startswith(start)
-
-
-def _open_locked(path: Path) -> BinaryIO:
-    """On a file system that has neither kind of lock, the job goes on without one."""
-    if path.exists() and not path.is_file():
-        raise UserError(f"{path} is not a plain file, which a job needs to go on from")
-    file = path.open("a+b")
-    for lock in (fcntl.flock, fcntl.lockf):
-        try:
-            lock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            break
-        except OSError as error:
-            if error.errno in (errno.EAGAIN, errno.EACCES):
-                file.close()
-                raise UserError(
-                    f"another job is writing {path}; give each its own --output"
-                ) from None
-    return file

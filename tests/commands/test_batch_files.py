@@ -52,7 +52,7 @@ def ids_in(path):
 def test_a_changed_file_gets_every_result_back(tmp_path, monkeypatch, change, later):
     monkeypatch.setattr(results_file, "SETTLE_SECONDS", 0)
     (path := tmp_path / "folder" / "out").parent.mkdir()
-    begun(path, [0, 1])._file.close()
+    begun(path, [0, 1]).close()
     results = begun(path, [2, 3])
     CHANGES[change](path)
     for id in later:
@@ -87,7 +87,7 @@ def test_a_line_that_an_edit_damages_is_kept_and_reported(tmp_path):
 
 
 def test_foreign_text_beside_an_old_job_file_is_left_alone(tmp_path):
-    begun(path := tmp_path / "out", [0])._file.close()
+    begun(path := tmp_path / "out", [0]).close()
     path.write_text("notes")
     with pytest.raises(UserError, match="line 1 is damaged"):
         begun(path, [])
@@ -100,9 +100,13 @@ def test_a_file_system_without_locks(tmp_path, monkeypatch, number):
         raise OSError(number, "no locks here")
 
     monkeypatch.setattr(fcntl, "flock", refuse)
-    monkeypatch.setattr(fcntl, "lockf", refuse)
-    begun(tmp_path / "out", [0, 1]).save()
-    assert ids_in(tmp_path / "out") == [0, 1]
+    results = begun(path := tmp_path / "out", [0, 1])
+    path.unlink()
+    results.save()
+    with pytest.raises(UserError, match="another job is writing"):
+        ResultsFile(path, {})
+    results.close()
+    assert ids_in(path) == [0, 1] and sorted(os.listdir(tmp_path)) == ["out", "out.job"]
 
 
 @pytest.mark.parametrize("link", [None, os.symlink, os.link])
