@@ -3,7 +3,6 @@
 A method yields when it needs more text to decide, so no result depends on how the text was cut.
 """
 
-import io
 import re
 from collections.abc import Generator
 from typing import TypeVar
@@ -21,11 +20,10 @@ VALUE_STARTS = '{["-0123456789tfn'
 class TextReader:
     def __init__(self) -> None:
         self.at = 0  # a parser may move it back
-        self._text, self._is_final = io.StringIO(newline=""), False
+        self._characters, self._is_final = list[str](), False  # a list grows without being copied
 
     def append(self, text: str, is_final: bool) -> None:
-        self._text.seek(0, io.SEEK_END)
-        self._text.write(text)
+        self._characters += text
         self._is_final = is_final
 
     def since(self, start: int) -> str:
@@ -102,5 +100,4 @@ class TextReader:
             self.at += 1
 
     def _read(self, start: int, count: int) -> str:
-        self._text.seek(start)
-        return self._text.read(count)
+        return "".join(self._characters[start : start + count])

@@ -93,7 +93,7 @@ class ResultsFile:
     def _open_locked(self) -> BinaryIO:
         if self.path.exists() and not self.path.is_file():
             raise UserError(f"{self.path} is not a plain file, which a job needs to go on from")
-        file = self.path.open("a+b")
+        file: BinaryIO = self.path.open("a+b")
         try:
             self._lock(file)
         except BlockingIOError:

@@ -1,11 +1,10 @@
 """Forecast tokens per second against the number of ranks."""
 
-import io
 import math
 from pathlib import Path
 
 from spmd.io.errors import UserError
-from spmd.io.output_file import replace_own_file
+from spmd.io.output_file import check_replaceable, writing_to
 from spmd.planning.search import Choice
 
 BAR = 40
@@ -29,6 +28,7 @@ def print_chart(scaling: dict[int, Choice | None], chosen: int) -> None:
 def draw_chart(scaling: dict[int, Choice | None], path: Path) -> None:
     if path.suffix.lower() not in PICTURES:
         raise UserError(f"--chart {path} must end in one of {', '.join(PICTURES)}")
+    check_replaceable(path, TITLE.encode(), "chart")
     from matplotlib.figure import Figure  # slow to import
     from matplotlib.ticker import MaxNLocator
 
@@ -41,6 +41,5 @@ def draw_chart(scaling: dict[int, Choice | None], path: Path) -> None:
         axes.set_ylim(0, 1.1 * max((rate for rate in rates if rate > 0), default=1))
         axes.xaxis.set_major_locator(MaxNLocator(integer=True))
         axes.grid(alpha=0.3)
-    picture = io.BytesIO()
-    figure.savefig(picture, format=path.suffix[1:].lower(), dpi=120, metadata={"Title": TITLE})
-    replace_own_file(path, picture.getvalue(), TITLE.encode(), "chart")
+    with writing_to(path):
+        figure.savefig(path, dpi=120, metadata={"Title": TITLE})

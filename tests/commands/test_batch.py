@@ -6,7 +6,7 @@ import time
 import psutil
 import pytest
 
-from support import batches, jobs
+from support import batches, jobs, tiny
 
 SHORT = ("--max-tokens", 6, "--seed", 1, "--ignore-eos")
 
@@ -163,3 +163,17 @@ def test_failed_lines_fail_a_resumed_job_too_and_cause_no_restart(model_file, fi
     )
     assert done.returncode == 1 and done.stderr.count("1 of 2 requests failed") == 1
     assert "spmd: restart" not in done.stderr and files[1].read_bytes() == before
+
+
+def test_logits_that_are_not_finite_fail_only_their_line(files, tmp_path):
+    tensors, (fatal,) = tiny.weights(tiny.BASE), tiny.byte_tokenizer().encode("#").ids
+    tensors["model.embed_tokens.weight"][:, 0] = 0
+    tensors["model.embed_tokens.weight"][fatal, 0] = 50
+    tensors["model.layers.0.input_layernorm.weight"][0] = 3e38
+    model = tiny.write_checkpoint(tmp_path / "m", tensors=tensors)
+    flags = "--quant", "bf16", "--max-tokens", 1
+    files[0].write_text('{"id": 0, "prompt": "#"}\n{"id": 1, "prompt": "hi"}')
+    assert "1 of 2 requests failed" in jobs.refusal(command(model, files, *flags))
+    assert "not finite" in results(files[1])[0]["error"] and results(files[1])[1]["token_ids"]
+    alone = jobs.python("-m", "spmd.infer", "--model", model, "--prompt", "#", *flags)
+    assert "not finite" in jobs.refusal(alone)

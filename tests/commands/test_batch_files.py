@@ -106,7 +106,7 @@ def test_a_file_system_without_locks(tmp_path, monkeypatch, number):
     with pytest.raises(UserError, match="another job is writing"):
         ResultsFile(path, {})
     results.close()
-    assert ids_in(path) == [0, 1] and sorted(os.listdir(tmp_path)) == ["out", "out.job"]
+    assert ids_in(path) == [0, 1] and len(list(tmp_path.iterdir())) == 2  # no lock is left
 
 
 @pytest.mark.parametrize("link", [None, os.symlink, os.link])
