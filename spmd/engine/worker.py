@@ -84,7 +84,9 @@ class Worker:
             for file in self._files:
                 file.check()
         except FileChangedError as error:
-            if (world := self._world).size == 1:
+            world, reason = self._world, "its model file has changed"
+            if world.size == 1:
+                world.ending.say_farewells(reason)
                 raise
             # The others may be inside the step, where no exception can reach them.
             time.sleep(SPEAKING_SECONDS * min(world.rank, 2))
@@ -92,7 +94,7 @@ class Worker:
             with suppress(OSError, ValueError):
                 print(f"\nspmd: error: {where}{error}", file=sys.stderr, flush=True)
                 sys.stdout.flush()
-            world.ending.say_farewells("its model file has changed")
+            world.ending.say_farewells(reason)
             world.abort()
 
     @property
