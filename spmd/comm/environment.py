@@ -7,6 +7,16 @@ from contextlib import contextmanager
 
 RANK_VARIABLES = ("OMPI_COMM_WORLD_RANK", "PMIX_RANK", "PMI_RANK", "SLURM_PROCID")
 SIZE_VARIABLES = ("OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "SLURM_STEP_NUM_TASKS")
+LOCAL_SIZE_VARIABLES = {
+    "OMPI_COMM_WORLD_LOCAL_SIZE": "OMPI_COMM_WORLD_SIZE",
+    "MPI_LOCALNRANKS": "PMI_SIZE",
+}
+# Each network transport listens on every interface, even if all ranks share memory.
+NO_NETWORK = {
+    "OMPI_MCA_btl": "^tcp,ofi,uct,usnic,openib",
+    "OMPI_MCA_pml": "ob1",
+    "UCX_TLS": "self,sm",  # for MPICH
+}
 
 # What spmd-launch and its ranks agree on. It reads their standard error, and hides the two marks.
 JOB_VARIABLE = "SPMD_JOB"
@@ -33,21 +43,40 @@ def under_open_mpi() -> bool:
     return "OMPI_COMM_WORLD_RANK" in os.environ
 
 
+def is_on_one_host() -> bool:
+    """Whether the launcher, if there is one, has put every rank on this host."""
+    for local, size in LOCAL_SIZE_VARIABLES.items():
+        if local in os.environ:
+            return os.environ[local] == os.environ.get(size)
+    if "SLURM_STEP_NUM_NODES" in os.environ:
+        return os.environ["SLURM_STEP_NUM_NODES"] == "1"
+    return not any(name in os.environ for name in RANK_VARIABLES if name != "SLURM_PROCID")
+
+
 @contextmanager
-def open_mpi_defaults() -> Iterator[None]:
-    """Around MPI's start. A user's own settings win, and other MPIs ignore these."""
+def mpi_defaults() -> Iterator[None]:
+    """Around MPI's start. A user's own settings win, and each MPI ignores the others'."""
     # Without yielding, ranks that share a core spin away a whole time slice per collective.
-    settings = {"mpi_yield_when_idle": "1"}
+    settings = {"OMPI_MCA_mpi_yield_when_idle": "1"}
     # Our windows are all shared memory. UCX, when asked about them, prints errors.
-    settings["osc"] = "^ucx"
-    # The wheel spends a second looking for fabrics. A site's own MPI may really have them.
-    if launch_rank() is None:
-        settings["btl"] = "self"
+    settings["OMPI_MCA_osc"] = "^ucx"
+    if is_on_one_host():
+        settings |= NO_NETWORK
     elif os.environ.get("OMPI_LIBDIR_LOC") == f"{sys.prefix}/lib":
-        settings["btl"] = "^ofi"
-    named = {f"OMPI_MCA_{name}": value for name, value in settings.items()}
-    added = {name: value for name, value in named.items() if name not in os.environ}
-    os.environ.update(added)
+        # The wheel spends a second looking for fabrics. A site's own MPI may really have them.
+        settings["OMPI_MCA_btl"] = "^ofi"
+    if launch_rank() is None:
+        settings["OMPI_MCA_btl"] = "self"
+    before = {name: os.environ.get(name) for name in settings}
+    for name, value in settings.items():
+        own = before[name]
+        if own is None:
+            os.environ[name] = value
+        elif own.startswith("^") and value.startswith("^"):  # both are lists of what to leave out
+            os.environ[name] = f"{own},{value[1:]}"
     yield
-    for name in added:  # they would mislead an mpirun that this process starts
-        del os.environ[name]
+    for name, own in before.items():  # ours would mislead an mpirun that this process starts
+        if own is None:
+            del os.environ[name]
+        else:
+            os.environ[name] = own

@@ -1,6 +1,7 @@
-"""Noticing a rank that has died, frozen or been unplugged, and ending the job without it.
+"""Ending the job when a rank has died, frozen or been unplugged, or a step has stopped.
 
 A thread on each rank exchanges beats with rank 0, whatever the rest of the rank is busy with.
+A beat also says whether the rank is in a step, and whether it has got anything done.
 """
 
 import os
@@ -12,12 +13,14 @@ from contextlib import contextmanager, suppress
 from typing import NoReturn
 
 from spmd.comm.environment import LOST, LOST_STATUS
-from spmd.comm.world import MPI, World
+from spmd.comm.world import ABORTING, GREETING, MPI, World, wait_for
 
-BEAT, AWAY, GONE = b"beat", b"away", b"gone"  # any other message is the news of a loss
+BEAT, MOVED, STUCK = b"beat", b"moved", b"stuck"  # outside a step; with progress; without any
+AWAY, GONE = b"away", b"gone"  # any other message is the news of a loss
 LOOKS = 12  # for messages, within the timeout
 BEATS = 6
 PARTING_SECONDS = 2
+STALL_TIMEOUTS = 2  # a silent rank stalls the others too, and should be named first
 
 
 class Watchdog:
@@ -29,11 +32,16 @@ class Watchdog:
         self._state, self._lock = BEAT, threading.Lock()
         self._sends: list[tuple[MPI.Request, bytes]] = []
         self._gone: list[int] = []
+        self._stuck, self._stalled = set[int](), 0.0  # ranks; seconds since any rank moved
+        self._labels, self._unheard = [world.label], set[int]()
         self._comm: MPI.Comm | None = None
         self._stopped = threading.Event()
         self._thread = threading.Thread(target=self._watch, daemon=True)
-        if world.size > 1 and MPI.Query_thread() == MPI.THREAD_MULTIPLE:
+        if world.size == 1:
             self._thread.start()
+        elif MPI.Query_thread() == MPI.THREAD_MULTIPLE:
+            self._thread.start()
+            self._greet()
             comm = world.comm.Dup()
             self._labels, self._timeout = comm.allgather(world.label), comm.bcast(timeout)
             self._comm = comm
@@ -63,20 +71,62 @@ class Watchdog:
                 time.sleep(0.001)
         self._comm, self._sends = None, []
 
+    def _greet(self) -> None:
+        """Tries the link between every two ranks, since beats cross only those of rank 0."""
+        comm, others = self._world.comm, set(range(self._world.size)) - {self._world.rank}
+        greetings = {rank: comm.Irecv(bytearray(), rank, GREETING) for rank in others}
+        self._unheard = others
+        sends = [comm.Isend(b"", rank, GREETING) for rank in others]
+
+        def has_heard_all() -> bool:
+            self._unheard = {rank for rank in self._unheard if not greetings[rank].Test()}
+            return not self._unheard and MPI.Request.Testall(sends)
+
+        wait_for(has_heard_all)
+
     def _watch(self) -> None:
         """A look counts as one interval however late it is, so a suspended job is not blamed."""
         since_beat = 0.0
         while not self._stopped.wait(interval := min(self._timeout / LOOKS, 0.25)):
-            for peer in self._silence:
+            # On a slow link, beats queue behind a step's data.
+            for peer in () if self._world.progress.is_receiving else self._silence:
                 self._silence[peer] += interval
             if (since_beat := since_beat + interval) >= min(self._timeout / BEATS, 1) - 1e-6:
-                self._send()
+                self._beat()
                 since_beat = 0
             self._listen()
             # The last beat was seen up to a look late, and the news takes another.
             if lost := [n for n, s in self._silence.items() if s > self._timeout - 2 * interval]:
-                who = self._labels[lost[0]] if self._comm else "a rank during the start"
-                self._give_up(f"{who}, which was silent for {self._timeout:g} s (--timeout)")
+                silent = f"which was silent for {self._timeout:g} s (--timeout)"
+                if not self._comm:
+                    self._give_up_start(silent)
+                self._give_up(f"{self._labels[lost[0]]}, {silent}")
+            if self._world.is_root:
+                self._check_stall(interval)
+
+    def _beat(self) -> None:
+        progress = self._world.progress
+        beat = MOVED if progress.has_moved() else STUCK if progress.is_stepping else BEAT
+        self._note(self._world.rank, beat)
+        self._send(beat=beat)
+
+    def _note(self, rank: int, beat: bytes) -> None:
+        self._stuck = self._stuck | {rank} if beat == STUCK else self._stuck - {rank}
+        if beat == MOVED:
+            self._stalled = 0
+
+    def _check_stall(self, interval: float) -> None:
+        # A step may wait any time for a rank that is away in its script.
+        is_due = self._stuck and len(self._silence) == len(self._peers)
+        self._stalled = self._stalled + interval if is_due else 0
+        if self._stalled > (limit := STALL_TIMEOUTS * self._timeout):
+            names = [self._labels[rank] for rank in sorted(self._stuck)]
+            who = ", ".join(names[:8]) + f" and {len(names) - 8} more" * (len(names) > 8)
+            suspects = "the links between the hosts, and " * bool(self._peers)
+            self._give_up(
+                f"a step, which made no progress for {limit:g} s (twice --timeout) on {who}; "
+                f"check {suspects}the disk and the device"
+            )
 
     def _listen(self) -> None:
         status = MPI.Status()
@@ -85,21 +135,34 @@ class Watchdog:
             while self._comm and any(self._comm.Iprobe(status=status) for _ in range(2)):
                 self._comm.Recv(message := bytearray(status.Get_count()), status.source)
                 self._silence[status.source] = 0
+                self._note(status.source, bytes(message))
                 if message in (AWAY, GONE):
                     del self._silence[status.source]
                     self._gone += [status.source] * (message == GONE)
-                elif message != BEAT:
+                elif message not in (BEAT, MOVED, STUCK):
                     self._exit(message.decode())
 
-    def _send(self, state: bytes | None = None) -> None:
+    def _send(self, state: bytes | None = None, beat: bytes = BEAT) -> None:
         with self._lock:
-            self._state = message = state or self._state
+            self._state = state or self._state
+            message = beat if self._state == BEAT else self._state
             with suppress(MPI.Exception):
                 self._sends = [each for each in self._sends if not each[0].Test()]
             for peer in self._peers:
                 with suppress(MPI.Exception):
                     if self._comm:
                         self._sends.append((self._comm.Isend(message, peer), message))
+
+    def _give_up_start(self, silent: str) -> NoReturn:
+        """The lowest rank that knows which link is broken speaks, and mpirun ends the others."""
+        world, unheard = self._world, self._unheard
+        time.sleep(min(world.rank, 4) / 2 if unheard else 3 + (not world.is_root))
+        link = f"the link from {world.label} to rank {min(unheard)}" if unheard else "a rank"
+        loss = f"{link} during the start, {silent}"
+        os.write(sys.stderr.fileno(), f"\n{LOST}{loss}\n".encode())
+        with suppress(MPI.Exception):
+            world.comm.Isend(b"", 0, ABORTING)
+        self._exit(loss)
 
     def _give_up(self, loss: str) -> NoReturn:
         if self._world.rank > 1:

@@ -11,7 +11,8 @@ from typing import NoReturn, TypeVar, cast
 import mpi4py
 
 from spmd.comm.ending import Ending
-from spmd.comm.environment import open_mpi_defaults, under_open_mpi
+from spmd.comm.environment import mpi_defaults, under_open_mpi
+from spmd.comm.progress import Progress
 from spmd.io.errors import UserError
 from spmd.kernels.backend import BackendError
 
@@ -23,6 +24,7 @@ __all__ = ["MPI", "JobError", "World", "collect", "describe", "share", "wait_for
 
 T = TypeVar("T")
 ABORTING = 1  # the tag of a failing rank's last message to rank 0
+GREETING = 2  # the tag of every rank's first message to every other
 SPIN_SECONDS = 0.005
 
 
@@ -33,13 +35,14 @@ class JobError(UserError):
 class World:
     def __init__(self) -> None:
         if not MPI.Is_initialized():
-            with open_mpi_defaults():
+            with mpi_defaults():
                 MPI.Init_thread(MPI.THREAD_MULTIPLE)
         self.comm = MPI.COMM_WORLD
         self.comm.Set_errhandler(MPI.ERRORS_RETURN)  # as exceptions
         self.rank, self.size = self.comm.rank, self.comm.size
         self.host = socket.gethostname()
         self.is_root, self.ending = self.rank == 0, Ending()
+        self.progress = Progress(self.size)
 
     @cached_property
     def neighbours(self) -> MPI.Comm:

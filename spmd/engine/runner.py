@@ -1,17 +1,20 @@
 """A model loaded on every rank. In each copy of it, one rank orders steps and the others follow."""
 
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar, cast
 
 from spmd.comm.mailbox import Mailbox, Topic
+from spmd.comm.progress import Progress
 from spmd.comm.world import World
 from spmd.engine import host
 from spmd.engine.loading import load
 from spmd.engine.settings import ModelSettings
 from spmd.engine.worker import Cost, Step
 from spmd.io.errors import UserError
+from spmd.kernels.backend import Executable, Segment
+from spmd.kernels.formats import Floats
 from spmd.planning.demand import Demand
 
 T = TypeVar("T")
@@ -26,6 +29,20 @@ class RankReport(NamedTuple):
 
 class Told(NamedTuple):
     value: Any
+
+
+class _WatchedDraft:
+    """A draft model's executable, whose steps the watchdog sees."""
+
+    def __init__(self, executable: Executable, progress: Progress) -> None:
+        self._executable, self._progress = executable, progress
+
+    def run(self, batch: Sequence[Segment]) -> Floats:
+        with self._progress:
+            return self._executable.run(batch)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._executable, name)
 
 
 class Runner:
@@ -45,6 +62,18 @@ class Runner:
         self._chair = self.plan.stages[-1].ranks[0]  # who has the answers
         self._answers: deque[list[Any] | None] = deque()  # None where the chair will send them
         self._reported = Cost()
+        # They end each step with the leader, so they are waiting for the next.
+        self._own_stage = next((s.ranks for s in self.plan.stages if world.rank in s.ranks), ())
+        self._watch_steps()
+
+    def _watch_steps(self) -> None:
+        self._progress, share = self.world.progress, self.worker._share
+        executables = [share.executable] if share else []
+        if self.draft:
+            draft, vocabulary = self.draft
+            executables.append(draft)
+            self.draft = cast(Executable, _WatchedDraft(draft, self._progress)), vocabulary
+        self._progress.watch(executables, self.ranks[self.world.rank].device != "cpu")
 
     @contextmanager
     def leading(self) -> Iterator[None]:
@@ -74,7 +103,10 @@ class Runner:
                 return order
             if order == "report":
                 self._report()
-            elif (answers := self.worker.run(order)) is not None:
+                continue
+            with self._progress:
+                answers = self.worker.run(order)
+            if answers is not None:
                 self.mailbox.post([self._leader], Topic.ANSWER, answers)
         self._close()
         return None
@@ -82,21 +114,27 @@ class Runner:
     def tell(self, value: T) -> T:
         """Hands a value to all who listen. Their scripts may then make no MPI call for long."""
         while None in self._answers:
-            self._answers[self._answers.index(None)] = self.mailbox.take(self._chair, Topic.ANSWER)
+            self._answers[self._answers.index(None)] = self._take_answers()
         self.mailbox.post(self._crew, Topic.ORDER, Told(value))
         self.mailbox.flush()
         return value
 
     def submit(self, step: Step) -> None:
         """Runs the leader's part. In a pipeline, later stages go on while the next is begun."""
-        self.mailbox.post(self._working, Topic.ORDER, step)
-        answers = self.worker.run(step)
+        with self._progress:
+            self.mailbox.post(self._working, Topic.ORDER, step, ready=self._own_stage)
+            answers = self.worker.run(step)
         self._answers.append(answers if step.questions else [])
 
     def collect(self) -> list[Any]:
         """The answers of the oldest step that has not been collected."""
         answers = self._answers.popleft()
-        return self.mailbox.take(self._chair, Topic.ANSWER) if answers is None else answers
+        return self._take_answers() if answers is None else answers
+
+    def _take_answers(self) -> list[Any]:
+        with self._progress:
+            answers: list[Any] = self.mailbox.take(self._chair, Topic.ANSWER)
+        return answers
 
     def discard_answers(self) -> None:
         while self._answers:
@@ -109,12 +147,15 @@ class Runner:
 
     def _report(self) -> list[RankReport]:
         earlier, self._reported = self._reported, self.worker.total
-        return self.world.collect(RankReport(*host.memory_use(), self._reported.since(earlier)))
+        with self._progress:
+            return self.world.collect(RankReport(*host.memory_use(), self._reported.since(earlier)))
 
     def _close(self, problem: UserError | None = None) -> None:
         # After a problem, some may never be taken; the job then ends without them.
         if not self.world.any(problem is not None):
             self.mailbox.flush()
+        self.mailbox.close()
+        self._progress.watch([], is_on_device=False)
         self.worker.close()
         with self.world.together():
             if problem:
