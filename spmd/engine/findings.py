@@ -103,7 +103,9 @@ def _cores(everyone: list[Facts], cluster: Cluster) -> Iterator[Finding]:
             pinned.append(host.name)
     if pinned:
         text = f"each rank on {_names(pinned)} is pinned to one core, and other cores are unused"
-        yield Finding("warning", "cores", text, "drop taskset, or give srun --cpus-per-task")
+        yield Finding(
+            "warning", "cores", text, "drop taskset or --bind-to, or give srun --cpus-per-task"
+        )
     if spread := [facts for facts in everyone if facts.memory_nodes > 1 < facts.threads]:
         text = (
             f"a rank on {_names(f.host for f in spread)} spans {spread[0].memory_nodes} NUMA nodes"
