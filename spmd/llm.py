@@ -10,6 +10,7 @@ from typing import Any, Self, overload
 
 from spmd.comm.watchdog import Watchdog
 from spmd.comm.world import World
+from spmd.engine.agreement import check_agreement
 from spmd.engine.runner import Runner, Told
 from spmd.engine.settings import BATCH, MOST_BATCH, ModelSettings, changed
 from spmd.generation.asks import Ask
@@ -31,12 +32,19 @@ class LLM:
         self.rank, self.size = self._world.rank, self._world.size
         if self.size > 1:
             _abort_on_uncaught_exceptions(self._world)
-        with self._world.together():
+        settings, mistake = ModelSettings(), None
+        try:
             settings = _settings({"model": str(model), **options})
-            if batch not in range(1, MOST_BATCH + 1):
-                raise UserError(f"batch must be from 1 to {MOST_BATCH}")
+        except UserError as error:
+            mistake = error
         self._watchdog = Watchdog(self._world, settings.rank.timeout)
         try:
+            with self._world.together():
+                if mistake:
+                    raise mistake
+                if batch not in range(1, MOST_BATCH + 1):
+                    raise UserError(f"batch must be from 1 to {MOST_BATCH}")
+            check_agreement(self._world, "spmd.LLM", {"settings": settings, "batch": batch})
             self._runner = Runner(self._world, settings, Demand(sequences=batch))
             self._engine = Engine(self._runner) if self.rank == 0 else None
         except BaseException:

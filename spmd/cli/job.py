@@ -12,14 +12,16 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from spmd.cli.command import INTERRUPTED, print_error
+from spmd.cli.command import INTERRUPTED, invocation, print_error
 from spmd.cli.display import print_ranks
 from spmd.cli.streams import bypass_mpirun
 from spmd.comm.environment import FINISHED, STARTED, launch_rank, launch_size, tell_launcher
 from spmd.comm.watchdog import Watchdog
 from spmd.comm.world import MPI, JobError, World, describe
+from spmd.engine.agreement import check_agreement
 from spmd.engine.runner import Runner
 from spmd.engine.settings import ModelSettings, RankSettings
+from spmd.io.errors import UserError
 from spmd.planning.demand import Demand
 
 ORDERLY_SECONDS = 5
@@ -43,6 +45,10 @@ def job(timeout: float = RankSettings.timeout) -> Iterator[World]:
             signal.alarm(math.ceil(timeout) + ORDERLY_SECONDS)
 
     try:
+        with world.together():
+            if invocation.mistake:
+                raise UserError(invocation.mistake)
+        check_agreement(world, invocation.command, invocation.settings)
         yield world
         part()
         if world.is_root:

@@ -85,6 +85,12 @@ def run(command, stdin="", check=True, **environment):
     return subprocess.CompletedProcess(command, process.returncode, out, err)
 
 
+def apart(*commands):
+    """An mpirun line with a rank for each command."""
+    words = [word for command in commands for word in (":", "-np", "1", *map(str, command))]
+    return [mpirun.find_mpirun(), "--oversubscribe", *words[1:]]
+
+
 def infer(model, *flags, ranks=None, stdin="", launch=python):
     """The JSON object of each answer. Every rank works, unless the flags say otherwise."""
     if not {"--plan", "--stages"} & set(flags):
