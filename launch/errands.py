@@ -1,10 +1,10 @@
-"""What the launcher has each host do: `python -m spmd.launch.errands look|sweep ...`."""
+"""What the launcher has each host do: `python -m spmd.launch.errands look|call|sweep ...`."""
 
 import ipaddress
 import os
 import socket
 import sys
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
@@ -31,7 +31,6 @@ class Interface(NamedTuple):
 class Look(NamedTuple):
     release: str
     interfaces: list[Interface]
-    reached: list[str]  # of the launcher's addresses
 
 
 def interfaces() -> list[Interface]:
@@ -51,18 +50,14 @@ def interfaces() -> list[Interface]:
     ]
 
 
-def look(port: str, *addresses: str) -> None:
-    """It calls the launcher back, as MPI will have to."""
-
-    def reaches(address: str) -> bool:
-        with suppress(OSError), socket.create_connection((address, int(port)), CONNECT_SECONDS):
-            return True
-        return False
-
-    with ThreadPoolExecutor(16) as pool:
-        reached = [a for a, ok in zip(addresses, pool.map(reaches, addresses), strict=True) if ok]
-    found = Look(exact_release(), interfaces(), reached)
+def look() -> None:
+    found = Look(exact_release(), interfaces())
     sys.stdout.buffer.write(b"\n%b%b\n" % (MARK, msgspec.json.encode(found)))
+
+
+def call(address: str, port: str) -> None:
+    """Connects to the launcher, as MPI will have to. It fails if it cannot."""
+    socket.create_connection((address, int(port)), CONNECT_SECONDS).close()
 
 
 def sweep(job: str) -> None:
@@ -80,4 +75,5 @@ def sweep(job: str) -> None:
 
 
 if __name__ == "__main__":
-    (look if sys.argv[1] == "look" else sweep)(*sys.argv[2:])
+    ERRANDS: dict[str, Callable[..., None]] = {"look": look, "call": call, "sweep": sweep}
+    ERRANDS[sys.argv[1]](*sys.argv[2:])

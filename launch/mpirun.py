@@ -39,6 +39,13 @@ def local_command(ranks: int, *python_arguments: str) -> list[str]:
     return [find_mpirun(), "-np", str(ranks), "--oversubscribe", sys.executable, *python_arguments]
 
 
+def _runs_on_loopback(mpirun: str) -> bool:
+    """Some versions refuse to start with only loopback, and 5.0.10 is one of them."""
+    command = [mpirun, "--mca", "oob_tcp_if_include", "lo", "-np", "1", "true"]
+    done = subprocess.run(command, env=environment(), stdin=subprocess.DEVNULL, capture_output=True)
+    return done.returncode == 0
+
+
 def options(placement: Placement, variables: Iterable[str]) -> list[str]:
     """Up to the program. Variables are passed by name, so their values show nowhere."""
     mpirun, (slots, network, ssh, is_root_local) = find_mpirun(), placement
@@ -51,6 +58,10 @@ def options(placement: Placement, variables: Iterable[str]) -> list[str]:
     # Ranks share out their host's cores themselves.
     words += ["--host", hosts, "--bind-to", "none"] + ["--allow-run-as-root"] * (os.geteuid() == 0)
     settings = {"btl_tcp_if_include": network, "oob_tcp_if_include": network, "plm_rsh_agent": ssh}
+    # In an allocation, mpirun may start daemons on nodes that get no rank.
+    is_alone = len(slots) == 1 and is_root_local and "SLURM_JOB_NODELIST" not in os.environ
+    if is_alone and not network and _runs_on_loopback(mpirun):
+        settings["oob_tcp_if_include"] = "lo"
     if len(slots) > 2:  # or each host would need ssh to the next
         settings["plm_rsh_no_tree_spawn"] = "1"
     for name, value in settings.items():

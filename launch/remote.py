@@ -6,14 +6,16 @@ import shlex
 import socket
 import subprocess
 import sys
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 
 import msgspec
 
 from spmd.engine.release import exact_release
+from spmd.io.errors import UserError
 from spmd.launch import errands
-from spmd.launch.errands import Look
+from spmd.launch.errands import Interface, Look
 
 SSH = "ssh -o BatchMode=yes -o ConnectTimeout=10"  # it must never stop to ask
 SECONDS = 30
@@ -32,16 +34,46 @@ class Remote:
 
     def look(self, hosts: Collection[str]) -> dict[str, Look | str]:
         """What each host has, or what is wrong with it."""
-        release, addresses = exact_release(), [each.address for each in self._own]
-        found: dict[str, Look | str] = dict.fromkeys(hosts, Look(release, self._own, addresses))
-        if not (others := [host for host in hosts if not self.is_local(host)]):
-            return found
-        # Nothing is accepted or read: that a connection opens is all that counts.
-        with socket.create_server(("", 0), backlog=4096) as server:
-            port = str(server.getsockname()[1])
-            for host, done in self._run(others, ["look", port, *addresses]).items():
-                found[host] = _judge(host, done, release)
+        release = exact_release()
+        found: dict[str, Look | str] = dict.fromkeys(hosts, Look(release, self._own))
+        for host, done in self._run([h for h in hosts if not self.is_local(h)], ["look"]).items():
+            found[host] = _judge(host, done, release)
         return found
+
+    def choose_network(
+        self, looks: Mapping[str, Look], wanted: str | None
+    ) -> tuple[str | None, dict[str, str]]:
+        """The best network on which the hosts can call us, and the trouble of those that cannot.
+
+        It listens on one network at a time, and tries the next only if a host cannot call.
+        """
+        if not (others := [host for host in looks if not self.is_local(host)]):
+            return wanted, {}
+        shared = common_networks(list(looks.values()))
+        # Hosts behind a router share no network, and MPI then finds the way itself.
+        order = {network: n for n, network in enumerate(shared)}
+        ports = sorted(self._own, key=lambda port: order.get(port.network, len(order)))
+        if wanted and not (ports := [port for port in ports if _is_named(port, wanted)]):
+            known = ", ".join(f"{port.name} ({port.network})" for port in self._own)
+            raise UserError(f"--interface {wanted} is not on this host, which has {known}")
+        network, failed = None, others
+        for port in ports:
+            if len(unable := self._cannot_call(looks, others, port.address)) < len(failed):
+                network, failed = port.network if port.network in shared else None, unable
+            if not failed:
+                break
+        fix = "check its cable and our firewall"
+        return wanted or network, {h: f"{h} cannot connect to this host; {fix}" for h in failed}
+
+    def _cannot_call(self, looks: Mapping[str, Look], hosts: list[str], address: str) -> list[str]:
+        # A host that has the same address, as on Docker's bridge, would call itself.
+        asked = [h for h in hosts if all(each.address != address for each in looks[h].interfaces)]
+        if not asked:
+            return hosts
+        # Nothing is accepted or read: that a connection opens is all that counts.
+        with socket.create_server((address, 0), backlog=4096) as server:
+            done = self._run(asked, ["call", address, str(server.getsockname()[1])])
+        return [host for host in hosts if host not in done or done[host].returncode]
 
     def sweep(self, hosts: Collection[str], job: str) -> None:
         errands.sweep(job)
@@ -75,25 +107,32 @@ def _judge(host: str, done: subprocess.CompletedProcess[bytes], release: str) ->
         return f"{host} has no spmd in {sys.executable}; install it at that path"
     if errands.MARK not in done.stdout:
         return f"{host} does not answer ({said}); try `ssh {host} true`"
-    look = msgspec.json.decode(done.stdout.partition(errands.MARK)[2].splitlines()[0], type=Look)
-    if look.release != release:
-        return f"{host} has spmd {look.release}, not {release}; install the same"
-    if not set(look.reached) - {each.address for each in look.interfaces}:
-        return f"{host} cannot connect to this host; check its cable and our firewall"
+    # Another release may describe itself differently, but its version comes first.
+    found = msgspec.json.decode(done.stdout.partition(errands.MARK)[2].splitlines()[0])
+    if found[0] != release:
+        return f"{host} has spmd {found[0]}, not {release}; install the same"
+    look: Look = msgspec.convert(found, Look)
     return look
 
 
-def common_network(looks: Sequence[Look]) -> str | None:
-    """The fastest one on which each host has an address of its own, wired if there is one."""
+def _is_named(port: Interface, wanted: str) -> bool:
+    """`wanted` is a list of names and subnets, as mpirun takes it."""
+    for word in wanted.split(","):
+        with suppress(ValueError):
+            if word == port.name or ipaddress.ip_address(port.address) in ipaddress.ip_network(
+                word, strict=False
+            ):
+                return True
+    return False
+
+
+def common_networks(looks: Sequence[Look]) -> list[str]:
+    """Those on which each host has an address of its own: wired ones first, then the fastest."""
     merits = {}
     for network in {each.network for each in looks[0].interfaces}:
         own = [next((i for i in look.interfaces if i.network == network), None) for look in looks]
         ports = [each for each in own if each]
-        subnet = ipaddress.ip_network(network)
-        is_open = all(
-            any(ipaddress.ip_address(a) in subnet for a in look.reached) for look in looks
-        )
         # Every host with Docker has a bridge at the same address.
-        if is_open and len({each.address for each in ports}) == len(looks):
+        if len({each.address for each in ports}) == len(looks):
             merits[network] = min((not each.is_wireless, each.speed) for each in ports), network
-    return max(merits, key=merits.__getitem__, default=None)
+    return sorted(merits, key=merits.__getitem__, reverse=True)

@@ -14,7 +14,7 @@ from spmd.launch.attempt import attempt
 from spmd.launch.errands import Look
 from spmd.launch.hostfile import Slots, fill_slots
 from spmd.launch.program import Program, shown
-from spmd.launch.remote import Remote, common_network
+from spmd.launch.remote import Remote
 
 START_SECONDS = 15  # beyond twice the timeout, for every rank to have joined
 
@@ -35,15 +35,14 @@ class Supervisor:
     def run(self, restarts: int) -> int:
         """Returns the exit status."""
         hosts, program = fill_slots(self.slots, self.ranks), self.program
-        looks = _insist(self.remote.look(hosts), may_leave_out=False)
+        looks, network = self._connect(self.remote.look(hosts), may_leave_out=False)
         for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1):
             if signal.getsignal(number) != signal.SIG_IGN:  # as under nohup
                 signal.signal(number, lambda *_: self._stop.set())
         seconds = 2 * program.timeout + START_SECONDS if program.is_ours else math.inf
         for left in range(restarts, -1, -1):
             hosts, job = fill_slots({h: self.slots[h] for h in looks}, self.ranks), uuid4().hex
-            network = common_network([looks[host] for host in hosts]) if len(hosts) > 1 else None
-            command = self._command(hosts, self.interface or network)
+            command = self._command(hosts, network)
             _say(shown(command))
             status, is_loss = attempt(command, self._variables(job), seconds, self._stop)
             if is_loss and not left:
@@ -55,9 +54,17 @@ class Supervisor:
             self.remote.sweep([host for host in hosts if isinstance(found[host], Look)], job)
             if self._stop.is_set():
                 break
-            looks = _insist(found, may_leave_out=True)
+            looks, network = self._connect(found, may_leave_out=True)
             _say(f"spmd: restart {restarts - left + 1} of {restarts}, on {', '.join(looks)}")
         return status
+
+    def _connect(
+        self, found: dict[str, Look | str], may_leave_out: bool
+    ) -> tuple[dict[str, Look], str | None]:
+        """The hosts that can take part, and the network between them."""
+        looks = _insist(found, may_leave_out)
+        network, troubles = self.remote.choose_network(looks, self.interface)
+        return _insist({**looks, **troubles}, may_leave_out), network
 
     def _variables(self, job: str) -> dict[str, str]:
         return mpirun.environment() | self.program.variables | {JOB_VARIABLE: job}

@@ -12,7 +12,7 @@ import pytest
 from spmd.io.errors import UserError
 from spmd.launch.errands import Interface, Look
 from spmd.launch.hostfile import allocated_hosts, fill_slots, read_hostfile
-from spmd.launch.remote import common_network
+from spmd.launch.remote import common_networks
 from support import jobs
 
 EXAMPLES = jobs.HERE.parents[1] / "hostfiles"
@@ -70,10 +70,10 @@ def test_the_wired_network_that_all_hosts_are_on_is_chosen():
             Interface("wlan0", f"192.168.1.{n}", "192.168.1.0/24", True, 0),
             Interface("eth0", f"10.0.0.{n}", "10.0.0.0/24", False, 1000),
         ]
-        return Look("", ports[: 2 + is_wired], ["172.17.0.1", "192.168.1.1", "10.0.0.1"])
+        return Look("", ports[: 2 + is_wired])
 
-    assert common_network([host(1), host(2)]) == "10.0.0.0/24"
-    assert common_network([host(1), host(2), host(3, is_wired=False)]) == "192.168.1.0/24"
+    assert common_networks([host(1), host(2)]) == ["10.0.0.0/24", "192.168.1.0/24"]
+    assert common_networks([host(1), host(2), host(3, is_wired=False)]) == ["192.168.1.0/24"]
 
 
 def test_a_dry_run_shows_no_secret_and_quotes_paths():
@@ -147,3 +147,4 @@ def test_debians_own_mpis(model_file, tmp_path, mpirun, library):
     answer, (expected,) = json.loads(done.stdout), jobs.infer(model_file(), *flags)
     assert len(answer["ranks"]) == 2 and answer["token_ids"] == expected["token_ids"]
     assert done.stderr.startswith(str(tmp_path))
+    assert jobs.run([*start[:4], jobs.HERE / "print_ports.py"], **paths).stdout == "[[], []]\n"

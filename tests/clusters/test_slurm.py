@@ -109,3 +109,8 @@ def test_threads_and_memory_come_from_the_allocation(model_file):
 def test_plain_srun_is_caught():
     with pytest.raises(AssertionError, match="use srun --mpi=pmix"):
         slurm("srun", "-n", 2, sys.executable, "-m", "spmd.doctor")
+
+
+def test_ranks_on_one_node_open_no_port():
+    start = "srun", "--mpi=pmix", "-n", 2, sys.executable
+    assert slurm(*start, jobs.HERE / "print_ports.py") == "[[], []]"
