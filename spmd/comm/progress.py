@@ -28,12 +28,13 @@ class Progress:
 
     def __init__(self, ranks: int) -> None:
         self.is_stepping = False
-        self.is_receiving = False  # whether, at the last check, one op was still getting data
+        # Between the last two checks: whether data came in, and whether any op began or ended.
+        self.is_receiving = self.has_advanced = False
         self._executables: list[Executable] = []
         self._is_on_device, self._idle_bytes = False, BEAT_BYTES * ranks
         self._steps, self._thread_id, self._cpu_clock = 0, 0, 0
         self._position, self._moved_at = (0, 0), 0.0
-        self._counters: _Counters | None = None  # at the last check, if it was in the same op
+        self._counters = _Counters()
 
     def watch(self, executables: list[Executable], is_on_device: bool) -> None:
         self._executables, self._is_on_device = executables, is_on_device
@@ -48,20 +49,21 @@ class Progress:
 
     def has_moved(self) -> bool:
         """Whether this rank has got anything done since the last call."""
-        self.is_receiving = False
+        if not self._thread_id:
+            return False
+        earlier, self._counters = self._counters, _read_counters(self._thread_id, self._cpu_clock)
+        more = _Counters(*(now - then for now, then in zip(self._counters, earlier, strict=True)))
         began, is_computing = max(map(_latest_call, self._executables), default=(0, False))
-        if (position := (self._steps, began)) != self._position:
-            self._position, self._moved_at = position, time.monotonic()
-            self._counters = None
+        position = self._steps, began
+        self.has_advanced, self._position = position != self._position, position
+        is_active = self.is_stepping or self.has_advanced
+        self.is_receiving = is_active and more.bytes_read > self._idle_bytes
+        if self.has_advanced:
+            self._moved_at = time.monotonic()
             return True
         if not self.is_stepping:
             return False
         # One op can outlast the timeout: on a small board, a cold disk or a slow link.
-        earlier, self._counters = self._counters, _read_counters(self._thread_id, self._cpu_clock)
-        if not earlier:
-            return False
-        more = _Counters(*(now - then for now, then in zip(self._counters, earlier, strict=True)))
-        self.is_receiving = more.bytes_read > self._idle_bytes
         if more.page_reads or self.is_receiving:
             return True
         if is_computing and self._is_on_device:

@@ -88,8 +88,7 @@ class Watchdog:
         """A look counts as one interval however late it is, so a suspended job is not blamed."""
         since_beat = 0.0
         while not self._stopped.wait(interval := min(self._timeout / LOOKS, 0.25)):
-            # On a slow link, beats queue behind a step's data.
-            for peer in () if self._world.progress.is_receiving else self._silence:
+            for peer in () if self._may_beats_be_queued() else self._silence:
                 self._silence[peer] += interval
             if (since_beat := since_beat + interval) >= min(self._timeout / BEATS, 1) - 1e-6:
                 self._beat()
@@ -103,6 +102,14 @@ class Watchdog:
                 self._give_up(f"{self._labels[lost[0]]}, {silent}")
             if self._world.is_root:
                 self._check_stall(interval)
+
+    def _may_beats_be_queued(self) -> bool:
+        """On a slow link, beats wait behind a step's data.
+
+        Rank 0 allows for that only within one op, since its own replica may go on without a peer.
+        """
+        progress = self._world.progress
+        return progress.is_receiving and not (self._world.is_root and progress.has_advanced)
 
     def _beat(self) -> None:
         progress = self._world.progress
