@@ -6,10 +6,15 @@ from support import jobs
 
 NO_CMA = {"OMPI_MCA_smsc": "^cma"}
 NO_WATCHDOG = """
-import runpy
+import sys, spmd
 from spmd.comm.watchdog import Watchdog
 Watchdog._watch = lambda self: None
-runpy.run_module("spmd.infer", run_name="__main__")
+options = dict(max_tokens=6, seed=1, logit_bias={n: n / 1000 for n in range(200)}, logprobs=20)
+plan = dict(plan="tensor") if sys.argv[2] == "1" else dict(stages=int(sys.argv[2]))
+with spmd.LLM(sys.argv[1], **plan, exact=True, device="cpu") as llm:
+    answers = llm.generate(list("abcdefghijklmnop"), ignore_eos=True, **options)
+    if llm.rank == 0:
+        print([answer.token_ids for answer in answers])
 """
 
 
@@ -42,13 +47,7 @@ mailbox.flush()
 
 @pytest.mark.parametrize(("ranks", "stages"), [(2, 1), jobs.thorough(4, 2)])
 def test_long_steps_need_no_help_from_the_watchdog(model_file, ranks, stages):
-    biases = "{" + ",".join(f'"{n}": 0.{n}' for n in range(200)) + "}"
-    flags = "--prompt", "x" * 400, "--max-tokens", 8, "--seed", 1, "--logit-bias", biases, "--exact"
-    flags += "--repetition-penalty", 1.1, "--ignore-eos"
-
-    def launch(*words, ranks):
-        mpirun, *rest = jobs.python("-c", NO_WATCHDOG, *words[2:], ranks=ranks)
-        return [mpirun, "--timeout", "60", "--mca", "smsc", "^cma", *rest]
-
-    (answer,) = jobs.infer(model_file(), *flags, "--stages", stages, ranks=ranks, launch=launch)
-    assert answer["token_ids"] == jobs.infer(model_file(), *flags)[0]["token_ids"]
+    """The biases make each step far longer than the 4 KB that MPI sends at once."""
+    mpirun, *rest = jobs.python("-c", NO_WATCHDOG, model_file(), stages, ranks=ranks)
+    done = jobs.run([mpirun, "--timeout", "120", *rest], **NO_CMA)
+    assert done.stdout == jobs.run(jobs.python("-c", NO_WATCHDOG, model_file(), 1)).stdout
