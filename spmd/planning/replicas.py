@@ -107,7 +107,7 @@ def _join(planner: Planner, copies: list[_Copy]) -> Decision:
         )
         plans.append(msgspec.structs.replace(forecast.plan, stages=stages))
     tokens = min(copy.choice.context for copy in copies)
-    context = min(demand.context or planner.header.spec.context, tokens)
+    context = min(demand.context or planner.header.spec.default_context, tokens)
     if not demand.cache_tokens:
         room = min(copy.choice.forecast.longest_context for copy in copies)
         tokens = demand.default_cache_tokens(tokens, room)

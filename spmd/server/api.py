@@ -152,11 +152,14 @@ async def _stream(ticket: Ticket, reply: Reply, request: web.Request) -> web.Str
     with suppress(ConnectionError):
         try:
             while not reply.is_done:
-                news = None
-                with suppress(TimeoutError):
-                    async with asyncio.timeout(QUIET_SECONDS):
-                        news = await _news(ticket)
-                data = b": waiting\n\n" if news is None else await _render(events, news)
+                data, due = b"", time.monotonic() + QUIET_SECONDS
+                while not data:  # a tool call gives nothing until it is whole
+                    try:
+                        async with asyncio.timeout(due - time.monotonic()):
+                            news = await _news(ticket)
+                        data = await _render(events, news)
+                    except TimeoutError:
+                        data = b": waiting\n\n"
                 await response.prepare(request)
                 await response.write(data + b"data: [DONE]\n\n" * reply.is_done)
         except ApiError as error:

@@ -13,7 +13,7 @@ from spmd.io.text.answer_parser import AnswerParser
 from spmd.io.text.dialects import CALL_MARKERS, find_dialect
 from spmd.server import bodies
 from spmd.server.errors import ApiError
-from spmd.server.messages import template_message, template_tool, with_calls_as_text
+from spmd.server.messages import render_leniently, template_message, template_tool, with_calls_as_text
 from spmd.server.settings import MAX_BIASES, MAX_ECHOED, MAX_LOGPROBS, MOST_CHOICES
 
 TEXT_TOKENS = 16  # OpenAI's default for /v1/completions
@@ -83,9 +83,8 @@ class Orders:
         if self._dialect and "tool_calls" not in self._template:
             messages = [with_calls_as_text(each, self._dialect, tokenizer) for each in messages]
         tools = {"tools": list(map(template_tool, functions))} if functions else {}
-        ids = self._prompts.encode_chat(
-            messages, {**self._kwargs, **body.chat_template_kwargs, **tools}
-        )
+        variables = {**self._kwargs, **body.chat_template_kwargs, **tools}
+        ids = render_leniently(lambda each: self._prompts.encode_chat(each, variables), messages)
 
         thinking = self._prompts.thinking(ids)
         dialect, choice = self._dialect if functions else None, body.tool_choice

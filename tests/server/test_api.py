@@ -198,7 +198,7 @@ def test_forced_tool_calls(tmp_path, family):
         jsonschema.validate(json.loads(call.function.arguments), SCHEMA)
 
         result = {"role": "tool", "tool_call_id": call.id, "content": "Rain."}
-        endless = {"60": -100, "258": -100}  # "]" and the stop token
+        endless = {"60": -100, "256": -100, "258": -100}  # "]" and the stop tokens
         options = {"tools": TOOLS, "tool_choice": "required", "max_tokens": 400}
         done = chat(server, [*SKY, choice.message, result], logit_bias=endless, **options)
         names = [call.function.name for call in done.choices[0].message.tool_calls]
