@@ -5,16 +5,10 @@ PROMPT ?= Why is the sky blue? Answer in a few sentences.
 BIN := $(abspath $(VENV))/bin
 export PROMPT
 
-ifeq ($(shell id -u),0)
-export OMPI_ALLOW_RUN_AS_ROOT := 1
-export OMPI_ALLOW_RUN_AS_ROOT_CONFIRM := 1
-endif
-
 .PHONY: run test test-all gpu lint
 
 run: $(VENV)/installed
-	"$(BIN)/mpirun" -np $(RANKS) --oversubscribe "$(BIN)/python" -m spmd.infer \
-		--max-tokens 400 --prompt "$$PROMPT"
+	"$(BIN)/spmd-launch" -np $(RANKS) infer --max-tokens 400 --prompt "$$PROMPT"
 
 test: $(VENV)/installed-test
 	"$(BIN)/pytest" -m "not alone and not thorough" -n 2 --dist loadfile --no-loadscope-reorder $(TEST_FLAGS)

@@ -6,10 +6,11 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from types import TracebackType
-from typing import Any, Self, overload
+from typing import Any, NamedTuple, Self, overload
 
+from spmd.comm.messages import decode
 from spmd.comm.watchdog import Watchdog
-from spmd.comm.world import World
+from spmd.comm.world import World, printable
 from spmd.engine.agreement import check_agreement
 from spmd.engine.runner import Runner, Told
 from spmd.engine.settings import BATCH, MOST_BATCH, ModelSettings, changed
@@ -19,6 +20,14 @@ from spmd.generation.request import Completion, Request
 from spmd.io.errors import UserError
 from spmd.io.text.tokenizer import Message
 from spmd.planning.demand import Demand
+
+
+class _Output(NamedTuple):
+    """What rank 0 tells the others of a call."""
+
+    completions: Sequence[Completion] = ()
+    text: str | None = None  # of a stream, until it ends
+    error: str | None = None
 
 
 class LLM:
@@ -73,7 +82,7 @@ class LLM:
     def stream(self, prompt: str | Sequence[Message], **options: Any) -> Iterator[str]:
         """The answer to a prompt or to messages, as it comes. Leaving the loop cancels it."""
         if self._engine is None:
-            while (text := self._hear()) is not None:
+            while (text := self._hear().text) is not None:
                 yield text
             return
         fields = {"prompt" if isinstance(prompt, str) else "messages": prompt, **options}
@@ -82,11 +91,12 @@ class LLM:
             while not request.completion or shown < len(request.texts):
                 if shown == len(request.texts):
                     self._check_open()
-                    self._engine.step()
+                    _step(self._engine, request)
                 text, shown = "".join(request.texts[shown:]), len(request.texts)
                 if text:
-                    yield self._runner.tell(text)
-            self._runner.tell(None)
+                    self._runner.tell(_Output(text=text))
+                    yield text
+            self._runner.tell(_Output())
 
     def close(self) -> None:
         if self._is_open:
@@ -107,13 +117,14 @@ class LLM:
 
     def _complete(self, asked: list[dict[str, Any]]) -> list[Completion]:
         if self._engine is None:
-            completions: list[Completion] = self._hear()
-            return completions
+            return list(self._hear().completions)
         with self._added(self._engine, asked) as requests:
             for request in requests:
                 while not request.completion:
-                    self._engine.step()
-            return self._runner.tell([each.completion for each in requests if each.completion])
+                    _step(self._engine, request)
+            completions = [each.completion for each in requests if each.completion]
+            self._runner.tell(_Output(completions))
+            return completions
 
     @contextmanager
     def _added(self, engine: Engine, asked: list[dict[str, Any]]) -> Iterator[list[Request]]:
@@ -125,12 +136,13 @@ class LLM:
                     requests.append(Ask().changed(fields).add_to(engine))
                 yield requests
         except UserError as error:
-            raise self._runner.tell(error) from None
+            self._runner.tell(_Output(error=printable(str(error))))
+            raise
         finally:
             for request in requests:
                 engine.cancel(request)
 
-    def _hear(self) -> Any:
+    def _hear(self) -> _Output:
         self._check_open()
         with self._watchdog.attending():
             told = self._runner.listen()
@@ -138,13 +150,19 @@ class LLM:
             self._watchdog.stop()
             self._is_open = False
             raise UserError("rank 0 has closed the model; every rank must make the same calls")
-        if isinstance(told.value, UserError):
-            raise told.value
-        return told.value
+        if (output := decode(bytes(told.value), _Output)).error:
+            raise UserError(output.error)
+        return output
 
     def _check_open(self) -> None:
         if not self._is_open:
             raise UserError("this LLM is closed")
+
+
+def _step(engine: Engine, awaited: Request) -> None:
+    if awaited.error:
+        raise UserError(awaited.error)
+    engine.step()
 
 
 def _settings(options: dict[str, Any]) -> ModelSettings:

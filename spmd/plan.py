@@ -47,6 +47,7 @@ def plan(
     from spmd.engine.census import Census
     from spmd.engine.models import draft_quant
     from spmd.io.errors import UserError
+    from spmd.io.model_file import Header
     from spmd.io.outline import outline
     from spmd.planning.demand import Demand
     from spmd.planning.search import Planner
@@ -59,7 +60,7 @@ def plan(
                 if model.has_draft_model:
                     draft = outline(model.draft, draft_quant(model.draft), None, None)
             demand = Demand(draft=draft, **model.demands)
-        header = world.share(header)
+        header = world.share(header, Header)
         if not cluster:
             census = Census(world, model.rank, model.cluster.exact)
             census.heed_findings()

@@ -14,7 +14,7 @@ from spmd.batch.job_file import Job, JobFile
 from spmd.batch.requests_file import Line, RequestsFile
 from spmd.batch.results_file import ResultsFile
 from spmd.comm.mailbox import Topic
-from spmd.comm.world import wait_for
+from spmd.comm.mpi import wait_for
 from spmd.engine.runner import Runner
 from spmd.generation.asks import Ask
 from spmd.generation.engine import Engine
@@ -117,11 +117,11 @@ class Replica:
         mailbox = self._engine.runner.mailbox
         while True:
             while not (self._lines or self._refused) or mailbox.has(0, Topic.WORK):
-                if (line := mailbox.take(0, Topic.WORK)) is None:
+                if (line := mailbox.take(0, Topic.WORK, bytes | None)) is None:
                     return
-                self.add(line)
+                self.add(msgspec.json.decode(line, type=Line))
             for result in self.step():
-                mailbox.post([0], Topic.WORK, result)
+                mailbox.post([0], Topic.WORK, msgspec.json.encode(result))
 
 
 def _failure(line: Line, problem: str) -> Result:
@@ -137,8 +137,8 @@ def _deal(lines: Iterator[Line], runner: Runner, own: Replica) -> Iterator[Resul
             loads[leader] += 1
             if leader == 0:
                 own.add(line)
-            else:
-                mailbox.post([leader], Topic.WORK, line)
+            else:  # as JSON, since a line may hold integers that MessagePack cannot
+                mailbox.post([leader], Topic.WORK, msgspec.json.encode(line))
         if not any(loads.values()):
             return
         if loads[0]:
@@ -150,7 +150,7 @@ def _deal(lines: Iterator[Line], runner: Runner, own: Replica) -> Iterator[Resul
         for rank in others:
             while mailbox.has(rank, Topic.WORK):
                 loads[rank] -= 1
-                yield mailbox.take(rank, Topic.WORK)
+                yield msgspec.json.decode(mailbox.take(rank, Topic.WORK, bytes), type=Result)
 
 
 def _flat(ask: Ask) -> dict[str, Any]:

@@ -21,7 +21,7 @@ def answer_file(
     with world.together():
         if world.is_root and flags.input and flags.output:
             job = BatchJob(flags.input, flags.output, flags.part, defaults, model.trace)
-    requests = max(world.share(len(job) if job is not None else 0), 1)
+    requests = max(world.share(len(job) if job is not None else 0, int), 1)
 
     def work(runner: Runner) -> None:
         if job is None:

@@ -6,11 +6,11 @@ from pathlib import Path
 from typing import Any
 
 from spmd.cli.display import print_table
-from spmd.comm.world import World
+from spmd.comm.world import World, printable
 from spmd.io.cache_folder import cache_folder
 from spmd.io.shard_file import shards_folder
 
-SMALL = "kernels", "devices", "speeds", "links", "tuning"
+SMALL = "kernels", "devices", "speeds", "links", "tuning", "verified"
 SUFFIXES = ".o", ".clbin", ".json"  # of our files among them
 
 
@@ -24,11 +24,16 @@ def report_cache(world: World, cleared: str | None, as_json: bool) -> None:
                     file.unlink(missing_ok=True)
     with world.together():
         own: list[dict[str, Any]] = [
-            {"host": world.host, "kind": kind, "bytes": size, "path": str(_name(kind, files))}
+            {
+                "host": world.host,
+                "kind": kind,
+                "bytes": size,
+                "path": printable(str(_name(kind, files))),
+            }
             for kind, files in (_entries() if is_first else ())
             if (size := sum(file.stat().st_blocks * 512 for file in files if file.exists()))
         ]
-    entries = [entry for each in world.collect(own) for entry in each]
+    entries = [entry for each in world.collect(own, list[dict[str, Any]]) for entry in each]
     if world.is_root and as_json:
         print(json.dumps({"cache": entries}), flush=True)
     elif world.is_root:

@@ -16,8 +16,9 @@ from spmd.cli.command import INTERRUPTED, invocation, print_error
 from spmd.cli.display import print_ranks
 from spmd.cli.streams import bypass_mpirun
 from spmd.comm.environment import FINISHED, STARTED, launch_rank, launch_size, tell_launcher
+from spmd.comm.mpi import MPI
 from spmd.comm.watchdog import Watchdog
-from spmd.comm.world import MPI, JobError, World, describe
+from spmd.comm.world import JobError, World, describe
 from spmd.engine.agreement import check_agreement
 from spmd.engine.runner import Runner
 from spmd.engine.settings import ModelSettings, RankSettings
@@ -39,7 +40,7 @@ def job(timeout: float = RankSettings.timeout) -> Iterator[World]:
         tell_launcher(STARTED)
 
     def part() -> None:
-        world.collect(None)
+        world.barrier()
         watchdog.stop()
         if world.size > 1:  # MPI's own leave-taking would wait for a lost rank for ever
             signal.alarm(math.ceil(timeout) + ORDERLY_SECONDS)

@@ -4,9 +4,8 @@ import os
 from contextlib import suppress
 from pathlib import Path
 
-from spmd.comm.mpirun_process import MPIRUNS, find_starter
+from spmd.comm.mpirun_process import find_starter
 
-LAUNCHERS = MPIRUNS
 OUTPUT_OPTIONS = ("output", "xml", "merge-stderr")
 
 

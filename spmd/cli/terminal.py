@@ -14,11 +14,10 @@ import threading
 import unicodedata
 from collections.abc import Iterator
 from contextlib import suppress
-
-import psutil
+from pathlib import Path
 
 from spmd.cli.display import say
-from spmd.cli.streams import LAUNCHERS
+from spmd.comm.mpirun_process import find_starter
 
 MAX_CANONICAL_BYTES = 4095
 POLL_SECONDS = 0.2
@@ -41,16 +40,13 @@ class Terminal:
         """Returns the terminal that standard input comes from, if it is on this host."""
         if os.isatty(0):
             return cls(os.dup(0), os.getpid())
-        with suppress(OSError, psutil.Error):
-            child = psutil.Process()
-            for parent in child.parents():
-                if parent.name() in LAUNCHERS:
-                    path = f"/proc/{parent.pid}/fd/0"
-                    is_ours = os.path.samestat(os.fstat(0), os.stat(f"/proc/{child.pid}/fd/0"))  # noqa: PTH116
-                    if is_ours and os.path.realpath(path).startswith(("/dev/pts/", "/dev/tty")):
-                        return cls(os.open(path, os.O_RDWR | os.O_NOCTTY), parent.pid)
-                    break
-                child = parent
+        if (starter := find_starter()) and starter.is_mpirun:
+            with suppress(OSError):
+                pids = os.getpid(), starter.child.pid, starter.process.pid
+                own, given, source = (Path(f"/proc/{pid}/fd/0") for pid in pids)
+                is_terminal = str(source.resolve()).startswith(("/dev/pts/", "/dev/tty"))
+                if is_terminal and own.samefile(given):  # a wrapper may have redirected our input
+                    return cls(os.open(source, os.O_RDWR | os.O_NOCTTY), starter.process.pid)
         return None
 
     def take_over(self) -> None:

@@ -8,13 +8,15 @@ from tqdm import tqdm
 from spmd.comm import wire
 from spmd.comm.group import Group
 from spmd.comm.links import Links
+from spmd.comm.messages import all_gather
+from spmd.comm.mpi import MPI
 from spmd.comm.script import PLAY, Player
 from spmd.comm.stopwatch import race
 from spmd.comm.trials import Trial, Trials
 from spmd.comm.tuning import Tuner
 from spmd.comm.window import MEET
 from spmd.comm.wire import Wire
-from spmd.comm.world import MPI, World
+from spmd.comm.world import World
 from spmd.io.cache_folder import cache_folder
 from spmd.io.spec import Record
 from spmd.kernels.cpu import isa
@@ -48,7 +50,7 @@ def measure(
     world: World, ops: Sequence[str], sizes: Sequence[int], wire_name: str, repeats: int
 ) -> Report:
     """All ranks call this together. On one host, each rank counts as a host, too."""
-    comm, names = world.fatal_copy(), world.collect(world.host)
+    comm, names = world.fatal_copy(), world.collect(world.host, str)
     has_network = world.neighbours.size < world.size
     format = Wire(wire_name.replace("auto", "q8" if has_network else "f32"), wire.LONG_BLOCK)
     with world.together():
@@ -77,7 +79,7 @@ def measure(
 
 def _results(comm: MPI.Comm, op: str, size: int, trial: Trial, repeats: int) -> Iterator[Result]:
     """Each algorithm at its best chunk size."""
-    wrong = [comm.allreduce(trial.count_wrong(entry)) for entry in trial.entries]
+    wrong = [sum(all_gather(comm, trial.count_wrong(entry), int)) for entry in trial.entries]
     times = race(comm, [entry.script for entry in trial.entries], 0.02, repeats)
     timed = list(zip(times, wrong, trial.entries, strict=True))
     for algorithm in dict.fromkeys(entry.algorithm for entry in trial.entries):

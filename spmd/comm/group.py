@@ -6,10 +6,11 @@ from typing import NamedTuple
 import numpy as np
 
 from spmd.comm.algorithms import REDUCES, SPREADS, Peers, messages
+from spmd.comm.messages import all_gather
+from spmd.comm.mpi import MPI
 from spmd.comm.script import Script
 from spmd.comm.window import Window
 from spmd.comm.wire import Wire
-from spmd.comm.world import MPI
 from spmd.kernels.formats import Bytes, Floats
 
 
@@ -33,9 +34,9 @@ class Group:
         """All of `comm` call this together. If flat, every rank counts as a host."""
         self.comm = comm
         host = MPI.COMM_SELF if is_flat else MPI.Intracomm(comm.Split_type(MPI.COMM_TYPE_SHARED))
-        self._ranks: list[int] = comm.allgather(world_rank)
-        self._local = tuple(host.allgather(comm.rank))
-        self.hosts: list[tuple[int, ...]] = sorted(set(comm.allgather(self._local)))
+        self._ranks = all_gather(comm, world_rank, int)
+        self._local = tuple(all_gather(host, comm.rank, int))
+        self.hosts = sorted(set(all_gather(comm, self._local, tuple[int, ...])))
         self.is_speaker = host.rank == 0
         self.speakers = comm.Split(0 if self.is_speaker else MPI.UNDEFINED)
         self.ring = tuple(range(len(self.hosts)))

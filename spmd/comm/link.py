@@ -11,12 +11,13 @@ from numpy.typing import NDArray
 from spmd.comm import wire
 from spmd.comm.algorithms import messages
 from spmd.comm.group import MPI_PATH, SHARED_PATH, Group, Path
+from spmd.comm.messages import all_gather
+from spmd.comm.mpi import MPI
 from spmd.comm.native.abi import PlayArgs
 from spmd.comm.script import PLAY, Player, Script
 from spmd.comm.tuning import CHUNKS, Kind, Tuner, Tuning
 from spmd.comm.window import MEET
 from spmd.comm.wire import Wire
-from spmd.comm.world import MPI
 from spmd.kernels import ops
 from spmd.kernels.cpu.abi import Kernel, LongPtr, pointer
 from spmd.kernels.cpu.compiler import Compiler
@@ -75,7 +76,7 @@ class Link:
             kinds = sorted({_kind(op) for op in self._joint})
             tuner = Tuner(self._group, self._players[0], self._tuned_wire, self._sync.collectives)
             self._tuning = tuner.tune(kinds, is_frugal=is_frugal)
-            self._pass_seconds = self._group.comm.allreduce(self._pass_seconds, MPI.MAX)
+            self._pass_seconds = max(all_gather(self._group.comm, self._pass_seconds, float))
 
     def close(self) -> None:
         self._group.close()

@@ -1,18 +1,22 @@
-"""Python objects passed between two ranks, around the steps.
+"""Messages passed between two ranks, around the steps.
 
 MPI moves a long message only while its sender is in an MPI call. So a sender either waits for a
 rank that is about to take the message, or leaves it to a thread that calls MPI until it has gone.
 """
 
-import pickle
 import threading
 import time
 from collections.abc import Collection, Iterable
 from enum import IntEnum, auto
-from typing import Any
+from typing import TYPE_CHECKING, TypeVar
 
-from spmd.comm.world import MPI, wait_for
+from spmd.comm.messages import decode, encode
+from spmd.comm.mpi import MPI, wait_for
 
+if TYPE_CHECKING:
+    from typing_extensions import TypeForm
+
+T = TypeVar("T")
 MIN_POLL_SECONDS, MAX_POLL_SECONDS = 0.0002, 0.005
 
 
@@ -40,7 +44,7 @@ class Mailbox:
         """Waits only for the ranks in `ready`, which must be about to take the message."""
         data, awaited, others = b"", list[MPI.Request](), list[tuple[MPI.Request, bytes]]()
         for rank in ranks:
-            data = data or pickle.dumps(value, pickle.HIGHEST_PROTOCOL)
+            data = data or encode(value)
             request = self._comm.Isend(data, rank, topic)
             self.sent += len(data)
             # The ranks of a readout have all just ended the same step.
@@ -57,14 +61,14 @@ class Mailbox:
         # A probe that misses is what makes MPI look for new messages.
         return any(self._comm.Iprobe(rank, topic) for _ in range(2))
 
-    def take(self, rank: int, topic: Topic) -> Any:
+    def take(self, rank: int, topic: Topic, kind: "TypeForm[T]") -> T:
         started, status = time.perf_counter(), MPI.Status()
         wait_for(lambda: self._comm.Iprobe(rank, topic, status))
         data = bytearray(status.Get_count())
         self._comm.Recv(data, rank, topic)
         self.received += len(data)
         self.waited += (time.perf_counter() - started) * (topic in (Topic.READOUT, Topic.ANSWER))
-        return pickle.loads(data)
+        return decode(data, kind)
 
     def flush(self) -> None:
         wait_for(self._advance)

@@ -12,9 +12,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from spmd.comm.mpi import MPI
 from spmd.comm.native.abi import ConvertArgs, Instruction, PlayArgs
 from spmd.comm.wire import Wire
-from spmd.comm.world import MPI
 from spmd.kernels.cpu.abi import Kernel, KernelFunction, pointer, record
 from spmd.kernels.cpu.compiler import Compiler
 from spmd.kernels.cpu.pool import allocate

@@ -6,8 +6,8 @@ from functools import partial
 
 import numpy as np
 
+from spmd.comm.mpi import MPI
 from spmd.comm.script import Script
-from spmd.comm.world import MPI
 
 MOST_PLAYS = 200
 SHORT_SECONDS = 0.012

@@ -7,7 +7,8 @@ from collections.abc import Iterator
 import numpy as np
 
 from spmd.comm.links import SMALL_BYTES, Links
-from spmd.comm.world import MPI, collect
+from spmd.comm.messages import all_gather, barrier, broadcast
+from spmd.comm.mpi import MPI
 from spmd.io.cache_folder import Memo
 
 BULK_BYTES = 1 << 19
@@ -22,10 +23,10 @@ def known_links(comm: MPI.Comm, afresh: bool = False, is_frugal: bool = False) -
 
     If frugal it takes no such look, and a new survey is a brief one.
     """
-    memo = Memo("links", comm.allgather(socket.gethostname()), Links)
-    known: Links | None = comm.bcast(memo.read() if comm.rank == 0 and not afresh else None)
+    memo = Memo("links", all_gather(comm, socket.gethostname(), str), Links)
+    known = broadcast(comm, memo.read() if comm.rank == 0 and not afresh else None, Links | None)
     if known and (
-        is_frugal or any(all(comm.allgather(_still_holds(comm, known))) for _ in range(3))
+        is_frugal or any(all(all_gather(comm, _still_holds(comm, known), bool)) for _ in range(3))
     ):
         return known
     links = survey(comm, CHECK_BYTES if is_frugal else BULK_BYTES)
@@ -38,7 +39,7 @@ def survey(comm: MPI.Comm, bulk_bytes: int = BULK_BYTES) -> Links:
     """Pairs that share no host are measured at the same time."""
     latency, small, rate = np.zeros((3, comm.size))
     for partner in _partners(comm.rank, comm.size):
-        collect(comm, None)
+        barrier(comm)
         for sender in sorted({comm.rank, partner}) if partner != comm.rank else ():
             ping, short = (
                 np.median(_round_trips(comm, partner, sender, size, PINGS))
@@ -48,7 +49,8 @@ def survey(comm: MPI.Comm, bulk_bytes: int = BULK_BYTES) -> Links:
             if sender == comm.rank:
                 latency[partner], small[partner] = ping / 2, max(short - ping / 2, ping / 2)
                 rate[partner] = bulk_bytes / max(bulk - ping, bulk / 4)
-    return Links(*(collect(comm, own.tolist()) for own in (latency * 1e6, small * 1e6, rate / 1e6)))
+    rows = latency * 1e6, small * 1e6, rate / 1e6
+    return Links(*(all_gather(comm, own.tolist(), list[float]) for own in rows))
 
 
 def _still_holds(comm: MPI.Comm, known: Links) -> bool:

@@ -12,11 +12,12 @@ import numpy as np
 from spmd.comm.group import Group, Path
 from spmd.comm.link_costs import HIDDEN, as_measured, slowest, sum_between, trip
 from spmd.comm.links import Links, order_ring
+from spmd.comm.messages import all_gather, broadcast
+from spmd.comm.mpi import MPI
 from spmd.comm.script import Player, Script
 from spmd.comm.stopwatch import hidden_fraction, race
 from spmd.comm.survey import CHANGED, known_links
 from spmd.comm.wire import Wire
-from spmd.comm.world import MPI, share
 from spmd.io.cache_folder import Memo
 from spmd.io.spec import Record
 
@@ -73,15 +74,17 @@ class Tuner:
         """
         is_speaker = self._group.is_speaker
         tuning = self._recall_or_measure(kinds, afresh, is_frugal) if is_speaker else None
-        tuning = share(self._group.comm, tuning)
+        tuning = broadcast(self._group.comm, tuning, Tuning)
         self._group.ring = tuning.ring
         return tuning
 
     def _recall_or_measure(self, kinds: Sequence[Kind], afresh: bool, is_frugal: bool) -> Tuning:
-        hosts, is_first = self._comm.allgather(socket.gethostname()), self._comm.rank == 0
+        hosts, is_first = all_gather(self._comm, socket.gethostname(), str), self._comm.rank == 0
         cluster = hosts, MPI.Get_library_version(), self._wire.name, self._algorithms, SIZES, CHUNKS
         memo = Memo("tuning", cluster, Tuning)
-        known: Tuning | None = self._comm.bcast(memo.read() if is_first and not afresh else None)
+        known = broadcast(
+            self._comm, memo.read() if is_first and not afresh else None, Tuning | None
+        )
         if known and not is_frugal and not self._still_holds(known):
             known = None
             if is_first:
@@ -93,7 +96,7 @@ class Tuner:
         if is_first:
             log.info("Tuning collectives for %d peers; later starts will reuse that.", len(hosts))
         links = known.links if known else known_links(self._comm, afresh)
-        self._group.ring = ring = known.ring if known else self._comm.bcast(order_ring(links))
+        self._group.ring = ring = known.ring if known else self._order_ring(links)
         choices = dict(known.choices) if known else {}
         choices |= {kind: self._choose(kind) for kind in kinds if kind not in choices}
         tuning = Tuning(links, ring, choices, self._hidden(kinds[0], choices[kinds[0]]))
@@ -111,7 +114,10 @@ class Tuner:
             return Choice(Path(name, CHUNKS[0]), seconds if kind == "allreduce" else gather)
 
         choices = {kind: [choice(kind, size) for size in SIZES] for kind in kinds}
-        return Tuning(links, self._comm.bcast(order_ring(links)), choices, HIDDEN * link.waiting)
+        return Tuning(links, self._order_ring(links), choices, HIDDEN * link.waiting)
+
+    def _order_ring(self, links: Links) -> tuple[int, ...]:
+        return broadcast(self._comm, order_ring(links), tuple[int, ...])
 
     def _still_holds(self, known: Tuning) -> bool:
         self._group.ring, kind = known.ring, next(iter(known.choices))
@@ -140,7 +146,7 @@ class Tuner:
             scripts: dict[tuple[str, int], tuple[Path, Script]] = {}
             for path in (Path(name, chunk) for name in algorithms for chunk in CHUNKS):
                 script = self._script(kind, size, path)
-                messages = self._comm.allreduce(script.messages)
+                messages = sum(all_gather(self._comm, script.messages, int))
                 scripts.setdefault((path.algorithm, messages), (path, script))
             paths, entrants = zip(*scripts.values(), strict=True)
             times = race(self._comm, entrants, 0.008, 5 if size < 1 << 17 else 2)

@@ -13,7 +13,9 @@ from contextlib import contextmanager, suppress
 from typing import NoReturn
 
 from spmd.comm.environment import LOST, LOST_STATUS
-from spmd.comm.world import ABORTING, GREETING, MPI, World, wait_for
+from spmd.comm.messages import all_gather, broadcast
+from spmd.comm.mpi import MPI, wait_for
+from spmd.comm.world import ABORTING, GREETING, World
 
 BEAT, MOVED, STUCK = b"beat", b"moved", b"stuck"  # outside a step; with progress; without any
 AWAY, GONE = b"away", b"gone"  # any other message is the news of a loss
@@ -43,7 +45,8 @@ class Watchdog:
             self._thread.start()
             self._greet()
             comm = world.comm.Dup()
-            self._labels, self._timeout = comm.allgather(world.label), comm.bcast(timeout)
+            self._labels = all_gather(comm, world.label, str)
+            self._timeout = broadcast(comm, timeout, float)
             self._comm = comm
 
     def leave(self) -> None:

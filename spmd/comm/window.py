@@ -3,10 +3,10 @@
 import numpy as np
 
 from spmd.comm.algorithms import cut
+from spmd.comm.mpi import MPI
 from spmd.comm.native.abi import MeetArgs
 from spmd.comm.script import Script
 from spmd.comm.wire import Wire
-from spmd.comm.world import MPI
 from spmd.kernels.cpu.abi import Kernel, pointer
 from spmd.kernels.formats import Bytes
 

@@ -2,30 +2,25 @@
 
 import os
 import socket
-import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cached_property
-from typing import NoReturn, TypeVar, cast
-
-import mpi4py
+from typing import TYPE_CHECKING, NoReturn, TypeVar
 
 from spmd.comm.ending import Ending
 from spmd.comm.environment import mpi_defaults, under_open_mpi
+from spmd.comm.messages import all_gather, barrier, broadcast
+from spmd.comm.mpi import MPI
 from spmd.comm.progress import Progress
 from spmd.io.errors import UserError
 from spmd.kernels.backend import BackendError
 
-mpi4py.rc(initialize=False, finalize=True)  # World starts MPI
-
-from mpi4py import MPI  # noqa: E402
-
-__all__ = ["MPI", "JobError", "World", "collect", "describe", "share", "wait_for"]
+if TYPE_CHECKING:
+    from typing_extensions import TypeForm
 
 T = TypeVar("T")
 ABORTING = 1  # the tag of a failing rank's last message to rank 0
 GREETING = 2  # the tag of every rank's first message to every other
-SPIN_SECONDS = 0.005
 
 
 class JobError(UserError):
@@ -49,14 +44,17 @@ class World:
         """The ranks on this host. All ranks must ask for it together."""
         return self.comm.Split_type(MPI.COMM_TYPE_SHARED)
 
-    def share(self, value: T | None) -> T:
-        return share(self.comm, value)
+    def share(self, value: object, kind: "TypeForm[T]") -> T:
+        return broadcast(self.comm, value, kind)
 
-    def collect(self, value: T) -> list[T]:
-        return collect(self.comm, value)
+    def collect(self, value: T, kind: "TypeForm[T]") -> list[T]:
+        return all_gather(self.comm, value, kind)
+
+    def barrier(self) -> None:
+        barrier(self.comm)
 
     def any(self, value: bool) -> bool:
-        return any(self.collect(value))
+        return any(self.collect(value, bool))
 
     def fatal_copy(self, colour: int = 0, key: int = 0) -> MPI.Intracomm:
         """The ranks of one colour, for use in a step, which has nobody to return an error to."""
@@ -71,8 +69,8 @@ class World:
         try:
             yield
         except Exception as error:
-            problem, cause = describe(error), error
-        reports = self.collect((self.label, problem))
+            problem, cause = printable(describe(error)), error
+        reports = self.collect((self.label, problem), tuple[str, str | None])
         if failed := [(label, problem) for label, problem in reports if problem]:
             label, problem = failed[0]
             # Rank 0 is where the user is; another rank's trouble needs an address.
@@ -95,6 +93,11 @@ class World:
         return not MPI.Is_finalized() and any(self.comm.Iprobe(tag=ABORTING) for _ in range(100))
 
 
+def printable(text: str) -> str:
+    """Spells out the bytes of a file name or a flag that is not UTF-8, so that it can be sent."""
+    return text.encode(errors="backslashreplace").decode()
+
+
 def describe(error: BaseException) -> str:
     if isinstance(error, UserError | BackendError):
         return str(error)
@@ -103,25 +106,3 @@ def describe(error: BaseException) -> str:
     if isinstance(error, OSError) and error.filename:
         return f"{error.filename}: {error.strerror}"
     return f"{type(error).__name__}: {error} (set SPMD_DEBUG=1 for a traceback)"
-
-
-def share(comm: MPI.Comm, value: T | None) -> T:
-    """The first rank's value, however long that takes to have it."""
-    if comm.size > 1:
-        wait_for(comm.Ibcast(bytearray(1)).Test)
-        value = comm.bcast(value)
-    return cast(T, value)
-
-
-def collect(comm: MPI.Comm, value: T) -> list[T]:
-    """Every rank's value, however long the slowest takes."""
-    wait_for(comm.Ibarrier().Test)
-    return comm.allgather(value)
-
-
-def wait_for(is_done: Callable[[], bool]) -> None:
-    """MPI's own waits burn a core. This one does so only for as long as a step's gap lasts."""
-    start = time.monotonic()
-    while not is_done():
-        if (waited := time.monotonic() - start) > SPIN_SECONDS:
-            time.sleep(min(waited / 100, 0.005))

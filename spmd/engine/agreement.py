@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping
 from dataclasses import is_dataclass
 
-from spmd.comm.world import JobError, World
+from spmd.comm.world import JobError, World, printable
 from spmd.planning.wishes import NAMED_PLANS
 
 # A flag that is not listed here must be the same on every rank.
@@ -33,7 +33,8 @@ def check_agreement(world: World, command: str, settings: Mapping[str, object]) 
     own = {name: _shown(name, value) for name, value in _flatten(settings, ignored)}
     if command.endswith("doctor"):  # there, every rank checks its copy of the model
         own["model"] = _shown("model", settings.get("model"))
-    (root, root_command, expected), *others = world.collect((world.label, command, own))
+    everyone = world.collect((world.label, command, own), tuple[str, str, dict[str, str]])
+    (root, root_command, expected), *others = everyone
     for label, other_command, flags in others:
         if other_command != root_command:
             raise JobError(
@@ -62,4 +63,4 @@ def _shown(name: str, value: object) -> str:
         return "set" if value else "unset"
     if name in WORDS and str(value).lower() in WORDS[name]:
         return str(value).lower()
-    return "a file" if name in WORDS or hasattr(value, "__fspath__") else str(value)
+    return "a file" if name in WORDS or hasattr(value, "__fspath__") else printable(str(value))

@@ -3,8 +3,10 @@
 import logging
 
 from spmd.comm.link_costs import Link, as_measured
+from spmd.comm.links import Links
+from spmd.comm.mpi import MPI
 from spmd.comm.survey import known_links
-from spmd.comm.world import MPI, World
+from spmd.comm.world import World
 from spmd.engine import host
 from spmd.engine.devices import Seat, take_seat
 from spmd.engine.facts import Facts, gather_facts
@@ -17,7 +19,7 @@ from spmd.io.model_file import Header
 from spmd.kernels.cpu import isa
 from spmd.kernels.cpu.backend import CpuBackend
 from spmd.kernels.cpu.compiler import Compiler
-from spmd.planning.cluster import Cluster, Host, Rank, through_a_switch
+from spmd.planning.cluster import Cluster, Host, Rank, Speeds, through_a_switch
 from spmd.planning.demand import Demand
 from spmd.planning.search import Planner
 from spmd.planning.wishes import ClusterSettings
@@ -51,10 +53,10 @@ class Census:
             with world.together():
                 if world.is_root:
                     is_roomy = Planner(header, self.cluster, wishes, demand).choose().fits
-            if not world.share(is_roomy):
+            if not world.share(is_roomy, bool):
                 remark = f"uses the CPU, since the model does not fit {self.seat.backend.name}"
                 self._count(Seat(self._cpu, remark=remark) if is_chosen else self.seat)
-        for rank, remark in enumerate(world.collect(self.seat.remark)):
+        for rank, remark in enumerate(world.collect(self.seat.remark, str)):
             if remark and world.is_root:
                 log.info("Rank %d on %s %s.", rank, self.everyone[rank].host, remark)
 
@@ -76,13 +78,13 @@ class Census:
         takes_part = model == world.rank or not self.cluster.surplus[world.rank]
         sample = Sample.like(header, world.size, hosts[own.host].memory / world.neighbours.size)
         speeds = Probe(self.seat.backend, self.threads, sample).speeds(world, takes_part, afresh)
-        speeds = world.collect(speeds)[world.rank if takes_part else model]
-        ranks = world.collect(own._replace(speeds=speeds or own.speeds))
+        speeds = world.collect(speeds, Speeds | None)[world.rank if takes_part else model]
+        ranks = world.collect(own._replace(speeds=speeds or own.speeds), Rank)
         links = self.cluster.links
         if len(hosts) > 1:
             speakers = world.comm.Split(0 if is_first else MPI.UNDEFINED)
             links = as_measured(
-                world.share(known_links(speakers, afresh, is_frugal) if is_first else None)
+                world.share(known_links(speakers, afresh, is_frugal) if is_first else None, Links)
             )
         self.cluster = Cluster(hosts, ranks, links)
 

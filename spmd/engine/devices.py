@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import xxhash
 
+from spmd.comm.messages import all_gather
 from spmd.comm.world import World, describe
 from spmd.engine.opencl_survey import install_advice, survey, visibility
 from spmd.engine.probe import Probe, Sample
@@ -38,8 +39,8 @@ class Seat(NamedTuple):
 def take_seat(world: World, wish: str, cpu: CpuBackend, times_kernels: bool) -> Seat:
     """All ranks call this together. `wish` is auto, cpu, opencl or opencl:N."""
     # A host's ranks take its devices in turn, unless Slurm has given each its own.
-    view = visibility() if wish in ("auto", "opencl") else None
-    turn = world.neighbours.allgather(view)[: world.neighbours.rank].count(view)
+    view = repr(visibility() if wish in ("auto", "opencl") else None)
+    turn = all_gather(world.neighbours, view, str)[: world.neighbours.rank].count(view)
     seat = Seat(cpu)
     with world.together():
         if wish == "auto":
@@ -47,8 +48,8 @@ def take_seat(world: World, wish: str, cpu: CpuBackend, times_kernels: bool) -> 
         elif wish != "cpu":
             named = _named_device(wish, turn)
             seat = Seat(open_device(named, cpu, times_kernels), named)
-    own = seat.info and (seat.info.place, visibility())
-    sharers = world.neighbours.allgather(own).count(own)
+    own = repr(seat.info and (seat.info.place, visibility()))
+    sharers = all_gather(world.neighbours, own, str).count(own)
     if not (info := seat.info):
         return seat
     return seat._replace(gpu=Gpu(info.name, USABLE * info.memory / sharers, info.is_unified))

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import psutil
 
-from spmd.comm.world import World, describe
+from spmd.comm.world import World, describe, printable
 from spmd.engine.census import Census
 from spmd.engine.findings import Finding, link_findings, speed_findings
 from spmd.engine.opencl_survey import install_advice, survey
@@ -38,7 +38,7 @@ def examine(world: World, settings: RankSettings, model: Path | None) -> list[Fi
         own = [*_transport(world.host, len(cluster.hosts), sent), *_opencl_devices(world.host)]
     if remark := census.seat.remark:
         own.append(Finding("ok", "opencl", f"{world.label} {remark}"))
-    by_host = [finding for each in world.collect(own) for finding in each]
+    by_host = [finding for each in world.collect(own, list[Finding]) for finding in each]
     by_host.sort(key=lambda finding: finding.check, reverse=True)
     return [*findings, *speed_findings(cluster), *link_findings(cluster), *by_host]
 
@@ -55,7 +55,7 @@ def _model_findings(world: World, path: Path) -> list[Finding]:
         finding = Finding(
             "error", "model", f"on {world.host}, {describe(error)}", "rank 0 needs it"
         )
-    manifest = world.share(manifest)
+    manifest = world.share(manifest, Manifest | None)
     if manifest and not manifest.is_here():
         text = f"{world.host} has {'another' if path.exists() else 'no'} {path}"
         finding = Finding("note", "model", text, "it will be sent its shard")
@@ -65,7 +65,8 @@ def _model_findings(world: World, path: Path) -> list[Finding]:
         except (UserError, OSError) as error:
             fix = "other hosts can also do without the file"
             finding = Finding("error", "model", f"on {world.host}, {describe(error)}", fix)
-    findings = [each for each in dict.fromkeys(world.collect(finding)) if each]
+    finding = finding and finding._replace(text=printable(finding.text))
+    findings = [each for each in dict.fromkeys(world.collect(finding, Finding | None)) if each]
     return findings or [Finding("ok", "model", f"{path} is intact, and the same on every host")]
 
 

@@ -8,7 +8,9 @@ from typing import NamedTuple
 import numpy as np
 import psutil
 
-from spmd.comm.world import MPI, World
+from spmd.comm.messages import broadcast
+from spmd.comm.mpi import MPI
+from spmd.comm.world import World
 from spmd.engine import host, limits
 from spmd.engine.devices import Seat
 from spmd.engine.release import exact_release
@@ -40,7 +42,7 @@ def gather_facts(world: World, threads: int, own: isa.InstructionSet, seat: Seat
     memory = psutil.Process().memory_info()
     facts = Facts(
         host=world.host,
-        first_on_host=world.neighbours.bcast(world.rank),
+        first_on_host=broadcast(world.neighbours, world.rank, int),
         versions=_versions(world.size > 1),
         cores=host.cores_of(host.granted_cpus()),
         machine_cores=len(host.cores_of(set(range(os.cpu_count() or 1)))),
@@ -56,7 +58,7 @@ def gather_facts(world: World, threads: int, own: isa.InstructionSet, seat: Seat
         granted_memory=limits.granted_memory(),
         swapped=psutil.swap_memory().used,
     )
-    return world.collect(facts)
+    return world.collect(facts, Facts)
 
 
 def _versions(is_compared: bool) -> dict[str, str]:

@@ -5,6 +5,7 @@ import re
 from contextlib import suppress
 from pathlib import Path
 
+from spmd.comm.messages import all_gather
 from spmd.comm.mpirun_process import Starter, find_starter, started_program
 from spmd.comm.world import World
 from spmd.engine.limits import cpu_quota
@@ -54,7 +55,7 @@ def claim_threads(world: World, wanted: int | None) -> int:
     """Picks a thread count, and binds this rank to enough cores for it."""
     global _granted
     _granted = granted = _find_granted_cpus(world)
-    others = world.neighbours.allgather(granted)
+    others = all_gather(world.neighbours, granted, set[int])
     sharers = sum(bool(granted & theirs) for theirs in others)
     fair = min(len(cores_of(granted)) // sharers, cpu_quota() // world.neighbours.size)
     threads, nodes = wanted or max(fair, 1), memory_nodes(granted)

@@ -110,7 +110,7 @@ def load(
         worker.take_on(executable, link, Readout(mailbox, shard) if shard.has_logits else None)
         paths = tuple(link.describe())
         info = info._replace(mapped_bytes=link.weight_bytes, layers=shard.layers, paths=paths)
-    return Loaded(model or found.manifest, decision, world.collect(info), worker, guesser)
+    return Loaded(model or found.manifest, decision, world.collect(info, RankInfo), worker, guesser)
 
 
 def _decide(
@@ -134,7 +134,7 @@ def _decide(
                 )
             for remark in decision.remarks:
                 log.info(remark)
-    return world.share(decision)
+    return world.share(decision, Decision)
 
 
 def _weights(model: ModelFile, shard: Shard, seat: Seat) -> Weights:

@@ -43,7 +43,7 @@ def open_models(world: World, settings: ModelSettings) -> tuple[Found, Found | N
             if settings.has_draft_model:
                 opened.append(_draft(settings.draft, opened[0]))
             os.sched_setaffinity(0, bound)
-    manifests = world.share([each.manifest for each in opened])
+    manifests = world.share([each.manifest for each in opened], list[Manifest])
     files = opened if world.is_root else [each.open_if_here() for each in manifests]
     model, *draft = map(Found, manifests, files)
     return model, draft[0] if draft else None

@@ -87,7 +87,7 @@ class Probe(NamedTuple):
                 rates[n] = steps * (size if rows == 1 else 2 * rows * SIDE * SIDE)
                 stalled = lost if rows == 1 or is_brief else stalled
         if world:
-            world.collect(None)
+            world.barrier()
         # A thread that waits for a device is idle, but not stalled.
         return Speeds(rates[1], rates[0], rates[2], stalled * (self.backend.name == "cpu"))
 

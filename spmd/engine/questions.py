@@ -4,9 +4,10 @@ Each rank shortlists a few candidates from its part. Some questions then need th
 above certain logits, which each rank weighs too. No answer depends on how the row is split.
 """
 
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple
 
 import numpy as np
+from msgspec import Struct
 from numpy.typing import NDArray
 
 from spmd.kernels.backend import Candidates, Sieve
@@ -19,38 +20,43 @@ NOT_FINITE = "the model gave logits that are not finite; its activations overflo
 
 
 class Scales(NamedTuple):
-    marks: Floats  # logits, the first of which is the largest of the whole row
+    marks: list[float]  # logits, the first of which is the largest of the whole row
     temperatures: tuple[float, ...]
 
     def weigh(self, logits: Floats) -> NDArray[np.int64]:
         """At each temperature: the mass above each mark, and then the mass of all."""
-        found, peak = [], self.marks[0]
+        found, (peak, *others) = [], np.array(self.marks, np.float32)
         for temperature in self.temperatures:
             near = logits[logits >= peak - WEIGHTLESS * temperature]
             chances = np.exp((near - peak) / np.float32(temperature))
             masses = (chances * np.float32(PEAK_MASS)).astype(np.int64)
             found.append(
-                [0, *(masses[np.flatnonzero(near > m)].sum() for m in self.marks[1:]), masses.sum()]
+                [0, *(masses[np.flatnonzero(near > m)].sum() for m in others), masses.sum()]
             )
         return np.array(found)
 
 
-class Question(Protocol):
+class Question(Struct, frozen=True, array_like=True, tag=True):
     @property
     def weighs(self) -> bool:
         """Whether it may need the ranks to weigh their logits."""
+        return False
 
     def sieve(self, first_id: int) -> Sieve | None:
         """How a device can make the shortlist, unless that takes the whole row."""
+        return None
 
-    def shortlist(self, logits: Floats, first_id: int) -> Candidates: ...
+    def shortlist(self, logits: Floats, first_id: int) -> Candidates:
+        raise NotImplementedError
 
-    def scales(self, candidates: Candidates) -> Scales | None: ...
+    def scales(self, candidates: Candidates) -> Scales | None:
+        return None
 
-    def answer(self, candidates: Candidates, masses: NDArray[np.int64] | None) -> Any: ...
+    def answer(self, candidates: Candidates, masses: NDArray[np.int64] | None) -> Any:
+        raise NotImplementedError
 
 
-class Surprise(NamedTuple):
+class Surprise(Question, frozen=True):
     """Minus the log-probability of a token."""
 
     token: int
@@ -59,9 +65,6 @@ class Surprise(NamedTuple):
     def weighs(self) -> bool:
         return True
 
-    def sieve(self, first_id: int) -> None:
-        return None
-
     def shortlist(self, logits: Floats, first_id: int) -> Candidates:
         places = best_of(logits, 0).ids
         if 0 <= self.token - first_id < len(logits):
@@ -69,7 +72,7 @@ class Surprise(NamedTuple):
         return Candidates(places + first_id, logits[places])
 
     def scales(self, candidates: Candidates) -> Scales:
-        return Scales(candidates.logits.max(keepdims=True), (1.0,))
+        return Scales([float(candidates.logits.max())], (1.0,))
 
     def answer(self, candidates: Candidates, masses: NDArray[np.int64] | None) -> float:
         assert masses is not None
@@ -77,20 +80,14 @@ class Surprise(NamedTuple):
         return log_total(candidates, masses[0, -1]) - own
 
 
-class AllLogits:
-    weighs = False
-
-    def sieve(self, first_id: int) -> None:
-        return None
+class AllLogits(Question, frozen=True):
+    """The whole row, as bytes of f32."""
 
     def shortlist(self, logits: Floats, first_id: int) -> Candidates:
         return Candidates(np.arange(0), logits)
 
-    def scales(self, candidates: Candidates) -> None:
-        return None
-
-    def answer(self, candidates: Candidates, masses: NDArray[np.int64] | None) -> Floats:
-        return candidates.logits
+    def answer(self, candidates: Candidates, masses: NDArray[np.int64] | None) -> bytes:
+        return candidates.logits.tobytes()
 
 
 def log_total(candidates: Candidates, mass: int) -> float:

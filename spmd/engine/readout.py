@@ -38,7 +38,8 @@ class Readout:
         else:
             rows = found[:, : self._unpadded]
             own = [q.shortlist(row, self._first_id) for q, row in zip(questions, rows, strict=True)]
-        packed = self._gather([(ids.tobytes(), values.tobytes()) for ids, values in own])
+        as_bytes = [(ids.tobytes(), values.tobytes()) for ids, values in own]
+        packed = self._gather(as_bytes, list[tuple[bytes, bytes]])
         joined = list(map(_join, zip(*packed, strict=True)))
         masses = [None] * len(questions)
         if any(question.weighs for question in questions):
@@ -51,8 +52,7 @@ class Readout:
         self, questions: Sequence[Question], joined: list[Candidates | None]
     ) -> list[Scales | None]:
         if not self._is_chair:
-            given: list[Scales | None] = self._mailbox.take(self._chair, Topic.READOUT)
-            return given
+            return self._mailbox.take(self._chair, Topic.READOUT, list[Scales | None])
         scales = [
             q.scales(c) if c and q.weighs else None for q, c in zip(questions, joined, strict=True)
         ]
@@ -63,14 +63,13 @@ class Readout:
         if not any(scales):
             return scales
         own = [each and each.weigh(row).tolist() for each, row in zip(scales, rows, strict=True)]
-        return [
-            parts[0] and np.sum(parts, axis=0) for parts in zip(*self._gather(own), strict=True)
-        ]
+        everyone = self._gather(own, list[list[list[int]] | None])
+        return [parts[0] and np.sum(parts, axis=0) for parts in zip(*everyone, strict=True)]
 
-    def _gather(self, own: list[Any]) -> list[list[Any]]:
+    def _gather(self, own: list[Any], kind: Any) -> list[list[Any]]:
         """On the chair, every rank's value."""
         if self._is_chair:
-            return [own, *(self._mailbox.take(rank, Topic.READOUT) for rank in self._others)]
+            return [own, *(self._mailbox.take(rank, Topic.READOUT, kind) for rank in self._others)]
         self._mailbox.post([self._chair], Topic.READOUT, own)
         return []
 

@@ -3,21 +3,22 @@
 from collections import deque
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any, NamedTuple, TypeVar, cast
+from typing import Any, Literal, NamedTuple, cast
+
+from msgspec import Raw, Struct
 
 from spmd.comm.mailbox import Mailbox, Topic
+from spmd.comm.messages import encode
 from spmd.comm.progress import Progress
 from spmd.comm.world import World
 from spmd.engine import host
 from spmd.engine.loading import load
 from spmd.engine.settings import ModelSettings
-from spmd.engine.worker import Cost, Step
+from spmd.engine.worker import Answers, Cost, Step
 from spmd.io.errors import UserError
 from spmd.kernels.backend import Executable, Segment
 from spmd.kernels.formats import Floats
 from spmd.planning.demand import Demand
-
-T = TypeVar("T")
 
 
 class RankReport(NamedTuple):
@@ -27,8 +28,13 @@ class RankReport(NamedTuple):
     cost: Cost  # since the last report
 
 
-class Told(NamedTuple):
-    value: Any
+class Told(Struct, array_like=True, tag=True):
+    """A value for a user's script, which knows its type."""
+
+    value: Raw
+
+
+Order = Step | Told | Literal["report", "stop"]
 
 
 class _WatchedDraft:
@@ -55,6 +61,7 @@ class Runner:
         self.manifest, decision, self.ranks, self.worker, self.draft = loaded
         self.context, self.cache_tokens = decision.context, decision.cache_tokens
         self.sequences, self.speculates = demand.sequences, settings.draft.lower() != "none"
+        self.max_step_tokens = settings.max_step_tokens
         self.leaders, copy = decision.leaders, decision.copy_of(world.rank)
         self.plan, self._leader = decision.plans[copy], decision.leaders[copy]
         self._crew = decision.crews[copy][1:]
@@ -67,8 +74,8 @@ class Runner:
         self._watch_steps()
 
     def _watch_steps(self) -> None:
-        self._progress, share = self.world.progress, self.worker._share
-        executables = [share.executable] if share else []
+        self._progress = self.world.progress
+        executables = [self.worker.executable] if self.worker.executable else []
         if self.draft:
             draft, vocabulary = self.draft
             executables.append(draft)
@@ -97,7 +104,7 @@ class Runner:
 
     def listen(self) -> Told | None:
         """Follows until the leader tells something, or stops."""
-        while (order := self.mailbox.take(self._leader, Topic.ORDER)) != "stop":
+        while (order := self.mailbox.take(self._leader, Topic.ORDER, Order)) != "stop":
             if isinstance(order, Told):
                 self.mailbox.flush()
                 return order
@@ -111,13 +118,12 @@ class Runner:
         self._close()
         return None
 
-    def tell(self, value: T) -> T:
+    def tell(self, value: object) -> None:
         """Hands a value to all who listen. Their scripts may then make no MPI call for long."""
         while None in self._answers:
             self._answers[self._answers.index(None)] = self._take_answers()
-        self.mailbox.post(self._crew, Topic.ORDER, Told(value))
+        self.mailbox.post(self._crew, Topic.ORDER, Told(Raw(encode(value))))
         self.mailbox.flush()
-        return value
 
     def submit(self, step: Step) -> None:
         """Runs the leader's part. In a pipeline, later stages go on while the next is begun."""
@@ -133,8 +139,7 @@ class Runner:
 
     def _take_answers(self) -> list[Any]:
         with self._progress:
-            answers: list[Any] = self.mailbox.take(self._chair, Topic.ANSWER)
-        return answers
+            return self.mailbox.take(self._chair, Topic.ANSWER, Answers)
 
     def discard_answers(self) -> None:
         while self._answers:
@@ -147,8 +152,9 @@ class Runner:
 
     def _report(self) -> list[RankReport]:
         earlier, self._reported = self._reported, self.worker.total
+        own = RankReport(*host.memory_use(), self._reported.since(earlier))
         with self._progress:
-            return self.world.collect(RankReport(*host.memory_use(), self._reported.since(earlier)))
+            return self.world.collect(own, RankReport)
 
     def _close(self, problem: UserError | None = None) -> None:
         # After a problem, some may never be taken; the job then ends without them.

@@ -12,7 +12,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from spmd.engine.questions import Ids, Scales, best_of, log_total
+from spmd.engine.questions import Ids, Question, Scales, best_of, log_total
 from spmd.kernels.backend import MOST_SIFTED, Candidates, Sieve
 from spmd.kernels.formats import Floats
 from spmd.kernels.noise import gumbel_noise
@@ -68,7 +68,7 @@ class Drawn(NamedTuple):
         return list(TOP_ENTRY.iter_unpack(self.top))
 
 
-class Draw(NamedTuple):
+class Draw(Question, frozen=True):
     """The question of which token comes next."""
 
     sampler: Sampler
@@ -122,7 +122,7 @@ class Draw(NamedTuple):
             marks = self._contenders(candidates).logits
         temperatures = [self.sampler.temperature] * (len(marks) > 1)
         temperatures += [1.0] * (self.logprobs is not None)
-        return Scales(marks, tuple(temperatures)) if temperatures else None
+        return Scales(marks.tolist(), tuple(temperatures)) if temperatures else None
 
     def answer(self, candidates: Candidates, masses: NDArray[np.int64] | None) -> Drawn:
         token = self._choose(candidates, masses)
@@ -144,7 +144,7 @@ class Draw(NamedTuple):
         passes = np.exp((logits - np.float64(logits[0])) / sampler.temperature) >= sampler.min_p
         if sampler.top_p < 1 and len(ids) > 1:
             if sampler.top_k:
-                masses = Scales(logits, (sampler.temperature,)).weigh(candidates.logits)
+                masses = Scales(logits.tolist(), (sampler.temperature,)).weigh(candidates.logits)
             assert masses is not None
             passes &= masses[0, :-1] < sampler.top_p * masses[0, -1]
         return int(ids[passes][-1])

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-from spmd.engine.questions import NOT_FINITE, Question
+from spmd.engine.questions import NOT_FINITE, AllLogits, Surprise
 from spmd.engine.runner import Runner
 from spmd.engine.worker import Step
 from spmd.io.errors import UserError
@@ -16,7 +16,7 @@ class CachedSequence:
         self.tokens: list[int] = []
         self._runner = runner
 
-    def extend(self, tokens: Sequence[int], questions: Sequence[Question]) -> list[Any]:
+    def extend(self, tokens: Sequence[int], questions: Sequence[Surprise | AllLogits]) -> list[Any]:
         """Appends tokens, and answers a question about the logits after each of the last ones."""
         rows = chunk_rows(len(tokens), len(self._runner.plan.stages))
         unasked, starts = len(tokens) - len(questions), range(0, len(tokens), rows)

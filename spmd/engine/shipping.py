@@ -2,10 +2,12 @@
 
 from collections import deque
 
+import numpy as np
 import xxhash
 
 from spmd.comm.mailbox import Mailbox, Topic
-from spmd.comm.world import World, wait_for
+from spmd.comm.mpi import wait_for
+from spmd.comm.world import World
 from spmd.io import byte_ranges
 from spmd.io.byte_ranges import Ranges
 from spmd.io.model_file import Manifest, ModelFile
@@ -14,6 +16,7 @@ from spmd.io.verified_reads import VerifiedReader, verify_once
 
 BATCH_BYTES = 1 << 20
 AHEAD = 3  # batches that a rank asks for before the first has come
+Batch = tuple[bytes, int]  # some of the file, and its checksum
 
 
 def obtain(
@@ -31,7 +34,7 @@ def obtain(
         elif len(wanted):
             shard = ShardFile(manifest)
             missing = shard.lacks(wanted)
-    if any(sizes := world.collect(byte_ranges.size(missing))):
+    if any(sizes := world.collect(byte_ranges.size(missing), int)):
         mailbox = Mailbox(world.fatal_copy())
         with world.together():
             if local and world.is_root:
@@ -51,11 +54,13 @@ def _serve(mailbox: Mailbox, reader: VerifiedReader, sizes: list[int]) -> None:
         while asking:
             wait_for(lambda: any(mailbox.has(rank, Topic.SHARD) for rank in asking))
             for rank in [rank for rank in asking if mailbox.has(rank, Topic.SHARD)]:
-                if (ranges := mailbox.take(rank, Topic.SHARD)) is None:
+                if (
+                    ranges := mailbox.take(rank, Topic.SHARD, list[tuple[int, int]] | None)
+                ) is None:
                     asking.remove(rank)
                     continue
                 try:
-                    data = b"" if problem else reader.read(ranges)
+                    data = b"" if problem else reader.read(np.array(ranges, np.int64))
                 except Exception as error:
                     data, problem = b"", error
                 mailbox.post([rank], Topic.SHARD, (data, xxhash.xxh3_64_intdigest(data)))
@@ -70,16 +75,16 @@ def _fetch(mailbox: Mailbox, shard: ShardFile, missing: Ranges) -> None:
     try:
         while True:
             while len(asked) < AHEAD and (ranges := next(batches, None)) is not None:
-                mailbox.post([0], Topic.SHARD, ranges)
+                mailbox.post([0], Topic.SHARD, ranges.tolist())
                 asked.append(ranges)
             if not asked:
                 return
-            ranges, (data, checksum) = asked.popleft(), mailbox.take(0, Topic.SHARD)
+            ranges, (data, checksum) = asked.popleft(), mailbox.take(0, Topic.SHARD, Batch)
             if not data:
                 return
             shard.add(ranges, data, checksum)
     finally:
         for _ in asked:
-            mailbox.take(0, Topic.SHARD)
+            mailbox.take(0, Topic.SHARD, Batch)
         mailbox.post([0], Topic.SHARD, None)
         mailbox.flush()

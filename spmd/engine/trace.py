@@ -9,8 +9,10 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import msgspec
+import numpy as np
 
-from spmd.comm.world import World, share
+from spmd.comm.messages import broadcast
+from spmd.comm.world import World
 from spmd.io.output_file import check_own_file, replace_own_file
 from spmd.kernels import ops
 from spmd.kernels.backend import Segment, Timeline
@@ -52,7 +54,12 @@ class Recorder:
     def write(self) -> None:
         """All ranks call this together."""
         own = b",".join(map(msgspec.json.encode, self._events()))
-        everyone = self._world.comm.gather(own)
+        comm, sizes = self._world.comm, self._world.collect(len(own), int)
+        everyone = [bytearray(own), *map(bytearray, sizes[1:])] if self._world.is_root else []
+        for rank, events in enumerate(everyone[1:], start=1):
+            comm.Recv(events, rank)
+        if not everyone:
+            comm.Send(own, 0)
         with self._world.together():
             if everyone:
                 content = OPENING + b",".join(everyone) + b"]}\n"
@@ -86,18 +93,20 @@ def _details(op: ops.Op) -> dict[str, object]:
 def _shared_zero(world: World) -> int:
     """What this host's clock showed at one moment, found by the quickest of some round trips."""
     comm, zero = world.comm, time.monotonic_ns()
-    is_first = world.collect(world.neighbours.rank == 0)
+    is_first = world.collect(world.neighbours.rank == 0, bool)
+    elapsed = np.zeros(1, np.int64)
     for rank in (rank for rank in range(1, world.size) if is_first[rank]):
         if world.is_root:
             for _ in range(16):
-                comm.recv(source=rank)
-                comm.send(time.monotonic_ns() - zero, rank)
+                comm.Recv(elapsed, rank)
+                elapsed[0] = time.monotonic_ns() - zero
+                comm.Send(elapsed, rank)
         elif world.rank == rank:
             trips = []
             for _ in range(16):
                 sent = time.monotonic_ns()
-                elapsed = comm.sendrecv(None, 0, source=0)
+                comm.Sendrecv_replace(elapsed, 0, source=0)
                 back = time.monotonic_ns()
-                trips.append((back - sent, (sent + back) // 2 - elapsed))
+                trips.append((back - sent, (sent + back) // 2 - int(elapsed[0])))
             zero = min(trips)[1]
-    return share(world.neighbours, zero)
+    return broadcast(world.neighbours, zero, int)

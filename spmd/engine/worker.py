@@ -6,21 +6,25 @@ from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any, NamedTuple
 
+from msgspec import Struct
+
 from spmd.comm.link import Link
 from spmd.comm.mailbox import Mailbox
 from spmd.comm.world import World
-from spmd.engine.questions import Question
+from spmd.engine.questions import AllLogits, Surprise
 from spmd.engine.readout import Readout
+from spmd.engine.sampling import Draw, Drawn
 from spmd.engine.trace import Recorder
 from spmd.io.open_file import FileChangedError, OpenFile
 from spmd.kernels.backend import Executable, Segment
 
 SPEAKING_SECONDS = 1  # that a failing rank leaves to a lower one, so that the user gets one message
+Answers = list[Drawn | float | bytes | None]
 
 
-class Step(NamedTuple):
+class Step(Struct, array_like=True, tag=True):
     batch: Sequence[Segment]
-    questions: Sequence[Question]  # one for each row whose logits are wanted
+    questions: Sequence[Draw | Surprise | AllLogits]  # one for each row whose logits are wanted
 
 
 class Cost(NamedTuple):
@@ -58,6 +62,10 @@ class Worker:
 
     def take_on(self, executable: Executable, link: Link, readout: Readout | None) -> None:
         self._share = _Share(executable, link, readout)
+
+    @property
+    def executable(self) -> Executable | None:
+        return self._share.executable if self._share else None
 
     def run(self, step: Step) -> list[Any] | None:
         """The answers, if this is the rank that gets them."""

@@ -5,6 +5,7 @@ from dataclasses import replace
 from weakref import WeakKeyDictionary
 
 import numpy as np
+from msgspec import structs
 
 from spmd.generation.request import Request
 from spmd.kernels.backend import PAGE, Executable, Segment
@@ -63,7 +64,9 @@ def _choose(asked: tuple[Request, list[int]], logits: Floats) -> tuple[int, floa
     """It draws with the large model's own noise, so that like odds give like tokens."""
     request, draft = asked
     question = request.draw(draft)
-    question = question._replace(sampler=replace(question.sampler, top_p=1.0), logprobs=None)
+    question = structs.replace(
+        question, sampler=replace(question.sampler, top_p=1.0), logprobs=None
+    )
     if not np.isfinite(logits.max()):
         return 0, 0.0
     shortlist = question.shortlist(logits, 0)

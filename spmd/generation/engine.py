@@ -36,7 +36,8 @@ class Engine:
     def __init__(self, runner: Runner) -> None:
         self.runner, self.prompts = runner, Prompts(runner.manifest, runner.context)
         self._stages, self._open = len(runner.plan.stages), set[Request]()
-        self._budget, self._max_rows = PrefillBudget(), None
+        self._budget = PrefillBudget()
+        self._step_rows = min(runner.max_step_tokens or STEP_ROWS, STEP_ROWS)
         self._start_afresh()
 
     def _start_afresh(self) -> None:
@@ -117,13 +118,10 @@ class Engine:
             self._speculator.time(len(flight.drafts), rows, tokens, seconds, flight.drafting_s)
         return progress
 
-    @property
-    def _step_rows(self) -> int:
-        return min(self._max_rows or STEP_ROWS, STEP_ROWS)
-
     def _schedule(self) -> list[Turn[Request]]:
         is_watched = any(each.is_streamed and each.texts for each in self._scheduler.running)
-        max_prefill = self._budget.rows if is_watched and not self._max_rows else STEP_ROWS
+        is_timed = is_watched and not self.runner.max_step_tokens
+        max_prefill = self._budget.rows if is_timed else STEP_ROWS
         return self._scheduler.schedule(self._step_rows, max_prefill)
 
     def _launch(self, turns: list[Turn[Request]]) -> None:

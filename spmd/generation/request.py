@@ -75,6 +75,7 @@ class Request(Sequence):
         given = {name: getattr(settings, name) for name in defaults}
         chosen = defaults | {name: value for name, value in given.items() if value is not None}
         self._repetition_penalty = chosen.pop("repetition_penalty")
+        chosen |= {"seed": chosen["seed"] % 2**64, "top_k": min(chosen["top_k"], vocabulary)}
         self._sampler = Sampler(**chosen)
         self._stream, self._grammar = stream, options.grammar
         self._stop_ids = {*settings.stop_token_ids, *(() if settings.ignore_eos else text.stop_ids)}

@@ -13,7 +13,12 @@ from spmd.io.text.answer_parser import AnswerParser
 from spmd.io.text.dialects import CALL_MARKERS, find_dialect
 from spmd.server import bodies
 from spmd.server.errors import ApiError
-from spmd.server.messages import render_leniently, template_message, template_tool, with_calls_as_text
+from spmd.server.messages import (
+    render_leniently,
+    template_message,
+    template_tool,
+    with_calls_as_text,
+)
 from spmd.server.settings import MAX_BIASES, MAX_ECHOED, MAX_LOGPROBS, MOST_CHOICES
 
 TEXT_TOKENS = 16  # OpenAI's default for /v1/completions

@@ -38,7 +38,7 @@ for topic in (Topic.ORDER, Topic.ANSWER, Topic.WORK, Topic.SHARD):
         await_file(f"taken {{topic}}")
     else:
         await_file(f"posted {{topic}}")
-        assert mailbox.take(0, topic) == data
+        assert mailbox.take(0, topic, bytes) == data
         (folder / f"taken {{topic}}").touch()
 mailbox.flush()
 """

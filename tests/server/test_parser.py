@@ -213,7 +213,7 @@ def published(name):
     """Returns a template's source, and a function that renders messages with it."""
     path = jobs.PEERS / "llama.cpp" / "models" / "templates" / f"{name}.jinja"
     if not path.exists():
-        jobs.lacks("llama.cpp's folder of templates")
+        jobs.lacks("benchmarks/tools/fetch-llama-cpp, for its templates")
     template = ChatTemplate(path.read_text(), {"bos_token": "", "eos_token": ""})
     tools = {"tools": [template_tool(bodies.Function("f"))]}
     return path.read_text(), lambda turns: render_leniently(

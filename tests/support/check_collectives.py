@@ -42,7 +42,7 @@ def check_all_reduce(rows, width, name):
         roundings = world.size if path.algorithm in ("ring", "mpi") or name == "f32" else 2
         errors = np.abs(x.reshape(expected.shape) - expected)
         assert (errors <= roundings * ROUNDING[name] * peaks).all(), (path, name)
-        assert len(set(world.comm.allgather(x.tobytes()))) == 1, f"{path}: ranks differ"
+        assert len(set(world.collect(x.tobytes(), bytes))) == 1, f"{path}: ranks differ"
         results[path.algorithm] = x.tobytes()
     assert len({bits for how, bits in results.items() if how not in ("ring", "mpi")}) == 1
 
@@ -67,6 +67,13 @@ def check_outliers():
     np.testing.assert_allclose(x, expected, rtol=1e-4, atol=world.size * 2 * ROUNDING["q8"])
 
 
+def check_nan_is_kept(name):
+    x = np.ones((2, 128), np.float32)
+    x[0, 70] = np.nan if world.rank == world.size - 1 else 1
+    play(group.all_reduce, x, Wire.for_sums(name, 128), paths(REDUCES)[0])
+    assert np.isnan(x[0, 70]) and np.isfinite(x[1]).all(), name
+
+
 with job() as world:
     player = Player(world.fatal_copy(), 0, Compiler(isa.available()[0], cache_folder("kernels")))
     rng = np.random.default_rng(world.size)
@@ -78,4 +85,6 @@ with job() as world:
             check_all_reduce(rows, 32 * int(rng.integers(1, 14)), list(ROUNDING)[case % 3])
             check_all_gather(rows, [wire.F32, wire.ROUNDED][case % 2])
         check_outliers()
+        for name in ROUNDING:
+            check_nan_is_kept(name)
         group.close()

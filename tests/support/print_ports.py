@@ -15,6 +15,6 @@ def addresses():
 inherited = addresses()  # MPICH's mpirun leaks its own socket to the ranks
 with job() as world:
     own = sorted(addresses() - inherited)
-    everyone = world.collect(own)
+    everyone = world.collect(own, list)
     if world.is_root:
         print(everyone)

@@ -23,7 +23,7 @@ def save(tokens, path, runner):
     sequence = CachedSequence(runner)
     rows = sequence.extend(tokens[:-12], [AllLogits()] * len(tokens[:-12]))
     rows += [sequence.extend([token], [AllLogits()])[0] for token in tokens[-12:]]
-    np.save(path, rows)
+    np.save(path, [np.frombuffer(row, np.float32) for row in rows])
 
 
 link.PASS_BYTES_PER_S, link.LEAST_HALVED_ROWS = -1, 8  # halve steps, whether it pays or not

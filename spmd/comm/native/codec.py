@@ -16,6 +16,8 @@ from spmd.kernels.cpu.native.vector import (
     if_greater,
     lane,
     lane_max,
+    larger_size,
+    largest_size,
     load,
     load_half,
     load_signed_bytes,
@@ -46,8 +48,8 @@ def largest_below(values: FloatsPtr, vectors: int, limit: Floats) -> Floats:
 def peak_of(values: FloatsPtr, vectors: int) -> Floats:
     peak = splat(LEAST_PEAK)
     for v in range(vectors):
-        peak = maximum(peak, absolute(values[v]))
-    return splat(lane_max(peak))
+        peak = larger_size(peak, values[v])
+    return splat(largest_size(peak))
 
 
 @inline
