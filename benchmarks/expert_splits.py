@@ -19,13 +19,13 @@ from spmd.io.mapping import map_parts
 from spmd.io.model_file import Manifest
 from spmd.kernels import ops
 from spmd.kernels.backend import Capacity, Segment
-from spmd.kernels.cpu import isa
-from spmd.kernels.cpu.compiler import Compiler
 from spmd.kernels.cpu.executable import CpuExecutable
-from spmd.planning.experts import prefers_whole
-from spmd.planning.forward import forward
-from spmd.planning.plan import Plan
-from spmd.planning.shard import Shard
+from spmd.kernels.runtime import isa
+from spmd.kernels.runtime.compiler import Compiler
+from spmd.parallel.builder import forward
+from spmd.parallel.plan import Plan
+from spmd.parallel.shard import Shard
+from spmd.planner.experts import prefers_whole
 
 
 def layer_times(manifest: Manifest, shard: Shard, rows: int, steps: int) -> np.ndarray:

@@ -16,20 +16,20 @@ import numpy as np
 from commands import output
 
 from spmd.cli.display import print_table
-from spmd.engine.devices import open_device
-from spmd.engine.opencl_survey import survey
 from spmd.io.cache_folder import cache_folder
 from spmd.io.mapping import PartsInPassing
 from spmd.io.model_file import Manifest
 from spmd.kernels import ops
 from spmd.kernels.backend import Backend, Capacity, Segment
-from spmd.kernels.cpu import isa
 from spmd.kernels.cpu.backend import CpuBackend
-from spmd.kernels.cpu.compiler import Compiler
-from spmd.planning.forward import forward
-from spmd.planning.plan import Plan
-from spmd.planning.shard import Shard
-from spmd.planning.stages import block_loads
+from spmd.kernels.runtime import isa
+from spmd.kernels.runtime.compiler import Compiler
+from spmd.parallel.builder import forward
+from spmd.parallel.plan import Plan
+from spmd.parallel.shard import Shard
+from spmd.planner.stages import block_loads
+from spmd.topology.devices import open_device
+from spmd.topology.opencl_survey import survey
 
 READ = """kernel void sum(global const uint4 *x, global uint4 *out) {
     uint4 total = 0;

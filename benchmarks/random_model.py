@@ -10,7 +10,7 @@ import cyclopts
 import numpy as np
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
-from spmd.engine.settings import Quant
+from spmd.config import Quant
 from spmd.io.cache_folder import cache_folder
 from spmd.io.mixes import formats_for
 from spmd.io.model_file import Header
@@ -18,10 +18,10 @@ from spmd.io.sources.checkpoint import read_spec
 from spmd.io.spec import SamplingDefaults, TextSpec
 from spmd.io.tensors import inventory
 from spmd.io.writer import writing
-from spmd.kernels.cpu import isa
-from spmd.kernels.cpu.compiler import Compiler
 from spmd.kernels.formats import FORMATS, Matrix
 from spmd.kernels.quantize import Quantizer
+from spmd.kernels.runtime import isa
+from spmd.kernels.runtime.compiler import Compiler
 
 ROWS = 1024  # drawn once for each shape, and then repeated
 

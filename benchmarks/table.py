@@ -22,7 +22,7 @@ from commands import output
 from contest import AVX2_KERNELS, CORES, DECODE, PEERS, Contest, Rates
 
 from spmd.io.model_file import Manifest
-from spmd.planning.stages import block_loads
+from spmd.planner.stages import block_loads
 
 Section = Literal["formats", "avx2", "models", "lengths", "sequences", "interfaces", "start"]
 HERE, SMOLLM2 = Path(__file__).parent, "HuggingFaceTB/SmolLM2-{}-Instruct"

@@ -10,7 +10,7 @@ from typing import Generic, TypeVar
 import msgspec
 import platformdirs
 
-from spmd.kernels.caching import CacheError, read_entry, write_entry
+from spmd.kernels.runtime.caching import CacheError, read_entry, write_entry
 
 log = logging.getLogger(__name__)
 T = TypeVar("T")

@@ -5,8 +5,8 @@ from typing import Any, NamedTuple
 
 import msgspec
 
+from spmd.errors import UserError
 from spmd.io.config import SUPPORTED_OPTIONS, BlockHalf, Config
-from spmd.io.errors import UserError
 from spmd.io.rope import RopeScaling, make_rope
 from spmd.io.spec import Attention, FeedForward, Layer, Linear, Mixture, ModelSpec, round_up
 from spmd.kernels.formats import BLOCK

@@ -15,7 +15,7 @@ import h5py
 import msgspec
 import xxhash
 
-from spmd.io.errors import UserError, reading
+from spmd.errors import UserError, reading
 from spmd.io.open_file import OpenFile
 from spmd.io.spec import ModelSpec, Record, TextSpec
 from spmd.io.tensors import Tensor, inventory

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
 
-from spmd.io.errors import UserError
+from spmd.errors import UserError
 
 CLOCK_TICK_NS = 20_000_000  # two writes this close together may get the same time
 COARSE_TICK_NS = 2_000_000_000  # the same, on a file system that keeps whole seconds

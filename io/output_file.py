@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from itertools import combinations
 from pathlib import Path
 
-from spmd.io.errors import UserError
+from spmd.errors import UserError
 
 MAX_OPENING_BYTES = 1 << 20  # how much of a file is searched for its mark
 

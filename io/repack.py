@@ -11,8 +11,8 @@ import numpy as np
 from numpy.typing import NDArray
 from tqdm import tqdm
 
+from spmd.errors import UserError
 from spmd.io.cache_folder import cache_folder
-from spmd.io.errors import UserError
 from spmd.io.mixes import choose_formats, column_importance, count_weights
 from spmd.io.model_file import Header
 from spmd.io.sources.blocks import READERS, read_codes
@@ -20,14 +20,14 @@ from spmd.io.sources.source import Source
 from spmd.io.spec import round_up
 from spmd.io.tensors import Tensor, inventory
 from spmd.io.writer import Writer, writing
-from spmd.kernels.caching import CacheError
-from spmd.kernels.cpu import isa
-from spmd.kernels.cpu.compiler import Compiler
 from spmd.kernels.formats import FORMATS, LANES, Codes, Floats, Matrix
 from spmd.kernels.quantize import Quantizer
+from spmd.kernels.runtime import isa
+from spmd.kernels.runtime.caching import CacheError
+from spmd.kernels.runtime.compiler import Compiler
 
 CHUNK_WEIGHTS = 1 << 19  # in one thread's hands at a time
-MOST_THREADS = 48  # which bounds the memory in use
+MAX_THREADS = 48  # which bounds the memory in use
 
 
 class Chunk(NamedTuple):
@@ -56,7 +56,7 @@ def repack(source: Source, path: Path, quant: str | None = None) -> None:
         with (
             writing(path, header, source.text.tokenizer_json) as writer,
             tqdm(desc=label, total=total, unit=" weights", unit_scale=True, delay=0.5) as progress,
-            ThreadPoolExecutor(min(len(os.sched_getaffinity(0)), MOST_THREADS)) as pool,
+            ThreadPoolExecutor(min(len(os.sched_getaffinity(0)), MAX_THREADS)) as pool,
         ):
             convert = partial(_convert, source, header, quantizer, writer)
             for tensor in inventory(source.spec):

@@ -9,8 +9,8 @@ from typing import NamedTuple
 
 import h5py
 
+from spmd.errors import UserError
 from spmd.io.cache_folder import Memo, cache_folder
-from spmd.io.errors import UserError
 from spmd.io.model_file import FORMAT_VERSION
 from spmd.io.sources import hub
 from spmd.io.sources.paths import is_source_file, source_files

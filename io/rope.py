@@ -7,7 +7,7 @@ import numpy as np
 from msgspec import Meta, Struct
 from numpy.typing import NDArray
 
-from spmd.io.errors import UserError
+from spmd.errors import UserError
 
 Positive = Annotated[float, Meta(gt=1e-30, lt=1e15)]
 

@@ -17,14 +17,14 @@ import msgspec
 import numpy as np
 import xxhash
 
+from spmd.errors import UserError
 from spmd.io import byte_ranges
 from spmd.io.byte_ranges import Ranges
 from spmd.io.cache_folder import cache_folder
-from spmd.io.errors import UserError
 from spmd.io.model_file import Manifest, ModelFile
 from spmd.io.open_file import OpenFile
 from spmd.io.parts import Part
-from spmd.kernels.caching import writing_cache
+from spmd.kernels.runtime.caching import writing_cache
 
 
 class Batch(msgspec.Struct):

@@ -5,7 +5,7 @@ from typing import Any
 
 from msgspec import Struct, field
 
-from spmd.io.errors import UserError
+from spmd.errors import UserError
 from spmd.kernels.formats import BLOCK
 
 

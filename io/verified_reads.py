@@ -8,13 +8,13 @@ from typing import NamedTuple
 
 import numpy as np
 
+from spmd.errors import UserError
 from spmd.io import byte_ranges
 from spmd.io.byte_ranges import Ranges
 from spmd.io.cache_folder import Memo, cache_folder
-from spmd.io.errors import UserError
 from spmd.io.model_file import CHECKSUM_THREADS, ModelFile, checksum, checksummed_pieces
 from spmd.io.open_file import Version
-from spmd.kernels.caching import locked
+from spmd.kernels.runtime.caching import locked
 
 
 class Verified(NamedTuple):

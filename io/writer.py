@@ -15,8 +15,8 @@ import numpy as np
 from spmd.io import model_file
 from spmd.io.model_file import SUPERS, Extent, Header
 from spmd.io.tensors import Tensor, inventory
-from spmd.kernels.caching import locked
 from spmd.kernels.formats import LANES, Bytes, Floats, Matrix
+from spmd.kernels.runtime.caching import locked
 
 
 class Writer:

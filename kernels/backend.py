@@ -6,13 +6,13 @@ from typing import NamedTuple, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
+from spmd.kernels.communicator import Communicator
 from spmd.kernels.formats import Floats, Matrix
-from spmd.kernels.link import Link
 from spmd.kernels.ops import Buffer, Op, Program
 
 PAGE = 32  # tokens in a page of the KV cache
-MOST_SIFTED = 128
-LARGEST_HALF = 65504.0  # a head with a larger key or value is cached with a power-of-two scale
+MAX_TOP_K = 128
+MAX_F16 = 65504.0  # a head with a larger key or value is cached with a power-of-two scale
 
 Weights = Mapping[str, Matrix | Floats]
 
@@ -36,12 +36,12 @@ class Capacity(NamedTuple):
     outputs: int  # rows of logits in a step
 
 
-class Sieve(NamedTuple):
+class TopKFilter(NamedTuple):
     """Which of a row's logits are wanted: the `best` draws of logit + temperature * noise."""
 
     first_id: int  # of the row's first column
     stop_id: int  # ids from here on are left out
-    best: int  # up to MOST_SIFTED
+    best: int  # up to MAX_SIFTED
     temperature: float
     seed: int
     position: int
@@ -71,7 +71,9 @@ class Executable(Protocol):
     def run(self, batch: Sequence[Segment]) -> Floats:
         """The program's result buffer, valid until the next step."""
 
-    def sift(self, batch: Sequence[Segment], sieves: Sequence[Sieve]) -> Floats | list[Candidates]:
+    def run_filtered(
+        self, batch: Sequence[Segment], top_k_filters: Sequence[TopKFilter]
+    ) -> Floats | list[Candidates]:
         """As `run`, but in place of each row it may give candidates that include those wanted."""
 
     def close(self) -> None: ...
@@ -93,7 +95,7 @@ class Backend(Protocol):
         program: Program,
         weights: Weights,
         capacity: Capacity,
-        link: Link | None = None,
+        communicator: Communicator | None = None,
         beside: Executable | None = None,
     ) -> Executable:
         """`beside` is one that it has bound already, and that takes turns with this one."""

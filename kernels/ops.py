@@ -35,11 +35,11 @@ class Cache:
     layer: int
     heads: int
     head_width: int
-    is_rounded: bool = False
+    is_quantised: bool = False
 
     @property
     def bytes_per_token(self) -> int:
-        return 2 * self.heads * (self.head_width + 4 if self.is_rounded else 2 * self.head_width)
+        return 2 * self.heads * (self.head_width + 4 if self.is_quantised else 2 * self.head_width)
 
 
 @dataclass(frozen=True)
@@ -198,7 +198,7 @@ class AllGather:
     x: Buffer
     widths: tuple[int, ...]
     out: Buffer
-    is_rounded: bool = False  # only integer matmuls read `out`, so their rounding loses nothing
+    is_quantised: bool = False  # only integer matmuls read `out`, so their rounding loses nothing
 
 
 @dataclass(frozen=True)

@@ -6,8 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from spmd.kernels.cpu.abi import Kernel, KernelFunction, ScaleSearchArgs, pointer, record
-from spmd.kernels.cpu.compiler import Compiler
+from spmd.kernels.cpu.abi import ScaleSearchArgs
 from spmd.kernels.formats import (
     BLOCK,
     LANES,
@@ -19,6 +18,8 @@ from spmd.kernels.formats import (
     Matrix,
     WeightFormat,
 )
+from spmd.kernels.runtime.abi import Kernel, KernelFunction, pointer, record
+from spmd.kernels.runtime.compiler import Compiler
 
 SEARCH = Kernel("spmd.kernels.cpu.native.scale_search:search")
 

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from spmd.kernels import ops
-from spmd.kernels.backend import LARGEST_HALF, PAGE, Segment, Weights
+from spmd.kernels.backend import MAX_F16, PAGE, Segment, Weights
 from spmd.kernels.formats import BLOCK, Floats, IntegerFormat, Matrix
 
 
@@ -119,7 +119,7 @@ class Reference:
         queries, keys, values = inputs
         self.buffers[op.queries] = rotate(queries, norm.queries if norm else "")
         entries = np.stack([rotate(keys, norm.keys if norm else ""), values], axis=1)
-        if op.cache.is_rounded:
+        if op.cache.is_quantised:
             stored = round_activations(entries, op.cache.head_width)
         else:
             stored = _round_to_halves(entries, op.cache.head_width)
@@ -150,7 +150,7 @@ def _round_to_halves(x: Floats, head_width: int) -> Floats:
     """Rounds to f16, under a power-of-two scale for each head that would overflow it."""
     heads = x.reshape(-1, head_width)
     peaks = np.abs(heads).max(-1, keepdims=True).astype(np.float64)
-    scales = np.exp2(np.ceil(np.log2(np.maximum(peaks / LARGEST_HALF, 1))))
+    scales = np.exp2(np.ceil(np.log2(np.maximum(peaks / MAX_F16, 1))))
     rounded: Floats = ((heads / scales).astype(np.float16) * scales).astype(np.float32)
     return rounded.reshape(x.shape)
 

@@ -21,11 +21,11 @@ class StepRows:
 
         Kernels check nothing, so a batch that would reach outside their memory stops here.
         """
-        most, most_outputs = self._capacity.rows, self._capacity.outputs
+        most, max_outputs = self._capacity.rows, self._capacity.outputs
         if sum(len(segment.tokens) for segment in batch) > most:
             raise ValueError(f"a step holds at most {most} tokens")
-        if sum(segment.outputs for segment in batch) > most_outputs:
-            raise ValueError(f"a step gives at most {most_outputs} rows of logits")
+        if sum(segment.outputs for segment in batch) > max_outputs:
+            raise ValueError(f"a step gives at most {max_outputs} rows of logits")
         self.page_tables = [self._page_table(segment) for segment in batch]
         row = outputs = 0
         for (tokens, start, _, wanted), pages in zip(batch, self.page_tables, strict=True):

@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 import psutil
 
-from spmd.comm.environment import FINISHED, LOST, STARTED
+from spmd.distributed.environment import FINISHED, LOST, STARTED
 
 GRACE_SECONDS = 3  # for mpirun, once it has cause to end
 MARKS = {"started": STARTED, "finished": FINISHED}

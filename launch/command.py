@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import NoReturn
 
 from spmd.cli.command import INTERRUPTED, print_error
-from spmd.io.errors import UserError
+from spmd.errors import UserError
 
 AGENT_VARIABLE = "PRTE_MCA_plm_ssh_agent"  # mpirun's own, which it reads for itself
 EXAMPLES = """examples:
@@ -46,13 +46,13 @@ def _parser() -> _Parser:
 
 
 def launch(flags: argparse.Namespace) -> int:
-    from spmd.launch.hostfile import MOST_SLOTS, allocated_hosts, read_hostfile
+    from spmd.launch.hostfile import MAX_SLOTS, allocated_hosts, read_hostfile
     from spmd.launch.program import read_program
     from spmd.launch.remote import Remote
     from spmd.launch.supervisor import Supervisor
 
-    if flags.restarts < 0 or (flags.np is not None and not 1 <= flags.np <= MOST_SLOTS):
-        raise UserError(f"-np must be from 1 to {MOST_SLOTS}, and --restarts at least 0")
+    if flags.restarts < 0 or (flags.np is not None and not 1 <= flags.np <= MAX_SLOTS):
+        raise UserError(f"-np must be from 1 to {MAX_SLOTS}, and --restarts at least 0")
     program = read_program(flags.command[flags.command[:1] == ["--"] :])
     allocated = allocated_hosts()
     slots = read_hostfile(flags.hostfile) if flags.hostfile else allocated

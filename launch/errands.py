@@ -12,8 +12,8 @@ from typing import NamedTuple
 import msgspec
 import psutil
 
-from spmd.comm.environment import JOB_VARIABLE
-from spmd.engine.release import exact_release
+from spmd.distributed.environment import JOB_VARIABLE
+from spmd.release import exact_release
 
 MARK = b"spmd-look="  # a login may print things of its own
 DAEMONS = "prted", "orted", "hydra_pmi_proxy"

@@ -6,9 +6,9 @@ import subprocess
 from collections import Counter
 from pathlib import Path
 
-from spmd.io.errors import UserError, reading
+from spmd.errors import UserError, reading
 
-MOST_BYTES, MOST_SLOTS = 1 << 20, 1024
+MAX_BYTES, MAX_SLOTS = 1 << 20, 1024
 NAME = re.compile(r"(\w[\w.-]*@)?(\w[\w.-]*)", re.ASCII)
 SLOTS, IGNORED = ("slots", "slot", "count", "cpu"), ("max_slots", "max-slots", "ifhn")
 
@@ -17,9 +17,9 @@ Slots = dict[str, int]  # by host, in order
 
 def read_hostfile(path: Path) -> Slots:
     with reading(path, "UTF-8 hostfile"), path.open(encoding="utf-8-sig") as file:
-        text: str = file.read(MOST_BYTES + 1)
-    if len(text) > MOST_BYTES:
-        raise UserError(f"{path} is over {MOST_BYTES} bytes, so it is no hostfile")
+        text: str = file.read(MAX_BYTES + 1)
+    if len(text) > MAX_BYTES:
+        raise UserError(f"{path} is over {MAX_BYTES} bytes, so it is no hostfile")
     hosts = Counter[str]()
     for number, line in enumerate(text.splitlines(), start=1):
         if entry := line.partition("#")[0].strip():
@@ -43,8 +43,8 @@ def _entry(text: str) -> Slots:
             slots = value
         elif key not in IGNORED:
             raise ValueError(f"{option!r:.60} is not slots=N; give one host a line")
-    if not (slots.isdecimal() and int(slots[:9]) <= MOST_SLOTS):
-        raise ValueError(f"slots must be a number up to {MOST_SLOTS}")
+    if not (slots.isdecimal() and int(slots[:9]) <= MAX_SLOTS):
+        raise ValueError(f"slots must be a number up to {MAX_SLOTS}")
     return {(name[1] or "") + name[2].lower(): int(slots)}
 
 

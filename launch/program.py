@@ -8,8 +8,8 @@ import sys
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from spmd.engine.settings import RankSettings
-from spmd.io.errors import UserError
+from spmd.config import RankSettings
+from spmd.errors import UserError
 
 COMMANDS = "infer", "serve", "plan", "doctor", "bench", "perplexity"
 MPIRUNS = re.compile(r":|(.*=)?--?\w*mca")  # even after the program's name

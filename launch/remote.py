@@ -12,10 +12,10 @@ from contextlib import suppress
 
 import msgspec
 
-from spmd.engine.release import exact_release
-from spmd.io.errors import UserError
+from spmd.errors import UserError
 from spmd.launch import errands
 from spmd.launch.errands import Interface, Look
+from spmd.release import exact_release
 
 SSH = "ssh -o BatchMode=yes -o ConnectTimeout=10"  # it must never stop to ask
 SECONDS = 30

@@ -7,8 +7,8 @@ import threading
 from dataclasses import dataclass, field
 from uuid import uuid4
 
-from spmd.comm.environment import JOB_VARIABLE
-from spmd.io.errors import UserError
+from spmd.distributed.environment import JOB_VARIABLE
+from spmd.errors import UserError
 from spmd.launch import mpirun
 from spmd.launch.attempt import attempt
 from spmd.launch.errands import Look

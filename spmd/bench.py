@@ -8,7 +8,7 @@ from cyclopts import Parameter
 from cyclopts.validators import Number
 
 from spmd.cli.command import command, execute
-from spmd.engine.settings import MOST_BATCH, ModelSettings
+from spmd.config import MAX_BATCH, ModelSettings
 
 Positive = Annotated[int, Parameter(validator=Number(gte=1))]
 app = command(
@@ -31,7 +31,7 @@ def bench_model(
     prefill: Positive = 512,
     decode: Positive = 64,
     depth: Annotated[int, Parameter(validator=Number(gte=0))] = 0,
-    sequences: Annotated[int, Parameter(validator=Number(gte=1, lte=MOST_BATCH))] = 1,
+    sequences: Annotated[int, Parameter(validator=Number(gte=1, lte=MAX_BATCH))] = 1,
     repeats: Positive = 3,
     json: bool = False,
 ) -> None:
@@ -60,10 +60,10 @@ def bench_model(
 
     from spmd.cli.display import describe_cost
     from spmd.cli.job import job, lead
-    from spmd.engine.runner import Runner
-    from spmd.generation.engine import Engine
-    from spmd.generation.speed import cache_needed, measure
-    from spmd.planning.demand import Demand
+    from spmd.engine.benchmark import cache_needed, measure
+    from spmd.engine.engine import Engine
+    from spmd.executor.runner import Runner
+    from spmd.planner.workload import Workload
 
     def work(runner: Runner) -> None:
         speed = measure(Engine(runner), prefill, decode, depth, repeats)
@@ -78,7 +78,7 @@ def bench_model(
     with job(model.rank.timeout) as world:
         tokens = model.cache_tokens or cache_needed(prefill, decode, depth, sequences)
         plain = replace(model, draft="none", cache_tokens=max(tokens, model.context or 0))
-        lead(world, plain, work, Demand(sequences=sequences, requests=sequences))
+        lead(world, plain, work, Workload(sequences=sequences, requests=sequences))
 
 
 @app.command(name="collectives")

@@ -4,7 +4,7 @@ from pathlib import Path
 from typing import Literal
 
 from spmd.cli.command import command, execute
-from spmd.engine.settings import RankSettings
+from spmd.config import RankSettings
 
 app = command("python -m spmd.doctor")
 
@@ -40,8 +40,8 @@ def doctor(
 
     from spmd.cli.cache_report import report_cache
     from spmd.cli.job import job
-    from spmd.engine.examination import examine
-    from spmd.io.errors import UserError
+    from spmd.diagnosis.checks import examine
+    from spmd.errors import UserError
 
     with job(rank.timeout) as world:
         if list_cache or clear_cache:

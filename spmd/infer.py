@@ -3,7 +3,7 @@
 from spmd.cli.batch_flags import BatchSettings
 from spmd.cli.command import command, execute
 from spmd.cli.prompt import PromptSettings, template_variables
-from spmd.engine.settings import ModelSettings, SamplingSettings
+from spmd.config import ModelSettings, SamplingSettings
 
 app = command("python -m spmd.infer")
 
@@ -35,7 +35,7 @@ def infer(
     """
     from spmd.cli.conversation import Conversation
     from spmd.cli.job import job, lead
-    from spmd.generation.asks import Ask
+    from spmd.engine.inputs import GenerationRequest
 
     with job(model.rank.timeout) as world:
         with world.together():
@@ -43,7 +43,7 @@ def infer(
             files.check(has_prompt=prompt is not None)
             sampling.check()
             variables = template_variables(prompts.template_arg)
-        defaults = Ask(
+        defaults = GenerationRequest(
             system=prompts.system, raw=prompts.raw, template_args=variables, sampling=sampling
         )
         if files.input:

@@ -8,18 +8,18 @@ from dataclasses import replace
 from types import TracebackType
 from typing import Any, NamedTuple, Self, overload
 
-from spmd.comm.messages import decode
-from spmd.comm.watchdog import Watchdog
-from spmd.comm.world import World, printable
-from spmd.engine.agreement import check_agreement
-from spmd.engine.runner import Runner, Told
-from spmd.engine.settings import BATCH, MOST_BATCH, ModelSettings, changed
-from spmd.generation.asks import Ask
-from spmd.generation.engine import Engine
-from spmd.generation.request import Completion, Request
-from spmd.io.errors import UserError
-from spmd.io.text.tokenizer import Message
-from spmd.planning.demand import Demand
+from spmd.config import BATCH, MAX_BATCH, ModelSettings, changed
+from spmd.distributed.messages import decode
+from spmd.distributed.watchdog import Watchdog
+from spmd.distributed.world import World, printable
+from spmd.engine.engine import Engine
+from spmd.engine.inputs import GenerationRequest
+from spmd.engine.request import Completion, Request
+from spmd.errors import UserError
+from spmd.executor.agreement import check_agreement
+from spmd.executor.runner import Runner, Told
+from spmd.planner.workload import Workload
+from spmd.text.tokenizer import Message
 
 
 class _Output(NamedTuple):
@@ -51,10 +51,10 @@ class LLM:
             with self._world.together():
                 if mistake:
                     raise mistake
-                if batch not in range(1, MOST_BATCH + 1):
-                    raise UserError(f"batch must be from 1 to {MOST_BATCH}")
+                if batch not in range(1, MAX_BATCH + 1):
+                    raise UserError(f"batch must be from 1 to {MAX_BATCH}")
             check_agreement(self._world, "spmd.LLM", {"settings": settings, "batch": batch})
-            self._runner = Runner(self._world, settings, Demand(sequences=batch))
+            self._runner = Runner(self._world, settings, Workload(sequences=batch))
             self._engine = Engine(self._runner) if self.rank == 0 else None
         except BaseException:
             self._watchdog.stop()
@@ -133,7 +133,7 @@ class LLM:
         try:
             with self._watchdog.attending():
                 for fields in asked:
-                    requests.append(Ask().changed(fields).add_to(engine))
+                    requests.append(GenerationRequest().changed(fields).add_to(engine))
                 yield requests
         except UserError as error:
             self._runner.tell(_Output(error=printable(str(error))))

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from spmd.cli.command import command, execute
 from spmd.cli.prompt import read_text_file
-from spmd.engine.settings import Count, ModelSettings
+from spmd.config import Count, ModelSettings
 
 WINDOW = 512
 app = command("python -m spmd.perplexity")
@@ -35,10 +35,10 @@ def perplexity(
     from json import dumps
 
     from spmd.cli.job import job, lead
-    from spmd.engine.runner import Runner
-    from spmd.engine.scoring import score
-    from spmd.io.text.tokenizer import Tokenizer
-    from spmd.planning.demand import Demand
+    from spmd.engine.perplexity import score
+    from spmd.executor.runner import Runner
+    from spmd.planner.workload import Workload
+    from spmd.text.tokenizer import Tokenizer
 
     def work(runner: Runner) -> None:
         tokens = Tokenizer(runner.manifest.read_tokenizer()).encode(content, add_bos=False)
@@ -50,7 +50,7 @@ def perplexity(
     with job(model.rank.timeout) as world:
         with world.together():
             content = read_text_file(text) if world.is_root else ""
-        lead(world, replace(model, draft="none"), work, Demand(scores_prompts=True))
+        lead(world, replace(model, draft="none"), work, Workload(scores_prompts=True))
 
 
 if __name__ == "__main__":

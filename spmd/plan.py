@@ -3,8 +3,8 @@
 from pathlib import Path
 
 from spmd.cli.command import command, execute
-from spmd.cli.elsewhere import Elsewhere
-from spmd.engine.settings import ModelSettings
+from spmd.cli.described_cluster import DescribedCluster
+from spmd.config import ModelSettings
 
 app = command("python -m spmd.plan")
 
@@ -13,7 +13,7 @@ app = command("python -m spmd.plan")
 def plan(
     *,
     model: ModelSettings = ModelSettings(),
-    elsewhere: Elsewhere = Elsewhere(),
+    elsewhere: DescribedCluster = DescribedCluster(),
     remeasure: bool = False,
     tensors: bool = False,
     chart: Path | None = None,
@@ -44,13 +44,13 @@ def plan(
     """
     from spmd.cli.job import job
     from spmd.cli.plan_report import PlanReport
-    from spmd.engine.census import Census
-    from spmd.engine.models import draft_quant
-    from spmd.io.errors import UserError
+    from spmd.errors import UserError
+    from spmd.executor.model_files import draft_quant
     from spmd.io.model_file import Header
     from spmd.io.outline import outline
-    from spmd.planning.demand import Demand
-    from spmd.planning.search import Planner
+    from spmd.planner.search import Planner
+    from spmd.planner.workload import Workload
+    from spmd.topology.discovery import Topology
 
     with job(model.rank.timeout) as world:
         with world.together():
@@ -59,17 +59,17 @@ def plan(
                 header = outline(model.model, model.quant, model.tokenizer, model.rope_theta)
                 if model.has_draft_model:
                     draft = outline(model.draft, draft_quant(model.draft), None, None)
-            demand = Demand(draft=draft, **model.demands)
+            workload = Workload(draft=draft, **model.demands)
         header = world.share(header, Header)
         if not cluster:
-            census = Census(world, model.rank, model.cluster.exact)
-            census.heed_findings()
-            census.settle_devices(header, model.cluster, demand)
-            census.measure(header, afresh=remeasure)
-            cluster = census.cluster
+            topology = Topology(world, model.rank, model.cluster.exact)
+            topology.heed_findings()
+            topology.settle_devices(header, model.cluster, workload)
+            topology.measure(header, afresh=remeasure)
+            cluster = topology.cluster
         with world.together():
             if world.is_root:
-                planner = Planner(header, cluster, model.cluster, demand)
+                planner = Planner(header, cluster, model.cluster, workload)
                 report = PlanReport(planner, planner.choose())
                 report.show(json, tensors)
                 if chart:

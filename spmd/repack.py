@@ -5,9 +5,9 @@ import sys
 from pathlib import Path
 
 from spmd.cli.command import command, execute, print_error
-from spmd.comm.environment import launch_rank
-from spmd.engine.settings import RepackSettings
-from spmd.io.errors import UserError
+from spmd.config import RepackSettings
+from spmd.distributed.environment import launch_rank
+from spmd.errors import UserError
 from spmd.io.output_file import check_replaceable
 
 # HDF5's signature and then our header, which even a model that is cut short still has.

@@ -1,7 +1,7 @@
 """`python -m spmd.serve`"""
 
 from spmd.cli.command import command, execute
-from spmd.engine.settings import ModelSettings, SamplingSettings
+from spmd.config import ModelSettings, SamplingSettings
 from spmd.server.settings import ServerSettings
 
 app = command("python -m spmd.serve")

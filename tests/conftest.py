@@ -4,12 +4,12 @@ from functools import cache
 import pytest
 from hypothesis import Phase, settings
 
-from spmd.io.errors import UserError
+from spmd.errors import UserError
 from spmd.io.repack import repack
 from spmd.io.sources.opening import open_source
-from spmd.kernels.cpu import isa
-from spmd.kernels.cpu.compiler import Compiler
 from spmd.kernels.quantize import Quantizer
+from spmd.kernels.runtime import isa
+from spmd.kernels.runtime.compiler import Compiler
 
 # The tests start a thousand processes, and without bytecode each would compile spmd again.
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)

@@ -7,7 +7,7 @@ import numpy as np
 from gguf import GGMLQuantizationType as Kind
 from safetensors import SafetensorError, safe_open
 
-from spmd.io.errors import UserError, about, reading
+from spmd.errors import UserError, about, reading
 from spmd.io.families import spec_from_config
 from spmd.io.sources.source import Names, Source, Text, find_tensors
 from spmd.io.sources.stored import Stored

@@ -6,10 +6,10 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, BinaryIO
 
-from spmd.io.errors import about
+from spmd.errors import about
 
-MOST_HEADER_BYTES = 1 << 27
-MOST_ITEMS = 1 << 21
+MAX_HEADER_BYTES = 1 << 27
+MAX_ITEMS = 1 << 21
 
 
 class Cursor:
@@ -21,8 +21,8 @@ class Cursor:
         self.position += count
         if count < 0 or self.position > self.size:
             raise ValueError("it is cut short, or its header is damaged")
-        if self.position > MOST_HEADER_BYTES:
-            raise ValueError(f"its header claims more than {MOST_HEADER_BYTES >> 20} MB")
+        if self.position > MAX_HEADER_BYTES:
+            raise ValueError(f"its header claims more than {MAX_HEADER_BYTES >> 20} MB")
         return self._file.read(count)
 
     def numbers(self, code: str, count: int) -> list[Any]:
@@ -35,7 +35,7 @@ class Cursor:
 
 
 def items(count: int) -> range:
-    if not 0 <= count <= MOST_ITEMS:
+    if not 0 <= count <= MAX_ITEMS:
         raise ValueError(f"its header has a count of {count}")
     return range(count)
 

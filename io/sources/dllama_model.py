@@ -7,7 +7,7 @@ from typing import Any
 
 from gguf import GGMLQuantizationType as Kind
 
-from spmd.io.errors import UserError
+from spmd.errors import UserError
 from spmd.io.families import spec_from_converted
 from spmd.io.sources.cursor import Cursor, opened
 from spmd.io.sources.source import Source, Tensors, Text, interleave_heads

@@ -2,14 +2,14 @@
 
 from pathlib import Path
 
-from spmd.io.errors import UserError
+from spmd.errors import UserError
 from spmd.io.sources.cursor import Cursor, items, opened
 from spmd.io.sources.dllama_model import read_pairs
 from spmd.io.sources.generation import end_token_ids
 from spmd.io.sources.source import Text
 from spmd.io.spec import SamplingDefaults, TextSpec
-from spmd.io.text.splitting import SPLITTINGS, Splitting
-from spmd.io.text.vocabulary import Vocabulary, looks_special
+from spmd.text.splitting import SPLITTINGS, Splitting
+from spmd.text.vocabulary import Vocabulary, looks_special
 
 MAGIC, OLD_MAGIC = 0x567124, 0x567123
 VERSION, SIZE, LONGEST, BOS, EOS, PAD, CHAT_EOS, TEMPLATE_BYTES, SKIP, EOS_COUNT, ADD_BOS = range(

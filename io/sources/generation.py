@@ -6,7 +6,7 @@ from typing import Annotated, Any
 import msgspec
 from msgspec import Meta, Struct
 
-from spmd.io.errors import UserError
+from spmd.errors import UserError
 from spmd.io.spec import SamplingDefaults
 
 Fraction = Annotated[float, Meta(ge=0, le=1)]

@@ -13,7 +13,7 @@ import numpy as np
 from gguf import GGMLQuantizationType as Kind
 from gguf import GGUFValueType as Value
 
-from spmd.io.errors import UserError
+from spmd.errors import UserError
 from spmd.io.sources.cursor import Cursor, items, opened
 from spmd.io.sources.stored import Stored
 from spmd.io.spec import round_up

@@ -7,8 +7,8 @@ from typing import Any
 import msgspec
 import numpy as np
 
+from spmd.errors import UserError, about
 from spmd.io.config import Count
-from spmd.io.errors import UserError, about
 from spmd.io.families import spec_from_converted
 from spmd.io.rope import RopeScaling, yarn_gain
 from spmd.io.sources.gguf_header import Metadata, keys_under, read_gguf

@@ -8,14 +8,14 @@ import numpy as np
 from gguf import TokenType
 from msgspec import Meta, Struct
 
-from spmd.io.errors import UserError
+from spmd.errors import UserError
 from spmd.io.sources.generation import end_token_ids, sampling_defaults
 from spmd.io.sources.gguf_header import Metadata, keys_under
 from spmd.io.sources.source import Text
 from spmd.io.spec import SamplingDefaults, TextSpec
-from spmd.io.text.splitting import SPLITTINGS, Splitting
-from spmd.io.text.template import join_templates
-from spmd.io.text.vocabulary import PrependScheme, Vocabulary, looks_special
+from spmd.text.splitting import SPLITTINGS, Splitting
+from spmd.text.template import join_templates
+from spmd.text.vocabulary import PrependScheme, Vocabulary, looks_special
 
 TOKENIZER_FIX = "give the model's own tokenizer with --tokenizer"
 # Keys under `tokenizer.ggml.` that are supported only while they are false or empty.

@@ -3,7 +3,7 @@
 import re
 from pathlib import Path
 
-from spmd.io.errors import UserError
+from spmd.errors import UserError
 
 
 def is_hub_id(name: str) -> bool:

@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from spmd.io.errors import UserError
+from spmd.errors import UserError
 from spmd.io.sources import hub
 from spmd.io.sources.checkpoint import open_checkpoint
 from spmd.io.sources.dllama_model import open_dllama

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import NamedTuple
 
-from spmd.io.errors import UserError
+from spmd.errors import UserError
 from spmd.io.sources.stored import Stored
 from spmd.io.spec import ModelSpec, SamplingDefaults, TextSpec
 from spmd.io.tensors import Tensor, inventory

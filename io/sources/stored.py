@@ -9,7 +9,7 @@ import gguf
 import numpy as np
 from gguf import GGMLQuantizationType as Kind
 
-from spmd.io.errors import UserError
+from spmd.errors import UserError
 from spmd.kernels.formats import Bytes, Floats
 
 

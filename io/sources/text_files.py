@@ -6,13 +6,13 @@ from typing import Any
 import msgspec
 from tokenizers import Tokenizer
 
-from spmd.io.errors import UserError, about, reading
+from spmd.errors import UserError, about, reading
 from spmd.io.sources.generation import end_token_ids, sampling_defaults
 from spmd.io.sources.paths import TEMPLATE_FOLDER
 from spmd.io.sources.source import Text
 from spmd.io.sources.tokenizer_config import TokenizerConfig
 from spmd.io.spec import TextSpec
-from spmd.io.text.template import join_templates
+from spmd.text.template import join_templates
 
 TEXT_FILES = [
     "tokenizer.json",

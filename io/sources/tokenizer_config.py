@@ -7,10 +7,10 @@ import msgspec
 from msgspec import Struct
 from tokenizers import AddedToken, Regex, Tokenizer, pre_tokenizers
 
-from spmd.io.errors import UserError
+from spmd.errors import UserError
 from spmd.io.sources.generation import end_token_ids
-from spmd.io.text.splitting import TEKKEN
-from spmd.io.text.vocabulary import looks_special, set_bos, set_prepend_scheme
+from spmd.text.splitting import TEKKEN
+from spmd.text.vocabulary import looks_special, set_bos, set_prepend_scheme
 
 
 class Token(Struct):

@@ -1,94 +1,9 @@
-"""What Python and compiled kernels agree on: pointers, argument records and the call table.
+"""The argument records of the CPU kernels, and the sizes that lowering must know."""
 
-A kernel is `kernel(args, first, last, scratch, *constants)`. It does tasks `first` to `last` of
-its call, and may use the calling thread's `scratch` memory.
-"""
-
-import ctypes
-import struct
-from typing import TYPE_CHECKING, Any, Generic, NamedTuple, Self, TypeVar
-
-import numpy as np
-from numpy.typing import NDArray
+from typing import NamedTuple
 
 from spmd.kernels.formats import BLOCK
-
-Item = TypeVar("Item")
-
-
-class Pointer(Generic[Item]):
-    """An address. As in C, adding to it moves by whole items."""
-
-    if TYPE_CHECKING:
-
-        def __add__(self, items: int) -> Self: ...
-        def __getitem__(self, index: int) -> Item: ...
-        def __setitem__(self, index: int, value: Item) -> None: ...
-
-
-class BytePtr(Pointer[int]): ...
-
-
-class HalfPtr(Pointer[int]): ...
-
-
-class IntPtr(Pointer[int]): ...
-
-
-class LongPtr(Pointer[int]): ...
-
-
-class FloatPtr(Pointer[float]): ...
-
-
-def pointer(array: NDArray[Any]) -> Any:
-    """The address of an array, for a pointer field. The caller keeps the array alive."""
-    return array.ctypes.data
-
-
-def record(fields: tuple[Any, ...]) -> NDArray[np.int64]:
-    """A NamedTuple laid out for a kernel: eight bytes a field."""
-    kinds = "".join("d" if kind is float else "q" for kind in type(fields).__annotations__.values())
-    return np.frombuffer(struct.pack(kinds, *fields), np.int64)
-
-
-# Calling through CFUNCTYPE releases the GIL.
-KernelFunction = ctypes.CFUNCTYPE(
-    None, ctypes.c_void_p, ctypes.c_int64, ctypes.c_int64, ctypes.c_void_p
-)
-
-
-class Kernel(NamedTuple):
-    """A kernel, specialised for some constants: integers, or NamedTuples of them."""
-
-    function: str  # "module:name"
-    constants: tuple[Any, ...] = ()
-
-
-class Call(NamedTuple):
-    """A row of the call table. It has ceil(rows[0] / grain) * units tasks."""
-
-    function: int
-    args: BytePtr
-    rows: LongPtr
-    grain: int
-    units: int
-    overlaps: int  # whether the next call may start before this one has ended
-
-
-class Table(NamedTuple):
-    calls: BytePtr
-    clock: LongPtr  # nanoseconds at the start of each of a step's calls, and at its end
-
-
-class PoolArgs(NamedTuple):
-    table: LongPtr  # the Table of the step under way
-    state: LongPtr  # STATE_WORDS for the whole pool, then as many for each thread
-    threads: int
-
-
-STATE_WORDS = 16  # two cache lines, since processors fetch them in pairs
-UNFINISHED, STEPPING, LEAST_BITE = 0, 8, 9  # words of the pool's state
+from spmd.kernels.runtime.abi import BytePtr, FloatPtr, LongPtr
 
 
 class TileCode(NamedTuple):
@@ -102,8 +17,8 @@ class TileCode(NamedTuple):
     scales: int
 
 
-HALF, BRAIN_HALF, SINGLE, BYTE = 1, 2, 3, 4  # float kinds
-LEAST_SCRATCH_BYTES = 1 << 22  # untouched, it takes no memory
+F16, BF16, SINGLE, BYTE = 1, 2, 3, 4  # float kinds
+MIN_SCRATCH_BYTES = 1 << 22  # untouched, it takes no memory
 
 # 32 activations as int8, and an f32 scale. Then for each run of quads, the sums that it starts
 # from (`dot.sums_of_zeros`); or, for weights with a minimum, an f32 of minus their sum.
@@ -279,7 +194,7 @@ class Span(NamedTuple):
 SPAN_ROWS = 24
 SCORE_CHUNK = 128  # positions scored between two updates of the running softmax
 PART = 512  # positions with a softmax of their own, so that threads can share a long context
-MOST_SPLIT_ROWS = 16  # a step with more has enough tasks as it is
+MAX_SPLIT_ROWS = 16  # a step with more has enough tasks as it is
 SOFTMAX_FLOATS = 32  # beside a query's result: two vectors, of its peak and of its total
 
 
@@ -287,7 +202,7 @@ class AttendArgs(NamedTuple):
     span_count: LongPtr  # or, for joining parts, how many rows were split: all or none
     spans: BytePtr
     positions: LongPtr
-    parts: FloatPtr  # [part, MOST_SPLIT_ROWS, query head, softmax and result]
+    parts: FloatPtr  # [part, MAX_SPLIT_ROWS, query head, softmax and result]
     queries: FloatPtr
     cache: BytePtr
     exponents: BytePtr

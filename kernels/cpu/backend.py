@@ -4,9 +4,9 @@ from dataclasses import dataclass
 
 from spmd.kernels import ops
 from spmd.kernels.backend import Capacity, Executable, Weights
-from spmd.kernels.cpu.compiler import Compiler
+from spmd.kernels.communicator import Communicator
 from spmd.kernels.cpu.executable import CpuExecutable
-from spmd.kernels.link import Link
+from spmd.kernels.runtime.compiler import Compiler
 
 
 @dataclass(frozen=True)
@@ -28,8 +28,10 @@ class CpuBackend:
         program: ops.Program,
         weights: Weights,
         capacity: Capacity,
-        link: Link | None = None,
+        communicator: Communicator | None = None,
         beside: Executable | None = None,
     ) -> Executable:
         assert beside is None or isinstance(beside, CpuExecutable)
-        return CpuExecutable(program, weights, capacity, self.compiler, self.threads, link, beside)
+        return CpuExecutable(
+            program, weights, capacity, self.compiler, self.threads, communicator, beside
+        )

@@ -5,15 +5,15 @@ from collections.abc import Sequence
 import numpy as np
 
 from spmd.kernels import ops
-from spmd.kernels.backend import Capacity, Segment, Sieve, Weights
-from spmd.kernels.cpu.calls import call_table, empty_timeline
-from spmd.kernels.cpu.compiler import Compiler
+from spmd.kernels.backend import Capacity, Segment, TopKFilter, Weights
+from spmd.kernels.communicator import Channel, Communicator
 from spmd.kernels.cpu.lowering import Lowering
 from spmd.kernels.cpu.overlap import halves, interleave
-from spmd.kernels.cpu.pool import FOLLOW, LEAD, Pool
 from spmd.kernels.cpu.workspace import Workspace, allocate_cache
 from spmd.kernels.formats import Floats
-from spmd.kernels.link import Channel, Link
+from spmd.kernels.runtime.calls import call_table, empty_timeline
+from spmd.kernels.runtime.compiler import Compiler
+from spmd.kernels.runtime.pool import FOLLOW, LEAD, Pool
 
 
 class CpuExecutable:
@@ -24,19 +24,24 @@ class CpuExecutable:
         capacity: Capacity,
         compiler: Compiler,
         threads: int = 1,
-        link: Link | None = None,
+        communicator: Communicator | None = None,
         beside: "CpuExecutable | None" = None,
     ) -> None:
         """It borrows the threads of `beside`, since two sets would spin on each other's cores."""
-        self._link = link
+        self._communicator = communicator
         caches = {cache: allocate_cache(cache, capacity.pages) for cache in program.caches}
         self._lanes = [
             _Lane(program, Workspace(program, weights, capacity, caches), channel)
-            for channel in (link.channels if link else [None])
+            for channel in (communicator.channels if communicator else [None])
         ]
         whole, *second = (lane.lowering.calls for lane in self._lanes)
         steps = [whole, *(list(interleave(whole, calls)) for calls in second)]
-        kernels = [LEAD, FOLLOW, *(call.kernel for call in whole), *(link.kernels if link else ())]
+        kernels = [
+            LEAD,
+            FOLLOW,
+            *(call.kernel for call in whole),
+            *(communicator.kernels if communicator else ()),
+        ]
         addresses = compiler.load(kernels)
         self._tables = [call_table(calls, addresses) for calls in steps]
         self._timelines = list(map(empty_timeline, steps))
@@ -51,7 +56,7 @@ class CpuExecutable:
 
     def run(self, batch: Sequence[Segment]) -> Floats:
         rows = sum(len(segment.tokens) for segment in batch)
-        is_halved = bool(self._link and self._link.overlaps(rows))
+        is_halved = bool(self._communicator and self._communicator.overlaps(rows))
         for lane, part in zip(self._lanes, halves(batch) if is_halved else [batch], strict=False):
             lane.fill(part)
         self.timeline = self._timelines[is_halved]
@@ -60,7 +65,7 @@ class CpuExecutable:
             return np.concatenate([lane.result() for lane in self._lanes])
         return self._lanes[0].result()
 
-    def sift(self, batch: Sequence[Segment], sieves: Sequence[Sieve]) -> Floats:
+    def run_filtered(self, batch: Sequence[Segment], top_k_filters: Sequence[TopKFilter]) -> Floats:
         return self.run(batch)  # the logits are in the host's memory already
 
     def close(self) -> None:

@@ -6,9 +6,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from spmd.kernels.backend import PAGE, Capacity, Segment
-from spmd.kernels.cpu.abi import MOST_SPLIT_ROWS, PART, SPAN_ROWS, Group, Span, pointer
-from spmd.kernels.cpu.pool import allocate
+from spmd.kernels.cpu.abi import MAX_SPLIT_ROWS, PART, SPAN_ROWS, Group, Span
 from spmd.kernels.ops import Rows
+from spmd.kernels.runtime.abi import pointer
+from spmd.kernels.runtime.pool import allocate
 from spmd.kernels.step_rows import StepRows
 
 
@@ -21,15 +22,15 @@ class Inputs(StepRows):
         self.counts = self.groups[:, Group._fields.index("rows")]
         self.routed = np.zeros((len(Rows), 2), np.int64)  # slots and groups of a mixture
         self.every_row = np.arange(capacity.rows, dtype=np.int64)
-        self.most_parts = -(-capacity.pages * PAGE // PART)
-        most_spans = capacity.rows + MOST_SPLIT_ROWS * self.most_parts
-        self.spans = allocate((most_spans, len(Span._fields)), np.int64)
+        self.max_parts = -(-capacity.pages * PAGE // PART)
+        max_spans = capacity.rows + MAX_SPLIT_ROWS * self.max_parts
+        self.spans = allocate((max_spans, len(Span._fields)), np.int64)
         self.span_count, self.split_rows = np.zeros((2, 1), np.int64)
 
     def fill(self, batch: Sequence[Segment]) -> tuple[int, int]:
         self.counts[:] = rows, outputs = super().fill(batch)
         self.group_counts[:], self.routed[:] = self.counts > 0, 0
-        is_split = rows <= MOST_SPLIT_ROWS and self.positions[:rows].max(initial=0) >= PART
+        is_split = rows <= MAX_SPLIT_ROWS and self.positions[:rows].max(initial=0) >= PART
         row, spans = 0, list[Span]()
         for segment, pages in zip(batch, self.page_tables, strict=True):
             count, table = len(segment.tokens), pointer(pages)

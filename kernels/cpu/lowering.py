@@ -5,20 +5,20 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from spmd.kernels import ops
+from spmd.kernels.communicator import Channel
 from spmd.kernels.cpu import abi
-from spmd.kernels.cpu.abi import Kernel, pointer
-from spmd.kernels.cpu.calls import ALL_ROWS, Planned, transfer_calls
 from spmd.kernels.cpu.workspace import Activations, Grouping, Workspace
 from spmd.kernels.formats import BLOCK, LANES, IntegerFormat, Matrix, WeightFormat
-from spmd.kernels.link import Channel
+from spmd.kernels.runtime.abi import FloatPtr, Kernel, LongPtr, pointer, record
+from spmd.kernels.runtime.calls import ALL_ROWS, Planned, transfer_calls
 
 
 class Routing(NamedTuple):
     """A mixture works on slots: a row's copy for each of its experts, sorted by expert."""
 
-    slots: abi.LongPtr
-    sources: abi.LongPtr
-    shares: abi.FloatPtr
+    slots: LongPtr
+    sources: LongPtr
+    shares: FloatPtr
     grouping: Grouping
 
 
@@ -30,14 +30,14 @@ def tile_code(format: WeightFormat) -> abi.TileCode:
     if isinstance(format, IntegerFormat):
         options = int(format.has_minimum), int(format.has_supers), format.scales
         return abi.TileCode(format.tile_bytes, 0, format.bits, *options)
-    kinds = {"f16": abi.HALF, "bf16": abi.BRAIN_HALF, "f32": abi.SINGLE}
+    kinds = {"f16": abi.F16, "bf16": abi.BF16, "f32": abi.SINGLE}
     return abi.TileCode(format.tile_bytes, kinds[format.name], 0, 0, 0, 1)
 
 
 class Lowering:
     def __init__(self, program: ops.Program, workspace: Workspace, channel: Channel | None) -> None:
         self.calls: list[Planned] = []
-        self.scratch_bytes = abi.LEAST_SCRATCH_BYTES
+        self.scratch_bytes = abi.MIN_SCRATCH_BYTES
         self._workspace, self._inputs, self._channel = workspace, workspace.inputs, channel
         self._rounded: abi.RoundArgs | None = None  # as long as only its matmuls have followed it
         for self._op in program.ops:
@@ -45,7 +45,7 @@ class Lowering:
 
     def _add(self, kernel: Kernel, args: Any, grain: int = abi.ROW_GRAIN, units: int = 1) -> None:
         """Every argument record starts with the count that its tasks are cut from."""
-        self.calls.append(Planned(self._op, kernel, abi.record(args), args[0], grain, units))
+        self.calls.append(Planned(self._op, kernel, record(args), args[0], grain, units))
         self._rounded = None
 
     def _lower(self, op: ops.Op) -> None:
@@ -81,7 +81,7 @@ class Lowering:
             case _:
                 self._transfer(op, held(op.x).rows)
 
-    def _transfer(self, op: ops.Collective, rows: abi.LongPtr) -> None:
+    def _transfer(self, op: ops.Collective, rows: LongPtr) -> None:
         assert self._channel, "a program with collectives needs a link"
         self.calls += transfer_calls(op, rows, self._channel, self._workspace.memory)
         self._rounded = None
@@ -117,7 +117,7 @@ class Lowering:
         )
         self._add(native("rowwise:add_norm"), args)
 
-    def _copy(self, x: Activations, sources: abi.LongPtr, out: Activations, first: int = 0) -> None:
+    def _copy(self, x: Activations, sources: LongPtr, out: Activations, first: int = 0) -> None:
         if first + out.width > x.width:
             raise ValueError("a copy reaches past its source")
         args = abi.CopyArgs(out.rows, x.at, x.width, sources, first, out.at, out.width)
@@ -151,7 +151,7 @@ class Lowering:
 
     def _round(self, x: Activations, format: IntegerFormat) -> abi.RoundArgs:
         """Matmuls that follow each other on one input share its rounding, and need no barrier."""
-        shape = (x.grouping.most_rows, x.width // BLOCK, abi.ROUNDED_BYTES)
+        shape = (x.grouping.max_rows, x.width // BLOCK, abi.ROUNDED_BYTES)
         out = pointer(self._workspace.array("rounded", shape, np.uint8))
         bits = 0 if format.has_minimum else format.bits
         args = abi.RoundArgs(x.rows, x.at, out, x.width, bits, format.scales)
@@ -171,7 +171,7 @@ class Lowering:
 
     def _routing(self, op: ops.Dispatch | ops.Combine) -> Routing:
         workspace, count = self._workspace, op.experts.count
-        most = self._workspace.buffer(op.x).grouping.most_rows * op.experts.active
+        most = self._workspace.buffer(op.x).grouping.max_rows * op.experts.active
         counts = self._inputs.routed[op.x.rows]
         slots, sources = map(pointer, workspace.array("slots", (2, most), np.int64))
         shares = pointer(workspace.array("shares", (most,), np.float32))
@@ -245,7 +245,7 @@ class Lowering:
     def _attend(self, op: ops.Attend) -> None:
         workspace, inputs, width = self._workspace, self._inputs, op.cache.head_width
         heads = op.queries.width // width
-        shape = inputs.most_parts, abi.MOST_SPLIT_ROWS, heads, abi.SOFTMAX_FLOATS + width
+        shape = inputs.max_parts, abi.MAX_SPLIT_ROWS, heads, abi.SOFTMAX_FLOATS + width
         args = abi.AttendArgs(
             span_count=pointer(inputs.span_count),
             spans=pointer(inputs.spans),
@@ -272,7 +272,7 @@ class Lowering:
 
 
 def _cache_kind(cache: ops.Cache) -> int:
-    return abi.BYTE if cache.is_rounded else abi.HALF
+    return abi.BYTE if cache.is_quantised else abi.F16
 
 
 def _supers(matrix: Matrix) -> tuple[Any, int, int]:

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 
 from spmd.kernels.backend import Segment
-from spmd.kernels.cpu.calls import Planned
+from spmd.kernels.runtime.calls import Planned
 
 
 def halves(batch: Sequence[Segment]) -> tuple[list[Segment], list[Segment]]:

@@ -8,17 +8,18 @@ from numpy.typing import DTypeLike, NDArray
 
 from spmd.kernels import ops
 from spmd.kernels.backend import PAGE, Capacity, Weights, checked_matrix, checked_vector
-from spmd.kernels.cpu.abi import EXPONENTS_START, BytePtr, FloatPtr, LongPtr, pointer
+from spmd.kernels.cpu.abi import EXPONENTS_START
 from spmd.kernels.cpu.inputs import Inputs
-from spmd.kernels.cpu.pool import allocate
 from spmd.kernels.formats import LANES, Bytes, Floats, Matrix
+from spmd.kernels.runtime.abi import BytePtr, FloatPtr, LongPtr, pointer
+from spmd.kernels.runtime.pool import allocate
 
 
 class Grouping(NamedTuple):
     """Which rows a matmul has, and which of its experts each one goes to."""
 
     rows: LongPtr
-    most_rows: int
+    max_rows: int
     group_count: LongPtr
     groups: Any  # an array of abi.Group
     experts: int = 1
@@ -76,7 +77,7 @@ class Workspace:
         return Activations(pointer(self.memory(buffer)), buffer.width, grouping)
 
     def temporary(self, name: str, width: int, grouping: Grouping) -> Activations:
-        memory = self.array(name, (grouping.most_rows, width), np.float32)
+        memory = self.array(name, (grouping.max_rows, width), np.float32)
         return Activations(pointer(memory), width, grouping)
 
     def cache(self, cache: ops.Cache) -> BytePtr:

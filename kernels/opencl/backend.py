@@ -6,12 +6,12 @@ import pyopencl as cl
 
 from spmd.kernels import ops
 from spmd.kernels.backend import Capacity, Executable, Weights
-from spmd.kernels.cpu.compiler import Compiler
-from spmd.kernels.link import Link
+from spmd.kernels.communicator import Communicator
 from spmd.kernels.opencl.device import Device
 from spmd.kernels.opencl.executable import OpenClExecutable
 from spmd.kernels.opencl.shapes import Shapes
 from spmd.kernels.opencl.tuning import tune
+from spmd.kernels.runtime.compiler import Compiler
 
 
 @dataclass(frozen=True)
@@ -38,12 +38,14 @@ class OpenClBackend:
         program: ops.Program,
         weights: Weights,
         capacity: Capacity,
-        link: Link | None = None,
+        communicator: Communicator | None = None,
         beside: Executable | None = None,
     ) -> Executable:
         own = self.compiler, self.device, self.shapes
         try:
-            return OpenClExecutable(program, weights, capacity, *own, link, self.times_kernels)
+            return OpenClExecutable(
+                program, weights, capacity, *own, communicator, self.times_kernels
+            )
         except cl.Error as error:
             raise self.device.failure(" ".join(str(error).split())[:600]) from error
 

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pyopencl as cl
 
-from spmd.kernels.caching import exit_on_cache_error, write_entry
+from spmd.kernels.runtime.caching import exit_on_cache_error, write_entry
 
 
 def build(path: str, platform: str, number: str, *options: str) -> None:

@@ -10,13 +10,13 @@ import pyopencl as cl
 from numpy.typing import NDArray
 
 from spmd.kernels import ops
-from spmd.kernels.cpu.abi import Kernel, pointer, record
-from spmd.kernels.cpu.calls import ALL_ROWS, Planned
-from spmd.kernels.cpu.pool import allocate
 from spmd.kernels.opencl.device import Device
 from spmd.kernels.opencl.native import abi
+from spmd.kernels.runtime.abi import Kernel, pointer, record
+from spmd.kernels.runtime.calls import ALL_ROWS, Planned
+from spmd.kernels.runtime.pool import allocate
 
-MOST_COMMANDS = 1 << 18
+MAX_COMMANDS = 1 << 18
 STATUS_NAMES = {code: name for name, code in vars(cl.status_code).items() if name.isupper()}
 ALWAYS = np.ones(1, np.int64)
 Count = NDArray[np.int64]  # its first item is read at each step
@@ -40,7 +40,7 @@ class Commands:
         """Copies are always timed. Timing each kernel too slows a fast device down."""
         self.calls: list[Planned] = []
         self._device, self._times_kernels, self._kept = device, times_kernels, list[object]()
-        self._events = allocate((MOST_COMMANDS, abi.EVENT_WORDS), np.int64)
+        self._events = allocate((MAX_COMMANDS, abi.EVENT_WORDS), np.int64)
         self._failure = np.zeros(1, np.int64)
 
     def launch(

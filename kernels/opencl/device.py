@@ -13,15 +13,15 @@ from pathlib import Path
 import pyopencl as cl
 
 from spmd.kernels.backend import PAGE, BackendError
-from spmd.kernels.caching import (
+from spmd.kernels.formats import BLOCK, SUPER_TILES
+from spmd.kernels.opencl.devices import DeviceInfo
+from spmd.kernels.runtime.caching import (
     announce_compiling,
     locked,
     raise_cache_error,
     read_entry,
     writing_cache,
 )
-from spmd.kernels.formats import BLOCK, SUPER_TILES
-from spmd.kernels.opencl.devices import DeviceInfo
 
 SOURCES = Path(__file__).with_name("cl")
 CONSTANTS = {"BLOCK": BLOCK, "PAGE": PAGE, "SUPER_TILES": SUPER_TILES}

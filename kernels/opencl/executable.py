@@ -6,18 +6,18 @@ import numpy as np
 import pyopencl as cl
 
 from spmd.kernels import ops
-from spmd.kernels.backend import Candidates, Capacity, Segment, Sieve, Weights
-from spmd.kernels.cpu.calls import call_table, empty_timeline
-from spmd.kernels.cpu.compiler import Compiler
-from spmd.kernels.cpu.pool import FOLLOW, LEAD, Pool
+from spmd.kernels.backend import Candidates, Capacity, Segment, TopKFilter, Weights
+from spmd.kernels.communicator import Communicator
 from spmd.kernels.formats import Floats
-from spmd.kernels.link import Link
 from spmd.kernels.opencl.commands import Commands
 from spmd.kernels.opencl.device import Device
 from spmd.kernels.opencl.inputs import Inputs
-from spmd.kernels.opencl.lowering import MOST_PICKED, Lowering
+from spmd.kernels.opencl.lowering import MAX_PICKED, Lowering
 from spmd.kernels.opencl.shapes import Shapes
 from spmd.kernels.opencl.workspace import Workspace
+from spmd.kernels.runtime.calls import call_table, empty_timeline
+from spmd.kernels.runtime.compiler import Compiler
+from spmd.kernels.runtime.pool import FOLLOW, LEAD, Pool
 
 
 class OpenClExecutable:
@@ -29,15 +29,15 @@ class OpenClExecutable:
         compiler: Compiler,
         device: Device,
         shapes: Shapes,
-        link: Link | None = None,
+        communicator: Communicator | None = None,
         times_kernels: bool = False,
     ) -> None:
         self._queue, self._result = device.queue, program.result
-        self._channel = link.channels[0] if link else None
+        self._channel = communicator.channels[0] if communicator else None
         self._workspace = workspace = Workspace(device, weights, capacity)
         self._inputs = inputs = Inputs(device, capacity, program.frequencies)
         self._commands = commands = Commands(device, times_kernels)
-        self._picked = np.zeros((capacity.outputs, 1 + MOST_PICKED, 2), np.int32)
+        self._picked = np.zeros((capacity.outputs, 1 + MAX_PICKED, 2), np.int32)
 
         lowering = Lowering(device, shapes, workspace, inputs, commands, self._channel)
         first, result, last = program.ops[0], program.result, program.ops[-1]
@@ -49,12 +49,12 @@ class OpenClExecutable:
         commands.copy(last, "Read", *logits, rows, result.row_bytes)
         if result.width and result.rows is ops.Rows.OUTPUTS:
             picked = device.allocate(self._picked.nbytes, "a step's candidates")
-            lowering.sift(result, picked)
+            lowering.run_filtered(result, picked)
             commands.copy(last, "Read", picked, self._picked, inputs.sifted, self._picked[0].nbytes)
         commands.end(last)
 
         kernels = [LEAD, FOLLOW, *(call.kernel for call in commands.calls)]
-        addresses = compiler.load([*kernels, *(link.kernels if link else ())])
+        addresses = compiler.load([*kernels, *(communicator.kernels if communicator else ())])
         self._table, self._pool = call_table(commands.calls, addresses), Pool(addresses, 1, 64)
         self.timeline = empty_timeline(commands.calls)
 
@@ -67,27 +67,29 @@ class OpenClExecutable:
     def run(self, batch: Sequence[Segment]) -> Floats:
         return self._step(batch, ())
 
-    def sift(self, batch: Sequence[Segment], sieves: Sequence[Sieve]) -> Floats | list[Candidates]:
-        logits = self._step(batch, sieves)
+    def run_filtered(
+        self, batch: Sequence[Segment], top_k_filters: Sequence[TopKFilter]
+    ) -> Floats | list[Candidates]:
+        logits = self._step(batch, top_k_filters)
         if not logits.size:
             return logits
-        picked = self._picked[: len(sieves)]
-        if picked[:, 0, 0].max() > MOST_PICKED:  # a great many ties
+        picked = self._picked[: len(top_k_filters)]
+        if picked[:, 0, 0].max() > MAX_PICKED:  # a great many ties
             cl.enqueue_copy(self._queue, logits, self._workspace.buffer(self._result))
             return logits
         found = []
-        for row, sieve in zip(picked, sieves, strict=True):
+        for row, top_k_filter in zip(picked, top_k_filters, strict=True):
             columns, values = row[1 + np.argsort(row[1 : 1 + row[0, 0], 0])].T
             found.append(
-                Candidates(columns.astype(np.intp) + sieve.first_id, values.view(np.float32))
+                Candidates(columns.astype(np.intp) + top_k_filter.first_id, values.view(np.float32))
             )
         return found
 
     def close(self) -> None:
         self._pool.close()
 
-    def _step(self, batch: Sequence[Segment], sieves: Sequence[Sieve]) -> Floats:
-        self._inputs.fill(batch, sieves)
+    def _step(self, batch: Sequence[Segment], top_k_filters: Sequence[TopKFilter]) -> Floats:
+        self._inputs.fill(batch, top_k_filters)
         if self._channel:
             self._channel.prepare(self._inputs.counts.tolist())
         self._pool.step(self._table, self.timeline.clock)

@@ -5,20 +5,20 @@ from typing import Any, NamedTuple
 import pyopencl as cl
 
 from spmd.kernels import ops
-from spmd.kernels.backend import MOST_SIFTED
-from spmd.kernels.cpu.abi import pointer
-from spmd.kernels.cpu.calls import transfer_calls
+from spmd.kernels.backend import MAX_TOP_K
+from spmd.kernels.communicator import Channel
 from spmd.kernels.formats import BLOCK, LANES, IntegerFormat
-from spmd.kernels.link import Channel
 from spmd.kernels.opencl.commands import Commands, Count, Grid
 from spmd.kernels.opencl.device import Device
 from spmd.kernels.opencl.inputs import Inputs
 from spmd.kernels.opencl.shapes import ATTENTION_PARTS, FEW_ROWS, Shapes
 from spmd.kernels.opencl.weights import DENSE, Layout, format_constants
 from spmd.kernels.opencl.workspace import Workspace
+from spmd.kernels.runtime.abi import pointer
+from spmd.kernels.runtime.calls import transfer_calls
 
 TEAM = 8  # see attention.cl
-MOST_PICKED = 2 * MOST_SIFTED - 1
+MAX_PICKED = 2 * MAX_TOP_K - 1
 
 
 class Routing(NamedTuple):
@@ -80,9 +80,9 @@ class Lowering:
             case _:
                 self._transfer(op)
 
-    def sift(self, logits: ops.Buffer, picked: cl.Buffer) -> None:
+    def run_filtered(self, logits: ops.Buffer, picked: cl.Buffer) -> None:
         args = self._step, self._held(logits), logits.width, picked
-        sizes = {"BINS": 2 * MOST_SIFTED, "MOST_PICKED": MOST_PICKED}
+        sizes = {"BINS": 2 * MAX_TOP_K, "MAX_PICKED": MAX_PICKED}
         self._launch("sieve sieve", self._inputs.sifted, self._groups(1), *args, **sizes)
 
     def _rows(self, buffer: ops.Buffer) -> Count:
@@ -243,4 +243,4 @@ class Lowering:
 
 
 def _cache_constants(cache: ops.Cache) -> dict[str, int]:
-    return {"PARTS": ATTENTION_PARTS, "TEAM": TEAM, "IS_ROUNDED": int(cache.is_rounded)}
+    return {"PARTS": ATTENTION_PARTS, "TEAM": TEAM, "IS_QUANTISED": int(cache.is_quantised)}

@@ -8,10 +8,10 @@ import pyopencl as cl
 
 from spmd.kernels import ops
 from spmd.kernels.backend import PAGE, Capacity, Weights, checked_matrix, checked_vector
-from spmd.kernels.cpu.pool import allocate
 from spmd.kernels.formats import LANES, Floats
 from spmd.kernels.opencl.device import Device
 from spmd.kernels.opencl.weights import DENSE, DeviceMatrix, Layout, upload
+from spmd.kernels.runtime.pool import allocate
 
 
 class CachePiece(NamedTuple):
@@ -32,7 +32,7 @@ class Workspace:
         self.cache, self.vector = cache(self._cache), cache(self._vector)
         self._matrices: dict[str, DeviceMatrix] = {}
 
-    def most_rows(self, kind: ops.Rows) -> int:
+    def max_rows(self, kind: ops.Rows) -> int:
         return self._capacity.rows if kind is ops.Rows.TOKENS else self._capacity.outputs
 
     def buffer(self, buffer: ops.Buffer) -> cl.Buffer:
@@ -50,11 +50,11 @@ class Workspace:
         return self._matrices[name]
 
     def _scratch(self, name: str, kind: ops.Rows, row_bytes: int) -> cl.Buffer:
-        return self._device.allocate(self.most_rows(kind) * row_bytes, f"a step's {name}")
+        return self._device.allocate(self.max_rows(kind) * row_bytes, f"a step's {name}")
 
     def _staging(self, buffer: ops.Buffer) -> Floats:
         """The buffer's twin on the host."""
-        return allocate((self.most_rows(buffer.rows) * buffer.slots, buffer.width), np.float32)
+        return allocate((self.max_rows(buffer.rows) * buffer.slots, buffer.width), np.float32)
 
     def _cache(self, cache: ops.Cache) -> list[CachePiece]:
         head_bytes = self._capacity.pages * PAGE * cache.bytes_per_token // cache.heads

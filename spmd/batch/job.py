@@ -13,13 +13,13 @@ from tqdm import tqdm
 from spmd.batch.job_file import Job, JobFile
 from spmd.batch.requests_file import Line, RequestsFile
 from spmd.batch.results_file import ResultsFile
-from spmd.comm.mailbox import Topic
-from spmd.comm.mpi import wait_for
-from spmd.engine.runner import Runner
-from spmd.generation.asks import Ask
-from spmd.generation.engine import Engine
-from spmd.generation.request import Request
-from spmd.io.errors import UserError
+from spmd.distributed.mailbox import Topic
+from spmd.distributed.mpi import wait_for
+from spmd.engine.engine import Engine
+from spmd.engine.inputs import GenerationRequest
+from spmd.engine.request import Request
+from spmd.errors import UserError
+from spmd.executor.runner import Runner
 from spmd.io.output_file import check_distinct
 from spmd.io.resolve import replaced_content_ids
 
@@ -31,7 +31,12 @@ Result = dict[str, Any]
 
 class BatchJob:
     def __init__(
-        self, input: Path, output: Path, part: str | None, defaults: Ask, trace: Path | None = None
+        self,
+        input: Path,
+        output: Path,
+        part: str | None,
+        defaults: GenerationRequest,
+        trace: Path | None = None,
     ) -> None:
         """On rank 0, before the model loads."""
         self._requests, self._defaults = RequestsFile(input, part), defaults
@@ -53,7 +58,7 @@ class BatchJob:
             job = self._job(runner.manifest.content_id)
             self._job_file.check(job, replaced_content_ids(runner.manifest.path))
             results.begin(job)
-            runner.world.ending.farewells.append(self._save)
+            runner.world.shutdown.hooks.append(self._save)
             resumed = results.done & self._requests.ids
             earlier, tokens = len(resumed), 0
             lines = (line for line in self._requests if line.id not in resumed)
@@ -78,7 +83,7 @@ class BatchJob:
         log.info("\nSaved %d of %d results; the same command goes on from there.", done, len(self))
 
     def _job(self, model: str) -> Job:
-        now, usual = (_flat(ask) for ask in (self._defaults, Ask()))
+        now, usual = (_flat(ask) for ask in (self._defaults, GenerationRequest()))
         settings = {name: value for name, value in now.items() if value != usual[name]}
         requests = self._requests
         return Job(input=requests.digest, part=requests.part, model=model, settings=settings)
@@ -87,7 +92,7 @@ class BatchJob:
 class Replica:
     """One copy of the model, turning lines into results."""
 
-    def __init__(self, runner: Runner, defaults: Ask) -> None:
+    def __init__(self, runner: Runner, defaults: GenerationRequest) -> None:
         self._engine, self._defaults = Engine(runner), defaults
         self._lines: dict[Request, Line] = {}
         self._refused: list[Result] = []
@@ -153,7 +158,7 @@ def _deal(lines: Iterator[Line], runner: Runner, own: Replica) -> Iterator[Resul
                 yield msgspec.json.decode(mailbox.take(rank, Topic.WORK, bytes), type=Result)
 
 
-def _flat(ask: Ask) -> dict[str, Any]:
+def _flat(ask: GenerationRequest) -> dict[str, Any]:
     """As it reads back from JSON."""
     fields: dict[str, Any] = msgspec.json.decode(msgspec.json.encode(asdict(ask)))
     return {**fields.pop("sampling"), **fields}

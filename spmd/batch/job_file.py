@@ -7,7 +7,7 @@ from typing import Any, Literal
 
 import msgspec
 
-from spmd.io.errors import UserError, reading
+from spmd.errors import UserError, reading
 from spmd.io.output_file import check_replaceable, json_mark, writing_to
 
 VERSION = 2

@@ -10,9 +10,9 @@ import msgspec
 import xxhash
 
 from spmd.batch.recover_id import recover_id
-from spmd.io.errors import UserError, reading
+from spmd.errors import UserError, reading
 
-MOST_LINE_BYTES = 1 << 26
+MAX_LINE_BYTES = 1 << 26
 Id = str | int
 
 
@@ -82,9 +82,9 @@ class RequestsFile:
             if file.peek(2).startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
                 raise UserError(f"{self.path} is UTF-16; save it as UTF-8")
             number = count = 0
-            while text := file.readline(MOST_LINE_BYTES):
+            while text := file.readline(MAX_LINE_BYTES):
                 number += 1
-                if len(text) == MOST_LINE_BYTES:
+                if len(text) == MAX_LINE_BYTES:
                     raise UserError(f"{self.path}: line {number} is longer than 64 MiB")
                 if text := text.removeprefix(codecs.BOM_UTF8).strip():
                     if text == b"[" and not count:

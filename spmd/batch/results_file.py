@@ -14,9 +14,9 @@ import msgspec
 
 from spmd.batch.job_file import Job, JobFile
 from spmd.batch.requests_file import Id
-from spmd.io.errors import UserError
+from spmd.errors import UserError
 from spmd.io.output_file import writing_to
-from spmd.kernels.caching import locked
+from spmd.kernels.runtime.caching import locked
 
 SYNC_SECONDS = 1.0
 SETTLE_SECONDS = 0.2  # without a change, after which another program is taken to have saved

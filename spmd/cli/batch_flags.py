@@ -7,8 +7,8 @@ from typing import Annotated
 from cyclopts import Parameter
 from cyclopts.validators import Number
 
-from spmd.engine.settings import BATCH, MOST_BATCH
-from spmd.io.errors import UserError
+from spmd.config import BATCH, MAX_BATCH
+from spmd.errors import UserError
 
 
 @Parameter(name="*", group="A file of requests")
@@ -18,7 +18,7 @@ class BatchSettings:
     """A JSON object a line, with a "prompt" or "messages". Other flags give the defaults."""
     output: Path | None = None
     """Gets a result a line. The same command goes on where it was stopped."""
-    batch: Annotated[int, Parameter(validator=Number(gte=1, lte=MOST_BATCH))] = BATCH
+    batch: Annotated[int, Parameter(validator=Number(gte=1, lte=MAX_BATCH))] = BATCH
     """Requests that each copy of the model works on at once."""
     replicas: str = "auto"
     """Copies of the model, each on its own ranks. auto makes several where that is faster."""

@@ -6,16 +6,20 @@ from spmd.batch.job import BatchJob, Replica
 from spmd.cli.batch_flags import BatchSettings
 from spmd.cli.display import say
 from spmd.cli.job import lead
-from spmd.comm.world import World
-from spmd.engine.runner import Runner
-from spmd.engine.settings import ModelSettings
-from spmd.generation.asks import Ask
-from spmd.io.errors import UserError
-from spmd.planning.demand import Demand
+from spmd.config import ModelSettings
+from spmd.distributed.world import World
+from spmd.engine.inputs import GenerationRequest
+from spmd.errors import UserError
+from spmd.executor.runner import Runner
+from spmd.planner.workload import Workload
 
 
 def answer_file(
-    world: World, model: ModelSettings, flags: BatchSettings, defaults: Ask, as_json: bool
+    world: World,
+    model: ModelSettings,
+    flags: BatchSettings,
+    defaults: GenerationRequest,
+    as_json: bool,
 ) -> None:
     job = None
     with world.together():
@@ -39,5 +43,5 @@ def answer_file(
             )
         say(f"{flags.output} has all {len(job)} results{earlier}. {rate}.")
 
-    demand = Demand(sequences=min(flags.batch, requests), requests=requests)
-    lead(world, model, work, demand, flags.copies)
+    workload = Workload(sequences=min(flags.batch, requests), requests=requests)
+    lead(world, model, work, workload, flags.copies)

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from spmd.cli.display import print_table
-from spmd.comm.world import World, printable
+from spmd.distributed.world import World, printable
 from spmd.io.cache_folder import cache_folder
 from spmd.io.shard_file import shards_folder
 

@@ -3,16 +3,16 @@
 import math
 from pathlib import Path
 
-from spmd.io.errors import UserError
+from spmd.errors import UserError
 from spmd.io.output_file import check_replaceable, writing_to
-from spmd.planning.search import Choice
+from spmd.planner.search import PlanChoice
 
 BAR = 40
 PICTURES = (".png", ".svg", ".pdf")
 TITLE = "Forecast, where the model fits"  # in the metadata too, where it marks a chart as ours
 
 
-def print_chart(scaling: dict[int, Choice | None], chosen: int) -> None:
+def print_chart(scaling: dict[int, PlanChoice | None], chosen: int) -> None:
     rates = {n: 1 / each.forecast.decode_s for n, each in scaling.items() if each}
     print("\nranks  forecast decode tokens/s")
     for count, choice in scaling.items():
@@ -25,7 +25,7 @@ def print_chart(scaling: dict[int, Choice | None], chosen: int) -> None:
         print(f"{count:5}  {line}{'  <-' * (count == chosen)}")
 
 
-def draw_chart(scaling: dict[int, Choice | None], path: Path) -> None:
+def draw_chart(scaling: dict[int, PlanChoice | None], path: Path) -> None:
     if path.suffix.lower() not in PICTURES:
         raise UserError(f"--chart {path} must end in one of {', '.join(PICTURES)}")
     check_replaceable(path, TITLE.encode(), "chart")

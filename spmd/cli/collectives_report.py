@@ -10,8 +10,8 @@ import msgspec
 from spmd.cli.display import print_table, say
 from spmd.cli.prompt import read_text_file
 from spmd.comm.benchmark import Report, Result
-from spmd.io.errors import UserError, reading
-from spmd.planning.units import parse_size
+from spmd.errors import UserError, reading
+from spmd.units import parse_size
 
 SLOWER = 1.3  # times; runs of one cluster differ by less
 NOISE_US = 20.0

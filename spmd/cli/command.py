@@ -11,7 +11,7 @@ from typing import NoReturn
 
 import cyclopts
 
-from spmd.comm.environment import launch_rank, launch_size
+from spmd.distributed.environment import launch_rank, launch_size
 
 INTERRUPTED = "\nspmd: interrupted\n"
 

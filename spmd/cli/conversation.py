@@ -7,18 +7,18 @@ from dataclasses import dataclass, replace
 
 from spmd.cli.display import describe_cost, say
 from spmd.cli.terminal import Terminal
-from spmd.comm.ending import Ending
-from spmd.engine.runner import RankReport, Runner
-from spmd.generation.asks import Ask
-from spmd.generation.engine import Engine
-from spmd.generation.request import Completion, Request
-from spmd.io.errors import UserError
-from spmd.io.text.limits import MOST_CHARACTERS
+from spmd.distributed.shutdown import Shutdown
+from spmd.engine.engine import Engine
+from spmd.engine.inputs import GenerationRequest
+from spmd.engine.request import Completion, Request
+from spmd.errors import UserError
+from spmd.executor.runner import RankReport, Runner
+from spmd.text.limits import MAX_CHARACTERS
 
 
 @dataclass(frozen=True)
 class Conversation:
-    defaults: Ask
+    defaults: GenerationRequest
     as_json: bool
     stats: bool
 
@@ -29,7 +29,7 @@ class Conversation:
         if prompt is not None:
             self._answer_all(engine, [prompt])
             return
-        with _line_reader(runner.world.ending) as readline:
+        with _line_reader(runner.world.shutdown) as readline:
             self._answer_all(engine, _typed_lines(readline))
 
     def _answer_all(self, engine: Engine, turns: Iterable[str]) -> None:
@@ -89,10 +89,10 @@ class Conversation:
 
 
 @contextmanager
-def _line_reader(ending: Ending) -> Iterator[Callable[[], str]]:
+def _line_reader(shutdown: Shutdown) -> Iterator[Callable[[], str]]:
     """Gives a function that reads a line of standard input. Afterwards a terminal is as it was."""
     if terminal := Terminal.find():
-        ending.farewells.insert(0, lambda _: terminal.restore())
+        shutdown.hooks.insert(0, lambda _: terminal.restore())
         try:
             terminal.take_over()
             yield terminal.readline
@@ -100,7 +100,7 @@ def _line_reader(ending: Ending) -> Iterator[Callable[[], str]]:
             terminal.restore()
     else:
         with open(0, encoding="utf-8-sig", errors="surrogateescape", closefd=False) as lines:
-            yield lambda: lines.readline(MOST_CHARACTERS + 2)
+            yield lambda: lines.readline(MAX_CHARACTERS + 2)
 
 
 def _typed_lines(readline: Callable[[], str]) -> Iterator[str]:

@@ -8,8 +8,8 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from spmd.engine.runner import Runner
-from spmd.engine.worker import Cost
+from spmd.executor.runner import Runner
+from spmd.executor.worker import Cost
 
 
 def say(line: str, end: str = "\n") -> None:

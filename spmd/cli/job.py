@@ -15,15 +15,15 @@ from pathlib import Path
 from spmd.cli.command import INTERRUPTED, invocation, print_error
 from spmd.cli.display import print_ranks
 from spmd.cli.streams import bypass_mpirun
-from spmd.comm.environment import FINISHED, STARTED, launch_rank, launch_size, tell_launcher
-from spmd.comm.mpi import MPI
-from spmd.comm.watchdog import Watchdog
-from spmd.comm.world import JobError, World, describe
-from spmd.engine.agreement import check_agreement
-from spmd.engine.runner import Runner
-from spmd.engine.settings import ModelSettings, RankSettings
-from spmd.io.errors import UserError
-from spmd.planning.demand import Demand
+from spmd.config import ModelSettings, RankSettings
+from spmd.distributed.environment import FINISHED, STARTED, launch_rank, launch_size, tell_launcher
+from spmd.distributed.mpi import MPI
+from spmd.distributed.watchdog import Watchdog
+from spmd.distributed.world import JobError, World, describe
+from spmd.errors import UserError
+from spmd.executor.agreement import check_agreement
+from spmd.executor.runner import Runner
+from spmd.planner.workload import Workload
 
 ORDERLY_SECONDS = 5
 
@@ -66,7 +66,7 @@ def job(timeout: float = RankSettings.timeout) -> Iterator[World]:
         _debug()
         is_own = world.size > 1 and not isinstance(error, MPI.Exception)
         print_error(f"{world.label}: {describe(error)}" if is_own else describe(error))
-        world.ending.say_farewells("it has failed")
+        world.shutdown.run_hooks("it has failed")
         world.abort()
 
 
@@ -74,7 +74,7 @@ def lead(
     world: World,
     settings: ModelSettings,
     work: Callable[[Runner], None],
-    demand: Demand = Demand(),
+    workload: Workload = Workload(),
     replicas: int | None = 1,
     stops_on_signal: bool = False,
 ) -> None:
@@ -82,8 +82,8 @@ def lead(
 
     If it stops on a signal, a farewell of its own makes `work` return.
     """
-    runner = Runner(world, settings, demand, replicas)
-    world.ending.is_orderly = stops_on_signal
+    runner = Runner(world, settings, workload, replicas)
+    world.shutdown.is_orderly = stops_on_signal
     if world.is_root:
         print_ranks(runner)
     if world.rank in runner.leaders:
@@ -119,8 +119,8 @@ def _exit_on_signals(world: World) -> None:
 
     def watch() -> None:
         number = ours.recv(1)[0]
-        world.ending.say_farewells("it was told to")
-        time.sleep(ORDERLY_SECONDS * world.ending.is_orderly)
+        world.shutdown.run_hooks("it was told to")
+        time.sleep(ORDERLY_SECONDS * world.shutdown.is_orderly)
         if not world.is_root:
             time.sleep(0.2)  # mpirun kills the rest as soon as one rank is gone
         elif not world.is_aborting():

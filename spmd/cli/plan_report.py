@@ -10,10 +10,10 @@ from typing import Any
 from spmd.cli.chart import draw_chart, print_chart
 from spmd.cli.display import describe_layers, print_table, say
 from spmd.io.spec import Attention, Mixture
-from spmd.planning import advice
-from spmd.planning.plan_file import write_plan
-from spmd.planning.search import Choice, Planner
-from spmd.planning.shard import Shard
+from spmd.parallel.plan_file import write_plan
+from spmd.parallel.shard import Shard
+from spmd.planner import advice
+from spmd.planner.search import PlanChoice, Planner
 
 COLUMNS = "rank,host,layers,heads,experts,weight MB,KV MB,all MB,compute ms,sync ms,sent kB"
 
@@ -21,7 +21,7 @@ COLUMNS = "rank,host,layers,heads,experts,weight MB,KV MB,all MB,compute ms,sync
 @dataclass(frozen=True)
 class PlanReport:
     planner: Planner
-    choice: Choice
+    choice: PlanChoice
 
     def show(self, as_json: bool, with_tensors: bool) -> None:
         ranks = [self._rank(rank, with_tensors) for rank in range(len(self.planner.cluster.ranks))]
@@ -67,7 +67,7 @@ class PlanReport:
         return list(tell(self.planner, self.choice))
 
     @cached_property
-    def _scaling(self) -> dict[int, Choice | None]:
+    def _scaling(self) -> dict[int, PlanChoice | None]:
         return self.planner.by_rank_count()
 
     def _summary(self) -> dict[str, Any]:

@@ -6,11 +6,11 @@ from pathlib import Path
 from spmd.cli.display import say
 from spmd.cli.job import lead
 from spmd.cli.prompt import template_variables
-from spmd.comm.world import World
-from spmd.engine.runner import Runner
-from spmd.engine.settings import ModelSettings, SamplingSettings
-from spmd.generation.engine import Engine
-from spmd.planning.demand import Demand
+from spmd.config import ModelSettings, SamplingSettings
+from spmd.distributed.world import World
+from spmd.engine.engine import Engine
+from spmd.executor.runner import Runner
+from spmd.planner.workload import Workload
 from spmd.server.settings import ServerSettings
 
 
@@ -27,22 +27,22 @@ def serve_model(
         if world.is_root:
             from spmd.server.api import Api  # the other ranks can do without their memory
             from spmd.server.listener import Listener
-            from spmd.server.orders import Orders
+            from spmd.server.request_parser import RequestParser
 
             listener = Listener(server)
-            world.ending.farewells.append(listener.close)
+            world.shutdown.hooks.append(listener.close)
 
     def work(runner: Runner) -> None:
         engine, name = Engine(runner), Path(model.model).name.removesuffix(".h5")
-        orders = Orders(engine.prompts, runner.manifest.header.text, sampling, kwargs)
+        orders = RequestParser(engine.prompts, runner.manifest.header.text, sampling, kwargs)
         listener.api = api = Api(engine, orders, name, server.queue, listener.loop)
-        world.ending.farewells.append(lambda _: api.bridge.stop())
+        world.shutdown.hooks.append(lambda _: api.bridge.stop())
         say(f"Serving {name} at {listener.url}")
         if as_json:
             print(json.dumps({"url": listener.url, "model": name}), flush=True)
         api.bridge.run()
 
-    demand = Demand(sequences=server.batch, is_server=True)
-    lead(world, model, work, demand, stops_on_signal=True)
+    workload = Workload(sequences=server.batch, is_server=True)
+    lead(world, model, work, workload, stops_on_signal=True)
     if world.is_root:
         say("spmd: stopped")

@@ -4,7 +4,7 @@ import os
 from contextlib import suppress
 from pathlib import Path
 
-from spmd.comm.mpirun_process import find_starter
+from spmd.distributed.mpirun_process import find_starter
 
 OUTPUT_OPTIONS = ("output", "xml", "merge-stderr")
 

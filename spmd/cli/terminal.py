@@ -17,7 +17,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from spmd.cli.display import say
-from spmd.comm.mpirun_process import find_starter
+from spmd.distributed.mpirun_process import find_starter
 
 MAX_CANONICAL_BYTES = 4095
 POLL_SECONDS = 0.2

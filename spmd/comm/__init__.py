@@ -1,1 +1,1 @@
-"""The ranks of a job, and what passes between them."""
+"""Collectives: their algorithms, wire formats and tuning."""

@@ -7,20 +7,20 @@ from tqdm import tqdm
 
 from spmd.comm import wire
 from spmd.comm.group import Group
-from spmd.comm.links import Links
-from spmd.comm.messages import all_gather
-from spmd.comm.mpi import MPI
 from spmd.comm.script import PLAY, Player
 from spmd.comm.stopwatch import race
 from spmd.comm.trials import Trial, Trials
 from spmd.comm.tuning import Tuner
 from spmd.comm.window import MEET
 from spmd.comm.wire import Wire
-from spmd.comm.world import World
+from spmd.distributed.messages import all_gather
+from spmd.distributed.mpi import MPI
+from spmd.distributed.world import World
 from spmd.io.cache_folder import cache_folder
 from spmd.io.spec import Record
-from spmd.kernels.cpu import isa
-from spmd.kernels.cpu.compiler import Compiler
+from spmd.kernels.runtime import isa
+from spmd.kernels.runtime.compiler import Compiler
+from spmd.topology.links import Links
 
 OPS = ("allreduce", "allgather", "alltoall", "dispatch", "combine")
 

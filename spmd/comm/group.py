@@ -6,11 +6,11 @@ from typing import NamedTuple
 import numpy as np
 
 from spmd.comm.algorithms import REDUCES, SPREADS, Peers, messages
-from spmd.comm.messages import all_gather
-from spmd.comm.mpi import MPI
 from spmd.comm.script import Script
 from spmd.comm.window import Window
 from spmd.comm.wire import Wire
+from spmd.distributed.messages import all_gather
+from spmd.distributed.mpi import MPI
 from spmd.kernels.formats import Bytes, Floats
 
 

@@ -12,16 +12,16 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from spmd.comm.mpi import MPI
 from spmd.comm.native.abi import ConvertArgs, Instruction, PlayArgs
 from spmd.comm.wire import Wire
-from spmd.kernels.cpu.abi import Kernel, KernelFunction, pointer, record
-from spmd.kernels.cpu.compiler import Compiler
-from spmd.kernels.cpu.pool import allocate
+from spmd.distributed.mpi import MPI
 from spmd.kernels.formats import Bytes
+from spmd.kernels.runtime.abi import Kernel, KernelFunction, pointer, record
+from spmd.kernels.runtime.compiler import Compiler
+from spmd.kernels.runtime.pool import allocate
 
 PLAY = Kernel("spmd.comm.native.player:play")
-MOST_REQUESTS = 1 << 20
+MAX_REQUESTS = 1 << 20
 _ALWAYS = np.ones(1, np.int32)
 
 
@@ -34,7 +34,7 @@ class Player:
         self.cursor = np.zeros(2, np.int64)
         self.done = np.zeros(1, np.int32)
         self.status = np.zeros(16, np.int64)
-        self.requests = allocate((MOST_REQUESTS,), np.int64)
+        self.requests = allocate((MAX_REQUESTS,), np.int64)
         self._stores: dict[str, Bytes] = {}
 
     def stage(self, name: str, *shape: int) -> Bytes:
@@ -130,7 +130,7 @@ class Script:
     def _post(self, function: str, rank: int, data: Bytes) -> list[int]:
         if not data.size:
             return []
-        assert data.flags.c_contiguous and self.messages < MOST_REQUESTS
+        assert data.flags.c_contiguous and self.messages < MAX_REQUESTS
         player, request = self.player, self.messages
         envelope = MPI.BYTE, rank, player.tag, player.comm
         self.mpi(function, data, data.nbytes, *envelope, player.requests[request:])

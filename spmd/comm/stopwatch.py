@@ -6,10 +6,10 @@ from functools import partial
 
 import numpy as np
 
-from spmd.comm.mpi import MPI
 from spmd.comm.script import Script
+from spmd.distributed.mpi import MPI
 
-MOST_PLAYS = 200
+MAX_PLAYS = 200
 SHORT_SECONDS = 0.012
 
 
@@ -20,7 +20,7 @@ def race(comm: MPI.Comm, scripts: Sequence[Script], seconds: float, rounds: int)
     """
     firsts = [_time(comm, script, 1) for script in scripts]
     # Ranks leave a barrier a trip apart, which would decide a race of single short plays.
-    plays = [int(np.clip(seconds / t, 4 if t < SHORT_SECONDS else 1, MOST_PLAYS)) for t in firsts]
+    plays = [int(np.clip(seconds / t, 4 if t < SHORT_SECONDS else 1, MAX_PLAYS)) for t in firsts]
     times = [
         [_time(comm, *turn) for turn in zip(scripts, plays, strict=True)] for _ in range(rounds)
     ]

@@ -11,10 +11,10 @@ from numpy.typing import NDArray
 from spmd.comm import wire
 from spmd.comm.algorithms import REDUCES, SPREADS, Peers, messages, swap
 from spmd.comm.group import MPI_PATH, SHARED_PATH, Group, Path
-from spmd.comm.mpi import MPI
 from spmd.comm.script import Player, Script
 from spmd.comm.tuning import CHUNKS, Kind, Tuning
 from spmd.comm.wire import Wire
+from spmd.distributed.mpi import MPI
 from spmd.kernels.formats import LANES, Floats
 
 ERRORS = {"f32": 1e-6, "f16": 1e-3, "q8": 1e-2}  # that one rounding adds to values of up to 1

@@ -10,16 +10,16 @@ from typing import Literal
 import numpy as np
 
 from spmd.comm.group import Group, Path
-from spmd.comm.link_costs import HIDDEN, as_measured, slowest, sum_between, trip
-from spmd.comm.links import Links, order_ring
-from spmd.comm.messages import all_gather, broadcast
-from spmd.comm.mpi import MPI
 from spmd.comm.script import Player, Script
 from spmd.comm.stopwatch import hidden_fraction, race
-from spmd.comm.survey import CHANGED, known_links
 from spmd.comm.wire import Wire
+from spmd.distributed.messages import all_gather, broadcast
+from spmd.distributed.mpi import MPI
 from spmd.io.cache_folder import Memo
 from spmd.io.spec import Record
+from spmd.topology.link_costs import HIDDEN, as_measured, slowest, sum_between, trip
+from spmd.topology.link_survey import CHANGED, known_links
+from spmd.topology.links import Links, order_ring
 
 log = logging.getLogger(__name__)
 Kind = Literal["allreduce", "allgather"]
@@ -40,7 +40,7 @@ SATURATED_SECONDS = 0.02  # past this only bandwidth counts, and larger sizes te
 CHECKED = SIZES.index(1 << 15)
 
 
-class Choice(Record, frozen=True):
+class TunedPath(Record, frozen=True):
     path: Path
     seconds: float
 
@@ -48,7 +48,7 @@ class Choice(Record, frozen=True):
 class Tuning(Record, frozen=True):
     links: Links
     ring: tuple[int, ...]
-    choices: dict[Kind, list[Choice]]  # for each of SIZES
+    choices: dict[Kind, list[TunedPath]]  # for each of SIZES
     hidden: float  # the fraction of a transfer's time that arithmetic can hide
 
     def path(self, kind: Kind, size: int) -> Path:
@@ -107,11 +107,11 @@ class Tuner:
     def _forecast(self, kinds: Sequence[Kind], links: Links) -> Tuning:
         peers, link = self._comm.size, slowest(as_measured(links))
 
-        def choice(kind: Kind, size: int) -> Choice:
+        def choice(kind: Kind, size: int) -> TunedPath:
             seconds, _, quicker = sum_between(peers, link, size)
             name = quicker if quicker in self._algorithms[kind] else self._algorithms[kind][0]
             gather = trip(peers, link, size * (peers - 1) / peers)
-            return Choice(Path(name, CHUNKS[0]), seconds if kind == "allreduce" else gather)
+            return TunedPath(Path(name, CHUNKS[0]), seconds if kind == "allreduce" else gather)
 
         choices = {kind: [choice(kind, size) for size in SIZES] for kind in kinds}
         return Tuning(links, self._order_ring(links), choices, HIDDEN * link.waiting)
@@ -128,19 +128,19 @@ class Tuner:
             for _ in range(3)
         )
 
-    def _hidden(self, kind: Kind, choices: list[Choice]) -> float:
+    def _hidden(self, kind: Kind, choices: list[TunedPath]) -> float:
         n = max(sum(choice.seconds < SATURATED_SECONDS for choice in choices[:-2]) - 1, 0)
         script = self._script(kind, SIZES[n], choices[n].path)
         return hidden_fraction(self._comm, script, choices[n].seconds)
 
-    def _choose(self, kind: Kind) -> list[Choice]:
-        algorithms, choices = list(self._algorithms[kind]), list[Choice]()
+    def _choose(self, kind: Kind) -> list[TunedPath]:
+        algorithms, choices = list(self._algorithms[kind]), list[TunedPath]()
         if len(self._group.hosts) == 2:  # nothing sends less, or in fewer trips
             algorithms = ["exchange"] if "exchange" in algorithms else algorithms[:1]
         for size in SIZES:
             if len(choices) > CHECKED and choices[-1].seconds > SATURATED_SECONDS:
                 path = Path(choices[-1].path.algorithm, CHUNKS[0])
-                choices.append(Choice(path, 2 * choices[-1].seconds))
+                choices.append(TunedPath(path, 2 * choices[-1].seconds))
                 continue
             # A chunk that cuts no message is the same as any other such.
             scripts: dict[tuple[str, int], tuple[Path, Script]] = {}
@@ -152,7 +152,7 @@ class Tuner:
             times = race(self._comm, entrants, 0.008, 5 if size < 1 << 17 else 2)
             seconds = dict(zip(paths, times, strict=True))
             best = next(path for path in paths if seconds[path] <= TIE * min(times))
-            choices.append(Choice(best, seconds[best]))
+            choices.append(TunedPath(best, seconds[best]))
             close = {path.algorithm for path in paths if seconds[path] < HOPELESS * min(times)}
             algorithms = algorithms[:2] + [name for name in algorithms[2:] if name in close]
         return choices

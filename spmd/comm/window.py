@@ -3,12 +3,12 @@
 import numpy as np
 
 from spmd.comm.algorithms import cut
-from spmd.comm.mpi import MPI
 from spmd.comm.native.abi import MeetArgs
 from spmd.comm.script import Script
 from spmd.comm.wire import Wire
-from spmd.kernels.cpu.abi import Kernel, pointer
+from spmd.distributed.mpi import MPI
 from spmd.kernels.formats import Bytes
+from spmd.kernels.runtime.abi import Kernel, pointer
 
 MEET = Kernel("spmd.comm.native.player:meet")
 SLOT_BYTES = 1 << 17  # larger sums take several turns, and so stay in the processors' caches

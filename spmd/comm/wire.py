@@ -10,8 +10,8 @@ from typing import NamedTuple
 
 from spmd.comm.native import abi
 from spmd.kernels import ops
-from spmd.kernels.cpu.abi import Kernel
 from spmd.kernels.formats import BLOCK, LANES
+from spmd.kernels.runtime.abi import Kernel
 
 LONG_BLOCK = 64
 KINDS = {"f32": (abi.F32, 4), "f16": (abi.F16, 2), "q8": (abi.Q8, 1), "rounded": (abi.ROUNDED, 1)}
@@ -51,5 +51,5 @@ F32, ROUNDED = Wire("f32", LANES), Wire("rounded", BLOCK)
 
 def wire_of(op: ops.AllReduce | ops.AllGather, for_sums: str) -> Wire:
     if isinstance(op, ops.AllGather):
-        return ROUNDED if op.is_rounded else F32
+        return ROUNDED if op.is_quantised else F32
     return Wire.for_sums("f32" if op.is_precise else for_sums, op.x.width)

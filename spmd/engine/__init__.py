@@ -1,1 +1,1 @@
-"""Loading a model on every rank, stepping it, and turning logits into text."""
+"""From requests to text, many at a time: scheduling, the KV cache and speculative decoding."""

@@ -11,13 +11,13 @@ import msgspec
 from aiohttp import web
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 
-from spmd.generation.engine import Engine
+from spmd.engine.engine import Engine
+from spmd.server.async_engine import AsyncEngine, RequestOutput, RequestState
 from spmd.server.bodies import DetokenizeBody, TokenizeBody, read_body
-from spmd.server.bridge import Bridge, News, Ticket
 from spmd.server.errors import ApiError
 from spmd.server.metrics import Metrics
-from spmd.server.orders import Order, Orders
-from spmd.server.replies import Reply
+from spmd.server.request_parser import ParsedRequest, RequestParser
+from spmd.server.responses import ResponseBuilder
 
 T = TypeVar("T")
 QUIET_SECONDS = 15  # after which a stream gets a comment, so that proxies keep it open
@@ -38,17 +38,22 @@ def json_response(value: object, status: int = 200) -> web.Response:
 
 class Api:
     def __init__(
-        self, engine: Engine, orders: Orders, name: str, queue: int, loop: asyncio.AbstractEventLoop
+        self,
+        engine: Engine,
+        orders: RequestParser,
+        name: str,
+        queue: int,
+        loop: asyncio.AbstractEventLoop,
     ) -> None:
         self._metrics, self._orders, self._name = Metrics(engine), orders, name
-        self.bridge = Bridge(engine, self._metrics, loop)
+        self.bridge = AsyncEngine(engine, self._metrics, loop)
         self._tokenizer, self._room = engine.prompts.tokenizer, engine.runner.sequences + queue
         self._model = {"id": name, "object": "model", "created": int(time.time())}
         self._model |= {"owned_by": "spmd", "max_model_len": engine.runner.context}
         # Large bodies are slow and take much memory, so few go at once, and small ones pass them.
         self._small_bodies, self._large_bodies = ThreadPoolExecutor(8), ThreadPoolExecutor(2)
         self._preparing = 0
-        self._tickets: set[Ticket] = set()
+        self._tickets: set[RequestState] = set()
 
     def fail_all(self, problem: ApiError) -> None:
         for ticket in self._tickets:
@@ -109,13 +114,13 @@ class Api:
             raise ApiError(message, None, 429, "queue_full")
 
     async def _answer(
-        self, read: Callable[[bytes], Order], request: web.Request
+        self, read: Callable[[bytes], ParsedRequest], request: web.Request
     ) -> web.StreamResponse:
         order = await self._prepare(read, request)
         if len(order.choices) > self._room:
             raise ApiError(f"this server takes {self._room} choices at once", "n")
         self._check_room(self.bridge.load + len(order.choices))
-        ticket, reply = Ticket(order), Reply(order, self._name)
+        ticket, reply = RequestState(order), ResponseBuilder(order, self._name)
         self._tickets.add(ticket)
         self.bridge.submit(ticket)
         try:  # if the client leaves, this task is cancelled
@@ -127,7 +132,7 @@ class Api:
             self.bridge.withdraw(ticket)
 
 
-async def _news(ticket: Ticket) -> dict[int, News]:
+async def _news(ticket: RequestState) -> dict[int, RequestOutput]:
     """Unless it is streamed, that comes only once every choice has finished."""
     await ticket.changed.wait()
     ticket.changed.clear()
@@ -136,16 +141,20 @@ async def _news(ticket: Ticket) -> dict[int, News]:
     return ticket.take()
 
 
-async def _render(write: Callable[[dict[int, News]], T], news: dict[int, News]) -> T:
+async def _render(
+    write: Callable[[dict[int, RequestOutput]], T], news: dict[int, RequestOutput]
+) -> T:
     """A large reply is written on another thread, so that the event loop goes on serving."""
     size = sum(len(each.text) + 1000 * len(each.pieces) for each in news.values())
     return await asyncio.to_thread(write, news) if size > LARGE_REPLY_BYTES else write(news)
 
 
-async def _stream(ticket: Ticket, reply: Reply, request: web.Request) -> web.StreamResponse:
+async def _stream(
+    ticket: RequestState, reply: ResponseBuilder, request: web.Request
+) -> web.StreamResponse:
     """Headers wait for the first token, so that a failure until then has a status to retry on."""
 
-    def events(news: dict[int, News]) -> bytes:
+    def events(news: dict[int, RequestOutput]) -> bytes:
         return b"".join(map(_event, reply.chunks(news)))
 
     response = web.StreamResponse(headers=STREAM_HEADERS)

@@ -7,7 +7,7 @@ import msgspec
 from msgspec import Meta, Struct
 
 from spmd.server.errors import ApiError
-from spmd.server.settings import MOST_CHOICES, MOST_MESSAGES, MOST_SCHEMA_BYTES, MOST_TOKENIZED
+from spmd.server.settings import MAX_CHOICES, MAX_MESSAGES, MAX_SCHEMA_BYTES, MAX_TOKENIZED
 
 # These change no answer.
 IGNORED = {
@@ -63,7 +63,7 @@ class ResponseFormat(Struct):
 
 class Body(Sampling, kw_only=True):
     max_completion_tokens: int | None = None
-    n: Annotated[int, Meta(ge=1, le=MOST_CHOICES)] = 1
+    n: Annotated[int, Meta(ge=1, le=MAX_CHOICES)] = 1
     stream: bool = False
     stream_options: StreamOptions | None = None
     response_format: ResponseFormat | None = None
@@ -120,7 +120,7 @@ class Tool(Struct):
 
 
 class ChatBody(Body, kw_only=True):
-    messages: Annotated[list[Message], Meta(min_length=1, max_length=MOST_MESSAGES)]
+    messages: Annotated[list[Message], Meta(min_length=1, max_length=MAX_MESSAGES)]
     logprobs: bool = False
     top_logprobs: int | None = None
     tools: list[Tool] = []
@@ -130,12 +130,12 @@ class ChatBody(Body, kw_only=True):
 
 
 class TokenizeBody(Struct):
-    content: Annotated[str, Meta(max_length=MOST_TOKENIZED)]
+    content: Annotated[str, Meta(max_length=MAX_TOKENIZED)]
     add_special: bool = False
 
 
 class DetokenizeBody(Struct):
-    tokens: Annotated[list[Token], Meta(max_length=MOST_TOKENIZED)]
+    tokens: Annotated[list[Token], Meta(max_length=MAX_TOKENIZED)]
 
 
 B = TypeVar("B", bound=Struct)
@@ -151,8 +151,8 @@ def read_body(data: bytes, kind: type[B]) -> B:
                 name = name[:80]
                 raise ApiError(f"{name} is not supported", name, code="unsupported_parameter")
         schemas = [name for name in ("tools", "response_format") if name in fields]
-        if sum(len(msgspec.json.encode(fields[name])) for name in schemas) > MOST_SCHEMA_BYTES:
-            raise ApiError(f"schemas may have {MOST_SCHEMA_BYTES} bytes in all", schemas[0])
+        if sum(len(msgspec.json.encode(fields[name])) for name in schemas) > MAX_SCHEMA_BYTES:
+            raise ApiError(f"schemas may have {MAX_SCHEMA_BYTES} bytes in all", schemas[0])
         return msgspec.convert(fields, kind)
     except msgspec.ValidationError as error:
         place = re.search(r"`\$\.(\w+)|field `(\w+)`$", str(error))

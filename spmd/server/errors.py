@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from spmd.io.errors import UserError
+from spmd.errors import UserError
 
 TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
 

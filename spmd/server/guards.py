@@ -8,7 +8,7 @@ from contextlib import suppress
 
 from aiohttp import web
 
-from spmd.io.errors import UserError
+from spmd.errors import UserError
 from spmd.server.errors import ApiError
 from spmd.server.settings import ServerSettings
 

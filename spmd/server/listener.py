@@ -8,11 +8,11 @@ from importlib.resources import files
 
 from aiohttp import web
 
-from spmd.io.errors import TooLongError, UserError
+from spmd.errors import TooLongError, UserError
 from spmd.server.api import Api, json_response
 from spmd.server.errors import ApiError
 from spmd.server.guards import Guard, listen
-from spmd.server.settings import MOST_BODY_BYTES, ServerSettings
+from spmd.server.settings import MAX_BODY_BYTES, ServerSettings
 
 Handler = Callable[[web.Request], Awaitable[web.StreamResponse]]
 Method = Callable[[Api, web.Request], Awaitable[web.StreamResponse]]
@@ -79,8 +79,8 @@ class Listener:
         async def guarded(request: web.Request, handler: Handler) -> web.StreamResponse:
             try:
                 self._guard.check(request)
-                if (request.content_length or 0) > MOST_BODY_BYTES:
-                    raise web.HTTPRequestEntityTooLarge(MOST_BODY_BYTES, 0)
+                if (request.content_length or 0) > MAX_BODY_BYTES:
+                    raise web.HTTPRequestEntityTooLarge(MAX_BODY_BYTES, 0)
                 if request.method == "OPTIONS":
                     return web.Response(status=204)
                 return await handler(request)
@@ -90,7 +90,7 @@ class Listener:
         async def add_headers(request: web.Request, response: web.StreamResponse) -> None:
             response.headers.update(self._guard.headers(request))
 
-        application = web.Application(middlewares=[guarded], client_max_size=MOST_BODY_BYTES)
+        application = web.Application(middlewares=[guarded], client_max_size=MAX_BODY_BYTES)
         application.on_response_prepare.append(add_headers)
         for verb, path, method in ROUTES:
             for prefix in ("/v1", ""):
@@ -116,7 +116,7 @@ async def _page(request: web.Request) -> web.StreamResponse:
 
 def _refusal(error: Exception) -> web.Response:
     if isinstance(error, web.HTTPRequestEntityTooLarge):
-        error = ApiError(f"a body may have {MOST_BODY_BYTES} bytes", status=413)
+        error = ApiError(f"a body may have {MAX_BODY_BYTES} bytes", status=413)
     elif isinstance(error, web.HTTPException):
         error = ApiError(error.reason, status=error.status)
     elif isinstance(error, TooLongError):

@@ -7,15 +7,15 @@ from typing import Any
 
 import msgspec
 
-from spmd.engine.sampling import Drawn
-from spmd.generation.request import Piece
+from spmd.engine.request import TokenOutput
+from spmd.sampling.sampler import Sample
 
 
 class LogprobsWriter:
     def __init__(self, token_bytes: Callable[[int], bytes]) -> None:
         self._bytes = lru_cache(4096)(token_bytes)
 
-    def for_chat(self, pieces: list[Piece]) -> dict[str, Any]:
+    def for_chat(self, pieces: list[TokenOutput]) -> dict[str, Any]:
         entries = (
             self._entry(drawn.token, drawn.logprob)
             | {"top_logprobs": [self._entry(*each) for each in drawn.likeliest]}
@@ -23,7 +23,7 @@ class LogprobsWriter:
         )
         return {"content": _json_array(entries)}
 
-    def for_completion(self, pieces: list[Piece], offset: int) -> dict[str, Any]:
+    def for_completion(self, pieces: list[TokenOutput], offset: int) -> dict[str, Any]:
         offsets = accumulate((len(piece.text) for piece in pieces), initial=offset)
         return {
             "tokens": [self._name(piece.drawn.token) for piece in pieces],
@@ -35,7 +35,7 @@ class LogprobsWriter:
     def _entry(self, token: int, logprob: float | None) -> dict[str, Any]:
         return {"token": self._name(token), "logprob": logprob, "bytes": list(self._bytes(token))}
 
-    def _by_name(self, drawn: Drawn) -> dict[str, float]:
+    def _by_name(self, drawn: Sample) -> dict[str, float]:
         """SentencePiece spells some characters twice: as a piece, and as a byte."""
         found: dict[str, float] = {}
         for token, logprob in drawn.likeliest:

@@ -7,11 +7,11 @@ from typing import Any, TypeVar
 
 import xxhash
 
-from spmd.io.errors import TooLongError, UserError
-from spmd.io.text.dialects import Dialect
-from spmd.io.text.tokenizer import Tokenizer, Verbatim
+from spmd.errors import TooLongError, UserError
 from spmd.server import bodies
 from spmd.server.errors import ApiError
+from spmd.text.dialects import Dialect
+from spmd.text.tokenizer import Tokenizer, Verbatim
 
 T = TypeVar("T")
 

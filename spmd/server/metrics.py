@@ -6,9 +6,9 @@ from collections.abc import Sequence
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram
 
-from spmd.engine.runner import RankReport
-from spmd.generation.engine import Engine
-from spmd.generation.request import Request
+from spmd.engine.engine import Engine
+from spmd.engine.request import Request
+from spmd.executor.runner import RankReport
 
 RATE_SECONDS = 5
 WAITS = 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 25, 60, 150, 600

@@ -6,16 +6,16 @@ from typing import Annotated
 from cyclopts import Parameter
 from cyclopts.validators import Number
 
-from spmd.engine.settings import BATCH, MOST_BATCH
+from spmd.config import BATCH, MAX_BATCH
 
-MOST_BODY_BYTES = 4 << 20
-MOST_SCHEMA_BYTES = 256 << 10  # of `tools` and `response_format` together
-MOST_CHOICES = 128  # of one request: its prompts times n
+MAX_BODY_BYTES = 4 << 20
+MAX_SCHEMA_BYTES = 256 << 10  # of `tools` and `response_format` together
+MAX_CHOICES = 128  # of one request: its prompts times n
 MAX_LOGPROBS = 1 << 20  # of one request: its choices, times their tokens, times 1 + top_logprobs
 MAX_BIASES = 1 << 18  # of one request: its choices times the entries of logit_bias
 MAX_ECHOED = 1 << 24  # characters, over all choices of one request
-MOST_MESSAGES = 4096
-MOST_TOKENIZED = 1 << 20  # characters, or tokens to turn back
+MAX_MESSAGES = 4096
+MAX_TOKENIZED = 1 << 20  # characters, or tokens to turn back
 
 
 @Parameter(name="*", group="Server")
@@ -33,7 +33,7 @@ class ServerSettings:
     """Let anyone who can reach the address use the model."""
     allow_origin: tuple[str, ...] = ()
     """A web origin whose pages may call the server, such as http://localhost:3000, or *."""
-    batch: Annotated[int, Parameter(validator=Number(gte=1, lte=MOST_BATCH))] = BATCH
+    batch: Annotated[int, Parameter(validator=Number(gte=1, lte=MAX_BATCH))] = BATCH
     """Answers that are worked on at once."""
     queue: Annotated[int, Parameter(validator=Number(gte=0, lte=100_000))] = 256
     """So many more may wait. Beyond that, a request is answered with 429."""

@@ -56,7 +56,7 @@ def test_flags_that_may_differ(model_file):
 def test_a_scripts_options(model_file):
     script = f"""
 import os, pytest, spmd
-from spmd.io.errors import UserError
+from spmd.errors import UserError
 rank = int(os.environ["PMIX_RANK"])
 for options in ({{"exact": bool(rank)}}, {{"batch": 1 + rank}}):
     with pytest.raises(UserError, match=f"^{{list(options)[0]}} is .* for rank 1"):

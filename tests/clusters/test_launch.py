@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from spmd.io.errors import UserError
+from spmd.errors import UserError
 from spmd.launch.errands import Interface, Look
 from spmd.launch.hostfile import allocated_hosts, fill_slots, read_hostfile
 from spmd.launch.remote import common_networks

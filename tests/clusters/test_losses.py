@@ -122,7 +122,7 @@ def test_a_server_comes_back_on_its_port(model_file, tmp_path):
 def test_slow_steps_long_loads_and_busy_scripts_are_not_losses(model_file):
     script = f"""
 import ctypes, os, spmd
-from spmd.engine import loading
+from spmd.executor import loading
 from spmd.kernels.cpu.executable import CpuExecutable
 def slowed(function):
     return lambda *args: (ctypes.CDLL(None).usleep(2_200_000), function(*args))[1]

@@ -14,7 +14,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from spmd.comm.progress import Progress
+from spmd.distributed.progress import Progress
 from spmd.kernels.backend import Timeline
 from support import jobs
 from support.jobs import thorough

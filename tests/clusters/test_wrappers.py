@@ -6,15 +6,15 @@ import sys
 
 import pytest
 
-from spmd.engine import host
 from spmd.launch.mpirun import find_mpirun
+from spmd.topology import host
 from support import jobs
 
 CPUS = sorted(os.sched_getaffinity(0))
 CLAIM = """
 import json, os
-from spmd.comm.world import World
-from spmd.engine import host
+from spmd.distributed.world import World
+from spmd.topology import host
 print(json.dumps([host.claim_threads(World(), None), sorted(os.sched_getaffinity(0))]))
 """
 WRAPPER = ["sh", "-c", '"$@"; exit $?', "wrapper"]

@@ -3,7 +3,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from spmd.comm.links import Links, order_ring
+from spmd.topology.links import Links, order_ring
 from support import jobs
 
 CHECK = jobs.HERE / "check_collectives.py"

@@ -7,7 +7,7 @@ from support import jobs
 NO_CMA = {"OMPI_MCA_smsc": "^cma"}
 NO_WATCHDOG = """
 import sys, spmd
-from spmd.comm.watchdog import Watchdog
+from spmd.distributed.watchdog import Watchdog
 Watchdog._watch = lambda self: None
 options = dict(max_tokens=6, seed=1, logit_bias={n: n / 1000 for n in range(200)}, logprobs=20)
 plan = dict(plan="tensor") if sys.argv[2] == "1" else dict(stages=int(sys.argv[2]))
@@ -21,8 +21,8 @@ with spmd.LLM(sys.argv[1], **plan, exact=True, device="cpu") as llm:
 def test_a_sender_neither_waits_nor_has_to_come_back(tmp_path):
     script = f"""
 import pathlib, time
-from spmd.comm.mailbox import Mailbox, Topic
-from spmd.comm.world import World
+from spmd.distributed.mailbox import Mailbox, Topic
+from spmd.distributed.world import World
 world, folder = World(), pathlib.Path({str(tmp_path)!r})
 mailbox, data = Mailbox(world.fatal_copy()), bytes(range(256)) * 4096
 def await_file(name):

@@ -6,7 +6,7 @@ from pathlib import Path
 import msgspec
 import pytest
 
-from spmd.comm.messages import decode, encode
+from spmd.distributed.messages import decode, encode
 from support import batches, jobs
 
 # mpi4py's lower-case methods all go through this object.

@@ -16,8 +16,8 @@ from spmd.batch.job_file import Job, JobFile
 from spmd.batch.recover_id import recover_id
 from spmd.batch.requests_file import RequestsFile
 from spmd.batch.results_file import ResultsFile
-from spmd.generation.asks import Ask
-from spmd.io.errors import UserError
+from spmd.engine.inputs import GenerationRequest
+from spmd.errors import UserError
 from support import batches
 
 JOB = Job(input="input", part=(0, 1), model="model", settings={})
@@ -117,17 +117,17 @@ def test_no_output_may_be_the_input(tmp_path, name, link):
     if link:
         link(input, tmp_path / name)
     with pytest.raises(UserError, match="same file as --input"):
-        BatchJob(input, tmp_path / "out", None, Ask(), tmp_path / "trace")
+        BatchJob(input, tmp_path / "out", None, GenerationRequest(), tmp_path / "trace")
     assert input.read_text() == text
 
 
 def test_outputs_spare_each_other_and_foreign_files(tmp_path):
     input, out = batches.write_requests(tmp_path, 1), tmp_path / "out"
     with pytest.raises(UserError, match="--trace is the same file as --output"):
-        BatchJob(input, out, None, Ask(), out)
+        BatchJob(input, out, None, GenerationRequest(), out)
     (tmp_path / "out.job").write_text("#SBATCH --nodes=4")
     with pytest.raises(UserError, match=r"out\.job exists and is not a job file"):
-        BatchJob(input, out, None, Ask())
+        BatchJob(input, out, None, GenerationRequest())
 
 
 @pytest.mark.parametrize(

@@ -11,8 +11,9 @@ SHORT = ("--prompt", "hi", "--max-tokens", 6, "--seed", 1)
 # The first device stands in for two GPUs, and their speed is given.
 WITH_GPUS = """
 import runpy, sys
-from spmd.engine import devices, probe
-from spmd.planning.cluster import Speeds
+from spmd.topology import devices
+from spmd.topology import probe
+from spmd.topology.cluster import Speeds
 speed, memory = float(sys.argv.pop(1)), int(sys.argv.pop(1))
 real, open_device = devices.survey(False)[0], devices.open_device
 devices.survey = lambda afresh: [

@@ -8,10 +8,10 @@ from pathlib import Path
 import pytest
 
 import spmd
-from spmd.engine import limits
-from spmd.engine.findings import speed_findings
-from spmd.kernels.cpu import isa
-from spmd.planning.cluster_file import Machines, build_cluster
+from spmd.diagnosis.findings import speed_findings
+from spmd.kernels.runtime import isa
+from spmd.topology import limits
+from spmd.topology.cluster_file import Machines, build_cluster
 from support import jobs
 
 DOCTOR = ("-m", "spmd.doctor", "--json")
@@ -65,8 +65,8 @@ def test_each_rank_gets_a_numa_node(tmp_path):
         (tmp_path / f"node{node}" / f"cpu{cpu}").mkdir(parents=True)
     script = f"""
 import os, pathlib
-from spmd.comm.world import World
-from spmd.engine import host
+from spmd.distributed.world import World
+from spmd.topology import host
 host.NODES, world = pathlib.Path({str(tmp_path)!r}), World()
 host.claim_threads(world, 1)
 assert os.sched_getaffinity(0) == {{{cpus}[world.rank // 2]}}

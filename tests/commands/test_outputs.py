@@ -6,8 +6,8 @@ import pytest
 from matplotlib.figure import Figure
 
 from spmd.cli.chart import PICTURES, draw_chart
-from spmd.engine.trace import check_trace_path
-from spmd.io.errors import UserError
+from spmd.errors import UserError
+from spmd.executor.trace import check_trace_path
 from support import jobs
 
 

@@ -39,7 +39,9 @@ def assert_same_bits(found, expected):
     ids=str,
 )
 def test_exact_gives_the_bits_of_one_rank(cases, alone, ranks, cluster):
-    found = jobs.logits(cases, ranks=ranks, cluster=cluster | {"exact": True}, is_motley=True)
+    found = jobs.logits(
+        cases, ranks=ranks, cluster=cluster | {"exact": True}, is_heterogeneous=True
+    )
     assert_same_bits(found, alone)
 
 

@@ -10,8 +10,8 @@ from spmd.io.model_file import Manifest
 from spmd.io.resolve import resolve
 from spmd.kernels import reference
 from spmd.kernels.backend import Segment
-from spmd.planning.forward import forward
-from spmd.planning.shard import Shard
+from spmd.parallel.builder import forward
+from spmd.parallel.shard import Shard
 from support import deci_forward, jobs, tiny
 from support.backends import first_device
 from support.dllama_files import write_m, write_t

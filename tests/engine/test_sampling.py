@@ -5,10 +5,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from spmd.engine.questions import Surprise
-from spmd.engine.sampling import Adjustments, Draw, Sampler
 from spmd.kernels.backend import Candidates
 from spmd.kernels.noise import gumbel_noise
+from spmd.sampling.logits_requests import NllRequest
+from spmd.sampling.sampler import Adjustments, SampleRequest, SamplingParams
 
 
 def distribution(logits, sampler):
@@ -38,7 +38,7 @@ borders = st.lists(st.integers(0, 200), max_size=8)
 @settings(max_examples=500)
 @given(
     st.builds(
-        Sampler,
+        SamplingParams,
         temperature=st.sampled_from([0.1, 1, 30]),
         top_k=st.sampled_from([0, 0, 1, 7, 300]),
         top_p=st.sampled_from([1, 0.95, 0.5, 0.01]),
@@ -52,14 +52,16 @@ def test_a_split_vocabulary_gives_the_best_draw_that_the_usual_filters_keep(samp
     with np.errstate(divide="ignore"):
         draws = np.log(distribution(logits[:190], sampler))
     draws += gumbel_noise(sampler.seed, 5, np.arange(190))
-    assert ask(Draw(sampler, 5, 190), logits, borders).token == draws.argmax()
+    assert ask(SampleRequest(sampler, 5, 190), logits, borders).token == draws.argmax()
 
 
-@pytest.mark.parametrize("sampler", [Sampler(1.5), Sampler(0.8, top_k=6, top_p=0.9, seed=-3)])
+@pytest.mark.parametrize(
+    "sampler", [SamplingParams(1.5), SamplingParams(0.8, top_k=6, top_p=0.9, seed=-3)]
+)
 def test_samples_follow_the_distribution(sampler):
     logits, draws = np.random.default_rng(0).standard_normal(12, np.float32), 8000
     counts = np.bincount(
-        [ask(Draw(sampler, at, 12), logits).token for at in range(draws)], minlength=12
+        [ask(SampleRequest(sampler, at, 12), logits).token for at in range(draws)], minlength=12
     )
     expected = draws * distribution(logits, sampler)
     assert (np.abs(counts - expected) <= 4 * np.sqrt(expected)).all()
@@ -67,7 +69,10 @@ def test_samples_follow_the_distribution(sampler):
 
 def test_even_flat_logits_have_few_candidates():
     logits = np.random.default_rng(0).standard_normal(150_000, np.float32)
-    shortlists = [Draw(Sampler(50, top_p=0.9), at, 150_000).shortlist(logits, 0) for at in range(9)]
+    shortlists = [
+        SampleRequest(SamplingParams(50, top_p=0.9), at, 150_000).shortlist(logits, 0)
+        for at in range(9)
+    ]
     assert max(len(each.ids) for each in shortlists) < 30
 
 
@@ -75,24 +80,27 @@ def test_even_flat_logits_have_few_candidates():
 def test_surprise_is_right_and_does_not_depend_on_the_split(token, borders):
     logits = np.random.default_rng(token).standard_normal(200, np.float32) * 9
     expected = np.log(np.exp(logits.astype(float)).sum()) - logits[token]
-    assert ask(Surprise(token), logits, borders) == ask(Surprise(token), logits)
-    assert ask(Surprise(token), logits) == pytest.approx(expected, abs=1e-6)
+    assert ask(NllRequest(token), logits, borders) == ask(NllRequest(token), logits)
+    assert ask(NllRequest(token), logits) == pytest.approx(expected, abs=1e-6)
 
 
-@given(st.sampled_from([Sampler(0), Sampler(2, top_p=0.9), Sampler(1, top_k=2)]), borders)
+@given(
+    st.sampled_from([SamplingParams(0), SamplingParams(2, top_p=0.9), SamplingParams(1, top_k=2)]),
+    borders,
+)
 def test_penalties_biases_and_logprobs_follow_their_definitions(sampler, borders):
     logits = np.random.default_rng(len(borders)).standard_normal(200, np.float32) * 3
     repeated, shifted = np.argsort(-logits)[[0, 1, 150]], np.array([7, 199])
     ids = [np.int32(each).tobytes() for each in ([*repeated, repeated[0]], [*shifted, 7])]
     adjustments = Adjustments(ids[0], 1.5, ids[1], np.float32([10, -100, -1]).tobytes())
-    drawn = ask(Draw(sampler, 3, 200, adjustments, logprobs=4), logits, borders)
+    drawn = ask(SampleRequest(sampler, 3, 200, adjustments, logprobs=4), logits, borders)
 
     logits[repeated] = np.where(
         logits[repeated] > 0, logits[repeated] / 1.5, logits[repeated] * 1.5
     )
     logits[shifted] += [9, -100]
     expected = logits - np.log(np.exp(logits.astype(float)).sum())
-    assert drawn.token == ask(Draw(sampler, 3, 200), logits).token
+    assert drawn.token == ask(SampleRequest(sampler, 3, 200), logits).token
     assert drawn.logprob == pytest.approx(expected[drawn.token], abs=1e-5)
     likeliest = {id: expected[id] for id in np.argsort(-expected)[:4]}
     assert dict(drawn.likeliest) == pytest.approx(likeliest, abs=1e-5)

@@ -5,8 +5,8 @@ import numpy as np
 import pytest
 
 import spmd
-from spmd.generation import speculation
-from spmd.io.errors import UserError
+from spmd.engine import speculation
+from spmd.errors import UserError
 from support import jobs
 
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"

@@ -6,12 +6,12 @@ from collections import deque
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from spmd.generation.lookup import Lookup
-from spmd.generation.odds import StepCost
-from spmd.generation.scheduler import Scheduler, Sequence
-from spmd.generation.step_budget import PrefillBudget
+from spmd.engine.acceptance import StepCost
+from spmd.engine.ngram import Lookup
+from spmd.engine.scheduler import Scheduler, Sequence
+from spmd.engine.step_budget import PrefillBudget
 from spmd.kernels.backend import PAGE
-from spmd.planning.plan import STEP_ROWS
+from spmd.parallel.plan import STEP_ROWS
 
 
 class Cache:

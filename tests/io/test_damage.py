@@ -8,7 +8,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from spmd.io.errors import UserError
+from spmd.errors import UserError
 from spmd.io.model_file import Manifest, verify
 from spmd.io.sources.opening import open_source, open_text
 from support import tiny

@@ -2,7 +2,7 @@ import gguf
 import numpy as np
 import pytest
 
-from spmd.io.errors import UserError
+from spmd.errors import UserError
 from spmd.io.mapping import map_parts
 from spmd.io.model_file import Manifest
 from spmd.io.parts import Part
@@ -11,7 +11,7 @@ from spmd.io.sources.dllama_text import ALPHABET
 from spmd.io.sources.gguf_header import read_gguf
 from spmd.io.sources.opening import open_source, open_text
 from spmd.io.tensors import inventory
-from spmd.io.text.tokenizer import Tokenizer
+from spmd.text.tokenizer import Tokenizer
 from support import tiny
 from support.dllama_files import BYTE_LEVEL, KINDS, write_m, write_t
 from support.vectors import tokenizer_vectors

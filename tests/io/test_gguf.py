@@ -4,16 +4,16 @@ import gguf
 import numpy as np
 import pytest
 
-from spmd.io.errors import UserError
+from spmd.errors import UserError
 from spmd.io.mapping import map_parts
 from spmd.io.model_file import Manifest
 from spmd.io.resolve import resolve
 from spmd.io.sources.gguf_header import read_gguf
 from spmd.io.sources.gguf_text import gguf_text
 from spmd.io.sources.opening import open_source
-from spmd.io.text.tokenizer import Tokenizer
-from spmd.planning.plan import Plan
-from spmd.planning.shard import Shard
+from spmd.parallel.plan import Plan
+from spmd.parallel.shard import Shard
+from spmd.text.tokenizer import Tokenizer
 from support import tiny
 from support.gguf_files import Kind, adjacent_pairs, write_gguf
 from support.vectors import tokenizer_vectors

@@ -10,8 +10,8 @@ import h5py
 import pytest
 import xxhash
 
+from spmd.errors import UserError
 from spmd.io import verified_reads
-from spmd.io.errors import UserError
 from spmd.io.mapping import map_parts
 from spmd.io.model_file import Manifest, ModelFile
 from spmd.io.open_file import FileChangedError
@@ -24,7 +24,7 @@ SHORT = "--prompt", "hi", "--seed", 1, "--max-tokens", 8, "--ignore-eos", "--pla
 # Does something to the model as the last rank starts its third step, after that rank's check.
 MID_STEP = """
 import itertools, os, runpy, shutil, sys
-from spmd.kernels.cpu.pool import Pool
+from spmd.kernels.runtime.pool import Pool
 path, step, count = os.environ["MODEL"], Pool.step, itertools.count()
 def changing(*args):
     if next(count) == 2 and os.environ.get("PMIX_RANK", "1") == "1":
@@ -118,7 +118,7 @@ def test_a_change_in_the_middle_of_a_step_ends_the_job(path, ranks, change):
 def test_a_script_is_told_of_a_cut(path, ranks):
     script = """
 import spmd
-from spmd.io.errors import UserError
+from spmd.errors import UserError
 with spmd.LLM(path, plan="tensor", device="cpu", draft="none") as llm:
     for _ in range(2):
         try:

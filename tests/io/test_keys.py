@@ -6,14 +6,14 @@ import msgspec
 import pytest
 import tokenizers
 
-from spmd.io.errors import UserError
+from spmd.errors import UserError
 from spmd.io.model_file import Manifest
 from spmd.io.resolve import resolve
 from spmd.io.sources.gguf_text import gguf_text
 from spmd.io.sources.opening import open_source, open_text
 from spmd.io.spec import SamplingDefaults
-from spmd.io.text.template import ChatTemplate
-from spmd.io.text.tokenizer import Tokenizer
+from spmd.text.template import ChatTemplate
+from spmd.text.tokenizer import Tokenizer
 from support import jobs, tiny
 from support.dllama_files import write_m, write_t
 from support.gguf_files import text_keys, write_gguf

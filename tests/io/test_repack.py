@@ -10,8 +10,8 @@ import xxhash
 from hypothesis import given
 from hypothesis import strategies as st
 
+from spmd.errors import UserError
 from spmd.io import repack as repacking
-from spmd.io.errors import UserError
 from spmd.io.mapping import map_parts
 from spmd.io.mixes import count_weights, default_quant
 from spmd.io.model_file import Manifest, checksummed_pieces

@@ -4,9 +4,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from spmd.io.text.dialects import Thinking
-from spmd.io.text.stream import MAX_PENDING, TextStream
-from spmd.io.text.tokenizer import Tokenizer
+from spmd.text.dialects import Thinking
+from spmd.text.stream import MAX_PENDING, TextStream
+from spmd.text.tokenizer import Tokenizer
 from support import tiny
 
 THINK = Thinking("<think>", "</think>", is_open=False)

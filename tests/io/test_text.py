@@ -4,10 +4,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 from tokenizers import decoders, models, pre_tokenizers, processors
 
-from spmd.io.errors import UserError
-from spmd.io.text.stream import TextStream
-from spmd.io.text.template import ChatTemplate, join_templates
-from spmd.io.text.tokenizer import Tokenizer
+from spmd.errors import UserError
+from spmd.text.stream import TextStream
+from spmd.text.template import ChatTemplate, join_templates
+from spmd.text.tokenizer import Tokenizer
 from support import jobs, tiny
 
 

@@ -4,14 +4,14 @@ from pathlib import Path
 
 import pytest
 
+from spmd.errors import UserError
 from spmd.io.cache_folder import Memo
-from spmd.io.errors import UserError
 from spmd.io.model_file import Manifest
 from spmd.io.repack import repack
 from spmd.io.shard_file import ShardFile
 from spmd.io.sources.opening import open_source
-from spmd.kernels.caching import CacheError
 from spmd.kernels.opencl.device import Device
+from spmd.kernels.runtime.caching import CacheError
 from support import backends, jobs
 
 DAMAGES = {
@@ -21,8 +21,9 @@ DAMAGES = {
 }
 LOAD = """
 import pathlib, sys
-from spmd.kernels.cpu import isa, pool
-from spmd.kernels.cpu.compiler import Compiler
+from spmd.kernels.runtime import isa
+from spmd.kernels.runtime import pool
+from spmd.kernels.runtime.compiler import Compiler
 from spmd.kernels.cpu.lowering import native
 kernels = [pool.LEAD, pool.FOLLOW, native("rowwise:clear")]
 Compiler(isa.available()[0], pathlib.Path(sys.argv[1])).load(kernels)

@@ -5,10 +5,10 @@ import subprocess
 
 import pytest
 
-from spmd.kernels.cpu import isa
-from spmd.kernels.cpu.compiler import Compiler
 from spmd.kernels.cpu.lowering import native, tile_code
 from spmd.kernels.formats import FORMATS
+from spmd.kernels.runtime import isa
+from spmd.kernels.runtime.compiler import Compiler
 from support import jobs
 
 
@@ -43,8 +43,8 @@ def test_kernels_link_with_gigabytes_mapped_between_them(spmd_cache):
     """Code finds its constants by 32-bit offsets, so the two must be placed together."""
     script = f"""
 import mmap, pathlib
-from spmd.kernels.cpu import isa
-from spmd.kernels.cpu.compiler import Compiler
+from spmd.kernels.runtime import isa
+from spmd.kernels.runtime.compiler import Compiler
 from spmd.kernels.cpu.lowering import native, tile_code
 from spmd.kernels.formats import FORMATS
 compiler = Compiler(isa.available()[0], pathlib.Path({str(spmd_cache / "kernels")!r}))

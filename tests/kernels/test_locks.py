@@ -8,14 +8,14 @@ import sys
 
 import pytest
 
-from spmd.kernels import directory_lock
-from spmd.kernels.caching import locked
+from spmd.kernels.runtime import directory_lock
+from spmd.kernels.runtime.caching import locked
 from support import jobs
 
 PRELUDE = """
 import fcntl, sys, time
 from pathlib import Path
-from spmd.kernels.caching import locked
+from spmd.kernels.runtime.caching import locked
 path, number = Path(sys.argv[1]), int(sys.argv[2])
 def refuse(*_):
     raise OSError(number, "no locks")

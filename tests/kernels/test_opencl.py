@@ -13,8 +13,8 @@ from spmd.io.mapping import map_parts
 from spmd.io.model_file import Manifest
 from spmd.kernels.backend import BackendError, Capacity, Segment
 from spmd.kernels.opencl import tuning
-from spmd.planning.forward import forward
-from spmd.planning.shard import Shard
+from spmd.parallel.builder import forward
+from spmd.parallel.shard import Shard
 from support import jobs, tiny
 from support.backends import backend_named
 

@@ -8,13 +8,13 @@ import pytest
 from hypothesis import example, given
 from hypothesis import strategies as st
 
-from spmd.engine.sampling import Draw, Sampler
 from spmd.kernels import ops
 from spmd.kernels.backend import Capacity, Segment
 from spmd.kernels.cpu.lowering import native, tile_code
 from spmd.kernels.formats import FORMATS, IntegerFormat, Matrix
 from spmd.kernels.ops import Buffer, Rows
 from spmd.kernels.reference import Reference
+from spmd.sampling.sampler import SampleRequest, SamplingParams
 from support import backends
 from support.matrices import random_codes
 
@@ -189,8 +189,8 @@ def test_copy_and_clear(backend):
     check(backend, steps, [ops.Clear(out)], tolerance=0)
 
 
-def attention(heads, group, skew, width, window=None, extras=False, is_rounded=False):
-    cache = ops.Cache(0, (heads - 1 + skew) // group + 1, width, is_rounded)
+def attention(heads, group, skew, width, window=None, extras=False, is_quantised=False):
+    cache = ops.Cache(0, (heads - 1 + skew) // group + 1, width, is_quantised)
     queries, out = Buffer("q", heads * width), Buffer("out", heads * width)
     keys, values = Buffer("k", cache.heads * width), Buffer("v", cache.heads * width)
     options = [("bq", "bk", "bv"), ops.HeadNorm("nq", "nk", width - 8, 1e-5)] if extras else []
@@ -233,10 +233,10 @@ def test_attention(backend, heads, group, skew, width, lengths, threads, window,
     np.testing.assert_array_equal(np.concatenate([piece[1:] for piece in pieces]), whole)
 
 
-@pytest.mark.parametrize(("window", "is_rounded"), [(None, False), (8, False), (None, True)])
-def test_a_long_context_has_the_same_bits_in_parts(backend, window, is_rounded):
+@pytest.mark.parametrize(("window", "is_quantised"), [(None, False), (8, False), (None, True)])
+def test_a_long_context_has_the_same_bits_in_parts(backend, window, is_quantised):
     """Short steps are split over the context. The last of them straddles two parts."""
-    program, buffers, weights = attention(3, 2, 1, 32, window, True, is_rounded)
+    program, buffers, weights = attention(3, 2, 1, 32, window, True, is_quantised)
     data = {buffer: normal(560, buffer.width, seed=n) for n, buffer in enumerate(buffers)}
     spans = (0, 300), (300, 560), (559, 560), (540, 543), (505, 518)
     steps = [
@@ -244,7 +244,7 @@ def test_a_long_context_has_the_same_bits_in_parts(backend, window, is_rounded):
         for a, b in spans
     ]
     # As above; and a step of int8 is 16 times one of f16.
-    _, whole, *pieces = check(backend, steps, program, weights, 2, 2e-3 * 16**is_rounded)
+    _, whole, *pieces = check(backend, steps, program, weights, 2, 2e-3 * 16**is_quantised)
     for (a, b), piece in zip(spans[2:], pieces, strict=True):
         np.testing.assert_array_equal(piece, whole[a - 300 : b - 300])
 
@@ -299,11 +299,11 @@ def spoiled(inputs, buffer, row, column, value):
 NOT_FINITE = np.nan, np.inf, -np.inf, np.uint32(0x7FFFFFFF).view(np.float32)
 
 
-@pytest.mark.parametrize("is_rounded", [False, True])
+@pytest.mark.parametrize("is_quantised", [False, True])
 @pytest.mark.parametrize("window", [None, 3])
-def test_attention_keeps_a_nan_to_the_rows_that_see_it(backend, is_rounded, window):
+def test_attention_keeps_a_nan_to_the_rows_that_see_it(backend, is_quantised, window):
     """Row 5 is spoiled. A shorter sequence then takes over its page."""
-    program, buffers, _ = attention(2, 2, 0, 32, window, is_rounded=is_rounded)
+    program, buffers, _ = attention(2, 2, 0, 32, window, is_quantised=is_quantised)
     inputs = {buffer: normal(20, buffer.width, seed=n) for n, buffer in enumerate(buffers)}
     both, later = [Segment([0] * 12, 0, [1]), Segment([0] * 8, 0, [0])], [Segment([0] * 3, 0, [1])]
     cases = [(buffer, value) for buffer in buffers for value in NOT_FINITE]
@@ -370,21 +370,28 @@ def test_a_batch_that_would_leave_its_memory_is_refused(backend, segment):
 
 @given(
     st.sampled_from(
-        [Sampler(0), Sampler(0.7), Sampler(30), *(Sampler(1, k, 0.9) for k in (1, 128))]
+        [
+            SamplingParams(0),
+            SamplingParams(0.7),
+            SamplingParams(30),
+            *(SamplingParams(1, k, 0.9) for k in (1, 128)),
+        ]
     ),
     st.sampled_from([16, 800, 5008]),
     st.sampled_from([0, 1, 9]),
     st.integers(0, 2**64),
 )
-@example(sampler=Sampler(0.7), width=800, digits=1, seed=0)
+@example(sampler=SamplingParams(0.7), width=800, digits=1, seed=0)
 def test_sifted_logits_give_the_token_that_all_of_them_give(backend, sampler, width, digits, seed):
     x, out = Buffer("x", width), Buffer("logits", width, Rows.OUTPUTS)
     logits = (normal(2, width, seed=seed) * np.float32(digits)).round(digits)  # with ties
-    draws = [Draw(replace(sampler, seed=seed), at, 48 + width - 3) for at in (5, 6)]
+    draws = [SampleRequest(replace(sampler, seed=seed), at, 48 + width - 3) for at in (5, 6)]
     program = ops.Program((ops.Copy(x, out),), out, np.ones(1))
     with closing(backend.bind(program, {}, Capacity(2, 1, 2))) as compiled:
         compiled.write(x, logits)
-        found = compiled.sift([Segment([0, 0], 0, [0], 2)], [draw.sieve(48) for draw in draws])
+        found = compiled.run_filtered(
+            [Segment([0, 0], 0, [0], 2)], [draw.top_k_filter(48) for draw in draws]
+        )
     assert isinstance(found, list) or backend.name == "cpu" or digits < 9
     for draw, row, own in zip(draws, logits, found, strict=True):
         sifted = own if isinstance(found, list) else draw.shortlist(own, 48)

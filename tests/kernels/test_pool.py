@@ -3,8 +3,8 @@ import threading
 
 import numpy as np
 
-from spmd.kernels.cpu.abi import STEPPING, KernelFunction
-from spmd.kernels.cpu.pool import FOLLOW, LEAD, Pool
+from spmd.kernels.runtime.abi import STEPPING, KernelFunction
+from spmd.kernels.runtime.pool import FOLLOW, LEAD, Pool
 
 
 def test_a_step_that_starts_as_a_follower_gives_up_still_wakes_it():

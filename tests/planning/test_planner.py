@@ -6,30 +6,30 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from spmd.comm.link_costs import Link
 from spmd.io.outline import outline
-from spmd.planning import advice
-from spmd.planning.cluster import Cluster, Host, Rank, Speeds, through_a_switch
-from spmd.planning.cluster_file import Machines, build_cluster
-from spmd.planning.demand import Demand
-from spmd.planning.forward import forward
-from spmd.planning.search import Planner
-from spmd.planning.shard import Shard
-from spmd.planning.wishes import ClusterSettings
-from spmd.planning.work import Ledger
+from spmd.parallel.builder import forward
+from spmd.parallel.config import ParallelConfig
+from spmd.parallel.shard import Shard
+from spmd.planner import advice
+from spmd.planner.cost_model import CostModel
+from spmd.planner.search import Planner
+from spmd.planner.workload import Workload
+from spmd.topology.cluster import Cluster, Host, Rank, Speeds, through_a_switch
+from spmd.topology.cluster_file import Machines, build_cluster
+from spmd.topology.link_costs import Link
 from support import jobs
 
 SHAPES = jobs.HERE.parent / "shapes"
 
 
 @cache
-def ledger(shape, quant=None):
-    return Ledger(outline(str(SHAPES / shape), quant, None, None))
+def cost_model(shape, quant=None):
+    return CostModel(outline(str(SHAPES / shape), quant, None, None))
 
 
-def planner(shape, *kinds, quant=None, context=None, **wishes):
+def planner(shape, *kinds, quant=None, context=None, **parallel):
     cluster = kinds[0] if isinstance(kinds[0], Cluster) else build_cluster(list(kinds))
-    return Planner(ledger(shape, quant), cluster, ClusterSettings(**wishes), Demand(context))
+    return Planner(cost_model(shape, quant), cluster, ParallelConfig(**parallel), Workload(context))
 
 
 machines = st.builds(

@@ -10,10 +10,10 @@ from spmd.io.model_file import Manifest
 from spmd.io.parts import Part
 from spmd.io.spec import Mixture
 from spmd.io.tensors import inventory
-from spmd.planning.experts import prefers_whole
-from spmd.planning.layouts import even_groups, lay_out
-from spmd.planning.shard import Shard
-from spmd.planning.stages import Loads, block_loads, cut_stages
+from spmd.parallel.shard import Shard
+from spmd.planner.experts import prefers_whole
+from spmd.planner.layouts import even_groups, lay_out
+from spmd.planner.stages import Loads, block_loads, cut_stages
 from support import tiny
 
 read = cache(Manifest.read)

@@ -23,7 +23,7 @@ ENDLESS = {"prompt": "a", "max_tokens": 4000, "ignore_eos": True}
 # Each step takes a while, and is counted in a file.
 SLOW = """
 import os, runpy, time
-from spmd.generation.engine import Engine
+from spmd.engine.engine import Engine
 step, log = Engine.step, open(os.environ["STEPS"], "ab", 0)
 Engine.step = lambda self: (log.write(b"."), time.sleep(0.1), step(self))[2]
 runpy.run_module("spmd.serve", run_name="__main__")

@@ -5,10 +5,10 @@ import zlib
 import numpy as np
 import pytest
 
-from spmd.generation.grammar import Form, Grammars, Tool
-from spmd.io.errors import UserError
+from spmd.errors import UserError
 from spmd.io.text import dialects as d
-from spmd.io.text.tokenizer import Tokenizer
+from spmd.sampling.grammar import Form, Grammars, Tool
+from spmd.text.tokenizer import Tokenizer
 from support import tiny
 
 STOP, NUMBER = 258, {"type": "integer"}

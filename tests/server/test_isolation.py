@@ -15,7 +15,7 @@ from support.servers import family_model, metrics, serving
 # Each step takes longer, by its rows, and its rows are written to a file.
 LOGGED = """
 import os, runpy, time
-from spmd.engine.runner import Runner
+from spmd.executor.runner import Runner
 submit, log = Runner.submit, open(os.environ["STEPS"], "a", 1)
 def logged(self, step):
     rows = sum(len(segment.tokens) for segment in step.batch)

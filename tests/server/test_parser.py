@@ -8,11 +8,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from spmd.io.text import dialects as d
-from spmd.io.text.answer_parser import AnswerParser
-from spmd.io.text.template import ChatTemplate
-from spmd.io.text.text_reader import TextReader
 from spmd.server import bodies
 from spmd.server.messages import render_leniently, template_message, template_tool
+from spmd.text.answer_parser import AnswerParser
+from spmd.text.template import ChatTemplate
+from spmd.text.text_reader import TextReader
 from support import jobs
 
 THINK = d.Thinking("<think>", "</think>", is_open=False)

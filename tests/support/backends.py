@@ -3,15 +3,15 @@
 from dataclasses import replace
 from functools import cache
 
-from spmd.engine.devices import open_device
-from spmd.engine.opencl_survey import install_advice, survey
 from spmd.io.cache_folder import cache_folder
-from spmd.kernels.cpu import isa
 from spmd.kernels.cpu.backend import CpuBackend
-from spmd.kernels.cpu.compiler import Compiler
 from spmd.kernels.opencl.backend import OpenClBackend
 from spmd.kernels.opencl.device import Device
 from spmd.kernels.opencl.shapes import ON_GPU
+from spmd.kernels.runtime import isa
+from spmd.kernels.runtime.compiler import Compiler
+from spmd.topology.devices import open_device
+from spmd.topology.opencl_survey import install_advice, survey
 from support import jobs
 from support.instruction_sets import INSTRUCTION_SETS
 

@@ -11,9 +11,9 @@ from spmd.comm.group import MPI_PATH, SHARED_PATH, Group, Path
 from spmd.comm.script import Player, Script
 from spmd.comm.wire import Wire
 from spmd.io.cache_folder import cache_folder
-from spmd.kernels.cpu import isa
-from spmd.kernels.cpu.compiler import Compiler
 from spmd.kernels.reference import round_activations
+from spmd.kernels.runtime import isa
+from spmd.kernels.runtime.compiler import Compiler
 
 ROUNDING = {"f32": 2**-23, "f16": 2**-11, "q8": 1.07 / 252}  # of a block's peak
 

@@ -4,7 +4,7 @@ import json
 import sys
 
 import spmd
-from spmd.generation import speculation
+from spmd.engine import speculation
 
 speculation.MARGIN, speculation.RETRY_STEPS = 0.5, -1  # guess also where it does not pay
 

@@ -1,4 +1,4 @@
-from spmd.kernels.cpu import isa
+from spmd.kernels.runtime import isa
 
 INSTRUCTION_SETS = list(isa.available())
 if isa.AVX2 in INSTRUCTION_SETS and isa.AVX512_VNNI not in INSTRUCTION_SETS:

@@ -9,14 +9,14 @@ import numpy as np
 from instruction_sets import FUSING
 
 from spmd.cli.job import job, lead
-from spmd.comm import link
-from spmd.engine.questions import AllLogits
-from spmd.engine.sequence import CachedSequence
-from spmd.engine.settings import ModelSettings, RankSettings
+from spmd.comm import communicator as communicator
+from spmd.config import ModelSettings, RankSettings
+from spmd.executor.sequence import CachedSequence
 from spmd.io.model_file import Manifest
-from spmd.kernels.cpu import isa
-from spmd.planning.demand import Demand
-from spmd.planning.wishes import ClusterSettings
+from spmd.kernels.runtime import isa
+from spmd.parallel.config import ParallelConfig
+from spmd.planner.workload import Workload
+from spmd.sampling.logits_requests import AllLogits
 
 
 def save(tokens, path, runner):
@@ -26,21 +26,24 @@ def save(tokens, path, runner):
     np.save(path, [np.frombuffer(row, np.float32) for row in rows])
 
 
-link.PASS_BYTES_PER_S, link.LEAST_HALVED_ROWS = -1, 8  # halve steps, whether it pays or not
+communicator.PASS_BYTES_PER_S, communicator.MIN_HALVED_ROWS = (
+    -1,
+    8,
+)  # halve steps, whether it pays or not
 folder = Path(sys.argv[1])
 task = json.loads((folder / "task.json").read_text())
 if task.get("is_shipped"):
     Manifest.open_if_here = lambda self: None
 with job() as world:
     threads = None
-    if task.get("is_motley"):  # neighbours differ in threads and in instruction set
+    if task.get("is_heterogeneous"):  # neighbours differ in threads and in instruction set
         threads, own = 1 + (world.rank + world.size) % 3, FUSING[world.rank % len(FUSING)]
         isa.available = lambda: (own,)
     for n, (model, tokens) in enumerate(task["cases"]):
-        cluster = ClusterSettings(
+        cluster = ParallelConfig(
             **{"plan": "pipeline" if "stages" in task["cluster"] else "tensor"} | task["cluster"]
         )
         rank = RankSettings(threads=threads, device=task.get("device", "cpu"))
         settings = ModelSettings(model=model, context=256, rank=rank, cluster=cluster)
         work = partial(save, tokens, folder / f"{n}.npy")
-        lead(world, settings, work, Demand(scores_prompts=True))
+        lead(world, settings, work, Workload(scores_prompts=True))

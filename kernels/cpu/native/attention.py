@@ -9,23 +9,22 @@ from typing import NamedTuple
 from spmd.kernels.backend import PAGE
 from spmd.kernels.cpu.abi import (
     BYTE,
-    MOST_SPLIT_ROWS,
+    MAX_SPLIT_ROWS,
     PART,
     SCORE_CHUNK,
     SOFTMAX_FLOATS,
     AttendArgs,
-    BytePtr,
-    FloatPtr,
     Span,
 )
 from spmd.kernels.cpu.native.cache_pages import Page, exponents_at, load_scales, page_at
 from spmd.kernels.cpu.native.float_matmul import Product, multiply
-from spmd.kernels.cpu.native.language import inline
-from spmd.kernels.cpu.native.memory import as_floats, prefetch, reader
 from spmd.kernels.cpu.native.rowwise import peak_size
 from spmd.kernels.cpu.native.softmax import begin, copy_scaled, finish, merge, weigh
-from spmd.kernels.cpu.native.vector import if_greater, load, nan_unless_finite, splat, store
 from spmd.kernels.formats import LANES
+from spmd.kernels.runtime.abi import BytePtr, FloatPtr
+from spmd.kernels.runtime.native.language import inline
+from spmd.kernels.runtime.native.memory import as_floats, prefetch, reader
+from spmd.kernels.runtime.native.vector import if_greater, load, nan_unless_finite, splat, store
 
 SPAN_BYTES = 8 * len(Span._fields)
 KEYS, VALUES = 0, PAGE  # where each side starts among a page's scales
@@ -112,7 +111,7 @@ def query_number(args: AttendArgs, span: Span, heads: range, query: int) -> int:
 @inline
 def part_of(args: AttendArgs, part: int, query: int) -> FloatPtr:
     step = SOFTMAX_FLOATS + args.head_width
-    return args.parts + (part * MOST_SPLIT_ROWS * args.query_heads + query) * step
+    return args.parts + (part * MAX_SPLIT_ROWS * args.query_heads + query) * step
 
 
 @inline

@@ -13,11 +13,12 @@ enough to hide a position, whatever an earlier sequence left there.
 from typing import NamedTuple
 
 from spmd.kernels.backend import PAGE
-from spmd.kernels.cpu.abi import BYTE, EXPONENTS_START, BytePtr, FloatPtr
-from spmd.kernels.cpu.native.language import Floats, inline
-from spmd.kernels.cpu.native.memory import as_floats
+from spmd.kernels.cpu.abi import BYTE, EXPONENTS_START
 from spmd.kernels.cpu.native.tiles import float_bytes
-from spmd.kernels.cpu.native.vector import load_signed_bytes, nan_unless_finite, power_of_two
+from spmd.kernels.runtime.abi import BytePtr, FloatPtr
+from spmd.kernels.runtime.native.language import Floats, inline
+from spmd.kernels.runtime.native.memory import as_floats
+from spmd.kernels.runtime.native.vector import load_signed_bytes, nan_unless_finite, power_of_two
 
 NOT_FINITE = 128  # in place of an exponent
 

@@ -10,10 +10,19 @@ from collections.abc import Callable
 
 from llvmlite import ir
 
-from spmd.kernels.cpu.abi import BytePtr
-from spmd.kernels.cpu.native.language import Builder, Floats, Ints, Value, call, inline, instruction
-from spmd.kernels.cpu.native.target import ISA
-from spmd.kernels.cpu.native.vector import (
+from spmd.kernels.formats import LANES, QUADS
+from spmd.kernels.runtime.abi import BytePtr
+from spmd.kernels.runtime.native.language import (
+    Builder,
+    Floats,
+    Ints,
+    Value,
+    call,
+    inline,
+    instruction,
+)
+from spmd.kernels.runtime.native.target import ISA
+from spmd.kernels.runtime.native.vector import (
     FLOATS,
     I32,
     INTS,
@@ -25,7 +34,6 @@ from spmd.kernels.cpu.native.vector import (
     splat_int,
     to_floats,
 )
-from spmd.kernels.formats import LANES, QUADS
 
 # Sums in 16 bits are twice as fast as widening each product, but have little headroom.
 NARROW = ISA.dot in ("vpmaddubsw", "smlal")

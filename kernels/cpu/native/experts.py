@@ -1,10 +1,12 @@
 """Mixtures of experts: choosing each row's experts, and adding up what they return."""
 
-from spmd.kernels.cpu.abi import BytePtr, CombineArgs, FloatPtr, Group, LongPtr, RouteArgs
-from spmd.kernels.cpu.native.language import inline
-from spmd.kernels.cpu.native.memory import as_longs
+from spmd.kernels.cpu.abi import CombineArgs, Group, RouteArgs
 from spmd.kernels.cpu.native.rowwise import task_rows
-from spmd.kernels.cpu.native.vector import (
+from spmd.kernels.formats import LANES
+from spmd.kernels.runtime.abi import BytePtr, FloatPtr, LongPtr
+from spmd.kernels.runtime.native.language import inline
+from spmd.kernels.runtime.native.memory import as_longs
+from spmd.kernels.runtime.native.vector import (
     exp,
     fma,
     lane,
@@ -15,7 +17,6 @@ from spmd.kernels.cpu.native.vector import (
     splat,
     store,
 )
-from spmd.kernels.formats import LANES
 
 TAKEN = -3e38
 GROUP_WORDS = len(Group._fields)

@@ -2,14 +2,15 @@
 
 from typing import NamedTuple
 
-from spmd.kernels.cpu.abi import BytePtr, FloatPtr, MatmulArgs, TileCode
-from spmd.kernels.cpu.native.language import inline
-from spmd.kernels.cpu.native.memory import as_floats, float_registers, opaque, prefetch_to_l2
+from spmd.kernels.cpu.abi import MatmulArgs, TileCode
 from spmd.kernels.cpu.native.pieces import Piece, piece_at, run_at, stored_strip
-from spmd.kernels.cpu.native.target import ISA
 from spmd.kernels.cpu.native.tiles import float_bytes, load_floats
-from spmd.kernels.cpu.native.vector import fma, load, splat, store
 from spmd.kernels.formats import BLOCK, LANES
+from spmd.kernels.runtime.abi import BytePtr, FloatPtr
+from spmd.kernels.runtime.native.language import inline
+from spmd.kernels.runtime.native.memory import as_floats, float_registers, opaque, prefetch_to_l2
+from spmd.kernels.runtime.native.target import ISA
+from spmd.kernels.runtime.native.vector import fma, load, splat, store
 
 ACCUMULATORS = ISA.vectors * 3 // 4
 DEPTH = 256  # columns multiplied at a time when there are several rows, to keep them in cache

@@ -6,16 +6,17 @@ bits depend neither on the number of rows in the step nor on how the work is blo
 
 from typing import NamedTuple
 
-from spmd.kernels.cpu.abi import ROUNDED_BYTES, BytePtr, FloatPtr, LongPtr, MatmulArgs, TileCode
-from spmd.kernels.cpu.native.few_rows import STREAMS, few_rows
+from spmd.kernels.cpu.abi import ROUNDED_BYTES, MatmulArgs, TileCode
+from spmd.kernels.cpu.native.gemv import STREAMS, few_rows
 from spmd.kernels.cpu.native.integer_tile import accumulate, unpack, unpacked_vectors
-from spmd.kernels.cpu.native.language import IntsPtr, inline
-from spmd.kernels.cpu.native.memory import as_int_vectors, as_longs, float_registers, prefetch
 from spmd.kernels.cpu.native.pieces import Piece, piece_at, stored_strip, supers_at
-from spmd.kernels.cpu.native.target import ISA
 from spmd.kernels.cpu.native.tiles import prefetch_tile
-from spmd.kernels.cpu.native.vector import load, splat, store
 from spmd.kernels.formats import LANES
+from spmd.kernels.runtime.abi import BytePtr, FloatPtr, LongPtr
+from spmd.kernels.runtime.native.language import IntsPtr, inline
+from spmd.kernels.runtime.native.memory import as_int_vectors, as_longs, float_registers, prefetch
+from spmd.kernels.runtime.native.target import ISA
+from spmd.kernels.runtime.native.vector import load, splat, store
 
 TALLEST = min(ISA.vectors // 2, 8)  # rows that share each load of a weight
 FEW = min(TALLEST, STREAMS)  # rows that are multiplied as the weights stream by

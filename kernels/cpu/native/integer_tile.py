@@ -1,6 +1,6 @@
 """One tile of integer weights times a block of int8 activations from each of several rows."""
 
-from spmd.kernels.cpu.abi import BytePtr, TileCode
+from spmd.kernels.cpu.abi import TileCode
 from spmd.kernels.cpu.native.dot import (
     EMPTY_TALLY,
     PAIRS,
@@ -16,10 +16,12 @@ from spmd.kernels.cpu.native.dot import (
     unpair,
     worth_of,
 )
-from spmd.kernels.cpu.native.language import FloatsPtr, Ints, IntsPtr, inline
-from spmd.kernels.cpu.native.memory import as_floats, as_halves, as_ints, int_registers
 from spmd.kernels.cpu.native.tiles import bit_field, tile_factor, tile_quad
-from spmd.kernels.cpu.native.vector import (
+from spmd.kernels.formats import BLOCK, LANES, QUADS
+from spmd.kernels.runtime.abi import BytePtr
+from spmd.kernels.runtime.native.language import FloatsPtr, Ints, IntsPtr, inline
+from spmd.kernels.runtime.native.memory import as_floats, as_halves, as_ints, int_registers
+from spmd.kernels.runtime.native.vector import (
     float_bits,
     fma,
     from_bits,
@@ -28,7 +30,6 @@ from spmd.kernels.cpu.native.vector import (
     splat,
     splat_int,
 )
-from spmd.kernels.formats import BLOCK, LANES, QUADS
 
 
 @inline

@@ -6,10 +6,11 @@ interleaved, a few strips of each in turn.
 
 from typing import NamedTuple
 
-from spmd.kernels.cpu.abi import BytePtr, FloatPtr, Group, MatmulArgs
-from spmd.kernels.cpu.native.language import inline
-from spmd.kernels.cpu.native.memory import reader
+from spmd.kernels.cpu.abi import Group, MatmulArgs
 from spmd.kernels.formats import LANES, SUPER_TILES
+from spmd.kernels.runtime.abi import BytePtr, FloatPtr
+from spmd.kernels.runtime.native.language import inline
+from spmd.kernels.runtime.native.memory import reader
 
 GROUP_BYTES = 8 * len(Group._fields)
 read_group = reader(Group)

@@ -1,13 +1,15 @@
 """What lies between the projections and attention: biases, head norms, rope and the cache."""
 
-from spmd.kernels.backend import LARGEST_HALF, PAGE
-from spmd.kernels.cpu.abi import BYTE, BytePtr, FloatPtr, RopeStoreArgs
+from spmd.kernels.backend import MAX_F16, PAGE
+from spmd.kernels.cpu.abi import BYTE, RopeStoreArgs
 from spmd.kernels.cpu.native.cache_pages import NOT_FINITE, exponents_at, page_at
-from spmd.kernels.cpu.native.language import inline
-from spmd.kernels.cpu.native.memory import as_halves
 from spmd.kernels.cpu.native.rowwise import add_scaled, normalise, peak_size, task_rows
 from spmd.kernels.cpu.native.tiles import float_bytes
-from spmd.kernels.cpu.native.vector import (
+from spmd.kernels.formats import LANES
+from spmd.kernels.runtime.abi import BytePtr, FloatPtr
+from spmd.kernels.runtime.native.language import inline
+from spmd.kernels.runtime.native.memory import as_halves
+from spmd.kernels.runtime.native.vector import (
     ROUNDER,
     clamp,
     float_bits,
@@ -20,7 +22,6 @@ from spmd.kernels.cpu.native.vector import (
     store_half,
     store_low_bytes,
 )
-from spmd.kernels.formats import LANES
 
 LARGEST_FLOAT = 3.4028234663852886e38
 
@@ -50,11 +51,11 @@ def store_halves(x: FloatPtr, out: BytePtr, width: int) -> int:
     """Stores x / 2 ** exponent, and returns the least exponent with which that fits f16."""
     peak, exponent = peak_size(x, width), 0
     is_finite = peak <= LARGEST_FLOAT
-    while is_finite and peak > LARGEST_HALF:
+    while is_finite and peak > MAX_F16:
         peak, exponent = peak / 2, exponent + 1
     factor = power_of_two(splat_int(-exponent))
     for i in range(0, width, LANES):
-        store_half(as_halves(out) + i, clamp(load(x + i) * factor, LARGEST_HALF))
+        store_half(as_halves(out) + i, clamp(load(x + i) * factor, MAX_F16))
     return exponent if is_finite else NOT_FINITE
 
 

@@ -5,22 +5,21 @@ from spmd.kernels.cpu.abi import (
     ROW_GRAIN,
     AddArgs,
     AddNormArgs,
-    BytePtr,
     ClearArgs,
     CopyArgs,
     EmbedArgs,
-    FloatPtr,
     GateArgs,
-    LongPtr,
     RoundArgs,
     TileCode,
 )
 from spmd.kernels.cpu.native.dot import code_parts, sums_of_zeros
 from spmd.kernels.cpu.native.integer_tile import run_length
-from spmd.kernels.cpu.native.language import Floats, inline
-from spmd.kernels.cpu.native.memory import as_floats, as_ints
 from spmd.kernels.cpu.native.tiles import load_floats, tile_factor, tile_quad
-from spmd.kernels.cpu.native.vector import (
+from spmd.kernels.formats import BLOCK, LANES, QUADS, SUPER_TILES
+from spmd.kernels.runtime.abi import BytePtr, FloatPtr, LongPtr
+from spmd.kernels.runtime.native.language import Floats, inline
+from spmd.kernels.runtime.native.memory import as_floats, as_ints
+from spmd.kernels.runtime.native.vector import (
     ROUNDER,
     exp,
     float_bits,
@@ -37,9 +36,8 @@ from spmd.kernels.cpu.native.vector import (
     store_low_bytes,
     to_floats,
 )
-from spmd.kernels.formats import BLOCK, LANES, QUADS, SUPER_TILES
 
-LEAST_PEAK = 1e-30  # so that a block of zeros still has a scale to divide by
+MIN_PEAK = 1e-30  # so that a block of zeros still has a scale to divide by
 
 
 @inline
@@ -56,7 +54,7 @@ def fill_zeros(out: FloatPtr, count: int) -> None:
 @inline
 def peak_size(x: FloatPtr, width: int) -> float:
     """The largest absolute value, or NaN if any value is NaN."""
-    peak = splat(LEAST_PEAK)
+    peak = splat(MIN_PEAK)
     for i in range(0, width, LANES):
         peak = larger_size(peak, load(x + i))
     return largest_size(peak)
@@ -160,7 +158,7 @@ def round_blocks(args: RoundArgs, first: int, last: int, scratch: BytePtr) -> No
         for block in range(row * blocks, (row + 1) * blocks):
             low, high = load(args.x + block * BLOCK), load(args.x + block * BLOCK + LANES)
             # A NaN would be lost as an integer, so the scale takes it along.
-            peak = largest_size(larger_size(larger_size(low, high), splat(LEAST_PEAK)))
+            peak = largest_size(larger_size(larger_size(low, high), splat(MIN_PEAK)))
             scale = splat(peak) / splat(127.0)
             low, high = low / scale + rounder, high / scale + rounder
             out = args.out + block * ROUNDED_BYTES

@@ -1,9 +1,11 @@
 """The scale that rounds a block with the least weighted squared error. A task is 16 blocks."""
 
-from spmd.kernels.cpu.abi import BytePtr, FloatPtr, ScaleSearchArgs
-from spmd.kernels.cpu.native.language import Floats, inline
-from spmd.kernels.cpu.native.memory import as_floats, opaque
-from spmd.kernels.cpu.native.vector import (
+from spmd.kernels.cpu.abi import ScaleSearchArgs
+from spmd.kernels.formats import BLOCK, LANES
+from spmd.kernels.runtime.abi import BytePtr, FloatPtr
+from spmd.kernels.runtime.native.language import Floats, inline
+from spmd.kernels.runtime.native.memory import as_floats, opaque
+from spmd.kernels.runtime.native.vector import (
     ROUNDER,
     absolute,
     fma,
@@ -15,7 +17,6 @@ from spmd.kernels.cpu.native.vector import (
     square_root,
     store,
 )
-from spmd.kernels.formats import BLOCK, LANES
 
 TRIALS = 20  # places for a block's peak: from a little short of the codes' end to past it
 TINY = 1e-30

@@ -1,9 +1,11 @@
 """A query's running softmax: a vector of its peak, one of its total, and its weighted values."""
 
-from spmd.kernels.cpu.abi import SOFTMAX_FLOATS, FloatPtr
-from spmd.kernels.cpu.native.language import Floats, inline
+from spmd.kernels.cpu.abi import SOFTMAX_FLOATS
 from spmd.kernels.cpu.native.rowwise import fill_zeros
-from spmd.kernels.cpu.native.vector import (
+from spmd.kernels.formats import LANES
+from spmd.kernels.runtime.abi import FloatPtr
+from spmd.kernels.runtime.native.language import Floats, inline
+from spmd.kernels.runtime.native.vector import (
     exp,
     fma,
     lane_max,
@@ -14,7 +16,6 @@ from spmd.kernels.cpu.native.vector import (
     splat,
     store,
 )
-from spmd.kernels.formats import LANES
 
 LOWEST_SCORE = -1e30
 

@@ -1,9 +1,11 @@
 """Reading the tiles of every weight format. The format is a constant, so its tests cost nothing."""
 
-from spmd.kernels.cpu.abi import BRAIN_HALF, BYTE, HALF, SINGLE, BytePtr, TileCode
-from spmd.kernels.cpu.native.language import Floats, Ints, inline
-from spmd.kernels.cpu.native.memory import as_floats, as_halves, prefetch_to_l2
-from spmd.kernels.cpu.native.vector import (
+from spmd.kernels.cpu.abi import BF16, BYTE, F16, SINGLE, TileCode
+from spmd.kernels.formats import LANES
+from spmd.kernels.runtime.abi import BytePtr
+from spmd.kernels.runtime.native.language import Floats, Ints, inline
+from spmd.kernels.runtime.native.memory import as_floats, as_halves, prefetch_to_l2
+from spmd.kernels.runtime.native.vector import (
     load,
     load_brain_half,
     load_half,
@@ -12,7 +14,6 @@ from spmd.kernels.cpu.native.vector import (
     splat_int,
     to_floats,
 )
-from spmd.kernels.formats import LANES
 
 VECTOR_BYTES = 4 * LANES
 
@@ -30,9 +31,9 @@ def float_bytes(kind: int) -> int:
 
 @inline
 def load_floats(weights: BytePtr, index: int, kind: int) -> Floats:
-    if kind == HALF:
+    if kind == F16:
         return load_half(as_halves(weights) + index)
-    if kind == BRAIN_HALF:
+    if kind == BF16:
         return load_brain_half(as_halves(weights) + index)
     if kind == BYTE:
         return to_floats(load_signed_bytes(weights + index))

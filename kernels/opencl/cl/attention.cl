@@ -2,14 +2,14 @@
 // its own length. Work-groups attend to the parts, and `join_parts` then joins their softmaxes.
 
 #define CHUNK 64  // positions scored between two updates of a running softmax
-#define LEAST_PART 128
+#define MIN_PART 128
 
 // A buffer holds `heads` of the cache from `first_head` on, as [page, head, place, key and value].
-// Each of those is f16; or if IS_ROUNDED, int8 and then its scale.
+// Each of those is f16; or if IS_QUANTISED, int8 and then its scale.
 // An f16 key or value is multiplied by 2 ** exponent, which is 1 unless it would overflow f16.
 // `exponents` is a flag that says whether any is not 0, and then [slot, head, key and value].
 #define CACHE global uchar *cache, global uchar *exponents, int first_head, int heads, int width
-#define SIDE_BYTES (IS_ROUNDED ? width + 4 : 2 * width)
+#define SIDE_BYTES (IS_QUANTISED ? width + 4 : 2 * width)
 
 INLINE size_t entry(int slot, int head, int heads, int width) {
     return (((size_t)(slot / PAGE) * heads + head) * PAGE + slot % PAGE) * 2 * SIDE_BYTES;
@@ -22,7 +22,7 @@ INLINE size_t exponent_at(int slot, int head, int heads) {
 INLINE float power_of_two(int exponent) { return as_float((exponent + 127) << 23); }
 
 INLINE float8 load_octet(global const uchar *side, int n) {
-#if IS_ROUNDED
+#if IS_QUANTISED
     return convert_float8(vload8(n, (global const char *)side));
 #else
     return vloada_half8(n, (global const half *)side);
@@ -30,7 +30,7 @@ INLINE float8 load_octet(global const uchar *side, int n) {
 }
 
 INLINE float scale_of(global const uchar *side, int width) {
-    return IS_ROUNDED ? *(global const float *)(side + width) : 1.0f;
+    return IS_QUANTISED ? *(global const float *)(side + width) : 1.0f;
 }
 
 // Returns the exponent. If any of x is not finite, all that is read back is NaN.
@@ -41,7 +41,7 @@ INLINE int store_side(global const float16 *x, global uchar *side, int width) {
     float peak = max16(peaks);
     if (isinf(peak)) peak = NAN;
     int exponent = 0;
-#if IS_ROUNDED
+#if IS_QUANTISED
     float scale = *(global float *)(side + width) = peak / 127.0f;
     for (int i = 0; i < width / 16; i++)
         vstore16(convert_char16(rint(x[i] / scale)), i, (global char *)side);
@@ -103,7 +103,7 @@ kernel void rope_store(
 }
 
 INLINE int part_length(int seen) {
-    return max((seen + PARTS * CHUNK - 1) / (PARTS * CHUNK) * CHUNK, LEAST_PART);
+    return max((seen + PARTS * CHUNK - 1) / (PARTS * CHUNK) * CHUNK, MIN_PART);
 }
 
 // Turns scores into weights, and updates their (peak, total). Returns how much older ones fade.

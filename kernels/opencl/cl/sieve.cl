@@ -20,7 +20,7 @@ INLINE float draw(Sieve sieve, global const float *logits, int column) {
     return value + sieve.temperature * gumbel_noise(sieve, sieve.first_id + column);
 }
 
-// A work-group for each row. It gives their number, then up to MOST_PICKED of (column, logit).
+// A work-group for each row. It gives their number, then up to MAX_PICKED of (column, logit).
 // The bar is the count-th best among the bests of BINS bins, which the best `count` all clear.
 kernel void sieve(global const int *step, global const float *logits, int width, global int2 *out) {
     local float bests[BINS], bar;
@@ -29,7 +29,7 @@ kernel void sieve(global const int *step, global const float *logits, int width,
     Sieve sieve = *(global const Sieve *)(step + row_of(step, row).sieve);
     int columns = clamp(sieve.stop_id - sieve.first_id, 0, width);
     logits += (size_t)row * width;
-    out += row * (1 + MOST_PICKED);
+    out += row * (1 + MAX_PICKED);
 
     SHARED_LOOP(bin, BINS) {
         float best = -INFINITY;
@@ -50,7 +50,7 @@ kernel void sieve(global const int *step, global const float *logits, int width,
         for (int i = bin; i < columns && bests[bin] >= bar; i += BINS) {
             if (draw(sieve, logits, i) < bar) continue;
             int n = atomic_inc(&picked);
-            if (n < MOST_PICKED) out[1 + n] = (int2)(i, as_int(logits[i]));
+            if (n < MAX_PICKED) out[1 + n] = (int2)(i, as_int(logits[i]));
         }
     }
     barrier(CLK_LOCAL_MEM_FENCE);

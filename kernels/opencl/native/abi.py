@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from spmd.kernels.cpu.abi import BytePtr, LongPtr
+from spmd.kernels.runtime.abi import BytePtr, LongPtr
 
 # clGetEventProfilingInfo's names for when a command was queued, started and ended.
 QUEUED, STARTED, ENDED = 0x1280, 0x1282, 0x1283

@@ -1,8 +1,5 @@
 """Each is one task of the call table."""
 
-from spmd.kernels.cpu.abi import BytePtr, LongPtr
-from spmd.kernels.cpu.native.language import inline
-from spmd.kernels.cpu.native.memory import as_longs, call_address
 from spmd.kernels.opencl.native.abi import (
     ENDED,
     EVENT_WORDS,
@@ -13,6 +10,9 @@ from spmd.kernels.opencl.native.abi import (
     LaunchArgs,
     TimesArgs,
 )
+from spmd.kernels.runtime.abi import BytePtr, LongPtr
+from spmd.kernels.runtime.native.language import inline
+from spmd.kernels.runtime.native.memory import as_longs, call_address
 
 
 @inline

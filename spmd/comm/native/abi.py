@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from spmd.kernels.cpu.abi import BytePtr, IntPtr, LongPtr
+from spmd.kernels.runtime.abi import BytePtr, IntPtr, LongPtr
 
 F32, F16, Q8, ROUNDED = range(4)  # the kinds of `wire.Wire`
 

@@ -4,11 +4,12 @@ Nothing here fuses a multiply with an add, so every processor gives the same bit
 """
 
 from spmd.comm.native.abi import F16, F32, Q8, ConvertArgs
-from spmd.kernels.cpu.abi import BytePtr
-from spmd.kernels.cpu.native.language import Floats, FloatsPtr, inline
-from spmd.kernels.cpu.native.memory import as_floats, as_halves, float_registers
-from spmd.kernels.cpu.native.rowwise import LEAST_PEAK
-from spmd.kernels.cpu.native.vector import (
+from spmd.kernels.cpu.native.rowwise import MIN_PEAK
+from spmd.kernels.formats import LANES
+from spmd.kernels.runtime.abi import BytePtr
+from spmd.kernels.runtime.native.language import Floats, FloatsPtr, inline
+from spmd.kernels.runtime.native.memory import as_floats, as_halves, float_registers
+from spmd.kernels.runtime.native.vector import (
     ROUNDER,
     absolute,
     float_bits,
@@ -30,14 +31,13 @@ from spmd.kernels.cpu.native.vector import (
     store_low_bytes,
     to_floats,
 )
-from spmd.kernels.formats import LANES
 
 DROP_SHIFT = 19  # taking 1 << 19 from a float's bits lowers it by a sixteenth of an octave
 
 
 @inline
 def largest_below(values: FloatsPtr, vectors: int, limit: Floats) -> Floats:
-    largest = splat(LEAST_PEAK)
+    largest = splat(MIN_PEAK)
     for v in range(vectors):
         size = absolute(values[v])
         largest = maximum(largest, if_greater(limit, size, size, largest))
@@ -46,7 +46,7 @@ def largest_below(values: FloatsPtr, vectors: int, limit: Floats) -> Floats:
 
 @inline
 def peak_of(values: FloatsPtr, vectors: int) -> Floats:
-    peak = splat(LEAST_PEAK)
+    peak = splat(MIN_PEAK)
     for v in range(vectors):
         peak = larger_size(peak, values[v])
     return splat(largest_size(peak))

@@ -1,10 +1,10 @@
 """Playing a script from inside a compiled step. It can stop at any wait, and go on later."""
 
 from spmd.comm.native.abi import Cursor, Instruction, MeetArgs, PlayArgs
-from spmd.kernels.cpu.abi import BytePtr, LongPtr
-from spmd.kernels.cpu.native.language import inline
-from spmd.kernels.cpu.native.memory import call_address, reader
-from spmd.kernels.cpu.native.waiting import atomic_add, atomic_load, back_off
+from spmd.kernels.runtime.abi import BytePtr, LongPtr
+from spmd.kernels.runtime.native.language import inline
+from spmd.kernels.runtime.native.memory import call_address, reader
+from spmd.kernels.runtime.native.waiting import atomic_add, atomic_load, back_off
 
 INSTRUCTION_BYTES = 8 * len(Instruction._fields)
 read_cursor, read_instruction = reader(Cursor), reader(Instruction)

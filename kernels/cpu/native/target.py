@@ -1,5 +1,0 @@
-"""The instruction set being compiled for. The compiler sets it before it imports a kernel."""
-
-from spmd.kernels.cpu.isa import PORTABLE, InstructionSet
-
-ISA: InstructionSet = PORTABLE

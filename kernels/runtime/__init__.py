@@ -1,0 +1,1 @@
+"""The kernel compiler, call table and thread pool, which both backends and the collectives use."""

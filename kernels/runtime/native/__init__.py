@@ -1,0 +1,1 @@
+"""What every kernel is written with: vectors, memory, atomics and the step loop."""

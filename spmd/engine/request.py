@@ -1,0 +1,137 @@
+"""One request as it grows: its tokens, its sampler and its text."""
+
+import secrets
+import time
+from collections.abc import Hashable
+from dataclasses import dataclass
+from functools import cached_property
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
+
+from msgspec.structs import asdict
+
+from spmd.config import SamplingSettings
+from spmd.engine.scheduler import Sequence
+from spmd.io.spec import TextSpec
+from spmd.sampling.penalties import Penalties
+from spmd.sampling.sampler import Sample, SampleRequest, SamplingParams
+from spmd.text.stream import TextStream
+
+if TYPE_CHECKING:
+    from spmd.sampling.grammar import Grammar
+
+
+class RequestOptions(NamedTuple):
+    """What a caller may say of a request, beside its sampling."""
+
+    is_raw: bool = False  # whether the answer continues plain text, with no chat template
+    grammar: "Grammar | None" = None
+    markers: tuple[str, ...] = ()  # special tokens that are to show in the text
+    is_streamed: bool = False  # whether somebody is reading along
+    group: Hashable = None  # requests of one group count as one when the batch is shared out
+    cache_salt: bytes = b""
+    collects_logprobs: bool = True  # into its completion; each piece has its own in any case
+
+
+class TokenOutput(NamedTuple):
+    """A generated token, and the text that it completes."""
+
+    drawn: Sample
+    text: str
+    is_stop: bool
+
+
+@dataclass(frozen=True)
+class Completion:
+    text: str
+    token_ids: list[int]  # with the stop token, if one ended the answer
+    prompt_token_ids: list[int]
+    cached_tokens: int
+    drafted_tokens: int  # that were guessed, and so took no step of their own
+    finish_reason: Literal["stop", "length"]
+    prefill_tok_s: float
+    decode_tok_s: float
+    logprobs: list[dict[str, Any]] | None
+
+
+class Request(Sequence):
+    def __init__(
+        self,
+        prompt: list[int],
+        settings: SamplingSettings,
+        limit: int,
+        vocabulary: int,
+        text: TextSpec,
+        stream: TextStream,
+        options: RequestOptions,
+    ) -> None:
+        super().__init__(list(prompt), options.group or object(), options.cache_salt)
+        self.prompt, self.end, self.is_streamed = prompt, len(prompt) + limit, options.is_streamed
+        self.completion: Completion | None = None
+        self.error: str | None = None  # why it has ended without a completion
+        self._added_at = self._first_at = time.perf_counter()
+        self._drafted = 0
+        self._settings, self._vocabulary = settings, vocabulary
+        defaults = asdict(text.sampling) | {"seed": secrets.randbits(63)}
+        given = {name: getattr(settings, name) for name in defaults}
+        chosen = defaults | {name: value for name, value in given.items() if value is not None}
+        self._repetition_penalty = chosen.pop("repetition_penalty")
+        chosen |= {"seed": chosen["seed"] % 2**64, "top_k": min(chosen["top_k"], vocabulary)}
+        self._sampler = SamplingParams(**chosen)
+        self._stream, self._grammar = stream, options.grammar
+        self._stop_ids = {*settings.stop_token_ids, *(() if settings.ignore_eos else text.stop_ids)}
+        self.texts: list[str] = []  # of each token so far
+        collects = options.collects_logprobs and settings.logprobs is not None
+        self._logprobs: list[dict[str, Any]] | None = [] if collects else None
+
+    @cached_property
+    def _penalties(self) -> Penalties:
+        """Made when it first runs, since many requests may be waiting."""
+        return Penalties(self.prompt, self._settings, self._repetition_penalty)
+
+    def draw(self, draft: list[int]) -> SampleRequest:
+        """The question of what follows its tokens and then `draft`."""
+        position, logprobs = len(self.tokens) + len(draft), self._settings.logprobs
+        allowed = self._grammar.allowed(draft) if self._grammar else None
+        adjustments = self._penalties.adjustments(draft, allowed)
+        return SampleRequest(self._sampler, position, self._vocabulary, adjustments, logprobs)
+
+    def accept(self, drawn: list[Sample]) -> list[TokenOutput]:
+        """Takes tokens until the answer ends."""
+        now, pieces = time.perf_counter(), list[TokenOutput]()
+        if not self.texts:
+            self._first_at = now
+        for each in drawn:
+            is_stop = each.token in self._stop_ids
+            text = "" if is_stop else self._stream.push(each.token)
+            self._note(each)
+            self._drafted += bool(pieces)
+            is_last = len(self.prompt) + len(self.texts) + 1 == self.end
+            is_done = is_stop or self._stream.stopped or is_last
+            self.texts.append(text + (self._stream.finish() if is_done else ""))
+            pieces.append(TokenOutput(each, self.texts[-1], is_stop))
+            if is_done:
+                self._complete(pieces, is_stop or self._stream.stopped, now)
+                break
+        return pieces
+
+    def _note(self, drawn: Sample) -> None:
+        self._penalties.accept(drawn.token)
+        if self._grammar:
+            self._grammar.accept(drawn.token)
+        if self._logprobs is not None:
+            top = [{"id": id, "logprob": logprob} for id, logprob in drawn.likeliest]
+            self._logprobs.append({"id": drawn.token, "logprob": drawn.logprob, "top": top})
+
+    def _complete(self, last: list[TokenOutput], has_stopped: bool, now: float) -> None:
+        cached = self.cached or 0
+        self.completion = Completion(
+            text="".join(self.texts),
+            token_ids=self.tokens[len(self.prompt) :] + [piece.drawn.token for piece in last],
+            prompt_token_ids=self.prompt,
+            cached_tokens=cached,
+            drafted_tokens=self._drafted,
+            finish_reason="stop" if has_stopped else "length",
+            prefill_tok_s=(len(self.prompt) - cached) / (self._first_at - self._added_at),
+            decode_tok_s=(len(self.texts) - 1) / max(now - self._first_at, 1e-9),
+            logprobs=self._logprobs,
+        )

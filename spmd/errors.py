@@ -1,0 +1,37 @@
+"""The one exception that users are meant to see."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+
+class UserError(Exception):
+    """A problem that the user can fix. Its message names the cause and the fix."""
+
+
+class TooLongError(UserError):
+    """A prompt that the context cannot hold."""
+
+
+@contextmanager
+def reading(path: Path, what: str, *errors: type[Exception]) -> Iterator[None]:
+    """Reports a parser's complaints as a problem with the file."""
+    complaints: tuple[type[Exception], ...] = (OSError, ValueError, RecursionError, *errors)
+    try:
+        yield
+    except FileNotFoundError:
+        raise UserError(f"{path} does not exist") from None
+    except PermissionError:
+        raise UserError(f"{path} is not readable by this user") from None
+    except complaints as error:
+        raise UserError(f"{path} is not a valid {what}: {error}") from error
+
+
+@contextmanager
+def about(path: Path, what: str) -> Iterator[None]:
+    """As `reading`, around code whose own refusals do not know the file's name."""
+    with reading(path, what):
+        try:
+            yield
+        except UserError as error:
+            raise UserError(f"{path}: {error}") from None

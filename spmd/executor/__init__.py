@@ -1,0 +1,1 @@
+"""Loading a model on every rank, and running its steps."""

@@ -1,0 +1,194 @@
+"""From settings to a loaded model. All ranks call these together."""
+
+import logging
+from typing import NamedTuple
+
+from spmd.comm.communicator import MpiCommunicator, Sync
+from spmd.comm.group import Group
+from spmd.config import ModelSettings
+from spmd.distributed.mailbox import Mailbox
+from spmd.distributed.world import World
+from spmd.errors import UserError
+from spmd.executor.model_files import open_models
+from spmd.executor.shipping import obtain
+from spmd.executor.trace import Recorder, check_trace_path
+from spmd.executor.worker import Worker
+from spmd.io.mapping import PartsInPassing, map_parts
+from spmd.io.model_file import Header, Manifest, ModelFile
+from spmd.io.shard_file import ranges_of
+from spmd.kernels.backend import Capacity, Executable, Weights, pages_for
+from spmd.parallel.builder import forward
+from spmd.parallel.config import ParallelConfig
+from spmd.parallel.plan import STEP_ROWS
+from spmd.parallel.shard import Shard
+from spmd.planner.replicas import Decision, decide
+from spmd.planner.search import Planner
+from spmd.planner.workload import Workload
+from spmd.sampling.distributed_sampler import DistributedSampler
+from spmd.topology.cluster import Cluster
+from spmd.topology.devices import DeviceAssignment
+from spmd.topology.discovery import Topology
+
+log = logging.getLogger(__name__)
+
+
+class RankSummary(NamedTuple):
+    host: str
+    device: str
+    kernels: str
+    threads: int
+    mapped_bytes: int = 0
+    layers: tuple[float, float] = (0, 0)  # from one up to the other; an idle rank has none
+    paths: tuple[str, ...] = ()  # what tuning chose
+
+
+class Loaded(NamedTuple):
+    manifest: Manifest  # an open ModelFile, unless this rank lacks the model and needs none of it
+    decision: Decision
+    ranks: list[RankSummary]
+    worker: Worker
+    draft: tuple[Executable, int] | None  # on a leader: the draft model, and its vocabulary
+
+
+def load(
+    world: World,
+    settings: ModelSettings,
+    workload: Workload,
+    replicas: int | None,
+    mailbox: Mailbox,
+) -> Loaded:
+    parallel = settings.cluster
+    with world.together():
+        if world.is_root:
+            parallel.check(world.size)
+            if settings.trace:
+                check_trace_path(settings.trace)
+    topology = Topology(world, settings.rank, parallel.exact, traces=bool(settings.trace))
+    topology.heed_findings()
+    found, found_draft = open_models(world, settings)
+    header = found.manifest.header
+    is_frugal = world.any(not found.local)  # hosts that are sent their shards are sent little else
+    draft_header = found_draft.manifest.header if found_draft else None
+    workload = workload._replace(draft=draft_header, **settings.demands)
+    topology.settle_devices(header, parallel, workload)
+    if world.size > 1 and parallel.named_plan == "auto":
+        topology.measure(header, is_frugal=is_frugal)
+    decision = _decide(world, header, topology.cluster, parallel, workload, replicas)
+
+    plan, shard, device_assignment = (
+        decision.plans[decision.copy_of(world.rank)],
+        None,
+        topology.device_assignment,
+    )
+    for stage in plan.stages:
+        if world.rank in stage.ranks:
+            is_heterogeneous = topology.cluster.is_heterogeneous(stage.ranks)
+            shard = Shard(header.spec, plan, world.rank, is_heterogeneous, workload.quantises_cache)
+    capacity = Capacity(STEP_ROWS, pages_for(decision.cache_tokens), workload.outputs)
+    threads = topology.everyone[world.rank].threads
+    info = RankSummary(
+        world.host, device_assignment.backend.name, device_assignment.backend.kernels, threads
+    )
+    leads = world.rank in decision.leaders
+    wanted = ranges_of(found.layout, shard.parts() if shard else [], leads and not found.local)
+    model, draft = obtain(world, *found, wanted), None
+    if found_draft:
+        whole = Shard.whole(found_draft.manifest.spec)
+        wanted = ranges_of(found_draft.layout, whole.parts() if leads else [], False)
+        draft = obtain(world, *found_draft, wanted)
+    files = [each.file for each in (model, draft if leads else None) if each]
+    recorder = Recorder(world, settings.trace) if settings.trace else None
+    worker = Worker(world, mailbox, recorder, files)
+    communicator = _join_stage(world, shard, header, topology, parallel)
+    executable = guesser = None
+
+    with world.together():
+        if (
+            plan.exact
+            and len(plan.ranks) > 1
+            and device_assignment.info
+            and not device_assignment.info.divides_exactly
+        ):
+            raise UserError(
+                f"{device_assignment.info.name} divides too roughly for --exact; give --device cpu"
+            )
+        if model and shard and communicator:
+            executable = device_assignment.backend.bind(
+                communicator.program,
+                _weights(model, shard, device_assignment),
+                capacity,
+                communicator,
+            )
+        if draft and leads:
+            program, weights = (
+                forward(whole, draft.header.formats),
+                _weights(draft, whole, device_assignment),
+            )
+            vocabulary = min(draft.spec.vocabulary, header.spec.vocabulary)
+            guesser = (
+                device_assignment.backend.bind(program, weights, capacity, None, executable),
+                vocabulary,
+            )
+        for file in files:
+            file.check()
+    if shard and communicator and executable:
+        communicator.tune(is_frugal)
+        worker.take_on(
+            executable,
+            communicator,
+            DistributedSampler(mailbox, shard) if shard.has_logits else None,
+        )
+        paths = tuple(communicator.describe())
+        info = info._replace(
+            mapped_bytes=communicator.weight_bytes, layers=shard.layers, paths=paths
+        )
+    return Loaded(
+        model or found.manifest, decision, world.collect(info, RankSummary), worker, guesser
+    )
+
+
+def _decide(
+    world: World,
+    header: Header,
+    cluster: Cluster,
+    parallel: ParallelConfig,
+    workload: Workload,
+    replicas: int | None,
+) -> Decision:
+    decision = None
+    with world.together():
+        if world.is_root:
+            decision = decide(Planner(header, cluster, parallel, workload), replicas)
+            working = [cluster.ranks[n] for plan in decision.plans for n in plan.ranks]
+            kinds = list(dict.fromkeys(rank.arithmetic for rank in working))
+            if decision.plans[0].exact and len(kinds) > 1:
+                raise UserError(
+                    f"{kinds[0]} and {kinds[1]} cannot give the same bits for --exact; "
+                    "leave one out, or give --device cpu --kernels portable"
+                )
+            for remark in decision.remarks:
+                log.info(remark)
+    return world.share(decision, Decision)
+
+
+def _weights(model: ModelFile, shard: Shard, device_assignment: DeviceAssignment) -> Weights:
+    if device_assignment.gpu:
+        return PartsInPassing(model, shard.parts(), evicts=device_assignment.gpu.is_unified)
+    return map_parts(model, shard.parts())
+
+
+def _join_stage(
+    world: World, shard: Shard | None, header: Header, topology: Topology, parallel: ParallelConfig
+) -> MpiCommunicator | None:
+    everyone = world.fatal_copy()
+    if not shard:
+        world.fatal_copy(world.rank)
+        return None
+    stage = world.fatal_copy(shard.stage.ranks[0], shard.member)
+    ranks = [topology.cluster.ranks[rank] for rank in shard.stage.ranks]
+    group = Group(stage, world.rank, parallel.is_flat(len({rank.host for rank in ranks})))
+    wire = parallel.wire_for(header.is_quantised, shard.plan.exact)
+    may_overlap = len(shard.plan.stages) == 1 and not any(rank.gpu for rank in ranks)
+    sync, program = Sync(wire, parallel.collectives, may_overlap), forward(shard, header.formats)
+    weight_bytes = sum(part.size(header) for part in shard.parts())
+    return MpiCommunicator(everyone, group, sync, program, weight_bytes, topology.compiler)

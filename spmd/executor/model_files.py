@@ -1,0 +1,81 @@
+"""Finding the model files of a job. Only rank 0 downloads and repacks."""
+
+import os
+from pathlib import Path
+from typing import NamedTuple
+
+import msgspec
+
+from spmd.config import ModelSettings
+from spmd.distributed.world import World
+from spmd.errors import UserError
+from spmd.io.model_file import Manifest, ModelFile
+from spmd.io.resolve import resolve
+from spmd.topology import host
+
+
+class _Vocabulary(msgspec.Struct):
+    vocab: dict[str, int] | list[tuple[str, float]]
+
+
+class _Tokenizer(msgspec.Struct):
+    model: _Vocabulary
+
+
+class Found(NamedTuple):
+    manifest: Manifest  # of the file that rank 0 has open
+    local: ModelFile | None  # the same content, if this rank found it at the same path
+
+    @property
+    def layout(self) -> Manifest:
+        """The offsets that this rank reads at. Another release may have placed them otherwise."""
+        return self.local or self.manifest
+
+
+def open_models(world: World, settings: ModelSettings) -> tuple[Found, Found | None]:
+    """Returns the model and its draft. All ranks call this together."""
+    opened: list[ModelFile] = []
+    with world.together():
+        if world.is_root:
+            bound = os.sched_getaffinity(0)
+            os.sched_setaffinity(0, host.granted_cpus())  # a repack may use the idle ranks' cores
+            opened.append(_model(settings))
+            if settings.has_draft_model:
+                opened.append(_draft(settings.draft, opened[0]))
+            os.sched_setaffinity(0, bound)
+    manifests = world.share([each.manifest for each in opened], list[Manifest])
+    files = opened if world.is_root else [each.open_if_here() for each in manifests]
+    model, *draft = map(Found, manifests, files)
+    return model, draft[0] if draft else None
+
+
+def draft_quant(name: str) -> str | None:
+    """A draft cannot spoil the text, so a checkpoint may as well be made small and quick."""
+    return None if Path(name).expanduser().is_file() else "q4"
+
+
+def _model(settings: ModelSettings) -> ModelFile:
+    path = resolve(settings.model, settings.quant, settings.tokenizer, settings.rope_theta)
+    manifest, is_given = ModelFile.read(path), path == Path(settings.model).expanduser()
+    if is_given:
+        manifest.check_quant(settings.quant)
+    return manifest
+
+
+def _draft(name: str, target: ModelFile) -> ModelFile:
+    try:
+        draft = ModelFile.read(resolve(name, draft_quant(name)))
+    except UserError as error:
+        raise UserError(f"--draft is not auto, none, ngram or a model: {error}") from None
+    ours, theirs = (
+        msgspec.json.decode(each.read_tokenizer(), type=_Tokenizer).model.vocab
+        for each in (draft, target)
+    )
+    # Converters differ in whether special tokens are listed here, so the lists need not be equal.
+    if isinstance(ours, dict) and isinstance(theirs, dict):
+        is_alike = sum(theirs.get(word) == id for word, id in ours.items()) > 0.95 * len(ours)
+    else:
+        is_alike = ours == theirs
+    if not is_alike:
+        raise UserError(f"--draft {name} has another vocabulary; use a model of the same family")
+    return draft

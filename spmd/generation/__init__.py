@@ -1,1 +1,0 @@
-"""From requests to text, many at a time: scheduling, the prefix cache and speculation."""

@@ -1,0 +1,1 @@
+"""Plans, each rank's shard, and the builder that places collectives."""

@@ -1,0 +1,54 @@
+"""How a model is divided among the ranks of a job."""
+
+from spmd.io.spec import ModelSpec, Record, round_up
+
+STEP_ROWS = 256  # the most tokens in one step
+MAX_DRAFT = 15  # guessed tokens in one step
+PASS_ROWS = 4  # a step costs as much as its rows and so many more
+
+
+class Stage(Record, frozen=True):
+    """Consecutive blocks of the model, and the ranks that split each of their matrices."""
+
+    first_block: int
+    last_block: int
+    ranks: tuple[int, ...]
+    shares: tuple[float, ...]  # of each rank, in any unit
+
+    @property
+    def blocks(self) -> range:
+        return range(self.first_block, self.last_block + 1)
+
+
+class Plan(Record, frozen=True):
+    """One stage is tensor parallelism, and several are a pipeline. A rank in none is idle."""
+
+    stages: tuple[Stage, ...]
+    exact: bool = False  # whether every matrix is split by rows, so that no sum crosses ranks
+    whole_experts: bool = False  # whether a rank holds some experts, not some columns of each
+
+    @classmethod
+    def equal_shares(cls, spec: ModelSpec, ranks: int, whole_experts: bool = False) -> "Plan":
+        stage = Stage(0, spec.blocks - 1, tuple(range(ranks)), (1,) * ranks)
+        return cls((stage,), whole_experts=whole_experts)
+
+    @property
+    def ranks(self) -> list[int]:
+        return [rank for stage in self.stages for rank in stage.ranks]
+
+    def describe(self) -> str:
+        ranks, stages = len(self.ranks), len(self.stages)
+        kind = f"a pipeline of {stages} stages" if stages > 1 else "tensor parallel"
+        options = ", exact" * self.exact + ", by whole experts" * self.whole_experts
+        return f"{kind} on {ranks} ranks{options}" if ranks > 1 else "one rank"
+
+
+def output_rows(sequences: int) -> int:
+    return sequences + MAX_DRAFT
+
+
+def chunk_rows(tokens: int, stages: int) -> int:
+    """Short chunks fill a pipeline sooner, and long ones go through the weights less often."""
+    if stages == 1:
+        return STEP_ROWS
+    return min(round_up(int((tokens * PASS_ROWS / (stages - 1)) ** 0.5) + 1, 8), STEP_ROWS)

@@ -1,0 +1,1 @@
+"""Choosing a plan for a cluster, by forecasts of memory and speed."""

@@ -1,0 +1,114 @@
+"""The ways to group a cluster's ranks that are worth a look, with rough figures for each."""
+
+from collections.abc import Iterator
+from functools import cache
+from itertools import groupby
+
+import numpy as np
+
+from spmd.io.spec import Attention
+from spmd.parallel.config import ParallelConfig
+from spmd.planner.cost_model import CostModel
+from spmd.planner.forecast import BASE_BYTES, Array
+from spmd.planner.layouts import even_groups
+from spmd.topology.cluster import Cluster
+from spmd.topology.link_costs import sum_between
+
+ALIKE = 1.2  # speeds this close count as equal, so that like machines get like shares
+
+Groups = tuple[tuple[int, ...], ...]  # the ranks of each stage
+
+
+class Candidates:
+    def __init__(self, cost_model: CostModel, cluster: Cluster, parallel: ParallelConfig) -> None:
+        self._spec, self._cluster, self._parallel = cost_model.header.spec, cluster, parallel
+        self._loads, self._read = cost_model.loads, float(cost_model.loads(0).read.sum())
+        self._hosts = np.array([rank.host for rank in cluster.ranks])
+        self._speeds = np.array([rank.speeds.read_bytes_per_s for rank in cluster.ranks])
+        halves = [layer.attention for layer in self._spec.layers]
+        self._kv_heads = max((h.kv_heads for h in halves if isinstance(h, Attention)), default=1)
+        self.shares = self._unlimited_shares()
+        self._by_merit = self._sort_by_merit()
+        self._room, self.least_seconds = cache(self._count_room), cache(self._least_seconds)
+
+    def counts(self) -> list[int]:
+        """Of ranks that work: every small one, and then ever larger strides."""
+        total, least = len(self._by_merit), self._parallel.stages or 1
+        dense = range(1, 17 if total <= 16 else 9)
+        sparse = (n << shift for shift in range(2, total.bit_length()) for n in (3, 4))
+        return sorted({n for n in (*dense, *sparse, total) if least <= n <= total})
+
+    def groupings(self, count: int) -> Iterator[Groups]:
+        """Of the best `count` ranks. The simplest come first."""
+        ranks, parallel = sorted(self._by_merit[:count]), self._parallel
+        most = min(count, self._spec.blocks)
+        if parallel.stages or parallel.named_plan != "auto":
+            stages = parallel.stages or (count if parallel.named_plan == "pipeline" else 1)
+            yield even_groups(ranks, min(stages, most))
+            return
+        ranks.sort(key=self._hosts.__getitem__)
+        by_host = tuple(tuple(own) for _, own in groupby(ranks, self._hosts.__getitem__))
+        even = [even_groups(ranks, n) for n in (1, 2, 3, 4, 8, 16, 32, most) if n <= most]
+        yield from sorted(dict.fromkeys([by_host] * (len(by_host) <= most) + even), key=len)
+
+    def spare(self, groups: Groups, context: int) -> float:
+        """Bytes left over at the most, in all. Ranks beyond the KV heads repeat them."""
+        empty, full = self._loads(0), self._loads(context)
+        kv_bytes = (full.held.sum() - empty.held.sum()) * max(len(groups[0]) / self._kv_heads, 1)
+        return float(self._room(groups) - (empty.held.sum() - empty.table_twice) - kv_bytes)
+
+    def _count_room(self, groups: Groups) -> float:
+        cluster, ranks = self._cluster, np.concatenate(groups)
+        counts = np.bincount(cluster.homes[0, ranks])
+        return sum(
+            cluster.pools[pool].memory - n * BASE_BYTES * (pool < len(cluster.hosts))
+            for pool, n in enumerate(counts)
+            if n
+        )
+
+    def _least_seconds(self, groups: Groups) -> float:
+        """For a token, if shares could be cut as finely as wanted."""
+        seconds, total = 0.0, self.shares[np.concatenate(groups)].sum()
+        for group in map(list, groups):
+            hosts = set(self._hosts[group].tolist())
+            link = min(self._cluster.typical_links[host] for host in hosts)
+            syncs = self._spec.blocks * sum_between(len(hosts), link, self._spec.hidden).seconds
+            seconds += (
+                self.shares[group].sum() / total * (self._read / self._speeds[group].sum() + syncs)
+            )
+        return seconds
+
+    def _unlimited_shares(self) -> Array:
+        """Each rank's, if memory is no limit."""
+        given = self._parallel.read_shares(len(self._hosts))
+        if given or self._parallel.named_plan != "auto":
+            return np.array(given or [1.0] * len(self._hosts))
+        speeds = self._speeds.copy()
+        for rank in np.argsort(-speeds):
+            speeds[(speeds < speeds[rank]) & (speeds * ALIKE > speeds[rank])] = speeds[rank]
+        rounded: Array = np.maximum(np.round(speeds / speeds.max(), 2), 0.01)
+        return rounded
+
+    def _sort_by_merit(self) -> list[int]:
+        """Ranks that have cores of their own, then fast ones with good links, then roomy ones."""
+        cluster, merits = self._cluster, {}
+        share_seconds = self._read / self._speeds.max() / len(cluster.ranks)
+        syncs = np.array([link.seconds(2 * self._spec.hidden) for link in cluster.typical_links])
+        syncs = self._spec.blocks * np.where(syncs < 2 * syncs.min(), syncs.min(), syncs)
+        for n, rank in enumerate(cluster.ranks):
+            if self.shares[n]:
+                seconds = share_seconds / self.shares[n] + syncs[rank.host]
+                room = np.round(np.log2(cluster.pools[cluster.homes[0, n]].memory + 1))
+                merits[n] = cluster.surplus[n], seconds, -room, rank.host
+        return sorted(merits, key=merits.__getitem__)
+
+
+def fill(wanted: Array, limits: Array) -> Array:
+    """Shares in the wanted proportions, but each within its limit, a fraction of the whole."""
+    low, high = 0.0, 1 / wanted[wanted > 0].min()
+    for _ in range(24):
+        middle = (low + high) / 2
+        is_short = np.minimum(wanted * middle, limits).sum() < 1
+        low, high = (middle, high) if is_short else (low, middle)
+    shares = np.minimum(wanted * high, limits)
+    return np.where(wanted > 0, np.maximum(np.round(shares / shares.max(), 3), 1e-3), 0)

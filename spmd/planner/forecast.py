@@ -1,0 +1,174 @@
+"""A plan's memory and speed on a cluster, before anything loads."""
+
+from collections import Counter
+from dataclasses import dataclass
+from functools import cache
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from spmd.kernels.backend import PAGE, pages_for
+from spmd.kernels.opencl.shapes import ATTENTION_PARTS
+from spmd.parallel.config import ParallelConfig
+from spmd.parallel.plan import STEP_ROWS, Plan, Stage, chunk_rows
+from spmd.parallel.shard import Shard
+from spmd.planner.cost_model import SHARED_BUFFERS, CostModel, Work
+from spmd.planner.stages import tokenizer_bytes
+from spmd.planner.traffic import Fabric
+from spmd.planner.workload import Workload
+from spmd.topology.cluster import Cluster, Host, Rank
+from spmd.topology.link_costs import HIDDEN
+
+PROMPT = 512  # tokens in the prefill that is forecast
+DEPTH = 32  # tokens in the cache at the decode that is forecast
+# `benchmarks/forecasts.py` checks these against real runs.
+BASE_BYTES = 130e6  # Python, MPI and the libraries
+DRIVER_BYTES = 85e6  # of OpenCL, as PoCL takes
+TUNING_BYTES = 10e6  # that trying out collectives leaves behind
+STEP_SECONDS = 450e-6  # Python's part of a step
+CALL_SECONDS = 1e-6
+CROWDED_SECONDS = 20e-6  # for a collective, for each rank that shares a core
+
+Array = NDArray[np.float64]
+
+
+class RankForecast(NamedTuple):
+    """Each field has a value for every rank. Times and traffic are for a decoded token."""
+
+    weight_bytes: Array
+    kv_bytes_per_token: Array
+    other_bytes: Array
+    process_bytes: Array  # on the host, wherever the rest is
+    compute_s: Array
+    sync_s: Array  # without the waits for slower ranks and other stages
+    sent_bytes: Array
+    recv_bytes: Array
+
+
+@dataclass(frozen=True)
+class Forecast:
+    plan: Plan
+    cluster: Cluster
+    ranks: RankForecast
+    decode_s: float
+    network_s: float  # the part of that which is sync
+    prefill_s: float  # for a token
+
+    def seconds(self, workload: Workload) -> float:
+        return workload.seconds(self.decode_s, self.prefill_s)
+
+    def memory(self, context: int) -> Array:
+        return self.movable(context) + self.ranks.other_bytes + self.ranks.process_bytes
+
+    def movable(self, context: int) -> Array:
+        """The bytes that follow a rank's share."""
+        return self.ranks.weight_bytes + self.ranks.kv_bytes_per_token * pages_for(context) * PAGE
+
+    def shortfalls(self, context: int) -> Array:
+        """For each of the cluster's pools. Negative ones are room to spare."""
+        cluster, hosts = self.cluster, [rank.host for rank in self.cluster.ranks]
+        used = cluster.by_pool(self.movable(context) + self.ranks.other_bytes)
+        used += np.bincount(hosts, self.ranks.process_bytes, len(used))
+        return used - [pool.memory for pool in cluster.pools]
+
+    @property
+    def longest_context(self) -> float:
+        per_token = np.maximum(self.cluster.by_pool(self.ranks.kv_bytes_per_token), 1e-9)
+        return float(np.floor((-self.shortfalls(0) / per_token).min() / PAGE) * PAGE)
+
+
+class Forecaster:
+    def __init__(
+        self, cost_model: CostModel, cluster: Cluster, parallel: ParallelConfig, workload: Workload
+    ) -> None:
+        self._cost_model, self._cluster, self._parallel = cost_model, cluster, parallel
+        self._spec, self._draft = cost_model.header.spec, _draft_needs(workload)
+        self._output_rows, self._reserved_tokens = workload.outputs, workload.reserved_tokens
+        self.forecast = cache(self._forecast)
+
+    def _forecast(self, plan: Plan) -> Forecast:
+        cluster, ranks = self._cluster, RankForecast(*np.zeros((8, len(self._cluster.ranks))))
+        ranks.process_bytes[:] = [BASE_BYTES + DRIVER_BYTES * bool(r.gpu) for r in cluster.ranks]
+        ranks.process_bytes[0] += tokenizer_bytes(self._spec.vocabulary)
+        for total, needs in zip(ranks, self._draft, strict=False):
+            total[0] += needs
+        threads: Counter[int] = Counter()
+        for rank in plan.ranks:
+            threads[cluster.ranks[rank].host] += cluster.ranks[rank].threads
+        crowding = {host: max(n / cluster.hosts[host].cores, 1) for host, n in threads.items()}
+        rows, count = chunk_rows(PROMPT, len(plan.stages)), len(plan.stages)
+        times = np.array([self._stage(plan, stage, crowding, rows, ranks) for stage in plan.stages])
+        for n, stage in enumerate(plan.stages):  # to the next stage, or the answer to rank 0
+            takers = plan.stages[n + 1].ranks if n + 1 < count else ()
+            hosts = {cluster.ranks[rank].host for rank in (stage.ranks[0], *(takers or [0]))}
+            link, size = cluster.slowest_link(list(hosts)), 4 * self._spec.hidden
+            each = size * -(-len(takers) // len(stage.ranks))
+            times[n] += np.array([1, 1, 0]) * link.seconds(each) + [0, 0, link.seconds(rows * each)]
+            ranks.sync_s[list(stage.ranks)] += link.seconds(each) * (count > 1)
+            ranks.sent_bytes[list(stage.ranks)] += size * len(takers) / len(stage.ranks)
+            ranks.recv_bytes[list(takers)] += size
+        ranks.other_bytes[:] += ranks.kv_bytes_per_token * self._reserved_tokens
+        decode, network, chunk = times.sum(axis=0).tolist()
+        prefill = chunk + (PROMPT / rows - 1) * times[:, 2].max()
+        return Forecast(plan, cluster, ranks, decode + STEP_SECONDS, network, prefill / PROMPT)
+
+    def _stage(
+        self, plan: Plan, stage: Stage, crowding: dict[int, float], rows: int, ranks: RankForecast
+    ) -> tuple[float, float, float]:
+        """Fills in `ranks`. Returns seconds: of a token, of its sync, and of a chunk of `rows`."""
+        members, own = list(stage.ranks), [self._cluster.ranks[rank] for rank in stage.ranks]
+        crowd = np.array([crowding[rank.host] for rank in own])
+        *speeds, stalled = np.array([rank.speeds for rank in own]).T
+        # While one rank is stalled, those that it syncs with stand still too.
+        read, rate, float_rate = (
+            speeds * np.prod(1 - stalled, keepdims=True) / (1 - stalled) / crowd
+        )
+        wire = self._parallel.wire_for(self._cost_model.header.is_quantised, plan.exact)
+        is_flat = self._parallel.is_flat(len({rank.host for rank in own}))
+        fabric, switching = Fabric(self._cluster, members, wire, is_flat), crowd.max() - 1
+        on_gpu, shares = np.array([bool(rank.gpu) for rank in own]), np.array(stage.shares)
+        buffers = len(SHARED_BUFFERS) + on_gpu * ATTENTION_PARTS * shares / shares.sum()
+        ranks.other_bytes[members] += STEP_ROWS * 4 * self._spec.hidden * buffers
+        blocks = self._cost_model.stage(plan, stage, self._cluster.is_heterogeneous(members))
+        compute = sync = busy = chunk = moving = staging = 0.0
+        for block, count, (table, collectives) in blocks:
+            work, is_logits = Work(*table.T), block == self._spec.blocks - 1
+            token = (work.read_bytes + work.kv_bytes * DEPTH) / read + work.calls * CALL_SECONDS
+            float_ops = work.other_ops + work.attention_ops * PROMPT / 2
+            many = rows * (work.matmul_ops / rate + float_ops / float_rate)
+            many += work.weight_bytes * (block >= 0) / read
+            compute += count * token.max()
+            chunk += count * (token * rows / PROMPT if is_logits else many).max()
+            ranks.weight_bytes[members] += count * work.weight_bytes
+            ranks.kv_bytes_per_token[members] += count * work.kv_bytes
+            ranks.other_bytes[members] += work.row_bytes * (
+                self._output_rows if is_logits else STEP_ROWS
+            )
+            ranks.compute_s[members] += count * token
+            for op in collectives:
+                one, bulk = fabric.price(op, 1), fabric.price(op, rows)
+                sync += count * (one.seconds + switching * CROWDED_SECONDS)
+                busy, moving = busy + count * one.busy, moving + count * bulk.seconds
+                staging = max(staging, STEP_ROWS * float(one.received.max()))
+                ranks.sent_bytes[members] += count * one.sent
+                ranks.recv_bytes[members] += count * one.received
+        sync = max(sync, busy - compute)
+        ranks.sync_s[members] += sync
+        ranks.process_bytes[members] += 2 * staging + TUNING_BYTES * bool(busy)
+        waits = moving * fabric.link.waiting
+        waits *= len(plan.stages) == 1 and not on_gpu.any()
+        hidden = max(HIDDEN * min(waits, chunk) - compute, 0)  # it takes a second pass
+        return compute + sync, sync, chunk + moving - hidden
+
+
+def _draft_needs(workload: Workload) -> tuple[float, ...]:
+    """The first fields of a RankForecast, for the rank that runs the draft model."""
+    if not workload.draft:
+        return ()
+    spec = workload.draft.spec
+    alone = Cluster([Host("", 0, 1)], [Rank(0, 1)], np.zeros((1, 1, 3)))
+    forecaster = Forecaster(
+        CostModel(workload.draft), alone, ParallelConfig(), Workload(sequences=workload.sequences)
+    )
+    return tuple(each[0] for each in forecaster.forecast(Shard.whole(spec).plan).ranks[:3])

@@ -1,0 +1,35 @@
+"""From groups of ranks and their shares to a plan."""
+
+from collections.abc import Sequence
+
+from spmd.io.spec import Mixture, ModelSpec
+from spmd.parallel.plan import Plan, Stage
+from spmd.parallel.shard import divide
+from spmd.planner.experts import prefers_whole
+from spmd.planner.stages import Loads, cut_stages
+
+
+def even_groups(ranks: Sequence[int], stages: int) -> tuple[tuple[int, ...], ...]:
+    return tuple(tuple(ranks[n] for n in own) for own in divide(len(ranks), (1,) * stages))
+
+
+def lay_out(
+    spec: ModelSpec,
+    loads: Loads,
+    groups: Sequence[tuple[int, ...]],
+    shares: Sequence[float],
+    exact: bool = False,
+    experts: str = "auto",
+) -> Plan:
+    """Each group of ranks becomes a stage. `shares` has one for every rank of the job."""
+    weights = [tuple(shares[rank] for rank in group) for group in groups]
+    cuts = cut_stages(loads, list(map(sum, weights)))
+    stages = tuple(
+        Stage(blocks[0], blocks[-1], group, own)
+        for blocks, group, own in zip(cuts, groups, weights, strict=True)
+    )
+    whole_experts = experts == "whole"
+    if experts == "auto" and not exact:
+        mixtures = {each.ffn for each in spec.layers if isinstance(each.ffn, Mixture)}
+        whole_experts = any(prefers_whole(each, max(weights, key=len)) for each in mixtures)
+    return Plan(stages, exact, whole_experts)

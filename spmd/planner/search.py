@@ -1,0 +1,152 @@
+"""Choosing a plan. Rough figures rank the candidates, and forecasts decide among the best."""
+
+from functools import cache
+from typing import NamedTuple
+
+import numpy as np
+
+from spmd.errors import UserError
+from spmd.io.model_file import Header
+from spmd.parallel.config import ParallelConfig
+from spmd.parallel.plan_file import read_plan
+from spmd.planner.candidates import Candidates, Groups, fill
+from spmd.planner.cost_model import CostModel
+from spmd.planner.forecast import Forecast, Forecaster
+from spmd.planner.layouts import lay_out
+from spmd.planner.workload import Workload
+from spmd.topology.cluster import Cluster
+
+AMPLE_CONTEXT = 32768  # by default, no speed is given up for a longer one
+CONTEXT_WORTH = 0.3  # below that, twice the context is worth 2 ** 0.3 times the time
+MIN_CONTEXT = 512
+TIE = 1.02  # among plans this close to the fastest, the simplest wins
+EFFORT = 400  # how many ranks the candidates that get a forecast may have in all
+REFITS = 3
+
+
+class PlanChoice(NamedTuple):
+    forecast: Forecast
+    context: int  # tokens of cache
+
+    @property
+    def shortfall(self) -> float:
+        return float(self.forecast.shortfalls(self.context).clip(0).sum())
+
+    @property
+    def fits(self) -> bool:
+        return not self.shortfall
+
+
+class Planner:
+    def __init__(
+        self,
+        model: Header | CostModel,
+        cluster: Cluster,
+        parallel: ParallelConfig,
+        workload: Workload,
+    ) -> None:
+        self.cost_model = (
+            model if isinstance(model, CostModel) else CostModel(model, workload.quantises_cache)
+        )
+        self.header, self.cluster = self.cost_model.header, cluster
+        self.parallel, self.workload = parallel, workload
+        trained, asked = self.header.spec.context, workload.context
+        parallel.check(len(cluster.ranks))
+        workload.check()
+        if asked and asked > trained:
+            raise UserError(f"--context {asked} is more than the model's limit of {trained}")
+        self.asked_tokens = asked = workload.cache_tokens or asked  # of cache
+        # A host's ranks keep one plan for every job, so that a request has one answer there.
+        self._aim = workload if len(cluster.hosts) > 1 else Workload()
+        usual = self.header.spec.default_context
+        ample, least = asked or min(usual, AMPLE_CONTEXT), asked or min(usual, MIN_CONTEXT)
+        self._contexts = sorted({max(ample >> n, least) for n in (0, 1, 2, 3, 5, 7)}, reverse=True)
+        self._candidates = Candidates(self.cost_model, cluster, parallel)
+        self._forecast = Forecaster(self.cost_model, cluster, parallel, workload).forecast
+        self._fit, self.choose = cache(self._fit_memory), cache(self._choose)
+
+    def _choose(self) -> PlanChoice:
+        """The best trade of speed against context. If nothing fits, the nearest miss."""
+        if self.parallel.plan_file:
+            plan = read_plan(self.parallel, self.header.spec, len(self.cluster.ranks))
+            return self._with_context(self._forecast(plan))
+        counts = self._candidates.counts()
+        is_free = self.parallel.named_plan == "auto" and not self.parallel.shares
+        if choice := self._best(counts if is_free else counts[-1:], EFFORT):
+            return choice
+        groupings, least = list(self._candidates.groupings(counts[-1])), self._contexts[-1]
+        leanest = sorted(groupings, key=lambda groups: -self._candidates.spare(groups, least))
+        tried = (self._with_context(self._fit(groups, least).forecast) for groups in leanest[:2])
+        return min(tried, key=lambda choice: choice.shortfall)
+
+    def would_fit(self) -> bool:
+        candidates, least = self._candidates, self._contexts[-1]
+        groupings = candidates.groupings(candidates.counts()[-1])
+        return any(candidates.spare(each, least) > 0 for each in groupings) and self.choose().fits
+
+    def by_rank_count(self) -> dict[int, PlanChoice | None]:
+        """What the best ranks would do, by how many of them work."""
+        chosen = self.choose()
+        found = {count: self._best([count], EFFORT // 16) for count in self._candidates.counts()}
+        return found | {len(chosen.forecast.plan.ranks): chosen} if chosen.fits else found
+
+    def _best(self, counts: list[int], effort: int) -> PlanChoice | None:
+        candidates, ample = self._candidates, self._contexts[0]
+        options = [
+            (groups, context, (ample / context) ** CONTEXT_WORTH)
+            for count in counts
+            for groups in candidates.groupings(count)
+            for context in [c for c in self._contexts if candidates.spare(groups, c) > 0][:2]
+        ]
+        scores, spent = dict[int, float](), 0
+        hopes = [
+            candidates.least_seconds(groups) / self._aim.at_once * penalty
+            for groups, _, penalty in options
+        ]
+        for n in np.argsort(hopes, kind="stable").tolist():
+            if spent > effort * (1 if scores else 2) or hopes[n] > min(
+                scores.values(), default=1e9
+            ):
+                break
+            groups, context, penalty = options[n]
+            choice, spent = self._fit(groups, context), spent + sum(map(len, groups))
+            if choice.fits:
+                scores[n] = choice.forecast.seconds(self._aim) * penalty
+        if not scores:
+            return None
+        groups, context, _ = options[
+            min(n for n in scores if scores[n] <= TIE * min(scores.values()))
+        ]
+        choice = self._with_context(self._fit(groups, context).forecast)
+        # Stages are balanced for the context that they will really have.
+        again = self._fit(groups, choice.context) if len(groups) > 1 else choice
+        return again if again.fits else choice
+
+    def _with_context(self, forecast: Forecast) -> PlanChoice:
+        usual, longest = self.header.spec.default_context, forecast.longest_context
+        if self.asked_tokens or longest >= usual:
+            return PlanChoice(forecast, self.asked_tokens or usual)
+        # A round number stays the same while free memory wavers.
+        tokens = int(max(longest, self._contexts[-1]))
+        spare_bits = max(tokens.bit_length() - 4, 0)
+        return PlanChoice(forecast, max(tokens >> spare_bits << spare_bits, self._contexts[-1]))
+
+    def _fit_memory(self, groups: Groups, context: int) -> PlanChoice:
+        """Takes work from the pools that are over their memory, as long as others have room."""
+        parallel, homes, ranks = self.parallel, self.cluster.homes, len(self.cluster.ranks)
+        shares = wanted = self._candidates.shares * np.isin(range(ranks), np.concatenate(groups))
+        limits, tried = np.full(ranks, np.inf), list[PlanChoice]()
+        while True:
+            spec, loads = self.header.spec, self.cost_model.loads(context)
+            plan = lay_out(spec, loads, groups, shares.tolist(), parallel.exact, parallel.experts)
+            tried.append(PlanChoice(forecast := self._forecast(plan), context))
+            over = forecast.shortfalls(context)
+            used = self.cluster.by_pool(forecast.movable(context))
+            has_room = over[used > 0].sum() < 0
+            if tried[-1].fits or parallel.shares or not has_room or len(tried) > REFITS:
+                return min(tried, key=lambda choice: choice.shortfall)
+            # Shares come in whole heads and blocks, so each try leaves a wider margin.
+            scale = (1 - over / np.maximum(used, 1))[homes].min(axis=0).clip(1e-3, 1e3)
+            fitted = shares / shares.sum() * scale * (1 - 0.01 * len(tried) ** 2)
+            limits = np.where(over[homes].max(axis=0) > 0, np.minimum(limits, fitted), limits)
+            shares = fill(wanted, np.minimum(limits, fitted) if len(tried) == 1 else limits)

@@ -1,0 +1,77 @@
+"""Cutting a model into the stages of a pipeline."""
+
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from spmd.io.model_file import Header
+from spmd.io.spec import Attention, Mixture
+from spmd.io.tensors import block_tensors, embedding
+from spmd.kernels.ops import Cache
+
+POWER = 16
+TIME_SLACK = 1.05  # times are known less well than bytes
+MERGE_BYTES = 800  # for each of a tokenizer's merges
+
+
+class Loads(NamedTuple):
+    """Bytes for each block, with the context full."""
+
+    held: NDArray[np.float64]
+    read: NDArray[np.float64]  # for a token, and so a measure of its time
+    table_twice: float = 0  # of a tied embedding, which both ends of a pipeline hold
+
+
+def block_loads(header: Header, quantises_cache: bool = False) -> Callable[[int], Loads]:
+    """By the length of the context."""
+    spec = header.spec
+    held, read, kv_bytes, windows = np.zeros((4, spec.blocks))
+    for block in range(spec.blocks):
+        half = spec.half(block)
+        active = half.active if isinstance(half, Mixture) else 1
+        for tensor in block_tensors(spec, block):
+            size = header.size(tensor)
+            held[block] += size
+            read[block] += size * min(active / tensor.experts, 1)
+        if isinstance(half, Attention):
+            kv_bytes[block] = Cache(
+                0, half.kv_heads, spec.head_width, quantises_cache
+            ).bytes_per_token
+            windows[block] = half.window or np.inf
+    table = header.size(embedding(spec))
+    held[0] += table + tokenizer_bytes(spec.vocabulary)
+    held[-1] += table * spec.tied
+    read[-1] += table * spec.tied
+    return lambda context: Loads(
+        held + kv_bytes * context, read + kv_bytes * windows.clip(0, context), table * spec.tied
+    )
+
+
+def tokenizer_bytes(vocabulary: int) -> int:
+    """SentencePiece, Llama 3 and Tekken have two merges for each token, and others one."""
+    return (
+        MERGE_BYTES * vocabulary * (1 + (vocabulary <= 32768 or 128_000 <= vocabulary <= 131_072))
+    )
+
+
+def cut_stages(loads: Loads, shares: Sequence[float]) -> list[range]:
+    """Gives each stage a block at least, and as nearly as can be its share of bytes and of time."""
+    if len(shares) == 1:
+        return [range(len(loads.held))]
+    held, read = (np.cumsum([0, *each]) / each.sum() for each in (loads.held, loads.read))
+    # [first block, one past the last]
+    spans = np.maximum(held - held[:, None], (read - read[:, None]) / TIME_SLACK)
+    # A high power minimises the worst stage first, and then evens out the others.
+    costs = np.where(np.tri(len(spans), dtype=bool), np.inf, spans**POWER)
+    best, choices = np.where(np.arange(len(spans)) == 0, 0, np.inf), []
+    for share in shares:
+        totals = best[:, None] + costs * min(sum(shares) / share, 1e9) ** POWER
+        choices.append(totals.argmin(axis=0))
+        best = totals.min(axis=0)
+    stages, stop = [], len(spans) - 1
+    for starts in reversed(choices):
+        stages.append(range(int(starts[stop]), stop))
+        stop = stages[-1].start
+    return stages[::-1]

@@ -1,0 +1,55 @@
+"""What a job will ask of the model."""
+
+from typing import NamedTuple
+
+from spmd.errors import UserError
+from spmd.io.model_file import Header
+from spmd.parallel.plan import STEP_ROWS, output_rows
+
+PROMPT_PER_ANSWER = 0.5  # tokens prefilled for each one decoded, in the use that is planned for
+TOKENS_PER_SEQUENCE = 512
+TOKENS_PER_CLIENT = 4096  # a server also keeps each client's chat between its turns
+SPARE_MEMORY_USED = 0.75  # of what is left beyond the context, since a server stays for long
+RESERVED_TOKENS = 256
+
+
+class Workload(NamedTuple):
+    context: int | None = None  # None asks for as much as fits
+    cache_tokens: int | None = None
+    sequences: int = 1  # the most at once
+    requests: int = 1  # that are known to be waiting
+    scores_prompts: bool = False  # whether it wants the logits of every row
+    draft: Header | None = None
+    quantises_cache: bool = False
+    is_server: bool = False  # whether requests come from many clients, at any time
+
+    def check(self) -> None:
+        context, tokens = self.context, self.cache_tokens
+        if context and tokens and tokens < context:
+            raise UserError(f"--cache-tokens {tokens} cannot hold a --context of {context}")
+
+    @property
+    def at_once(self) -> int:
+        return min(self.sequences, self.requests)
+
+    @property
+    def outputs(self) -> int:
+        """The most rows of logits in a step."""
+        return STEP_ROWS if self.scores_prompts else output_rows(self.sequences)
+
+    @property
+    def reserved_tokens(self) -> int:
+        """Cache beyond the context, so that a short request can run beside the longest one."""
+        return RESERVED_TOKENS if self.is_server and not self.cache_tokens else 0
+
+    def default_cache_tokens(self, context: int, room: float) -> int:
+        """The KV cache for all its sequences, where memory has `room` for so many tokens."""
+        if self.is_server:
+            room = context + (room - context) * SPARE_MEMORY_USED
+        each = min(TOKENS_PER_CLIENT if self.is_server else TOKENS_PER_SEQUENCE, context)
+        return int(max(context, min(room, self.sequences * each))) + self.reserved_tokens
+
+    def seconds(self, decode_s: float, prefill_s: float) -> float:
+        """For each token of an answer, with its part of the prompt."""
+        rows = PROMPT_PER_ANSWER + 1 - 1 / self.at_once
+        return decode_s / self.at_once + rows * prefill_s

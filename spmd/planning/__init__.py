@@ -1,1 +1,0 @@
-"""Which rank holds what, and the program that each one runs."""

@@ -1,0 +1,1 @@
+"""Choosing tokens from logits that are split over ranks, with penalties and grammars."""

@@ -1,0 +1,182 @@
+"""From a request's body to what the engine is to generate. It may be slow, and needs no MPI."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from functools import cached_property, partial
+from typing import Any, NamedTuple
+
+from spmd.config import SamplingSettings, changed
+from spmd.engine.prompts import Prompts
+from spmd.io.spec import TextSpec
+from spmd.sampling.grammar import Form, Grammar, Grammars, Schema, Tool
+from spmd.server import bodies
+from spmd.server.errors import ApiError
+from spmd.server.messages import (
+    render_leniently,
+    template_message,
+    template_tool,
+    with_calls_as_text,
+)
+from spmd.server.settings import MAX_BIASES, MAX_CHOICES, MAX_ECHOED, MAX_LOGPROBS
+from spmd.text.answer_parser import AnswerParser
+from spmd.text.dialects import CALL_MARKERS, find_dialect
+
+TEXT_TOKENS = 16  # OpenAI's default for /v1/completions
+
+
+class ChoiceRequest(NamedTuple):
+    prompt: list[int]
+    sampling: SamplingSettings
+    grammar: Grammar | None
+    echo: str = ""
+
+
+class ParsedRequest(NamedTuple):
+    body: bodies.Body
+    choices: list[ChoiceRequest]
+    token_bytes: Callable[[int], bytes] | None  # if logprobs are wanted
+    parser: Callable[[], AnswerParser] | None = None  # for a chat
+    markers: tuple[str, ...] = ()  # special tokens that the parser needs to see
+
+
+class RequestParser:
+    def __init__(
+        self,
+        prompts: Prompts,
+        text: TextSpec,
+        sampling: SamplingSettings,
+        kwargs: Mapping[str, Any],
+    ) -> None:
+        self._prompts, self._text, self._sampling, self._kwargs = prompts, text, sampling, kwargs
+        self._template = text.chat_template or ""
+        self._dialect = find_dialect(self._template)
+
+    @cached_property
+    def _grammars(self) -> Grammars:
+        return Grammars(self._prompts.tokenizer, self._text.stop_ids)
+
+    def text(self, data: bytes) -> ParsedRequest:
+        body, prompts = bodies.read_body(data, bodies.TextBody), self._prompts
+        given: list[Any] = [body.prompt] if isinstance(body.prompt, str) else body.prompt
+        given = [given] if all(isinstance(each, int) for each in given) else given
+        if any(isinstance(each, int) for each in given):
+            raise ApiError("prompt mixes tokens with other things", "prompt")
+        if len(given) * body.n > MAX_CHOICES:
+            raise ApiError(f"a request may have {MAX_CHOICES} choices: prompts times n", "prompt")
+        if body.echo and body.logprobs is not None:
+            raise ApiError(
+                "echo with logprobs is not supported", "echo", code="unsupported_parameter"
+            )
+        default = replace(self._sampling, max_tokens=self._sampling.max_tokens or TEXT_TOKENS)
+        sampling, choices = self._bounded(body, default, body.logprobs, len(given) * body.n), []
+        for each in given:
+            ids = prompts.encode(each) if isinstance(each, str) else each
+            own = self._choices(body, ids, sampling, Form(schema=_schema(body)))
+            echo = each if isinstance(each, str) else prompts.tokenizer.decode(ids)
+            choices += [choice._replace(echo=echo if body.echo else "") for choice in own]
+        if sum(len(choice.echo) for choice in choices) > MAX_ECHOED:
+            raise ApiError(f"a request may echo {MAX_ECHOED} characters in all choices", "echo")
+        return ParsedRequest(body, choices, self._token_bytes(sampling))
+
+    def chat(self, data: bytes) -> ParsedRequest:
+        body, tokenizer = bodies.read_body(data, bodies.ChatBody), self._prompts.tokenizer
+        if body.top_logprobs and not body.logprobs:
+            raise ApiError("top_logprobs needs logprobs to be true", "top_logprobs")
+        top = (body.top_logprobs or 0) if body.logprobs else None
+        sampling, functions = self._bounded(body, self._sampling, top, body.n), self._offered(body)
+        messages = list(map(template_message, body.messages))
+        if self._dialect and "tool_calls" not in self._template:
+            messages = [with_calls_as_text(each, self._dialect, tokenizer) for each in messages]
+        tools = {"tools": list(map(template_tool, functions))} if functions else {}
+        variables = {**self._kwargs, **body.chat_template_kwargs, **tools}
+        ids = render_leniently(lambda each: self._prompts.encode_chat(each, variables), messages)
+
+        thinking = self._prompts.thinking(ids)
+        dialect, choice = self._dialect if functions else None, body.tool_choice
+        named = choice.function.name if isinstance(choice, bodies.Tool) else None
+        allowed = [_tool(each) for each in functions if named in (None, each.name)]
+        must_call = choice not in ("auto", "none")
+        one_call = bool(named) or not body.parallel_tool_calls
+        form = Form(thinking, _schema(body), dialect, allowed, must_call, one_call)
+        parser = partial(AnswerParser, thinking, dialect, {each.name for each in functions})
+        markers = (thinking[:2] if thinking else ()) + (CALL_MARKERS if dialect else ())
+        choices = self._choices(body, ids, sampling, form)
+        return ParsedRequest(body, choices, self._token_bytes(sampling), parser, markers)
+
+    def _bounded(
+        self, body: bodies.Body, defaults: SamplingSettings, logprobs: int | None, choices: int
+    ) -> SamplingSettings:
+        """The request's sampling, held to what one request may make the server keep and send."""
+        if choices * len(body.logit_bias or ()) > MAX_BIASES:
+            raise ApiError(f"a request may have {MAX_BIASES} biases in all choices", "logit_bias")
+        if logprobs is None:
+            return _sampling(body, defaults, logprobs)
+        longest = MAX_LOGPROBS // (choices * (1 + max(logprobs, 0))) or 1
+        defaults = replace(defaults, max_tokens=min(defaults.max_tokens or longest, longest))
+        sampling = _sampling(body, defaults, logprobs)
+        if min(sampling.max_tokens or 0, self._prompts.context) > longest:
+            message = f"a request may have {MAX_LOGPROBS} logprobs in all; give a max_tokens of"
+            raise ApiError(f"{message} {longest} or less, or lower n", "max_tokens")
+        return sampling
+
+    def _offered(self, body: bodies.ChatBody) -> list[bodies.Function]:
+        functions, choice = [tool.function for tool in body.tools], body.tool_choice
+        names = [each.name for each in functions]
+        if isinstance(choice, bodies.Tool) and (name := choice.function.name) not in names:
+            raise ApiError(f"tool_choice names {name}, which is not in tools", "tool_choice")
+        if choice == "required" and not functions:
+            raise ApiError("tool_choice is required, and there are no tools", "tool_choice")
+        if functions and choice != "none" and not self._dialect:
+            raise ApiError("tools are not supported by this model's chat template", "tools")
+        return [] if choice == "none" else functions
+
+    def _choices(
+        self, body: bodies.Body, prompt: list[int], sampling: SamplingSettings, form: Form
+    ) -> list[ChoiceRequest]:
+        self._prompts.check(prompt, sampling)
+        is_strict = any(form.must_call or form.one_call or tool.is_strict for tool in form.tools)
+        is_held = is_strict or form.schema is not None
+        if is_held and sampling.ignore_eos:
+            raise ApiError(
+                "an answer with a schema must end, so it cannot ignore_eos", "ignore_eos"
+            )
+        grammar = self._grammars.start(form) if is_held else None
+        seeds = [None if sampling.seed is None else sampling.seed + n for n in range(body.n)]
+        return [
+            ChoiceRequest(prompt, replace(sampling, seed=seed), grammar and grammar.another())
+            for seed in seeds
+        ]
+
+    def _token_bytes(self, sampling: SamplingSettings) -> Callable[[int], bytes] | None:
+        return None if sampling.logprobs is None else self._grammars.token_bytes
+
+
+def _sampling(
+    body: bodies.Body, defaults: SamplingSettings, logprobs: int | None
+) -> SamplingSettings:
+    fields = {name: getattr(body, name) for name in bodies.Sampling.__struct_fields__}
+    if body.max_completion_tokens is not None:
+        fields["max_tokens"] = body.max_completion_tokens
+    if isinstance(body.stop, str):
+        fields["stop"] = [body.stop]
+    # How clients of llama-server and vLLM say that there is none, and OpenAI's least top_p.
+    for name, given, meant in (("max_tokens", -1, None), ("seed", -1, None), ("top_k", -1, 0)):
+        fields[name] = meant if fields[name] == given else fields[name]
+    fields["top_p"] = 1e-9 if body.top_p == 0 else body.top_p
+    return changed(replace(defaults, logprobs=None), fields | {"logprobs": logprobs})
+
+
+def _schema(body: bodies.Body) -> Schema | None:
+    if not (wanted := body.response_format) or wanted.type == "text":
+        return None
+    schema = wanted.json_schema.schema if wanted.json_schema else wanted.schema
+    if schema is None and wanted.type == "json_schema":
+        raise ApiError("response_format needs a json_schema", "response_format")
+    return {"type": "object"} if schema is None else schema
+
+
+def _tool(function: bodies.Function) -> Tool:
+    schema = function.parameters or {"properties": {}}
+    # Unless its schema says otherwise, a function takes no arguments but those that it lists.
+    closed = {"additionalProperties": False} if "properties" in schema else {}
+    return Tool(function.name, closed | schema, bool(function.strict))

@@ -1,0 +1,206 @@
+"""Sorting an answer into reasoning, content and tool calls, as it comes.
+
+A call is reported only once it is whole and valid, since a stream cannot take one back. All other
+text is content, and that includes a call that is malformed or cut off.
+"""
+
+import re
+from collections.abc import Collection
+from itertools import groupby
+from typing import Any, Literal, NamedTuple
+
+import msgspec
+
+from spmd.text.dialects import GRANITE, Dialect, Thinking
+from spmd.text.text_reader import SPACE, WORD, TextReader, Waiting
+
+PROSE = re.compile(r"[^<\[{,;]*")  # no marker or call starts with one of these characters
+SPACE_OR_BRACES = re.compile(r"[\s}]*")
+CLOSERS = "</tool_call>", "</|tool_call|>"
+MAX_DEPTH = 64  # of arguments, which a chat template recurses into when they are sent back
+
+Kind = Literal["reasoning", "content", "call", "arguments"]
+
+
+class Part(NamedTuple):
+    kind: Kind  # a call's text is its name, and its arguments are the next part
+    text: str
+
+
+class _Call(NamedTuple):
+    name: str
+    arguments: str
+
+
+class _CallObject(msgspec.Struct):
+    name: str
+    arguments: msgspec.Raw = msgspec.Raw()
+    parameters: msgspec.Raw = msgspec.Raw()
+
+
+class AnswerParser:
+    def __init__(
+        self, thinking: Thinking | None, dialect: Dialect | None, tools: Collection[str]
+    ) -> None:
+        self.calls = 0
+        self._thinking, self._dialect, self._tools = thinking, dialect, tools
+        # Granite 3.1 often spells its opener as Qwen does.
+        self._openers = [dialect.opener] if dialect and dialect.opener else []
+        self._openers += ["<tool_call>"] * (dialect == GRANITE)
+        self._reader, self._parts = TextReader(), list[Part]()
+        self._space = list[str]()  # held back, since white space next to markup is dropped
+        self._space_before_call = ""
+        self._has_content = self._follows_call = False
+        self._in_calls = False  # whether another call may come without an opener
+        self._in_list = False  # whether a square bracket is open around the calls
+        self._parsing = self._parse()
+
+    def feed(self, text: str, is_final: bool = False) -> list[Part]:
+        self._reader.append(text, is_final)
+        next(self._parsing, None)
+        parts, self._parts = self._parts, []
+        runs = groupby((part for part in parts if part.text), lambda part: part.kind)
+        return [Part(kind, "".join(part.text for part in run)) for kind, run in runs]
+
+    def _parse(self) -> Waiting[None]:
+        reader = self._reader
+        if self._thinking:
+            yield from self._reasoning(self._thinking)
+        while character := (yield from reader.peek()):
+            start = reader.at
+            # Without an opener, only a brace that starts the answer can begin the calls.
+            is_first = not (self._has_content or self.calls)
+            may_be_bare = is_first and not self._openers and character == "{"
+            if self._dialect and (call := (yield from self._call(may_be_bare))):
+                self._add_call(call)
+                yield from self._end_of_call()
+            else:
+                self._add_text("content", self._prose(start))
+        if not self._follows_call:
+            self._parts.append(Part("content", self._take_space()))
+
+    def _reasoning(self, thinking: Thinking) -> Waiting[None]:
+        reader = self._reader
+        yield from reader.take_all(SPACE)
+        if not thinking.is_open and not (yield from reader.take(thinking.opener)):
+            reader.at = 0
+            return
+        yield from reader.take_all(SPACE)
+        while not (yield from reader.take(thinking.closer)):
+            if not (yield from reader.peek()):
+                self._parts.append(Part("reasoning", self._take_space()))
+                return
+            self._add_text("reasoning", self._prose(reader.at))
+        self._space.clear()
+        yield from reader.take_all(SPACE)
+
+    def _prose(self, start: int) -> str:
+        """Returns at least one character from `start`, and stops where markup might begin."""
+        self._reader.at = max(self._reader.at, start + 1)
+        self._reader.take_available(PROSE)
+        return self._reader.since(start)
+
+    def _call(self, may_be_bare: bool) -> Waiting[_Call | None]:
+        """If no call starts here, it leaves the reader where the search should go on."""
+        reader = self._reader
+        if (yield from self._take_any(self._openers)):
+            self._in_calls = self._in_list = False
+            return (yield from self._call_after_opener())
+        if not (self._in_calls or may_be_bare):
+            return None
+        if (yield from self._take_any((",", ";"))):
+            yield from reader.take_all(SPACE)
+        # After prose or a malformed call, or with no opener at all, any JSON might look like one.
+        is_expected = self._follows_call and bool(self._openers)
+        return (yield from self._call_object(is_expected))
+
+    def _call_after_opener(self) -> Waiting[_Call | None]:
+        reader = self._reader
+        yield from reader.take_all(SPACE)
+        start = reader.at
+        is_list = yield from reader.take("[")
+        yield from reader.take_all(SPACE)
+        if (yield from reader.peek()) == "{":
+            self._in_calls = self._in_list = is_list
+            return (yield from self._call_object(is_expected=True))
+        reader.at = start
+        name = yield from reader.take_all(WORD)
+        if (yield from reader.take("[CALL_ID]")):
+            yield from reader.take_all(WORD)
+        if not (name and (yield from reader.take("[ARGS]"))):
+            return None
+        yield from reader.take_all(SPACE)
+        arguments = yield from reader.take_object()
+        return _Call(name, arguments) if arguments and _is_object(arguments) else None
+
+    def _call_object(self, is_expected: bool) -> Waiting[_Call | None]:
+        """Reads a call that is written as one JSON object, with its keys in any order."""
+        if not (text := (yield from self._reader.take_object())):
+            return None
+        try:
+            call = msgspec.json.decode(text, type=_CallObject)
+            arguments = bytes(call.arguments or call.parameters).decode()
+            if arguments.startswith('"'):  # JSON within a string, as in OpenAI's API
+                arguments = msgspec.json.decode(arguments)
+        except (msgspec.DecodeError, RecursionError):
+            return None
+        if not is_expected and call.name not in self._tools:
+            return None
+        if not is_expected and self._openers and not arguments:
+            return None
+        arguments = "{}" if arguments in ("", "null") else arguments
+        if not (call.name and _is_object(arguments)):
+            return None
+        self._in_calls = True
+        return _Call(call.name, arguments)
+
+    def _end_of_call(self) -> Waiting[None]:
+        """Takes the bracket and the tag that close the calls, and any spare braces before them."""
+        for closers in [("]",)] * self._in_list + [CLOSERS]:
+            start = self._reader.at
+            yield from self._reader.take_all(SPACE_OR_BRACES)
+            if (yield from self._take_any(closers)):
+                self._in_calls = self._in_list = False
+            else:
+                self._reader.at = start
+
+    def _take_any(self, literals: Collection[str]) -> Waiting[bool]:
+        for literal in literals:
+            if (yield from self._reader.take(literal)):
+                return True
+        return False
+
+    def _add_call(self, call: _Call) -> None:
+        self._parts += Part("call", call.name), Part("arguments", call.arguments)
+        self.calls += 1
+        space = self._take_space()
+        if not (self._follows_call and self._space_before_call):
+            self._space_before_call = space
+        self._follows_call = True
+
+    def _add_text(self, kind: Kind, text: str) -> None:
+        if words := text.strip():
+            space = self._take_space() + text[: len(text) - len(text.lstrip())]
+            if self._follows_call:  # one run of white space keeps the prose on both sides apart
+                space = (space or self._space_before_call) if self._has_content else ""
+            self._parts.append(Part(kind, space + words))
+            self._has_content, self._follows_call = kind == "content", False
+        self._space.append(text[len(text.rstrip()) :])
+
+    def _take_space(self) -> str:
+        space, self._space = "".join(self._space), []
+        return space
+
+
+def _is_object(text: str) -> bool:
+    """Returns whether it is a valid JSON object that is not nested too deeply."""
+    try:
+        value = msgspec.json.decode(text, type=dict[str, Any])
+    except (msgspec.DecodeError, RecursionError):
+        return False
+    level: list[Any] = [value]
+    for _ in range(MAX_DEPTH):
+        lists = (each.values() if isinstance(each, dict) else each for each in level)
+        if not (level := [x for each in lists for x in each if isinstance(x, dict | list)]):
+            return True
+    return False

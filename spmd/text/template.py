@@ -1,0 +1,81 @@
+"""A model's own chat template, run in Jinja's sandbox with the helpers that templates expect."""
+
+import json
+import re
+from collections.abc import Mapping, Sequence
+from datetime import datetime
+from typing import Any, NoReturn
+
+import jinja2
+from jinja2.sandbox import ImmutableSandboxedEnvironment
+
+from spmd.errors import UserError
+from spmd.text.builtin_templates import BUILTIN_TEMPLATES
+
+
+class ChatTemplate:
+    def __init__(self, source: str, variables: Mapping[str, Any]) -> None:
+        if not re.search(r"\{[{%]", source):
+            source = _builtin(source)
+        environment = ImmutableSandboxedEnvironment(
+            trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
+        )
+        environment.filters["tojson"] = _to_json
+        environment.globals["raise_exception"] = _refuse
+        environment.globals["strftime_now"] = lambda pattern: datetime.now().strftime(pattern)
+        # `generation` blocks mark the assistant's text for training, and change no output.
+        source = re.sub(r"(\{%[-+]?\s*(?:end)?)generation(\s*[-+]?%\})", r"\1with\2", source)
+        try:
+            self._template = environment.from_string(source)
+        except jinja2.TemplateError as error:
+            raise UserError(f"the model's chat template is broken ({error}); try --raw") from error
+        self._variables = {
+            "add_generation_prompt": True,
+            "tools": None,
+            "documents": None,
+            **variables,
+        }
+
+    def render(self, messages: Sequence[Mapping[str, Any]], variables: Mapping[str, Any]) -> str:
+        try:
+            return self._template.render({**self._variables, **variables, "messages": messages})
+        except Exception as error:  # it is a program, and the messages are its input
+            raise UserError(f"the model's chat template refused these messages: {error}") from error
+
+
+def join_templates(templates: Mapping[str, str]) -> str | None:
+    """One template that chooses among a model's named ones, as transformers does."""
+    if "tool_use" not in templates:
+        return templates.get("default")
+    lacking = "{{ raise_exception('it is only for requests with tools') }}"
+    # Jinja drops a template's last newline, and the first one after a tag.
+    tool_use, default = (
+        re.sub(r"\r?\n\Z", "", templates.get(name, lacking)) for name in ("tool_use", "default")
+    )
+    return f"{{% if tools is not none %}}\n{tool_use}{{%+ else %}}\n{default}{{%+ endif %}}"
+
+
+def _builtin(name: str) -> str:
+    if source := BUILTIN_TEMPLATES.get(name.strip().lower()):
+        return source
+    raise UserError(
+        f"the model's chat template is only the name {name!r:.40}, which is not known; "
+        "use --raw, or give the model's hub id as --tokenizer"
+    )
+
+
+def _to_json(
+    value: Any,
+    ensure_ascii: bool = False,
+    indent: int | None = None,
+    separators: tuple[str, str] | None = None,
+    sort_keys: bool = False,
+) -> str:
+    """The arguments are those of transformers' filter, in its order."""
+    return json.dumps(
+        value, ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys
+    )
+
+
+def _refuse(message: str) -> NoReturn:
+    raise jinja2.TemplateError(message)

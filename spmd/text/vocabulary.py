@@ -1,0 +1,122 @@
+"""Building a tokenizer from the bare vocabulary that a GGUF or .t file holds."""
+
+import re
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+from tokenizers import (
+    AddedToken,
+    Regex,
+    Tokenizer,
+    decoders,
+    models,
+    normalizers,
+    pre_tokenizers,
+    processors,
+)
+
+from spmd.text.splitting import Splitting
+
+Merges = list[tuple[str, str]]
+# Where SentencePiece adds a space: at the start of the text, also after each special token, or
+# nowhere. Only "legacy" adds one where there is a space already.
+PrependScheme = Literal["first", "always", "legacy", "never"]
+LONGEST_PIECE = 1024
+
+
+@dataclass(frozen=True)
+class Vocabulary:
+    pieces: Sequence[str]
+    special: Collection[int]  # never text
+    added: Collection[int]  # text, but matched whole before merging
+    bos: int | None  # if texts start with it
+
+    def byte_level(self, merges: Merges, splitting: Splitting) -> str:
+        """A tokenizer.json. Pieces are in GPT-2's alphabet for bytes."""
+        steps: list[pre_tokenizers.PreTokenizer] = [
+            *(pre_tokenizers.Split(Regex(pattern), "isolated") for pattern in splitting.patterns),
+            pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False),
+        ]
+        tokenizer = self._bpe(merges, ignore_merges=splitting.whole_words)
+        if splitting.composes:
+            tokenizer.normalizer = normalizers.NFC()
+        tokenizer.pre_tokenizer = pre_tokenizers.Sequence(steps)
+        tokenizer.decoder = decoders.ByteLevel()
+        return self._finish(tokenizer)
+
+    def sentencepiece(self, scores: Sequence[float], scheme: PrependScheme) -> str:
+        tokenizer = self._bpe(self.merges_by_score(scores), byte_fallback=True)
+        set_prepend_scheme(tokenizer, scheme)
+        return self._finish(tokenizer)
+
+    def usual_prepend_scheme(self, template: str | None) -> PrependScheme:
+        """For a file that names none. Mistral's templates write their own spaces."""
+        text = template or ""
+        has_spaced_marker = re.search(r"""['"}] \[INST]""", text) or text.startswith("mistral-")
+        return "first" if "[INST]" in self.pieces or has_spaced_marker else "legacy"
+
+    @property
+    def added_tokens(self) -> dict[int, str]:
+        """All that are matched whole, special or not."""
+        return {id: self.pieces[id] for id in (*self.special, *self.added)}
+
+    def merges_by_score(self, scores: Sequence[float]) -> Merges:
+        """Every way to join two pieces into a third, the best-scoring result first."""
+        if len(scores) < len(self.pieces) or max(map(len, self.pieces), default=0) > LONGEST_PIECE:
+            raise ValueError("its vocabulary is damaged")
+        whole = {*self.special, *self.added}
+        plain = {piece: scores[id] for id, piece in enumerate(self.pieces) if id not in whole}
+        return [
+            (piece[:cut], piece[cut:])
+            for piece in sorted(plain, key=lambda piece: -plain[piece])
+            for cut in range(len(piece) - 1, 0, -1)
+            if piece[:cut] in plain and piece[cut:] in plain
+        ]
+
+    def _bpe(
+        self, merges: Merges, ignore_merges: bool = False, byte_fallback: bool = False
+    ) -> Tokenizer:
+        ids: dict[str, int] = {}
+        for id, piece in enumerate(self.pieces):
+            ids[piece if piece not in ids else f"<duplicate {id}>"] = id
+        for left, right in merges:
+            if not (left in ids and right in ids and left + right in ids):
+                raise ValueError(f"the merge of {left!r:.40} and {right!r:.40} has no token")
+        return Tokenizer(
+            models.BPE(ids, merges, ignore_merges=ignore_merges, byte_fallback=byte_fallback)
+        )
+
+    def _finish(self, tokenizer: Tokenizer) -> str:
+        for ids, special in ((self.special, True), (self.added, False)):
+            tokens = [
+                AddedToken(self.pieces[id], special=special, normalized=False) for id in sorted(ids)
+            ]
+            tokenizer.add_tokens(tokens)
+        if self.bos is not None:
+            set_bos(tokenizer, self.bos)
+        return str(tokenizer.to_str())
+
+
+def looks_special(token: str) -> bool:
+    """Whether llama.cpp's converter makes this added token a control token, whatever its flag."""
+    return bool(re.fullmatch(r"<[|\uff5c].*[|\uff5c]>|<unused.*>|<pad>|<mask>", token))
+
+
+def set_bos(tokenizer: Tokenizer, id: int) -> None:
+    bos = {"id": "bos", "ids": [id], "tokens": [tokenizer.id_to_token(id)]}
+    tokenizer.post_processor = processors.TemplateProcessing("bos $A", special_tokens=[bos])
+
+
+def set_prepend_scheme(tokenizer: Tokenizer, scheme: PrependScheme) -> None:
+    """Sets how a SentencePiece tokenizer writes and reads spaces."""
+    if scheme == "legacy":
+        steps = [normalizers.Replace(" ", "▁"), normalizers.Prepend("▁")]
+        tokenizer.normalizer = normalizers.Sequence(steps)
+    else:
+        tokenizer.normalizer = None
+        tokenizer.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme=scheme, split=False)
+    decoding = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse()]
+    if scheme != "never":
+        decoding.append(decoders.Strip(" ", 1, 0))
+    tokenizer.decoder = decoders.Sequence(decoding)

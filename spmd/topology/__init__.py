@@ -1,0 +1,1 @@
+"""The hosts, cores, devices and links of a cluster, and measuring them."""

@@ -1,0 +1,117 @@
+"""Machines as the planner sees them, whether they were measured or described."""
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import count
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from spmd.topology.link_costs import Link, slowest
+
+
+class Speeds(NamedTuple):
+    """Of one rank, with all of its threads. The defaults are those of a modest board."""
+
+    read_bytes_per_s: float = 15e9  # weights, as a decoded token reads them
+    int8_ops_per_s: float = 200e9
+    float_ops_per_s: float = 80e9
+    stalled: float = 0.0  # the part of the time that other programs have its cores, in long turns
+
+
+class Host(NamedTuple):
+    name: str
+    memory: float  # bytes that its ranks may use
+    cores: int
+
+
+class Gpu(NamedTuple):
+    name: str
+    memory: float  # bytes that the rank may use
+    is_unified: bool  # whether those are the host's too
+
+
+class Rank(NamedTuple):
+    host: int
+    threads: int
+    speeds: Speeds = Speeds()
+    gpu: Gpu | None = None
+    arithmetic: str = ""  # ranks for which this is equal compute the same bits
+
+    def is_like(self, other: "Rank") -> bool:
+        return (self.host, self.gpu) == (other.host, other.gpu)
+
+
+class Pool(NamedTuple):
+    """The memory of a host or of a GPU."""
+
+    name: str
+    memory: float
+
+
+WITHIN_HOST = Link(1e-6, 1.5e-6, 8e9)
+
+
+@dataclass(frozen=True, eq=False)
+class Cluster:
+    hosts: Sequence[Host]
+    ranks: Sequence[Rank]
+    links: NDArray[np.float64]  # [from, to, the fields of a Link]
+
+    @cached_property
+    def pools(self) -> list[Pool]:
+        """The hosts', and then the GPUs'."""
+        gpus = [(self.hosts[rank.host].name, rank.gpu) for rank in self.ranks if rank.gpu]
+        return [Pool(host.name, host.memory) for host in self.hosts] + [
+            Pool(f"{host}'s {gpu.name}", gpu.memory) for host, gpu in gpus
+        ]
+
+    @cached_property
+    def homes(self) -> NDArray[np.intp]:
+        """[2, ranks]: the pools that a rank's shard takes from. Mostly it is the same one twice."""
+        found, gpus = [], count(len(self.hosts))
+        for rank in self.ranks:
+            own = next(gpus) if rank.gpu else rank.host
+            found.append((rank.host if rank.gpu and rank.gpu.is_unified else own, own))
+        return np.array(found).T
+
+    def by_pool(self, sizes: NDArray[np.float64]) -> NDArray[np.float64]:
+        """Sums the bytes of each rank's shard."""
+        (first, second), pools = self.homes, len(self.pools)
+        twice = np.bincount(second, sizes * (first != second), pools)
+        return (np.bincount(first, sizes, pools) + twice).astype(float)
+
+    @cached_property
+    def surplus(self) -> list[bool]:
+        """Whether each rank comes after its host's cores are taken."""
+        used, found = Counter[int](), []
+        for rank in self.ranks:
+            used[rank.host] += rank.threads
+            found.append(used[rank.host] > max(self.hosts[rank.host].cores, rank.threads))
+        return found
+
+    def is_heterogeneous(self, ranks: Sequence[int]) -> bool:
+        return len({self.ranks[rank].arithmetic for rank in ranks}) > 1
+
+    def slowest_link(self, hosts: Sequence[int]) -> Link:
+        return slowest(self.links[np.ix_(hosts, hosts)]) if len(hosts) > 1 else WITHIN_HOST
+
+    @cached_property
+    def typical_links(self) -> list[Link]:
+        """Each host's median link to the others."""
+        size = len(self.hosts)
+        if size == 1:
+            return [WITHIN_HOST]
+        others = self.links[~np.eye(size, dtype=bool)].reshape(size, size - 1, -1)
+        return [Link(*fields) for fields in np.median(others, axis=1).tolist()]
+
+
+def through_a_switch(ports: Sequence[Link]) -> NDArray[np.float64]:
+    """Links between hosts that each have one port: as slow as the slower end."""
+    own = np.array(ports)
+    return np.concatenate(
+        [np.maximum(own[:, None, :2], own[:, :2]), np.minimum(own[:, None, 2:], own[:, 2:])], axis=2
+    )

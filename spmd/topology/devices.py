@@ -1,0 +1,113 @@
+"""Choosing what each rank computes on."""
+
+import logging
+import os
+from pathlib import Path
+from typing import NamedTuple
+
+import xxhash
+
+from spmd.distributed.messages import all_gather
+from spmd.distributed.world import World, describe
+from spmd.errors import UserError
+from spmd.io.cache_folder import Memo, cache_folder
+from spmd.kernels import opencl
+from spmd.kernels.backend import Backend
+from spmd.kernels.cpu.backend import CpuBackend
+from spmd.kernels.opencl.devices import DeviceInfo
+from spmd.kernels.opencl.shapes import Shapes
+from spmd.kernels.runtime.caching import locked, writing_cache
+from spmd.planner.workload import Workload
+from spmd.topology.cluster import Gpu, Speeds
+from spmd.topology.opencl_survey import install_advice, survey, visibility
+from spmd.topology.probe import Probe, ProbeWeights
+
+log = logging.getLogger(__name__)
+USABLE = 0.9  # of a device's memory
+SAMPLE = ProbeWeights("q4_0", 1 << 27)
+
+
+class DeviceAssignment(NamedTuple):
+    """Where a rank computes, and what the user should know of that."""
+
+    backend: Backend
+    info: DeviceInfo | None = None
+    gpu: Gpu | None = None
+    remark: str = ""
+
+
+def assign_device(
+    world: World, wish: str, cpu: CpuBackend, times_kernels: bool
+) -> DeviceAssignment:
+    """All ranks call this together. `wish` is auto, cpu, opencl or opencl:N."""
+    # A host's ranks take its devices in turn, unless Slurm has given each its own.
+    view = repr(visibility() if wish in ("auto", "opencl") else None)
+    turn = all_gather(world.neighbours, view, str)[: world.neighbours.rank].count(view)
+    device_assignment = DeviceAssignment(cpu)
+    with world.together():
+        if wish == "auto":
+            device_assignment = _faster_seat(world.host, turn, cpu, times_kernels)
+        elif wish != "cpu":
+            named = _named_device(wish, turn)
+            device_assignment = DeviceAssignment(open_device(named, cpu, times_kernels), named)
+    own = repr(device_assignment.info and (device_assignment.info.place, visibility()))
+    sharers = all_gather(world.neighbours, own, str).count(own)
+    if not (info := device_assignment.info):
+        return device_assignment
+    return device_assignment._replace(
+        gpu=Gpu(info.name, USABLE * info.memory / sharers, info.is_unified)
+    )
+
+
+def open_device(info: DeviceInfo, cpu: CpuBackend, times_kernels: bool = False) -> Backend:
+    os.environ.setdefault("PYOPENCL_NO_CACHE", "1")  # its database would be shared between hosts
+    from spmd.kernels.opencl.backend import OpenClBackend  # it loads the drivers
+    from spmd.kernels.opencl.device import Device
+
+    device = Device(info, cache_folder("kernels"), cpu.threads)
+    code = b"".join(each.read_bytes() for each in sorted(Path(opencl.__file__).parent.glob("cl/*")))
+    memo = Memo("kernels", (info.identity, xxhash.xxh3_64_hexdigest(code)), Shapes)
+    if not (shapes := memo.read()):
+        with writing_cache(memo.path.parent), locked(memo.path):
+            if not (shapes := memo.read()):
+                log.info("Tuning kernels for %s; later starts will reuse that.", info.name)
+                memo.write(shapes := OpenClBackend(device, cpu.compiler).fastest_shapes())
+    return OpenClBackend(device, cpu.compiler, shapes, times_kernels)
+
+
+def _named_device(wish: str, turn: int) -> DeviceInfo:
+    if not (devices := survey(afresh=False) or survey(afresh=True)):
+        raise UserError(f"there is no OpenCL device; {install_advice()}")
+    if wish == "opencl":
+        usable = [each for each in devices if each.is_gpu] or devices
+        return usable[turn % len(usable)]
+    if (number := int(wish.removeprefix("opencl:"))) >= len(devices):
+        names = ", ".join(f"opencl:{n} ({each.name})" for n, each in enumerate(devices))
+        raise UserError(f"there is no --device {wish}; this host has {names}")
+    return devices[number]
+
+
+def _faster_seat(host: str, turn: int, cpu: CpuBackend, times_kernels: bool) -> DeviceAssignment:
+    try:
+        gpus = [each for each in survey(afresh=False) if each.is_gpu]
+        if turn >= len(gpus):
+            return DeviceAssignment(cpu)
+        info = gpus[turn]
+        key = host, info.place, info.identity, cpu.kernels, cpu.threads
+        memo = Memo("speeds", key, list[Speeds])
+        if not (speeds := memo.read()):
+            backends = open_device(info, cpu), cpu
+            memo.write(speeds := [Probe(each, cpu.threads, SAMPLE).alone() for each in backends])
+        ratio = _seconds(speeds[1]) / _seconds(speeds[0])
+        measured = f"{info.name} measured {ratio:.2f} times the CPU's speed"
+        if ratio <= 1:
+            return DeviceAssignment(cpu, remark=f"uses the CPU, since {measured}")
+        backend = open_device(info, cpu, times_kernels)
+        return DeviceAssignment(backend, info, remark=f"uses its GPU, since {measured}")
+    except Exception as error:  # whatever a driver does, the CPU still works
+        return DeviceAssignment(cpu, remark=f"uses the CPU, since {describe(error)}")
+
+
+def _seconds(speeds: Speeds) -> float:
+    """For one weight of about half a byte."""
+    return Workload().seconds(0.56 / speeds.read_bytes_per_s, 2 / speeds.int8_ops_per_s)

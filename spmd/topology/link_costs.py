@@ -1,0 +1,64 @@
+"""What messages should cost on a link, by a simple model."""
+
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from spmd.topology.links import SMALL_BYTES, Links
+
+FRAMING = 0.94  # of a link's bits, what Ethernet, IP and TCP leave for payload
+MESSAGE_SECONDS = 12e-6  # that a host's processor spends on one message
+HIDDEN = 0.75  # of a prefill's waits for the link, behind its arithmetic
+CORE_BYTES_PER_S = 125e6  # at which TCP keeps a slow core busy, and leaves no waits to hide
+
+
+class Link(NamedTuple):
+    latency: float  # in seconds
+    small: float  # seconds for a message of SMALL_BYTES
+    bytes_per_s: float
+
+    @classmethod
+    def rated(cls, bits_per_s: float = 1e9, latency: float = 100e-6) -> "Link":
+        rate = bits_per_s / 8 * FRAMING
+        return cls(latency, latency + SMALL_BYTES / rate, rate)
+
+    def seconds(self, size: float) -> float:
+        rise = (self.small - self.latency) * min(size / SMALL_BYTES, 1)
+        return self.latency + rise + max(size - SMALL_BYTES, 0) / self.bytes_per_s
+
+    @property
+    def waiting(self) -> float:
+        """The part of a transfer's time in which the processor is free."""
+        return max(1 - self.bytes_per_s / CORE_BYTES_PER_S, 0)
+
+
+class Sum(NamedTuple):
+    seconds: float
+    sent: float  # bytes, by each peer
+    algorithm: str
+
+
+def as_measured(links: Links) -> NDArray[np.float64]:
+    """[from, to, the fields of a Link]"""
+    fields = np.stack([links.latency_us, links.small_us, links.megabytes_per_s], axis=2)
+    scaled: NDArray[np.float64] = fields * [1e-6, 1e-6, 1e6]
+    return scaled
+
+
+def slowest(links: NDArray[np.float64]) -> Link:
+    """The worst of each field, between any two hosts."""
+    latency, small, rate = links[~np.eye(len(links), dtype=bool)].T
+    return Link(float(latency.max()), float(small.max()), float(rate.min()))
+
+
+def sum_between(peers: int, link: Link, size: float) -> Sum:
+    """By the quicker of two algorithms."""
+    whole, part = size * (peers - 1), size * (peers - 1) / peers
+    exchange = Sum(trip(peers, link, whole), whole, "exchange")
+    return min(exchange, Sum(2 * trip(peers, link, part), 2 * part, "scatter"))
+
+
+def trip(peers: int, link: Link, load: float) -> float:
+    """For each peer to send so many bytes, shared among all the others."""
+    return link.seconds(load) + (peers - 1) * min(MESSAGE_SECONDS, link.latency) if peers > 1 else 0

@@ -1,0 +1,139 @@
+"""How fast this rank reads weights and multiplies, measured with the real kernels."""
+
+import logging
+import mmap
+import resource
+import time
+from collections import Counter
+from contextlib import ExitStack, closing, nullcontext
+from typing import NamedTuple
+
+import numpy as np
+
+from spmd.distributed.world import World
+from spmd.io.cache_folder import Memo
+from spmd.io.model_file import Header
+from spmd.kernels import ops
+from spmd.kernels.backend import Backend, Capacity, Executable, Segment
+from spmd.kernels.formats import BLOCK, FORMATS, LANES, SUPER_TILES, Matrix
+from spmd.topology.cluster import Speeds
+
+log = logging.getLogger(__name__)
+SIDE = 2048  # of each matrix
+ROWS = 64
+MAX_BYTES = 1 << 28  # more than a processor's caches hold
+CHANGED = 1.35  # times faster or slower than when it was measured
+LONG_TURN_SECONDS = 1e-3
+
+
+class ProbeWeights(NamedTuple):
+    """What to measure on: weights like a rank's share of the model, and never more of them."""
+
+    format: str
+    size: int
+
+    @classmethod
+    def like(cls, header: Header | None, ranks: int, memory: float) -> "ProbeWeights":
+        sizes = header.bytes_by_format() if header else Counter(q4_0=MAX_BYTES * ranks)
+        size = int(min(max(min(sizes.total() / ranks, memory / 2), 1 << 22), MAX_BYTES))
+        return cls(sizes.most_common(1)[0][0], 1 << size.bit_length() - 1)
+
+
+class Probe(NamedTuple):
+    backend: Backend
+    threads: int
+    sample: ProbeWeights
+
+    def speeds(self, world: World, takes_part: bool, afresh: bool = False) -> Speeds | None:
+        """All ranks call this together, so that those of a host share it as they will later.
+
+        A rank keeps each state that it was found in, so one that recovers gets its old plan back.
+        """
+        place = world.host, world.neighbours.rank, world.neighbours.size
+        key = place, self.backend.name, self.backend.kernels, self.threads, self.sample
+        memo = Memo("speeds", key, list[Speeds])
+        known = memo.read() or []
+        found = _alike(known, self._measure(world, takes_part, is_brief=True))
+        if not world.any(takes_part and (afresh or not found)):
+            return found
+        if world.is_root:
+            log.info("Measuring each rank's speed; later starts will reuse that.")
+        speeds = self._measure(world, takes_part, is_brief=False)
+        if not takes_part:
+            return None
+        earlier = _alike(known, speeds)
+        if earlier and not afresh:
+            return earlier
+        memo.write([*(each for each in known if each != earlier), speeds])
+        return speeds
+
+    def alone(self) -> Speeds:
+        return self._measure(None, takes_part=True, is_brief=False)
+
+    def _measure(self, world: World | None, takes_part: bool, is_brief: bool) -> Speeds:
+        """A brief look finds only the int8 rate, and any stalls."""
+        own = self.sample.format
+        trials = [(own, 0, ROWS, 0.03 if is_brief else 0.3)]
+        trials += [] if is_brief else [(own, self.sample.size, 1, 1.2), ("f16", 0, ROWS, 0.2)]
+        rates, stalled = [0.0] * 3, 0.0
+        with ExitStack() as stack:
+            with world.together() if world else nullcontext():
+                weights = [_matrices(format, size) for format, size, *_ in trials if takes_part]
+                bound = [stack.enter_context(closing(self._bind(each))) for each in weights]
+            for n, (executable, matrices) in enumerate(zip(bound, weights, strict=True)):
+                *_, rows, seconds = trials[n]
+                steps, lost = _repeat(executable, rows, seconds)
+                size = sum(matrix.size for matrix in matrices.values())
+                rates[n] = steps * (size if rows == 1 else 2 * rows * SIDE * SIDE)
+                stalled = lost if rows == 1 or is_brief else stalled
+        if world:
+            world.barrier()
+        # A thread that waits for a device is idle, but not stalled.
+        return Speeds(rates[1], rates[0], rates[2], stalled * (self.backend.name == "cpu"))
+
+    def _bind(self, matrices: dict[str, Matrix]) -> Executable:
+        x, out = ops.Buffer("x", SIDE), ops.Buffer("out", SIDE)
+        program = ops.Program(tuple(ops.Matmul(x, name, out) for name in matrices), out, np.ones(1))
+        bound = self.backend.bind(program, matrices, Capacity(ROWS, 2, 1))
+        bound.write(x, np.ones((ROWS, SIDE), np.float32))
+        return bound
+
+
+def _matrices(name: str, size: int) -> dict[str, Matrix]:
+    format, strips, tiles = FORMATS[name], SIDE // LANES, SIDE // BLOCK
+    shapes = (1, strips, tiles * format.tile_bytes), (strips, tiles // SUPER_TILES, -1)
+    data_bytes = strips * tiles * format.tile_bytes
+    each = data_bytes + strips * tiles // SUPER_TILES * format.super_bytes
+    memory = mmap.mmap(-1, max(size // each, 1) * each)  # shared, so in small pages, as files are
+    rows = np.frombuffer(memory, np.uint8).reshape(-1, each)
+    rows[:] = 0x31  # an ordinary number in every format
+    return {
+        str(n): Matrix(
+            format,
+            row[:data_bytes].reshape(shapes[0]),
+            row[data_bytes:].reshape(shapes[1]) if format.super_bytes else None,
+        )
+        for n, row in enumerate(rows)
+    }
+
+
+def _repeat(bound: Executable, rows: int, seconds: float) -> tuple[float, float]:
+    """Steps per second, and the part of the time that went to other programs in long turns."""
+    batch, steps, busy = [Segment([0] * rows, 0, range(2))], 0, 0
+    bound.run(batch)
+    before, started = resource.getrusage(resource.RUSAGE_THREAD), time.perf_counter()
+    while (wall := time.perf_counter() - started) < seconds:
+        bound.run(batch)
+        steps, busy = steps + 1, busy + int(bound.timeline.clock[-1] - bound.timeline.clock[0])
+    after = resource.getrusage(resource.RUSAGE_THREAD)
+    lost = wall - (after.ru_utime + after.ru_stime - before.ru_utime - before.ru_stime)
+    has_long_turns = lost > LONG_TURN_SECONDS * (after.ru_nivcsw - before.ru_nivcsw)
+    return steps / busy * 1e9, min(lost / wall, 0.9) if has_long_turns and lost > wall / 5 else 0.0
+
+
+def _alike(known: list[Speeds], now: Speeds) -> Speeds | None:
+    for each in known:
+        is_close = 1 / CHANGED < now.int8_ops_per_s / each.int8_ops_per_s < CHANGED
+        if is_close and bool(now.stalled) == bool(each.stalled):
+            return each
+    return None
