@@ -22,7 +22,7 @@ from spmd.kernels.backend import Capacity, Segment
 from spmd.kernels.cpu.executable import CpuExecutable
 from spmd.kernels.runtime import isa
 from spmd.kernels.runtime.compiler import Compiler
-from spmd.parallel.builder import forward
+from spmd.parallel.builder import build_program
 from spmd.parallel.plan import Plan
 from spmd.parallel.shard import Shard
 from spmd.planner.experts import prefers_whole
@@ -30,7 +30,7 @@ from spmd.planner.experts import prefers_whole
 
 def layer_times(manifest: Manifest, shard: Shard, rows: int, steps: int) -> np.ndarray:
     """[step, layer] in milliseconds, with each layer's experts chosen at random."""
-    program = forward(shard, manifest.header.formats)
+    program = build_program(shard)
     kept = [op for op in program.ops if isinstance(op, ops.Dispatch | ops.Combine)]
     kept = [
         replace(op, scores=replace(op.scores, name=op.gate)) if isinstance(op, ops.Dispatch) else op
@@ -60,7 +60,7 @@ def compare(model: Path, *, ranks: tuple[int, ...] = (2, 8, 16, 32), prefill: in
         for rows, steps in ((1, 20), (prefill, 3)):
             for whole_experts in (False, True):
                 plan = Plan.equal_shares(manifest.spec, count, whole_experts)
-                shards = (Shard(manifest.spec, plan, rank) for rank in range(count))
+                shards = (Shard(manifest.header, plan, rank) for rank in range(count))
                 slowest = np.max([layer_times(manifest, each, rows, steps) for each in shards], 0)
                 cells.append(f"{np.median(slowest.sum(1)):.2f}")
         choice = "whole" if prefers_whole(manifest.spec.layers[-1].ffn, (1,) * count) else "inside"

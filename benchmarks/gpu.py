@@ -24,7 +24,7 @@ from spmd.kernels.backend import Backend, Capacity, Segment
 from spmd.kernels.cpu.backend import CpuBackend
 from spmd.kernels.runtime import isa
 from spmd.kernels.runtime.compiler import Compiler
-from spmd.parallel.builder import forward
+from spmd.parallel.builder import build_program
 from spmd.parallel.plan import Plan
 from spmd.parallel.shard import Shard
 from spmd.planner.stages import block_loads
@@ -54,8 +54,8 @@ def bandwidth(backend: Backend) -> float:
 
 def shard_ms(backend: Backend, manifest: Manifest, ranks: int) -> float:
     """A token's compute on the first of so many ranks, without its collectives."""
-    shard = Shard(manifest.spec, Plan.equal_shares(manifest.spec, ranks), 0)
-    whole = forward(shard, manifest.header.formats)
+    shard = Shard(manifest.header, Plan.equal_shares(manifest.spec, ranks), 0)
+    whole = build_program(shard)
     kept = tuple(op for op in whole.ops if not isinstance(op, ops.Collective))
     program = ops.Program(kept, whole.result, whole.frequencies)
     weights, times = PartsInPassing(manifest, shard.parts(), evicts=False), []

@@ -12,16 +12,16 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 from spmd.config import Quant
 from spmd.io.cache_folder import cache_folder
+from spmd.io.header import Header
 from spmd.io.mixes import formats_for
-from spmd.io.model_file import Header
+from spmd.io.model_file import Provenance
 from spmd.io.sources.checkpoint import read_spec
-from spmd.io.spec import SamplingDefaults, TextSpec
-from spmd.io.tensors import inventory
 from spmd.io.writer import writing
 from spmd.kernels.formats import FORMATS, Matrix
 from spmd.kernels.quantize import Quantizer
 from spmd.kernels.runtime import isa
 from spmd.kernels.runtime.compiler import Compiler
+from spmd.text.spec import SamplingDefaults, TextSpec
 
 ROWS = 1024  # drawn once for each shape, and then repeated
 
@@ -38,7 +38,7 @@ def byte_tokenizer(size: int) -> str:
 def write(folder: Path, out: Path, *, quant: Quant = "q4_0") -> None:
     spec, rng = read_spec(folder), np.random.default_rng(0)
     text = TextSpec("{{ messages[-1].content }}", {}, (), SamplingDefaults())
-    header = Header(spec, text, quant, formats_for(spec, quant))
+    header = Header.new(spec, text, quant, formats_for(spec, quant))
     quantizer = Quantizer(Compiler(isa.available()[0], cache_folder("kernels")))
 
     @cache
@@ -46,8 +46,8 @@ def write(folder: Path, out: Path, *, quant: Quant = "q4_0") -> None:
         weights = rng.standard_normal((count, columns), np.float32) * np.float32(columns**-0.5)
         return quantizer.encode(weights, FORMATS[format], panels)
 
-    with writing(out, header, byte_tokenizer(spec.vocabulary)) as writer:
-        for tensor in inventory(spec):
+    with writing(out, header, byte_tokenizer(spec.vocabulary), Provenance()) as writer:
+        for tensor in spec.tensors():
             if not (columns := tensor.columns):
                 writer.write_vector(tensor, np.ones(tensor.rows.length, np.float32))
                 continue

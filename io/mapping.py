@@ -14,8 +14,8 @@ from spmd.io.model_file import Manifest, ModelFile
 from spmd.io.open_file import OpenFile
 from spmd.io.parts import Box, Part
 from spmd.io.sigbus import libc
-from spmd.io.spec import round_up
 from spmd.kernels.formats import FORMATS, SUPER_TILES, Bytes, Floats, Matrix
+from spmd.models.tensors import round_up
 
 FAULT_AROUND = 1 << 16  # bytes that one page fault maps
 READ_AHEAD = 1 << 17  # the kernel cuts a longer request down to its read-ahead limit
@@ -66,7 +66,7 @@ def _map_part(model: ModelFile, part: Part) -> Matrix | Floats:
     data = data.reshape(len(data), -1, header.datasets(tensor)[tensor.name][-1])
     if not supers:
         return Matrix(format, data)
-    if tensor.columns.split:
+    if tensor.is_row_parallel:
         by_strip = supers[0].reshape(len(supers[0]), -1, format.super_bytes).swapaxes(0, 1)
     else:
         by_strip = supers[0].reshape(data.shape[1], -1, format.super_bytes)

@@ -6,9 +6,9 @@ from math import prod
 import numpy as np
 
 from spmd.io.sources.source import Source
-from spmd.io.spec import ModelSpec
-from spmd.io.tensors import Tensor, inventory, tensor_name
 from spmd.kernels.formats import FORMATS, Floats
+from spmd.models.spec import ModelSpec
+from spmd.models.tensors import Sensitivity, Tensor, tensor_name
 
 log = logging.getLogger(__name__)
 
@@ -16,16 +16,11 @@ log = logging.getLogger(__name__)
 DEFAULTS = {7e9: "q4", 3e9: "q5", 1e9: "q6", 0: "q8_0"}
 MIXES = {"q4": 4, "q5": 5, "q6": 6}
 BY_BITS = {4: "q4_s", 5: "q5_s", 6: "q6_s", 7: "q6_s", 8: "q8_0"}
-NORM_BEFORE = {
-    **dict.fromkeys(("query", "key", "value"), "attention_norm"),
-    **dict.fromkeys(("gate", "up", "expert_gate", "expert_up"), "ffn_norm"),
-    **dict.fromkeys(("embedding", "output"), "final_norm"),
-}
 CONVERTED = "q6_s"  # for quantised weights that we cannot keep as they are
 
 
 def count_weights(spec: ModelSpec) -> int:
-    return sum(tensor.experts * prod(tensor.source_shape) for tensor in inventory(spec))
+    return sum(tensor.stacked * prod(tensor.source_shape) for tensor in spec.tensors())
 
 
 def default_quant(spec: ModelSpec) -> str:
@@ -33,12 +28,12 @@ def default_quant(spec: ModelSpec) -> str:
 
 
 def formats_for(spec: ModelSpec, quant: str) -> dict[str, str]:
-    return {t.name: _format(quant, t, spec) for t in inventory(spec) if t.columns}
+    return {t.name: _format(quant, t) for t in spec.tensors() if t.columns}
 
 
 def choose_formats(source: Source, quant: str | None) -> tuple[str, dict[str, str]]:
     """A name for the whole, and the format of each matrix."""
-    matrices = [tensor for tensor in inventory(source.spec) if tensor.columns]
+    matrices = [tensor for tensor in source.spec.tensors() if tensor.columns]
     kinds = {tensor.name: source.tensors[tensor.name][0].kind.name.lower() for tensor in matrices}
     if not source.is_converted or (quant and {*kinds.values()} <= {"f32", "f16", "bf16"}):
         quant = quant or default_quant(source.spec)
@@ -64,34 +59,15 @@ def _is_kept(source: Source, tensor: Tensor) -> bool:
     return kind in FORMATS and not others and not splits_blocks
 
 
-def _format(quant: str, tensor: Tensor, spec: ModelSpec) -> str:
-    if tensor.role == "router":  # tiny, and a rounding error picks another expert
+def _format(quant: str, tensor: Tensor) -> str:
+    if tensor.sensitivity is Sensitivity.UNQUANTISED:
         return "f32"
-    if quant not in MIXES:
-        return quant
-    return BY_BITS[MIXES[quant] + _extra_bits(tensor, spec)]
-
-
-def _extra_bits(tensor: Tensor, spec: ModelSpec) -> int:
-    """By how much a byte spent on each role lowers the divergence from the unquantised model."""
-    match tensor.role:
-        case "gate" | "up" | "expert_gate" | "expert_up":
-            return 0
-        case "embedding" if not spec.tied:
-            return 0
-        case "embedding" | "output":
-            return 2
-        case "key" | "value" if (
-            2 * tensor.rows.length <= spec.hidden
-        ):  # shared heads: few, and vital
-            return 2
-    return 1
+    return BY_BITS[MIXES[quant] + tensor.sensitivity] if quant in MIXES else quant
 
 
 def column_importance(source: Source, tensor: Tensor) -> Floats | None:
     """How large each input of a matrix is likely to be, squared. The norm before it is a hint."""
-    norm = NORM_BEFORE.get(tensor.role)
-    if not norm or (tensor.role == "embedding" and not source.spec.tied):
+    if not (norm := tensor.input_norm):
         return None
     (stored,) = source.tensors[tensor_name(norm, tensor.layer)]
     squares = np.square(stored.read(range(source.spec.hidden)).clip(-1e4, 1e4))

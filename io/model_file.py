@@ -1,11 +1,10 @@
 """Reading the HDF5 model file. docs/file-format.md is its specification."""
 
 import os
-from collections import Counter
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from functools import partial
 from math import prod
 from pathlib import Path
@@ -16,53 +15,24 @@ import msgspec
 import xxhash
 
 from spmd.errors import UserError, reading
+from spmd.io.header import Header
 from spmd.io.open_file import OpenFile
-from spmd.io.spec import ModelSpec, Record, TextSpec
-from spmd.io.tensors import Tensor, inventory
-from spmd.kernels.formats import BLOCK, FORMATS, LANES, SUPER_TILES, IntegerFormat
+from spmd.models.spec import ModelSpec
 
 FORMAT_NAME = "spmd-model"
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 ALIGNMENT = 4096
 CHECKSUM_BYTES = 1 << 20
 CHECKSUM_THREADS = 4
 HDF5_SIGNATURE = b"\x89HDF\r\n\x1a\n"
-SUPERS = ".supers"  # ends the name of a matrix's second dataset
 IDENTITY = ("header", "tokenizer", "checksums")  # the datasets that the content id is a hash of
 
 
-class Header(Record, frozen=True):
-    spec: ModelSpec
-    text: TextSpec
-    quant: str
-    formats: dict[str, str]  # of each matrix; vectors are f32
+class Provenance(NamedTuple):
+    """Where a file's weights came from. It is no part of the content id."""
 
-    @property
-    def is_quantised(self) -> bool:
-        return any(isinstance(FORMATS[name], IntegerFormat) for name in self.formats.values())
-
-    def bytes_by_format(self) -> Counter[str]:
-        sizes: Counter[str] = Counter()
-        for tensor in inventory(self.spec):
-            sizes[self.formats.get(tensor.name, "f32")] += self.size(tensor)
-        return sizes
-
-    def size(self, tensor: Tensor) -> int:
-        return sum(map(prod, self.datasets(tensor).values()))
-
-    def datasets(self, tensor: Tensor) -> dict[str, tuple[int, ...]]:
-        """A tensor's datasets, and their shapes in bytes."""
-        if tensor.columns is None:
-            return {tensor.name: (4 * tensor.rows.length,)}
-        format, panels = FORMATS[self.formats[tensor.name]], tensor.columns.units
-        strips, tiles = tensor.experts * tensor.rows.length // LANES, tensor.columns.length // BLOCK
-        shapes = {tensor.name: (panels, strips, tiles // panels * format.tile_bytes)}
-        if format.super_bytes:
-            # Like the tiles, they are ordered so that a rank's share is contiguous.
-            columns = -(-tiles // SUPER_TILES)
-            order = (columns, strips) if tensor.columns.split else (strips, columns)
-            shapes[tensor.name + SUPERS] = (*order, format.super_bytes)
-        return dict(shapes)
+    source: str | None = None  # a hub id, or the name of a file or folder
+    revision: str | None = None  # the hub's commit
 
 
 class Extent(NamedTuple):
@@ -79,6 +49,8 @@ class Manifest:
     header: Header
     extents: dict[str, Extent]
     tokenizer: Extent
+    version: int
+    provenance: Provenance
 
     @classmethod
     def read(cls, path: Path) -> "Manifest":
@@ -131,15 +103,18 @@ class ModelFile(Manifest):
                 identity = content_id(file)
                 if identity != _attribute(file, "content_id"):
                     raise ValueError("its header or tokenizer is damaged")
-                header = msgspec.json.decode(file["header"][()].tobytes(), type=Header)
+                version = int(file.attrs["format_version"])
+                header = _read_header(file["header"][()].tobytes(), version)
+                provenance = Provenance(*(_attribute(file, name) for name in Provenance._fields))
                 tokenizer = _extent(file.id, "tokenizer", file["tokenizer"].size)
                 extents, sums = find_extents(file, header), file["checksums"][()].tolist()
-        return cls(opened.path, identity, header, extents, tokenizer, opened, sums)
+        manifest = opened.path, identity, header, extents, tokenizer, version, provenance
+        return cls(*manifest, opened, sums)
 
     @property
     def manifest(self) -> Manifest:
         """The plain data, which can be sent to other ranks."""
-        return Manifest(self.path, self.content_id, self.header, self.extents, self.tokenizer)
+        return Manifest(**{each.name: getattr(self, each.name) for each in fields(Manifest)})
 
     def open(self) -> "ModelFile":
         return self
@@ -157,14 +132,22 @@ def _as_hdf5(opened: OpenFile) -> Iterator[Any]:
     with os.fdopen(opened.descriptor, "rb", 0, closefd=False) as raw, h5py.File(raw, "r") as file:
         if _attribute(file, "format") != FORMAT_NAME:
             raise ValueError("it is another program's HDF5 file, or an unfinished repack")
-        if (version := file.attrs["format_version"]) != FORMAT_VERSION:
+        if (version := file.attrs["format_version"]) not in (1, FORMAT_VERSION):
             raise UserError(f"{opened.path} has format version {version}; upgrade spmd to read it")
         yield file
 
 
+def _read_header(data: bytes, version: int) -> Header:
+    if version == 1:
+        from spmd.io.header_v1 import read_header_v1  # most starts have no use for it
+
+        return read_header_v1(data)
+    return msgspec.json.decode(data, type=Header)
+
+
 def _attribute(file: Any, name: str) -> str | None:
     value = file.attrs.get(name)
-    return value.decode() if isinstance(value, bytes) else None
+    return value.decode(errors="replace") if isinstance(value, bytes) else None
 
 
 def content_id(file: Any) -> str:
@@ -178,7 +161,7 @@ def find_extents(file: Any, header: Header) -> dict[str, Extent]:
     group = file["tensors"].id
     return {
         name: _extent(group, name, prod(shape))
-        for tensor in inventory(header.spec)
+        for tensor in header.tensors
         for name, shape in header.datasets(tensor).items()
     }
 

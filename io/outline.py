@@ -2,12 +2,14 @@
 
 from pathlib import Path
 
+from spmd.io.header import Header
 from spmd.io.mixes import choose_formats, default_quant, formats_for
-from spmd.io.model_file import Header, Manifest
+from spmd.io.model_file import Manifest
 from spmd.io.sources import hub
 from spmd.io.sources.checkpoint import read_spec
 from spmd.io.sources.paths import is_source_file
-from spmd.io.spec import ModelSpec, SamplingDefaults, TextSpec
+from spmd.models.spec import ModelSpec
+from spmd.text.spec import SamplingDefaults, TextSpec
 
 NO_TEXT = TextSpec(None, {}, (), SamplingDefaults())
 
@@ -21,7 +23,7 @@ def outline(
         from spmd.io.sources.opening import open_source  # slow to import
 
         source = open_source(name, tokenizer, rope_theta)
-        return Header(source.spec, NO_TEXT, *choose_formats(source, quant))
+        return Header.new(source.spec, NO_TEXT, *choose_formats(source, quant))
     if path.is_dir() or path.suffix.lower() == ".json":
         spec = read_spec(path, rope_theta)
         return with_quant(spec, quant or default_quant(spec))
@@ -31,4 +33,4 @@ def outline(
 
 
 def with_quant(spec: ModelSpec, quant: str) -> Header:
-    return Header(spec, NO_TEXT, quant, formats_for(spec, quant))
+    return Header.new(spec, NO_TEXT, quant, formats_for(spec, quant))

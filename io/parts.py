@@ -6,9 +6,9 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from spmd.io.model_file import SUPERS, Header
-from spmd.io.tensors import Tensor
+from spmd.io.header import SUPERS, Header
 from spmd.kernels.formats import BLOCK, SUPER_TILES
+from spmd.models.tensors import Tensor
 
 
 class Frame(NamedTuple):
@@ -74,7 +74,7 @@ class Part(NamedTuple):
         axes = (tensor.rows, self.rows), (tensor.columns, self.columns)
         sizes = [a.length if held is None else len(held) * a.unit for a, held in axes if a]
         experts = tensor.experts if self.experts is None else len(self.experts)
-        return (experts, *sizes) if tensor.role.startswith("expert_") else tuple(sizes)
+        return (experts, *sizes) if tensor.experts else tuple(sizes)
 
     @property
     def tiles(self) -> range:
@@ -89,13 +89,13 @@ class Part(NamedTuple):
         """The part's share of each of the tensor's datasets."""
         tensor, boxes = self.tensor, {}
         for name, shape in header.datasets(tensor).items():
-            pieces = shape[0] if tensor.columns and tensor.columns.split else 1
+            pieces = shape[0] if tensor.is_row_parallel else 1
             columns = self.columns
             if columns and name.endswith(SUPERS):  # neighbours share those that span their border
                 columns = range(self.tiles.start // SUPER_TILES, -(-self.tiles.stop // SUPER_TILES))
-            grid = [pieces, tensor.rows.units, tensor.experts, 1]
+            grid = [pieces, tensor.rows.units, tensor.stacked, 1]
             held = [columns, self.rows, self.experts, None]
-            if tensor.experts > 1 and tensor.turn == tensor.rows.length:
+            if tensor.experts and not tensor.interleave:
                 grid[1], grid[3], held[1], held[3] = 1, grid[1], None, held[1]
             ranges = tuple(some or range(size) for some, size in zip(held, grid, strict=True))
             boxes[name] = Box(tuple(grid), ranges, prod(shape) // prod(grid))

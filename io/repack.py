@@ -13,18 +13,17 @@ from tqdm import tqdm
 
 from spmd.errors import UserError
 from spmd.io.cache_folder import cache_folder
+from spmd.io.header import Header
 from spmd.io.mixes import choose_formats, column_importance, count_weights
-from spmd.io.model_file import Header
 from spmd.io.sources.blocks import READERS, read_codes
 from spmd.io.sources.source import Source
-from spmd.io.spec import round_up
-from spmd.io.tensors import Tensor, inventory
 from spmd.io.writer import Writer, writing
 from spmd.kernels.formats import FORMATS, LANES, Codes, Floats, Matrix
 from spmd.kernels.quantize import Quantizer
 from spmd.kernels.runtime import isa
 from spmd.kernels.runtime.caching import CacheError
 from spmd.kernels.runtime.compiler import Compiler
+from spmd.models.tensors import Tensor, round_up
 
 CHUNK_WEIGHTS = 1 << 19  # in one thread's hands at a time
 MAX_THREADS = 48  # which bounds the memory in use
@@ -49,17 +48,17 @@ class Chunk(NamedTuple):
 
 def repack(source: Source, path: Path, quant: str | None = None) -> None:
     """Writes `path`, which appears only once it is whole."""
-    header = Header(source.spec, source.text.spec, *choose_formats(source, quant))
+    header = Header.new(source.spec, source.text.spec, *choose_formats(source, quant))
     label, total = f"Repacking ({header.quant})", count_weights(source.spec)
     try:
         quantizer = Quantizer(Compiler(isa.available()[0], cache_folder("kernels")))
         with (
-            writing(path, header, source.text.tokenizer_json) as writer,
+            writing(path, header, source.text.tokenizer_json, source.provenance) as writer,
             tqdm(desc=label, total=total, unit=" weights", unit_scale=True, delay=0.5) as progress,
             ThreadPoolExecutor(min(len(os.sched_getaffinity(0)), MAX_THREADS)) as pool,
         ):
             convert = partial(_convert, source, header, quantizer, writer)
-            for tensor in inventory(source.spec):
+            for tensor in source.spec.tensors():
                 for weights in pool.map(convert, _chunks(source, tensor)):
                     progress.update(weights)
     except CacheError as error:
@@ -75,9 +74,9 @@ def repack(source: Source, path: Path, quant: str | None = None) -> None:
 def _chunks(source: Source, tensor: Tensor) -> Iterator[Chunk]:
     rows, importance = range(tensor.rows.length), column_importance(source, tensor)
     width = tensor.columns.length if tensor.columns else 0
-    unit = tensor.turn if tensor.turn < len(rows) else LANES
+    unit = tensor.run_rows if tensor.run_rows < len(rows) else LANES
     step = round_up(CHUNK_WEIGHTS // width + 1, unit) if width else len(rows)
-    for expert in range(tensor.experts):
+    for expert in range(tensor.stacked):
         for start in rows[::step]:
             yield Chunk(tensor, expert, rows[start : start + step], importance)
 

@@ -11,6 +11,7 @@ import socket
 import weakref
 from collections.abc import Iterable
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 
 import msgspec
@@ -67,8 +68,7 @@ class ShardFile:
         if not os.path.sameopenfile(file.descriptor, self._file.fileno()):
             raise UserError(f"{self.path} was replaced while it was being filled; start again")
         file.is_intact = lambda: not len(self._missing(wanted))
-        parts = model.content_id, model.header, model.extents, model.tokenizer
-        return ModelFile(self.path, *parts, file, checksums=[])
+        return ModelFile(**vars(replace(model, path=self.path)), file=file, checksums=[])
 
     def lacks(self, wanted: Ranges) -> Ranges:
         """Checks what it has of them, and that the disk has room for the rest."""

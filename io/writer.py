@@ -13,10 +13,11 @@ import msgspec
 import numpy as np
 
 from spmd.io import model_file
-from spmd.io.model_file import SUPERS, Extent, Header
-from spmd.io.tensors import Tensor, inventory
+from spmd.io.header import SUPERS, Header
+from spmd.io.model_file import Extent, Provenance
 from spmd.kernels.formats import LANES, Bytes, Floats, Matrix
 from spmd.kernels.runtime.caching import locked
+from spmd.models.tensors import Tensor
 
 
 class Writer:
@@ -32,15 +33,15 @@ class Writer:
         """`matrix` is whole turns of an expert's rows, or lies within one turn."""
         assert tensor.columns
         planes = {tensor.name: matrix.data}  # each as [panels, strips, bytes]
-        if matrix.supers is not None and tensor.columns.split:
+        if matrix.supers is not None and tensor.is_row_parallel:
             planes[tensor.name + SUPERS] = matrix.supers.swapaxes(0, 1).copy()
         elif matrix.supers is not None:
             planes[tensor.name + SUPERS] = matrix.supers.reshape(1, len(matrix.supers), -1)
         for name, panels in planes.items():
             offset, size = self._extents[name]
-            for row in range(0, matrix.rows, tensor.turn):
+            for row in range(0, matrix.rows, tensor.run_rows):
                 start = tensor.stored_row(expert, first_row + row) // LANES * panels.shape[2]
-                turn = panels[:, row // LANES : (row + tensor.turn) // LANES]
+                turn = panels[:, row // LANES : (row + tensor.run_rows) // LANES]
                 for index, panel in enumerate(turn):
                     self._write(panel, offset + index * size // len(panels) + start)
 
@@ -50,7 +51,9 @@ class Writer:
 
 
 @contextmanager
-def writing(path: Path, header: Header, tokenizer_json: str) -> Iterator[Writer]:
+def writing(
+    path: Path, header: Header, tokenizer_json: str, provenance: Provenance
+) -> Iterator[Writer]:
     """`path` appears only once it is whole."""
     # One fixed name, so that the next run takes over what a killed one left behind.
     partial = path.with_name(f".{path.name}.partial")
@@ -60,7 +63,7 @@ def writing(path: Path, header: Header, tokenizer_json: str) -> Iterator[Writer]
             extents = _lay_out(partial, header, tokenizer_json)
             with partial.open("r+b") as file:
                 yield Writer(file.fileno(), extents)
-                _seal(partial, model_file.checksums(file.fileno(), extents))
+                _seal(partial, model_file.checksums(file.fileno(), extents), provenance)
                 os.fsync(file.fileno())
             partial.replace(path)
         finally:
@@ -114,21 +117,22 @@ def _lay_out(path: Path, header: Header, tokenizer_json: str) -> dict[str, Exten
         file["header"] = np.frombuffer(msgspec.json.encode(header), np.uint8)
         file["tokenizer"] = np.frombuffer(tokenizer_json.encode(), np.uint8)
         group = file.create_group("tensors")
-        for tensor in inventory(header.spec):
+        for tensor in header.tensors:
             for name, shape in header.datasets(tensor).items():
                 shape, kind = (shape, "u1") if tensor.columns else ((tensor.rows.length,), "<f4")
                 group.create_dataset(name, shape, kind, dcpl=allocate_now, fill_time="never")
         return model_file.find_extents(file, header)
 
 
-def _seal(path: Path, checksums: list[int]) -> None:
+def _seal(path: Path, checksums: list[int], provenance: Provenance) -> None:
     with _hdf5(path, "r+") as file:
         file["checksums"] = np.array(checksums, "<u8")
         attributes = {
             "content_id": model_file.content_id(file),
             "writer": f"spmd {version('spmd')}",
+            **{name: text for name, text in provenance._asdict().items() if text},
             "format": model_file.FORMAT_NAME,
         }
         file.attrs["format_version"] = model_file.FORMAT_VERSION
         # Fixed-length strings lie in the object header, which HDF5 protects with a checksum.
-        file.attrs.update({name: np.bytes_(text) for name, text in attributes.items()})
+        file.attrs.update({name: np.bytes_(os.fsencode(text)) for name, text in attributes.items()})

@@ -26,14 +26,17 @@ class Segment(NamedTuple):
 
     tokens: Sequence[int]
     start: int  # the position of tokens[0]
-    pages: Sequence[int]  # the cache pages of positions 0, 32, ... up to the last token
+    # For each group of caches, the pages of positions 0, 32, ... up to the last token. A page that
+    # has slid out of the group's window may be any valid one, since nothing in it is attended to.
+    page_tables: Sequence[Sequence[int]]
     outputs: int = 1  # logits are wanted for this many of the last tokens
 
 
 class Capacity(NamedTuple):
     rows: int  # tokens in a step
-    pages: int  # in the KV cache
+    pages: tuple[int, ...]  # in each group of caches
     outputs: int  # rows of logits in a step
+    context: int  # tokens in the longest sequence
 
 
 class TopKFilter(NamedTuple):

@@ -1,10 +1,14 @@
 """A Program: one rank's forward pass, as a flat list of ops over named buffers."""
 
+import math
 from dataclasses import dataclass
 from enum import IntEnum
+from typing import Literal
 
-import numpy as np
-from numpy.typing import NDArray
+Activation = Literal["silu", "gelu_tanh"]
+# gelu_tanh(x) = x * sigmoid(GELU_LINEAR * x + GELU_CUBIC * x**3)
+GELU_LINEAR = math.sqrt(8 / math.pi)
+GELU_CUBIC = 0.044715 * GELU_LINEAR
 
 
 class Rows(IntEnum):
@@ -36,6 +40,8 @@ class Cache:
     heads: int
     head_width: int
     is_quantised: bool = False
+    window: int | None = None  # how many positions a row sees, its own included
+    group: int = 0  # which of a segment's page tables it uses
 
     @property
     def bytes_per_token(self) -> int:
@@ -82,6 +88,33 @@ class AddNorm:
 
 
 @dataclass(frozen=True)
+class SumSquares:
+    """Cuts `x` into runs of `width` columns, and writes the sum of squares of some of those runs
+    into the columns of `out` from `first_column` on."""
+
+    x: Buffer
+    width: int
+    runs: range
+    out: Buffer
+    first_column: int
+
+
+@dataclass(frozen=True)
+class ShardedNorm:
+    """An RMS norm in place, of a row of `size` values of which `x` has only some.
+
+    The whole row's squares add up to the sum of these `columns` of `squares`.
+    """
+
+    x: Buffer
+    weight: str
+    squares: Buffer
+    columns: range
+    size: int
+    epsilon: float
+
+
+@dataclass(frozen=True)
 class Matmul:
     """out = x @ weight.T"""
 
@@ -92,50 +125,67 @@ class Matmul:
 
 @dataclass(frozen=True)
 class GatedMatmul:
-    """out = silu(x @ gate.T) * (x @ up.T)"""
+    """out = activation(x @ gate.T) * (x @ up.T)"""
 
     x: Buffer
     gate: str
     up: str
     out: Buffer
+    activation: Activation = "silu"
+
+
+@dataclass(frozen=True)
+class Route:
+    """Picks each row's `active` best-scoring experts. It may overwrite `scores`.
+
+    The first columns of `ids` get their numbers, as floats, and those of `weights` their softmax.
+    """
+
+    scores: Buffer
+    experts: int
+    active: int
+    renormalise: bool  # whether the softmax is over the active experts alone
+    ids: Buffer
+    weights: Buffer
 
 
 @dataclass(frozen=True)
 class Experts:
-    """Gated FFNs, of which each row uses the `active` that score best."""
+    """A stack of matrices, and which of them each row uses."""
 
     count: int
     active: int
-    renormalise: bool  # whether the softmax is over the active experts alone
     held: range  # the others are left to other ranks
+    ids: Buffer  # from a Route
 
 
 @dataclass(frozen=True)
-class Dispatch:
-    """Picks each row's experts, and gives their GatedMatmul. It may overwrite `scores`.
+class ExpertGatedMatmul:
+    """A GatedMatmul by each of a row's experts, into the slots of `out`.
 
-    `gate` and `up` hold `turn` rows of each expert in turn, so that ranks can split them.
+    `gate` and `up` alternate between experts every `interleave` rows.
     """
 
     x: Buffer
-    scores: Buffer
     experts: Experts
     gate: str
     up: str
-    turn: int
+    interleave: int
     out: Buffer
+    activation: Activation = "silu"
 
 
 @dataclass(frozen=True)
-class Combine:
-    """Multiplies the slots of the last Dispatch by `down`, and mixes them by their softmax.
+class ExpertMatmul:
+    """Multiplies each slot of `x` by its expert's matrix, and sums a row's slots by `weights`.
 
-    `down` holds each expert's rows together.
+    `weight` holds each expert's rows together.
     """
 
     x: Buffer
     experts: Experts
-    down: str
+    weight: str
+    weights: Buffer  # from a Route
     out: Buffer
 
 
@@ -150,6 +200,18 @@ class HeadNorm:
 
 
 @dataclass(frozen=True)
+class Rope:
+    """Turns each head's pairs (i, i + head_width / 2) by its position.
+
+    Queries at a position p are also scaled by 1 + query_beta * log(1 + p // query_period).
+    """
+
+    frequencies: tuple[float, ...]  # radians per position
+    query_beta: float = 0.0
+    query_period: int = 1
+
+
+@dataclass(frozen=True)
 class RopeStore:
     """Adds biases, normalises heads, rotates them by position, and caches keys and values."""
 
@@ -157,21 +219,21 @@ class RopeStore:
     keys: Buffer
     values: Buffer
     cache: Cache
-    biases: tuple[str, str, str] | None = None
+    rope: Rope
+    biases: tuple[str, ...] | None = None  # of the queries, keys and values
     head_norm: HeadNorm | None = None
 
 
 @dataclass(frozen=True)
 class Attend:
-    """Causal attention. Query head h reads the cache's head (h + skew) // group."""
+    """Causal attention. Query head h reads the cache's head (h + head_offset) // group."""
 
     queries: Buffer
     cache: Cache
     group: int
-    skew: int
+    head_offset: int
     scale: float
     out: Buffer
-    window: int | None = None  # how many positions a row sees, its own included
 
 
 @dataclass(frozen=True)
@@ -226,8 +288,11 @@ Op = (
     | AddNorm
     | Matmul
     | GatedMatmul
-    | Dispatch
-    | Combine
+    | SumSquares
+    | ShardedNorm
+    | Route
+    | ExpertGatedMatmul
+    | ExpertMatmul
     | RopeStore
     | Attend
     | Collective
@@ -238,7 +303,10 @@ Op = (
 class Program:
     ops: tuple[Op, ...]
     result: Buffer
-    frequencies: NDArray[np.float64]  # radians per position, for each pair (i, i + head_width / 2)
+
+    @property
+    def ropes(self) -> list[Rope]:
+        return list(dict.fromkeys(op.rope for op in self.ops if isinstance(op, RopeStore)))
 
     @property
     def caches(self) -> list[Cache]:

@@ -8,6 +8,7 @@ import numpy as np
 from spmd.kernels import ops
 from spmd.kernels.backend import MAX_F16, PAGE, Segment, Weights
 from spmd.kernels.formats import BLOCK, Floats, IntegerFormat, Matrix
+from spmd.kernels.step_rows import query_scales
 
 
 class Reference:
@@ -46,11 +47,22 @@ class Reference:
             case ops.Matmul():
                 buffers[op.out] = self._multiply(buffers[op.x], op.weight)
             case ops.GatedMatmul():
-                buffers[op.out] = self._gated(buffers[op.x], op.gate, op.up)
-            case ops.Dispatch():
-                buffers[op.out] = self._dispatch(op)
-            case ops.Combine():
-                buffers[op.out] = self._combine(op)
+                buffers[op.out] = self._gated(op)
+            case ops.SumSquares():
+                runs = buffers[op.x].reshape(len(buffers[op.x]), -1, op.width)[:, op.runs]
+                buffers[op.out] = out = buffers[op.out].copy()
+                out[:, op.first_column :][:, : len(op.runs)] = np.square(runs).sum(-1)
+            case ops.ShardedNorm():
+                mean = buffers[op.squares][:, op.columns].sum(-1, keepdims=True) / op.size
+                weight = np.asarray(self.weights[op.weight])
+                buffers[op.x] = buffers[op.x] / np.sqrt(mean + op.epsilon) * weight
+            case ops.Route():
+                buffers[op.ids], buffers[op.weights] = _route(op, buffers[op.scores])
+            case ops.ExpertGatedMatmul():  # every expert is run on every row
+                inner = self._gated(op)
+                buffers[op.out] = inner.reshape(len(inner), -1, op.experts.count, op.interleave)
+            case ops.ExpertMatmul():
+                buffers[op.out] = self._expert_matmul(op)
             case ops.RopeStore():
                 self._rope_store(op)
             case ops.Attend():
@@ -77,32 +89,29 @@ class Reference:
             x = round_activations(x)
         return x @ matrix.decode().T
 
-    def _gated(self, x: Floats, gate: str, up: str) -> Floats:
-        gates = self._multiply(x, gate)
-        gated: Floats = gates * np.exp(-np.logaddexp(0, -gates)) * self._multiply(x, up)
+    def _gated(self, op: ops.GatedMatmul | ops.ExpertGatedMatmul) -> Floats:
+        gates, ups = (self._multiply(self.buffers[op.x], each) for each in (op.gate, op.up))
+        inner = gates
+        if op.activation == "gelu_tanh":
+            inner = ops.GELU_LINEAR * gates + ops.GELU_CUBIC * gates**3
+        gated: Floats = gates * np.exp(-np.logaddexp(0, -inner)) * ups
         return gated
 
-    def _dispatch(self, op: ops.Dispatch) -> Floats:
-        """Runs every expert on every row, and gives the unchosen ones no share."""
-        experts, scores = op.experts, self.buffers[op.scores][:, : op.experts.count]
-        chosen = np.argsort(np.argsort(-scores, kind="stable")) < experts.active
-        shares = np.exp(scores - scores.max(-1, keepdims=True))
-        total = np.sum(shares * chosen if experts.renormalise else shares, -1, keepdims=True)
-        is_finite = np.isfinite(scores).all(-1, keepdims=True)
-        self._shares = np.where(is_finite, shares * chosen / total, np.nan)
-        inner = self._gated(self.buffers[op.x], op.gate, op.up)
-        return inner.reshape(len(inner), -1, experts.count, op.turn)
-
-    def _combine(self, op: ops.Combine) -> Floats:
-        out = np.zeros((len(self._shares), op.out.width), np.float32)
-        for expert in op.experts.held:
+    def _expert_matmul(self, op: ops.ExpertMatmul) -> Floats:
+        experts = op.experts
+        ids, weights = (
+            self.buffers[each][:, : experts.active] for each in (experts.ids, op.weights)
+        )
+        out = np.zeros((len(ids), op.out.width), np.float32)
+        for expert in experts.held:
             inner = self.buffers[op.x][:, :, expert].reshape(len(out), -1)
-            results = np.split(self._multiply(inner, op.down), op.experts.count, axis=1)
-            out += self._shares[:, expert, None] * results[expert]
+            results = np.split(self._multiply(inner, op.weight), experts.count, axis=1)
+            out += np.sum(weights * (ids == expert), -1, keepdims=True) * results[expert]
         return out
 
     def _rope_store(self, op: ops.RopeStore) -> None:
-        angles = np.outer([at for _, at in self._rows], self.program.frequencies)[:, None]
+        positions = np.array([[at] for _, at in self._rows])
+        angles = (positions * op.rope.frequencies)[:, None]
         cos, sin, norm = np.cos(angles), np.sin(angles), op.head_norm
 
         def rotate(x: Floats, norm_weight: str) -> Floats:
@@ -118,20 +127,24 @@ class Reference:
             inputs[n] = inputs[n] + np.asarray(self.weights[bias])
         queries, keys, values = inputs
         self.buffers[op.queries] = rotate(queries, norm.queries if norm else "")
+        self.buffers[op.queries] *= query_scales(op.rope, positions).astype(np.float32)
         entries = np.stack([rotate(keys, norm.keys if norm else ""), values], axis=1)
         if op.cache.is_quantised:
             stored = round_activations(entries, op.cache.head_width)
         else:
             stored = _round_to_halves(entries, op.cache.head_width)
         for (segment, at), entry in zip(self._rows, stored, strict=True):
-            self._slots[op.cache][_slot(segment, at)] = entry.reshape(2, op.cache.heads, -1)
+            self._slots[op.cache][_slot(op.cache, segment, at)] = entry.reshape(
+                2, op.cache.heads, -1
+            )
 
     def _attend(self, op: ops.Attend, row: int) -> Floats:
         segment, position = self._rows[row]
         queries = self.buffers[op.queries][row].reshape(-1, op.cache.head_width)
-        heads = (np.arange(len(queries)) + op.skew) // op.group
-        seen = [self._slots[op.cache][_slot(segment, at)] for at in range(position + 1)]
-        keys, values = np.stack(seen[-(op.window or 0) :], axis=1)[:, :, heads]
+        heads = (np.arange(len(queries)) + op.head_offset) // op.group
+        visible = range(position + 1)[-(op.cache.window or 0) :]
+        seen = [self._slots[op.cache][_slot(op.cache, segment, at)] for at in visible]
+        keys, values = np.stack(seen, axis=1)[:, :, heads]
         scores = np.einsum("hd,thd->ht", queries, keys) * op.scale
         weights = np.exp(scores - scores.max(-1, keepdims=True))
         mixed: Floats = np.einsum("ht,thd->hd", weights / weights.sum(-1, keepdims=True), values)
@@ -155,5 +168,17 @@ def _round_to_halves(x: Floats, head_width: int) -> Floats:
     return rounded.reshape(x.shape)
 
 
-def _slot(segment: Segment, position: int) -> int:
-    return segment.pages[position // PAGE] * PAGE + position % PAGE
+def _route(op: ops.Route, scores: Floats) -> tuple[Floats, Floats]:
+    scores = scores[:, : op.experts]
+    chosen = np.argsort(-scores, kind="stable")[:, : op.active]
+    chances = np.exp(scores - scores.max(-1, keepdims=True))
+    own = np.take_along_axis(chances, chosen, axis=1)
+    own /= np.sum(own if op.renormalise else chances, -1, keepdims=True)
+    ids, weights = np.zeros((2, len(scores), op.ids.width), np.float32)
+    ids[:, : op.active] = chosen
+    weights[:, : op.active] = np.where(np.isfinite(scores).all(-1, keepdims=True), own, np.nan)
+    return ids, weights
+
+
+def _slot(cache: ops.Cache, segment: Segment, position: int) -> int:
+    return segment.page_tables[cache.group][position // PAGE] * PAGE + position % PAGE

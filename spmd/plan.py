@@ -46,7 +46,7 @@ def plan(
     from spmd.cli.plan_report import PlanReport
     from spmd.errors import UserError
     from spmd.executor.model_files import draft_quant
-    from spmd.io.model_file import Header
+    from spmd.io.header import Header
     from spmd.io.outline import outline
     from spmd.planner.search import Planner
     from spmd.planner.workload import Workload

@@ -5,71 +5,38 @@ from pathlib import Path
 import msgspec
 import numpy as np
 from gguf import GGMLQuantizationType as Kind
+from msgspec.structs import replace
 from safetensors import SafetensorError, safe_open
 
 from spmd.errors import UserError, about, reading
-from spmd.io.families import spec_from_config
-from spmd.io.sources.source import Names, Source, Text, find_tensors
+from spmd.io.sources.source import Source, Text, find_tensors
 from spmd.io.sources.stored import Stored
 from spmd.io.sources.text_files import read_json, read_text, read_text_spec
-from spmd.io.spec import ModelSpec
+from spmd.models.families.registry import family_of_config
+from spmd.models.family import Family, SourceHints
+from spmd.models.spec import ModelSpec
 
 INDEX = "model.safetensors.index.json"
 ADAPTER_CONFIG = "adapter_config.json"
 
 
-def _in_layer(*names: str) -> tuple[str, ...]:
-    return tuple(f"model.layers.{{layer}}.{name}" for name in names)
-
-
-def _expert(qwen: str, mixtral: str, granite: str, stacked: str) -> tuple[str, ...]:
-    return _in_layer(
-        f"mlp.experts.{{expert}}.{qwen}_proj.weight",
-        f"block_sparse_moe.experts.{{expert}}.{mixtral}.weight",
-        f"block_sparse_moe.{granite}_linear.weight",
-        f"mlp.experts.{stacked}_proj",
-    )
-
-
-NAMES: Names = {
-    "embedding": ("model.embed_tokens.weight",),
-    "attention_norm": _in_layer("input_layernorm.weight"),
-    "attention_linear": _in_layer("self_attn.linear_attn.weight"),
-    "query": _in_layer("self_attn.q_proj.weight"),
-    "key": _in_layer("self_attn.k_proj.weight"),
-    "value": _in_layer("self_attn.v_proj.weight"),
-    "query_bias": _in_layer("self_attn.q_proj.bias"),
-    "key_bias": _in_layer("self_attn.k_proj.bias"),
-    "value_bias": _in_layer("self_attn.v_proj.bias"),
-    "query_norm": _in_layer("self_attn.q_norm.weight"),
-    "key_norm": _in_layer("self_attn.k_norm.weight"),
-    "attention_output": _in_layer("self_attn.o_proj.weight"),
-    "ffn_norm": _in_layer("post_attention_layernorm.weight"),
-    "ffn_linear": _in_layer("mlp.linear_mlp.weight"),
-    "gate": _in_layer("mlp.gate_proj.weight"),
-    "up": _in_layer("mlp.up_proj.weight"),
-    "down": _in_layer("mlp.down_proj.weight"),
-    "router": _in_layer(
-        "mlp.gate.weight", "block_sparse_moe.gate.weight", "block_sparse_moe.router.layer.weight"
-    ),
-    "expert_gate": _expert("gate", "w1", "input", "gate_up"),
-    "expert_up": _expert("up", "w3", "input", "gate_up"),
-    "expert_down": _expert("down", "w2", "output", "down"),
-    "final_norm": ("model.norm.weight",),
-    "output": ("lm_head.weight",),
-}
-
-
 def open_checkpoint(folder: Path, text: Text | None, rope_theta: float | None) -> Source:
     refuse_adapter(folder)
-    spec = read_spec(folder, rope_theta)
-    stored: dict[str, Stored] = {}
-    for name in weight_files(folder):
-        stored |= _list_tensors(folder / name)
-    if spec.tied and _has_own_output(stored):  # transformers also believes the weights
-        spec = msgspec.structs.replace(spec, tied=False)
+    family, spec = _read_config(folder, rope_theta)
+    stored = {
+        ours: tensor
+        for file in weight_files(folder)
+        for name, tensor in _list_tensors(folder / file).items()
+        if (ours := family.checkpoint_name(name))
+    }
+    if spec.lm_head.tied:
+        embedding, output = (family.checkpoint_names[r][0].pattern for r in ("embedding", "output"))
+        if _differ(stored.get(embedding), stored.get(output)):  # transformers believes the weights
+            spec = replace(spec, lm_head=replace(spec.lm_head, tied=False))
+        else:
+            stored.pop(output, None)
     with about(folder, "checkpoint"):
-        tensors = find_tensors(spec, NAMES, stored, ("rotary_emb.inv_freq", "lm_head.weight"))
+        tensors = find_tensors(spec, family.checkpoint_names, stored)
     if text:
         text = text.completed_by(read_text_spec(folder, text.tokenizer_json))
     else:
@@ -89,10 +56,15 @@ def refuse_adapter(folder: Path) -> None:
 
 def read_spec(path: Path, rope_theta: float | None = None) -> ModelSpec:
     """From a folder, or from the config itself."""
+    return _read_config(path, rope_theta)[1]
+
+
+def _read_config(path: Path, rope_theta: float | None) -> tuple[type[Family], ModelSpec]:
     path = path / "config.json" if path.is_dir() else path
     config = read_json(path)
     with about(path, "model config"):
-        return spec_from_config(config, rope_theta)
+        family = family_of_config(config.get("model_type"))
+        return family, family.from_config(config, SourceHints(rope_theta)).spec()
 
 
 def weight_files(folder: Path) -> list[str]:
@@ -104,9 +76,8 @@ def weight_files(folder: Path) -> list[str]:
         return sorted({Path(name).name for name in names})
 
 
-def _has_own_output(stored: dict[str, Stored]) -> bool:
+def _differ(embedding: Stored | None, output: Stored | None) -> bool:
     """Many tied checkpoints store a second copy. Training an output apart changes every row."""
-    embedding, output = (stored.get(NAMES[role][0]) for role in ("embedding", "output"))
     if not embedding or not output or embedding.shape != output.shape or len(output.shape) != 2:
         return False
     rows = range(min(output.shape[0], 256))

@@ -8,19 +8,22 @@ from typing import Any
 from gguf import GGMLQuantizationType as Kind
 
 from spmd.errors import UserError
-from spmd.io.families import spec_from_converted
 from spmd.io.sources.cursor import Cursor, opened
-from spmd.io.sources.source import Source, Tensors, Text, interleave_heads
+from spmd.io.sources.source import Source, Tensors, Text, mark_permuted
 from spmd.io.sources.stored import Stored
-from spmd.io.spec import ModelSpec
-from spmd.io.tensors import Tensor, block_tensors, inventory
+from spmd.models.families.registry import family_of_config
+from spmd.models.family import SourceHints
+from spmd.models.spec import ModelSpec
+from spmd.models.tensor_names import ROPE_ROLES
+from spmd.models.tensors import Tensor
 
 MAGIC, OLD_MAGICS = 0x0A00ABCD, (0xABCD00, 0xABCD01)
-FAMILIES = {0xABCD00: "llama", 0xABCD01: "qwen3", 0xABCD02: "qwen3_moe"}
+LLAMA = 0xABCD00
+FAMILIES = {LLAMA: "llama", 0xABCD01: "qwen3", 0xABCD02: "qwen3_moe"}
 KINDS = {0: Kind.F32, 1: Kind.F16, 2: Kind.Q4_0, 3: Kind.Q8_0}
 EPSILONS = {5: 1e-5, 6: 1e-6}
 HALVES_ROPE, LLAMA3_ROPE = 1, 2
-ALWAYS_F32 = ("embedding", "router", "_norm")
+ALWAYS_F32 = ("embedding", "router")  # and all vectors
 Key = IntEnum(
     "Key",
     "VERSION ARCH DIM FFN LAYERS HEADS KV_HEADS EXPERTS ACTIVE VOCABULARY CONTEXT ACTIVATION THETA "
@@ -55,10 +58,11 @@ def open_dllama(path: Path, text: Text | None, rope_theta: float | None) -> Sour
             old = "it is in an old format; convert it again"
             raise ValueError(old if magic in OLD_MAGICS else "its magic number is wrong")
         header: dict[int, int] = {Key(key): value for key, value in read_pairs(cursor).items()}
-        spec = spec_from_converted(_config(header), rope_theta)
+        family = family_of_config(_choice(header, Key.ARCH, FAMILIES))
+        spec = family.from_config(_config(header), SourceHints(rope_theta, True)).spec()
         tensors = _locate(path, cursor, spec, _choice(header, Key.WEIGHTS, KINDS))
-        if spec.family == "llama" and header.get(Key.ROPE) != HALVES_ROPE:
-            tensors = interleave_heads(spec, tensors)
+        if header[Key.ARCH] == LLAMA and header.get(Key.ROPE) != HALVES_ROPE:
+            tensors = mark_permuted(spec, tensors, ROPE_ROLES)
         if not text:
             raise UserError("a .m file holds no tokenizer; give its .t file with --tokenizer")
         return Source(path, spec, tensors, text, is_converted=True)
@@ -82,13 +86,12 @@ def _choice(header: dict[int, int], key: Key, choices: dict[int, Any], default: 
 def _config(header: dict[int, int]) -> dict[str, Any]:
     config: dict[str, Any] = {"head_dim": None, "norm_topk_prob": True}
     config |= {name: header[key] for name, key in CONFIG_KEYS.items() if header.get(key)}
-    config["model_type"] = _choice(header, Key.ARCH, FAMILIES)
     config["rms_norm_eps"] = _choice(header, Key.EPSILON, EPSILONS, default=5)
     config["hidden_act"] = _choice(header, Key.ACTIVATION, {0: "gelu", 1: "silu"}, default=1)
     is_scaled = _choice(
         header, Key.ROPE, {0: False, HALVES_ROPE: False, LLAMA3_ROPE: True}, default=0
     )
-    if config["model_type"] == "llama" and is_scaled and header.get(Key.FACTOR, 1) != 1:
+    if header[Key.ARCH] == LLAMA and is_scaled and header.get(Key.FACTOR, 1) != 1:
         rope = {name: header.get(key) for name, key in ROPE_KEYS.items()}
         config["rope_scaling"] = {"rope_type": "llama3", **rope}
     return config
@@ -98,7 +101,7 @@ def _locate(path: Path, cursor: Cursor, spec: ModelSpec, kind: Kind) -> Tensors:
     tensors: Tensors = {}
     offset = cursor.position
     for tensor in _file_order(spec):
-        its_kind = Kind.F32 if tensor.role.endswith(ALWAYS_F32) else kind
+        its_kind = Kind.F32 if tensor.role in ALWAYS_F32 or not tensor.columns else kind
         if its_kind in (Kind.Q4_0, Kind.Q8_0) and tensor.source_shape[-1] % 32:
             raise ValueError(f"the rows of {tensor.name} are not whole blocks")
         stored = Stored(path, offset, its_kind, tensor.source_shape)
@@ -111,10 +114,10 @@ def _locate(path: Path, cursor: Cursor, spec: ModelSpec, kind: Kind) -> Tensors:
 
 
 def _file_order(spec: ModelSpec) -> Iterator[Tensor]:
-    embedding, final_norm, output = (each for each in inventory(spec) if each.layer is None)
+    embedding, final_norm, output = (each for each in spec.tensors() if each.layer is None)
     yield embedding
     for layer in range(len(spec.layers)):
-        held = {t.role: t for half in (0, 1) for t in block_tensors(spec, 2 * layer + half)}
+        held = {t.role: t for half in (0, 1) for t in spec.sublayer_tensors(2 * layer + half)}
         ffn = ["gate", "down", "up"]
         if "router" in held:
             ffn = ["router", *[f"expert_{role}" for role in ffn] * held["expert_up"].experts]

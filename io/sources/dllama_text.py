@@ -7,7 +7,7 @@ from spmd.io.sources.cursor import Cursor, items, opened
 from spmd.io.sources.dllama_model import read_pairs
 from spmd.io.sources.generation import end_token_ids
 from spmd.io.sources.source import Text
-from spmd.io.spec import SamplingDefaults, TextSpec
+from spmd.text.spec import SamplingDefaults, TextSpec
 from spmd.text.splitting import SPLITTINGS, Splitting
 from spmd.text.vocabulary import Vocabulary, looks_special
 

@@ -7,7 +7,7 @@ import msgspec
 from msgspec import Meta, Struct
 
 from spmd.errors import UserError
-from spmd.io.spec import SamplingDefaults
+from spmd.text.spec import SamplingDefaults
 
 Fraction = Annotated[float, Meta(ge=0, le=1)]
 
@@ -53,6 +53,7 @@ TURN_ENDS = {
 }
 FILE_ENDS = {
     *("<|file_sep|>", "<|repo_name|>", "<|fim_repo|>", "<fim-repo>", "<reponame>", "<REPO>"),
+    *("<file_sep>", "<repo_name>"),
     *("<|fim_pad|>", "<fim_pad>", "<fim-pad>", "<PAD>", "[PAD]"),
 }
 

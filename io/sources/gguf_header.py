@@ -16,7 +16,7 @@ from gguf import GGUFValueType as Value
 from spmd.errors import UserError
 from spmd.io.sources.cursor import Cursor, items, opened
 from spmd.io.sources.stored import Stored
-from spmd.io.spec import round_up
+from spmd.models.tensors import round_up
 
 Metadata = dict[str, Any]
 NUMBERS = {

@@ -12,7 +12,7 @@ from spmd.errors import UserError
 from spmd.io.sources.generation import end_token_ids, sampling_defaults
 from spmd.io.sources.gguf_header import Metadata, keys_under
 from spmd.io.sources.source import Text
-from spmd.io.spec import SamplingDefaults, TextSpec
+from spmd.text.spec import SamplingDefaults, TextSpec
 from spmd.text.splitting import SPLITTINGS, Splitting
 from spmd.text.template import join_templates
 from spmd.text.vocabulary import PrependScheme, Vocabulary, looks_special
@@ -27,7 +27,13 @@ MUST_BE_OFF = (
     "dna_auto_tags",
 )
 # Those that change no prompt and no answer. A prompt is to be continued, so it never gets an EOS.
-HARMLESS = ("add_eos_token", "add_sep_token", "clean_spaces", "token_type_count", "suppress_tokens")
+HARMLESS = (
+    *(
+        f"add_{name}_token"
+        for name in ("eos", "sep", "seperator", "unknown", "padding", "mask", "cls")
+    ),
+    *("clean_spaces", "token_type_count", "suppress_tokens"),
+)
 Id = Annotated[int, Meta(ge=0)] | None
 
 
@@ -42,6 +48,7 @@ class _Keys(Struct):
     merges: list[str] = []
     bos_token_id: Id = None
     eos_token_id: Id = None
+    eos_token_ids: list[Annotated[int, Meta(ge=0)]] = []  # from Ollama's converter
     eot_token_id: Id = None
     eom_token_id: Id = None
     unknown_token_id: Id = None
@@ -60,7 +67,7 @@ class _Keys(Struct):
 
     @property
     def ends(self) -> set[int]:
-        turns = (self.eos_token_id, self.eot_token_id, self.eom_token_id)
+        turns = (self.eos_token_id, self.eot_token_id, self.eom_token_id, *self.eos_token_ids)
         files = (self.fim_pad_token_id, self.fim_rep_token_id, self.fim_sep_token_id)
         return {id for id in (*turns, *files) if id is not None}
 
@@ -107,7 +114,7 @@ def _check_keys(fields: Metadata) -> None:
     known = {*_Keys.__struct_encode_fields__, *HARMLESS}
     for key, value in fields.items():
         is_off = key in MUST_BE_OFF and not value
-        if not (key in known or is_off or key.endswith("_token_id")):
+        if not (key in known or is_off or key.endswith(("_token_id", "_token_ids"))):
             raise UserError(f"tokenizer.ggml.{key:.60} is not supported; {TOKENIZER_FIX}")
 
 

@@ -1,8 +1,10 @@
 """Choosing the reader for what a user has named."""
 
+from dataclasses import replace
 from pathlib import Path
 
 from spmd.errors import UserError
+from spmd.io.model_file import Provenance
 from spmd.io.sources import hub
 from spmd.io.sources.checkpoint import open_checkpoint
 from spmd.io.sources.dllama_model import open_dllama
@@ -15,7 +17,16 @@ from spmd.io.sources.text_files import read_text
 
 def open_source(name: str, tokenizer: str | None = None, rope_theta: float | None = None) -> Source:
     text = open_text(tokenizer) if tokenizer else None
-    path = hub.download(name) if hub.is_hub_id(name) else _existing(name)
+    if hub.is_hub_id(name):
+        path = hub.download(name)
+        provenance = Provenance(name, revision=path.name)
+    else:  # the rest of the path is nobody else's business
+        path = _existing(name)
+        provenance = Provenance(path.resolve().name)
+    return replace(_open_path(path, text, rope_theta), provenance=provenance)
+
+
+def _open_path(path: Path, text: Text | None, rope_theta: float | None) -> Source:
     if path.is_dir():
         return open_checkpoint(path, text, rope_theta)
     if not is_source_file(path) or not path.is_file():

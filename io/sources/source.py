@@ -1,19 +1,20 @@
 """What repacking needs from a model in any format, and finding its tensors by name."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field, replace
+from math import prod
 from pathlib import Path
 from typing import NamedTuple
 
 from spmd.errors import UserError
+from spmd.io.model_file import Provenance
 from spmd.io.sources.stored import Stored
-from spmd.io.spec import ModelSpec, SamplingDefaults, TextSpec
-from spmd.io.tensors import Tensor, inventory
+from spmd.models.spec import ModelSpec
+from spmd.models.tensor_names import Name, Names
+from spmd.models.tensors import Tensor
+from spmd.text.spec import SamplingDefaults, TextSpec
 
-# By role, the names that a tensor may have. Those with {expert} are one expert's.
-Names = Mapping[str, tuple[str, ...]]
 Tensors = dict[str, list[Stored]]  # by our name: one for each expert
-FUSED = ("gate_up", "input_linear")  # in the names of tensors with each expert's gate, then its up
 
 
 class Text(NamedTuple):
@@ -37,52 +38,51 @@ class Source:
     tensors: Tensors
     text: Text
     is_converted: bool  # a GGUF or .m file, whose maker has already chosen its formats
+    provenance: Provenance = field(default_factory=Provenance)
 
 
-def find_tensors(
-    spec: ModelSpec, names: Names, stored: Mapping[str, Stored], harmless: tuple[str, ...] = ()
-) -> Tensors:
-    """Every tensor that the spec calls for, and no others but those ending in a `harmless` name."""
+def find_tensors(spec: ModelSpec, names: Names, stored: Mapping[str, Stored]) -> Tensors:
+    """Every tensor that the spec calls for. Any other in `stored` is refused."""
     found, used = {}, set()
-    for tensor in inventory(spec):
-        candidates = [
-            [pattern.format(layer=tensor.layer, expert=n) for n in range(count)]
-            for pattern in names[tensor.role]
-            for count in [tensor.experts if "{expert}" in pattern else 1]
-        ]
-        chosen = next((each for each in candidates if each[0] in stored), candidates[0])
-        if missing := [name for name in chosen if name not in stored]:
+    for tensor in spec.tensors():
+        if not (candidates := names.get(tensor.role)):
+            raise UserError(f"this format has no name for {tensor.name}")
+        name = next((n for n in candidates if _spell(n, tensor)[0] in stored), candidates[0])
+        if missing := [each for each in _spell(name, tensor) if each not in stored]:
             raise UserError(f"there is no tensor {missing[0]}, which the model calls for")
         found[tensor.name] = [
-            each for name in chosen for each in _experts(tensor, name, stored[name])
+            matrix
+            for each in _spell(name, tensor)
+            for matrix in _unstack(tensor, name, each, stored[each])
         ]
-        if len(found[tensor.name]) != tensor.experts:
-            raise UserError(f"{chosen[0]} does not hold {tensor.experts} experts")
-        used.update(chosen)
+        used.update(_spell(name, tensor))
     # A tensor that we would skip means arithmetic that we would skip.
-    for name in sorted(stored.keys() - used):
-        if not name.endswith(harmless):
-            raise UserError(f"{name:.100} has no place in a {spec.family} model")
+    if unused := stored.keys() - used:
+        raise UserError(f"{min(unused):.100} has no place in a {spec.family} model")
     return found
 
 
-def _experts(tensor: Tensor, name: str, stored: Stored) -> list[Stored]:
-    expected, fused = tensor.source_shape, any(mark in name for mark in FUSED)
-    if stacked := tensor.role.startswith("expert_") and len(stored.shape) == 3:
-        expected = (tensor.experts, expected[0] * (1 + fused), expected[1])
-    if stored.shape != expected:
-        raise UserError(f"{name} is {stored.shape}, but the model's settings say {expected}")
-    if not stacked:
+def _spell(name: Name, tensor: Tensor) -> list[str]:
+    count = tensor.experts if name.is_per_expert else 1
+    return [name.pattern.format(layer=tensor.layer, expert=n) for n in range(count)]
+
+
+def _unstack(tensor: Tensor, name: Name, spelled: str, stored: Stored) -> list[Stored]:
+    """The matrices in `stored` that are this tensor's: one, or one for each expert."""
+    rows, *columns = tensor.source_shape
+    stack = [tensor.experts] if tensor.experts and not name.is_per_expert else []
+    if stored.shape != (expected := (*stack, rows * name.parts, *columns)):
+        raise UserError(f"{spelled} is {stored.shape}, but the model's settings say {expected}")
+    if not stack and name.parts == 1:
         return [stored]
-    pieces = stored.split(tensor.experts * (1 + fused))
-    return pieces[tensor.role == "expert_up" :: 2] if fused else pieces
+    return stored.split(prod(stack) * name.parts)[name.part :: name.parts]
 
 
-def interleave_heads(spec: ModelSpec, tensors: Tensors) -> Tensors:
-    """Marks queries and keys as stored for a rope that turns adjacent pairs."""
+def mark_permuted(spec: ModelSpec, tensors: Tensors, roles: Collection[str]) -> Tensors:
+    """Marks the tensors of these roles as stored for a rope that turns adjacent pairs."""
+    # Each half of a head is one part of the rows.
+    head_dims = {each.name: 2 * each.rows.size for each in spec.tensors() if each.role in roles}
     return {
-        name: [replace(each, interleaved=spec.head_dim) for each in stored]
-        if name.endswith((".query", ".key", ".query_bias", ".key_bias"))
-        else stored
+        name: [replace(each, interleaved=head_dims.get(name, 0)) for each in stored]
         for name, stored in tensors.items()
     }

@@ -11,7 +11,7 @@ from spmd.io.sources.generation import end_token_ids, sampling_defaults
 from spmd.io.sources.paths import TEMPLATE_FOLDER
 from spmd.io.sources.source import Text
 from spmd.io.sources.tokenizer_config import TokenizerConfig
-from spmd.io.spec import TextSpec
+from spmd.text.spec import TextSpec
 from spmd.text.template import join_templates
 
 TEXT_FILES = [

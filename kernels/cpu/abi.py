@@ -102,6 +102,28 @@ class AddNormArgs(NamedTuple):
     width: int
 
 
+class SumSquaresArgs(NamedTuple):
+    rows: LongPtr
+    x: FloatPtr  # at the first run
+    x_width: int
+    run_width: int
+    runs: int
+    out: FloatPtr  # at the first column
+    width: int
+
+
+class ShardedNormArgs(NamedTuple):
+    rows: LongPtr
+    x: FloatPtr
+    width: int
+    weight: FloatPtr
+    squares: FloatPtr  # at the first column
+    squares_width: int
+    columns: int
+    size: int
+    epsilon: float
+
+
 class RouteArgs(NamedTuple):
     rows: LongPtr
     scores: FloatPtr
@@ -109,21 +131,32 @@ class RouteArgs(NamedTuple):
     experts: int
     active: int
     renormalise: int
+    ids: FloatPtr
+    weights: FloatPtr
+    out_width: int
+
+
+class SortArgs(NamedTuple):
+    rows: LongPtr
+    ids: FloatPtr
+    ids_width: int
+    experts: int
+    active: int
     first_held: int
     last_held: int
     slots: LongPtr  # [row, active]: where that choice's result will be, or -1 if on another rank
-    shares: FloatPtr  # [row, active]
     sources: LongPtr  # each slot's row
     slot_count: LongPtr
     groups: LongPtr
     group_count: LongPtr
 
 
-class CombineArgs(NamedTuple):
+class WeightedSumArgs(NamedTuple):
     rows: LongPtr
     x: FloatPtr
     slots: LongPtr
-    shares: FloatPtr
+    weights: FloatPtr
+    weights_width: int
     active: int
     out: FloatPtr
     width: int
@@ -161,7 +194,8 @@ EXPONENTS_START = 64  # a cache line for the flag that comes before a KV cache's
 class RopeStoreArgs(NamedTuple):
     rows: LongPtr
     slots: LongPtr  # each row's page * PAGE + place in the page
-    turns: FloatPtr  # each row's cosines, then its sines
+    rotations: FloatPtr  # each row's cosines, its sines, and then its queries' scale
+    rotations_width: int
     queries: FloatPtr
     keys: FloatPtr
     values: FloatPtr
@@ -211,7 +245,7 @@ class AttendArgs(NamedTuple):
     query_heads: int
     head_width: int
     group: int
-    skew: int
+    head_offset: int
     scale: float
     window: int
 

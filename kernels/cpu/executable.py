@@ -29,7 +29,9 @@ class CpuExecutable:
     ) -> None:
         """It borrows the threads of `beside`, since two sets would spin on each other's cores."""
         self._communicator = communicator
-        caches = {cache: allocate_cache(cache, capacity.pages) for cache in program.caches}
+        caches = {
+            cache: allocate_cache(cache, capacity.pages[cache.group]) for cache in program.caches
+        }
         self._lanes = [
             _Lane(program, Workspace(program, weights, capacity, caches), channel)
             for channel in (communicator.channels if communicator else [None])

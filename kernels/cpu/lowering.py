@@ -9,16 +9,15 @@ from spmd.kernels.communicator import Channel
 from spmd.kernels.cpu import abi
 from spmd.kernels.cpu.workspace import Activations, Grouping, Workspace
 from spmd.kernels.formats import BLOCK, LANES, IntegerFormat, Matrix, WeightFormat
-from spmd.kernels.runtime.abi import FloatPtr, Kernel, LongPtr, pointer, record
+from spmd.kernels.runtime.abi import Kernel, LongPtr, pointer, record
 from spmd.kernels.runtime.calls import ALL_ROWS, Planned, transfer_calls
 
 
-class Routing(NamedTuple):
+class Slots(NamedTuple):
     """A mixture works on slots: a row's copy for each of its experts, sorted by expert."""
 
     slots: LongPtr
     sources: LongPtr
-    shares: FloatPtr
     grouping: Grouping
 
 
@@ -40,6 +39,7 @@ class Lowering:
         self.scratch_bytes = abi.MIN_SCRATCH_BYTES
         self._workspace, self._inputs, self._channel = workspace, workspace.inputs, channel
         self._rounded: abi.RoundArgs | None = None  # as long as only its matmuls have followed it
+        self._sorted: ops.Experts | None = None  # whose slots are up to date
         for self._op in program.ops:
             self._lower(self._op)
 
@@ -65,11 +65,17 @@ class Lowering:
             case ops.Matmul():
                 self._matmul(held(op.x), op.weight, held(op.out))
             case ops.GatedMatmul():
-                self._gated_matmul(held(op.x), op.gate, op.up, held(op.out))
-            case ops.Dispatch():
-                self._dispatch(op, held(op.x))
-            case ops.Combine():
-                self._combine(op, held(op.out))
+                self._gated_matmul(op, held(op.x), held(op.out))
+            case ops.SumSquares():
+                self._sum_squares(op)
+            case ops.ShardedNorm():
+                self._sharded_norm(op, held(op.x))
+            case ops.Route():
+                self._route(op)
+            case ops.ExpertGatedMatmul():
+                self._expert_gated_matmul(op, held(op.x))
+            case ops.ExpertMatmul():
+                self._expert_matmul(op, held(op.out))
             case ops.RopeStore():
                 self._rope_store(op, held(op.queries))
             case ops.Attend():
@@ -123,7 +129,7 @@ class Lowering:
         args = abi.CopyArgs(out.rows, x.at, x.width, sources, first, out.at, out.width)
         self._add(native("rowwise:copy"), args)
 
-    def _matmul(self, x: Activations, weight: str, out: Activations, turn: int = 0) -> None:
+    def _matmul(self, x: Activations, weight: str, out: Activations, interleave: int = 0) -> None:
         grouping, strips = x.grouping, out.width // LANES
         matrix = self._workspace.matrix(weight, x.width, out.width * grouping.experts)
         rounded = (
@@ -143,7 +149,7 @@ class Lowering:
             run_tiles=matrix.panel_width // BLOCK,
             strips=strips,
             experts=grouping.experts,
-            turn_strips=turn // LANES or strips,
+            turn_strips=interleave // LANES or strips,
         )
         module = "integer_matmul" if rounded else "float_matmul"
         self._add(native(f"{module}:matmul", tile_code(matrix.format)), args, grain=1, units=strips)
@@ -162,72 +168,106 @@ class Lowering:
         return args
 
     def _gated_matmul(
-        self, x: Activations, gate: str, up: str, out: Activations, turn: int = 0
+        self,
+        op: ops.GatedMatmul | ops.ExpertGatedMatmul,
+        x: Activations,
+        out: Activations,
+        interleave: int = 0,
     ) -> None:
         gates = self._workspace.temporary("gates", out.width, out.grouping)
-        self._matmul(x, gate, gates, turn)
-        self._matmul(x, up, out, turn)
-        self._add(native("rowwise:gate"), abi.GateArgs(out.rows, gates.at, out.at, out.width))
+        self._matmul(x, op.gate, gates, interleave)
+        self._matmul(x, op.up, out, interleave)
+        kernel = native("rowwise:gate", int(op.activation == "gelu_tanh"))
+        self._add(kernel, abi.GateArgs(out.rows, gates.at, out.at, out.width))
 
-    def _routing(self, op: ops.Dispatch | ops.Combine) -> Routing:
-        workspace, count = self._workspace, op.experts.count
-        most = self._workspace.buffer(op.x).grouping.max_rows * op.experts.active
-        counts = self._inputs.routed[op.x.rows]
+    def _route(self, op: ops.Route) -> None:
+        scores, ids, weights = map(self._workspace.buffer, (op.scores, op.ids, op.weights))
+        choice = op.experts, op.active, op.renormalise
+        outputs = ids.at, weights.at, ids.width
+        args = abi.RouteArgs(scores.rows, scores.at, scores.width, *choice, *outputs)
+        self._add(native("experts:route"), args)
+        self._sorted = None
+
+    def _sort(self, experts: ops.Experts) -> Slots:
+        """The expert matmuls after one Route share their sorting."""
+        workspace, ids = self._workspace, self._workspace.buffer(experts.ids)
+        most, counts = ids.grouping.max_rows * experts.active, self._inputs.routed[experts.ids.rows]
         slots, sources = map(pointer, workspace.array("slots", (2, most), np.int64))
-        shares = pointer(workspace.array("shares", (most,), np.float32))
-        groups = pointer(workspace.array("groups", (count, len(abi.Group._fields)), np.int64))
-        grouping = Grouping(pointer(counts[0:]), most, pointer(counts[1:]), groups, count)
-        return Routing(slots, sources, shares, grouping)
+        shape = experts.count, len(abi.Group._fields)
+        groups = pointer(workspace.array("groups", shape, np.int64))
+        grouping = Grouping(pointer(counts[0:]), most, pointer(counts[1:]), groups, experts.count)
+        args = abi.SortArgs(
+            rows=ids.rows,
+            ids=ids.at,
+            ids_width=ids.width,
+            experts=experts.count,
+            active=experts.active,
+            first_held=experts.held.start,
+            last_held=experts.held.stop,
+            slots=slots,
+            sources=sources,
+            slot_count=grouping.rows,
+            groups=grouping.groups,
+            group_count=grouping.group_count,
+        )
+        if experts != self._sorted:
+            self._add(native("experts:sort_by_expert"), args, ALL_ROWS)
+            self._sorted = experts
+        return Slots(slots, sources, grouping)
 
-    def _dispatch(self, op: ops.Dispatch, x: Activations) -> None:
-        workspace, routing = self._workspace, self._routing(op)
-        route = abi.RouteArgs(
+    def _expert_gated_matmul(self, op: ops.ExpertGatedMatmul, x: Activations) -> None:
+        _, sources, grouping = self._sort(op.experts)
+        routed = self._workspace.temporary("routed", x.width, grouping)
+        self._copy(x, sources, routed)
+        inner = self._workspace.buffer(op.out)._replace(grouping=grouping)
+        self._gated_matmul(op, routed, inner, op.interleave)
+
+    def _expert_matmul(self, op: ops.ExpertMatmul, out: Activations) -> None:
+        workspace, (slots, _, grouping) = self._workspace, self._sort(op.experts)
+        results = workspace.temporary("routed", out.width, grouping)
+        self._matmul(workspace.buffer(op.x)._replace(grouping=grouping), op.weight, results)
+        weights = workspace.buffer(op.weights).at, op.weights.width, op.experts.active
+        args = abi.WeightedSumArgs(out.rows, results.at, slots, *weights, out.at, out.width)
+        self._add(native("experts:weighted_sum"), args)
+
+    def _sum_squares(self, op: ops.SumSquares) -> None:
+        memory, first = self._workspace.memory, op.runs.start * op.width
+        x = pointer(memory(op.x)[:, first:]), op.x.width, op.width, len(op.runs)
+        out = pointer(memory(op.out)[:, op.first_column :]), op.out.width
+        rows = self._workspace.buffer(op.x).rows
+        self._add(native("rowwise:sum_squares"), abi.SumSquaresArgs(rows, *x, *out))
+
+    def _sharded_norm(self, op: ops.ShardedNorm, x: Activations) -> None:
+        args = abi.ShardedNormArgs(
             rows=x.rows,
-            scores=workspace.buffer(op.scores).at,
-            width=op.scores.width,
-            experts=op.experts.count,
-            active=op.experts.active,
-            renormalise=op.experts.renormalise,
-            first_held=op.experts.held.start,
-            last_held=op.experts.held.stop,
-            slots=routing.slots,
-            shares=routing.shares,
-            sources=routing.sources,
-            slot_count=routing.grouping.rows,
-            groups=routing.grouping.groups,
-            group_count=routing.grouping.group_count,
+            x=x.at,
+            width=x.width,
+            weight=self._workspace.vector(op.weight, x.width),
+            squares=pointer(self._workspace.memory(op.squares)[:, op.columns.start :]),
+            squares_width=op.squares.width,
+            columns=len(op.columns),
+            size=op.size,
+            epsilon=op.epsilon,
         )
-        self._add(native("experts:route"), route, ALL_ROWS)
-        if op.out.width:
-            routed = workspace.temporary("routed", x.width, routing.grouping)
-            inner = workspace.buffer(op.out)._replace(grouping=routing.grouping)
-            self._copy(x, routing.sources, routed)
-            self._gated_matmul(routed, op.gate, op.up, inner, op.turn)
-
-    def _combine(self, op: ops.Combine, out: Activations) -> None:
-        slots, _, shares, grouping = self._routing(op)
-        inner = self._workspace.buffer(op.x)._replace(grouping=grouping)
-        results = self._workspace.temporary("routed", out.width, grouping)
-        self._matmul(inner, op.down, results)
-        args = abi.CombineArgs(
-            out.rows, results.at, slots, shares, op.experts.active, out.at, out.width
-        )
-        self._add(native("experts:combine"), args)
+        self._add(native("rowwise:sharded_norm"), args)
 
     def _rope_store(self, op: ops.RopeStore, queries: Activations) -> None:
         workspace, width = self._workspace, op.cache.head_width
         query_bias, key_bias, value_bias = op.biases or (None, None, None)
-        norm = op.head_norm
+        norm, inputs = op.head_norm, self._inputs
+        if 2 * len(op.rope.frequencies) != width:
+            raise ValueError("a rope does not fit its heads")
         args = abi.RopeStoreArgs(
             rows=queries.rows,
-            slots=pointer(self._inputs.slots),
-            turns=pointer(self._inputs.turns),
+            slots=pointer(inputs.slots[op.cache.group]),
+            rotations=pointer(inputs.rotations[:, inputs.rope_starts[op.rope] :]),
+            rotations_width=inputs.rotations.shape[1],
             queries=queries.at,
             keys=workspace.buffer(op.keys).at,
             values=workspace.buffer(op.values).at,
             cache=workspace.cache(op.cache),
             exponents=workspace.exponents(op.cache),
-            cache_pages=workspace.capacity.pages,
+            cache_pages=workspace.capacity.pages[op.cache.group],
             query_heads=queries.width // width,
             cache_heads=op.cache.heads,
             head_width=width,
@@ -248,20 +288,20 @@ class Lowering:
         shape = inputs.max_parts, abi.MAX_SPLIT_ROWS, heads, abi.SOFTMAX_FLOATS + width
         args = abi.AttendArgs(
             span_count=pointer(inputs.span_count),
-            spans=pointer(inputs.spans),
+            spans=pointer(inputs.spans[op.cache.group]),
             positions=pointer(inputs.positions),
             parts=pointer(workspace.array("parts", shape, np.float32)),
             queries=workspace.buffer(op.queries).at,
             cache=workspace.cache(op.cache),
             exponents=workspace.exponents(op.cache),
-            cache_pages=workspace.capacity.pages,
+            cache_pages=workspace.capacity.pages[op.cache.group],
             out=workspace.buffer(op.out).at,
             query_heads=heads,
             head_width=width,
             group=op.group,
-            skew=op.skew,
+            head_offset=op.head_offset,
             scale=op.scale,
-            window=op.window or 1 << 30,
+            window=op.cache.window or 1 << 30,
         )
         self._add(native("attention:attend", _cache_kind(op.cache)), args, 1, op.cache.heads)
         self._add(

@@ -10,12 +10,12 @@ def halves(batch: Sequence[Segment]) -> tuple[list[Segment], list[Segment]]:
     """The first is no shorter than the second."""
     left = -(-sum(len(segment.tokens) for segment in batch) // 2)
     first, second = [], []
-    for tokens, start, pages, outputs in batch:
+    for tokens, start, tables, outputs in batch:
         head, tail = tokens[:left], tokens[left:]
         if len(head):
-            first.append(Segment(head, start, pages, max(outputs - len(tail), 0)))
+            first.append(Segment(head, start, tables, max(outputs - len(tail), 0)))
         if len(tail):
-            second.append(Segment(tail, start + len(head), pages, min(outputs, len(tail))))
+            second.append(Segment(tail, start + len(head), tables, min(outputs, len(tail))))
         left -= len(head)
     return first, second
 

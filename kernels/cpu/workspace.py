@@ -55,7 +55,7 @@ class Workspace:
         capacity: Capacity,
         caches: Mapping[ops.Cache, CacheMemory],
     ) -> None:
-        self.inputs = Inputs(capacity, program.frequencies)
+        self.inputs = Inputs(capacity, program.ropes)
         self._weights, self.capacity, self._caches = weights, capacity, caches
         self._arrays: dict[object, NDArray[Any]] = {}
 

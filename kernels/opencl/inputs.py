@@ -5,42 +5,41 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-from spmd.kernels.backend import Capacity, Segment, TopKFilter
+from spmd.kernels.backend import Capacity, Segment, TopKFilter, pages_for
 from spmd.kernels.noise import noise_salts
 from spmd.kernels.opencl.device import Device
-from spmd.kernels.ops import Rows
+from spmd.kernels.ops import Rope, Rows
 from spmd.kernels.runtime.pool import allocate
 from spmd.kernels.step_rows import StepRows
 
-ROW_WORDS = SIEVE_WORDS = 7
+ROW_WORDS, SIEVE_WORDS = 6, 7
 
 
 class Inputs:
-    def __init__(
-        self, device: Device, capacity: Capacity, frequencies: NDArray[np.float64]
-    ) -> None:
-        self._rows = StepRows(capacity, frequencies)
-        most = ROW_WORDS + SIEVE_WORDS + 2 * len(frequencies) + capacity.pages
-        self.words = allocate((len(Rows) + capacity.rows * most,), np.int32)
+    def __init__(self, device: Device, capacity: Capacity, ropes: Sequence[Rope]) -> None:
+        self._rows = rows = StepRows(capacity, ropes)
+        self.rope_starts = rows.rope_starts
+        table_words = len(capacity.pages) * pages_for(capacity.context)
+        row_words = ROW_WORDS + SIEVE_WORDS + rows.rotations.shape[1] + table_words
+        self.words = allocate((len(Rows) + capacity.rows * row_words,), np.int32)
         self.buffer = device.allocate(self.words.nbytes, "a step's page tables")
         # What the size of a command may be a multiple of.
         counts = np.zeros(len(Rows) + 3, np.int64)
         self.counts, self.used, self.sifted, self.unsifted = np.split(counts, [2, 3, 4])
 
     def fill(self, batch: Sequence[Segment], top_k_filters: Sequence[TopKFilter]) -> None:
-        rows = self._rows
+        rows, filters = self._rows, list(map(_sieve_words, top_k_filters))
         count, outputs = self.counts[:] = rows.fill(batch)
-        self.sifted[0], self.unsifted[0] = len(top_k_filters), 0 if top_k_filters else outputs
-        turns, every = rows.turns[:count].view(np.int32), np.arange(count)
-        tails: list[NDArray[np.integer]]
-        tails = [*rows.page_tables, turns.ravel(), *map(_sieve_words, top_k_filters)]
+        self.sifted[0], self.unsifted[0] = len(filters), 0 if filters else outputs
+        rotations, every = rows.rotations[:count].view(np.int32), np.arange(count)
+        tables = [np.stack(own, axis=1).ravel() for own in zip(*rows.page_tables, strict=True)]
+        tails: list[NDArray[np.integer]] = [*tables, rotations.ravel(), *filters]
         starts = np.cumsum([len(Rows) + count * ROW_WORDS, *map(len, tails)])
         records = (
             rows.tokens[:count],
             rows.positions[:count],
-            rows.slots[:count],
             np.repeat(starts[: len(batch)], [len(segment.tokens) for segment in batch]),
-            starts[len(batch)] + every * turns[0].size,
+            starts[len(batch)] + every * rotations.shape[1],
             rows.output_rows[:count],
             starts[len(batch) + 1] + every * SIEVE_WORDS,
         )

@@ -18,14 +18,15 @@ from spmd.kernels.runtime.abi import pointer
 from spmd.kernels.runtime.calls import transfer_calls
 
 TEAM = 8  # see attention.cl
+GATINGS = {"silu": 1, "gelu_tanh": 2}  # see `emit` in matmul.cl
+GELU = {"GELU_LINEAR": f"{ops.GELU_LINEAR}f", "GELU_CUBIC": f"{ops.GELU_CUBIC}f"}
 MAX_PICKED = 2 * MAX_TOP_K - 1
 
 
-class Routing(NamedTuple):
-    """What `route` in experts.cl leaves for the kernels after it."""
+class Slots(NamedTuple):
+    """What `sort_by_expert` in experts.cl leaves for the kernels after it."""
 
     chosen: cl.Buffer
-    shares: cl.Buffer
     order: cl.Buffer
     bundles: cl.Buffer
 
@@ -44,10 +45,11 @@ class Lowering:
         self._inputs, self._commands, self._channel = inputs, commands, channel
         self._step, self._held = inputs.buffer, workspace.buffer
         self._fresh: ops.Buffer | None = None  # the buffer whose rounding is up to date
+        self._sorted: ops.Experts | None = None  # whose slots are up to date
 
     def lower(self, op: ops.Op) -> None:
         self._op, held = op, self._held
-        if not isinstance(op, ops.Matmul | ops.GatedMatmul | ops.Dispatch):
+        if not isinstance(op, ops.Matmul | ops.GatedMatmul | ops.Route | ops.ExpertGatedMatmul):
             self._fresh = None
         match op:
             case ops.Embed():
@@ -67,12 +69,17 @@ class Lowering:
             case ops.Matmul():
                 self._matmul(op.x, op.weight, op.out)
             case ops.GatedMatmul():
-                self._matmul(op.x, op.gate, op.out)
-                self._matmul(op.x, op.up, op.out, is_gated=True)
-            case ops.Dispatch():
-                self._dispatch(op)
-            case ops.Combine():
-                self._combine(op)
+                self._gated_matmul(op)
+            case ops.SumSquares():
+                self._sum_squares(op)
+            case ops.ShardedNorm():
+                self._sharded_norm(op)
+            case ops.Route():
+                self._route(op)
+            case ops.ExpertGatedMatmul():
+                self._expert_gated_matmul(op)
+            case ops.ExpertMatmul():
+                self._expert_matmul(op)
             case ops.RopeStore():
                 self._rope_store(op)
             case ops.Attend():
@@ -150,22 +157,22 @@ class Lowering:
         weight: str,
         out: ops.Buffer,
         layout: Layout | None = None,
-        is_gated: bool = False,
+        gating: int = 0,
     ) -> None:
-        """With a layout, it is of the experts that the last Dispatch chose."""
+        """With a layout, it is of the experts that were sorted last."""
         shapes, strips = self._shapes, out.width // LANES
         matrix = self._workspace.matrix(weight, x.width, out.width, layout or DENSE)
         source = self._round(x) if isinstance(matrix.format, IntegerFormat) else self._held(x)
-        *_, order, bundles = self._routing if layout else (None, None)
+        *_, order, bundles = self._slots if layout else (None, None)
         routed = self._step, int(x.rows), bundles, order, out.slots // x.slots, source
         for is_few in (True, False):
             lanes = shapes.few_lanes if is_few else shapes.many_lanes
             size, grid = self._bundling(is_few, out.slots, len(layout.held) if layout else 1)
             grid = grid._replace(across=strips if is_few else out.width // lanes)
-            constants = {"IS_FEW": int(is_few), "LANES": lanes, "ROWS": size}
+            constants = {"IS_FEW": int(is_few), "LANES": lanes, "ROWS": size} | GELU
             path = f"tiles products matmul {'few' if is_few else 'many'}_rows"
             for piece in matrix.pieces:
-                args = *routed, *piece, strips, is_gated, self._held(out)
+                args = *routed, *piece, strips, gating, self._held(out)
                 options = constants | format_constants(matrix.format)
                 self._launch(path, self._rows(x), grid, *args, **options)
 
@@ -181,35 +188,59 @@ class Lowering:
             return size, grid._replace(times=slots)
         return size, grid._replace(times=slots, plus=experts * (size - 1), per=size)
 
-    def _dispatch(self, op: ops.Dispatch) -> None:
-        experts, held, kind = op.experts, op.experts.held, op.x.rows
-        if not held:
-            return
-        sizes = zip(Routing._fields, (4, 4, 4, 32), strict=True)
-        self._routing = Routing(
-            *(self._workspace.scratch(name, kind, size * experts.active) for name, size in sizes)
-        )
-        scores = self._step, int(kind), self._held(op.scores), op.scores.width
-        choice = experts.count, experts.active, experts.renormalise, held.start, len(held)
-        for is_few in (True, False):
-            size, bundles = self._bundling(is_few, experts.active, len(held))
-            grid = self._groups(1)._replace(times=0, plus=1, least=bundles.least, most=bundles.most)
-            args = *scores, *choice, size, *self._routing, cl.LocalMemory(4 * len(held))
-            self._launch("experts route", self._rows(op.x), grid, *args)
-        if op.out.width:
-            layout = Layout(experts.count, held, op.turn)
-            self._matmul(op.x, op.gate, op.out, layout)
-            self._matmul(op.x, op.up, op.out, layout, is_gated=True)
+    def _route(self, op: ops.Route) -> None:
+        scores = self._held(op.scores), op.scores.width, op.experts, op.active, op.renormalise
+        outputs = self._held(op.ids), self._held(op.weights), op.ids.width
+        self._launch("experts route", self._rows(op.scores), self._items(1), *scores, *outputs)
+        self._sorted = None
 
-    def _combine(self, op: ops.Combine) -> None:
+    def _sort(self, experts: ops.Experts) -> None:
+        """The expert matmuls after one Route share their sorting."""
+        if experts == self._sorted:
+            return
+        ids, held, active, self._sorted = experts.ids, experts.held, experts.active, experts
+        sizes = zip(Slots._fields, (4, 4, 32), strict=True)
+        self._slots = Slots(*(self._workspace.scratch(n, ids.rows, k * active) for n, k in sizes))
+        given = self._step, int(ids.rows), self._held(ids), ids.width, active, held.start, len(held)
+        for is_few in (True, False):
+            size, bundles = self._bundling(is_few, active, len(held))
+            grid = self._groups(1)._replace(times=0, plus=1, least=bundles.least, most=bundles.most)
+            args = *given, size, *self._slots, cl.LocalMemory(4 * len(held))
+            self._launch("experts sort_by_expert", self._rows(ids), grid, *args)
+
+    def _gated_matmul(
+        self, op: ops.GatedMatmul | ops.ExpertGatedMatmul, layout: Layout | None = None
+    ) -> None:
+        self._matmul(op.x, op.gate, op.out, layout)
+        self._matmul(op.x, op.up, op.out, layout, GATINGS[op.activation])
+
+    def _expert_gated_matmul(self, op: ops.ExpertGatedMatmul) -> None:
+        if op.experts.held:
+            self._sort(op.experts)
+            self._gated_matmul(op, Layout(op.experts.count, op.experts.held, op.interleave))
+
+    def _expert_matmul(self, op: ops.ExpertMatmul) -> None:
         held, active = op.experts.held, op.experts.active
         if not held:
             self._by_vectors("rowwise clear", op.out)
             return
+        self._sort(op.experts)
         results = ops.Buffer("results", op.out.width, op.out.rows, active)
-        self._matmul(op.x, op.down, results, Layout(op.experts.count, held))
-        args = self._held(results), *self._routing[:2], active, held.start, len(held)
-        self._by_vectors("experts combine", op.out, *args)
+        self._matmul(op.x, op.weight, results, Layout(op.experts.count, held))
+        weights = self._held(op.weights), op.weights.width
+        args = self._held(results), self._slots.chosen, *weights, active, held.start, len(held)
+        self._by_vectors("experts weighted_sum", op.out, *args)
+
+    def _sum_squares(self, op: ops.SumSquares) -> None:
+        runs = op.runs.start, len(op.runs), op.width // LANES
+        out = self._held(op.out), op.out.width, op.first_column
+        args = self._held(op.x), op.x.width // LANES, *runs, *out
+        self._launch("rowwise sum_squares", self._rows(op.x), self._items(len(op.runs)), *args)
+
+    def _sharded_norm(self, op: ops.ShardedNorm) -> None:
+        squares = self._held(op.squares), op.squares.width, op.columns.start, len(op.columns)
+        args = self._workspace.vector(op.weight, op.x.width), *squares, op.size, float(op.epsilon)
+        self._by_vectors("rowwise sharded_norm", op.x, *args)
 
     def _rope_store(self, op: ops.RopeStore) -> None:
         vector, width, norm = self._workspace.vector, op.cache.head_width, op.head_norm
@@ -222,15 +253,15 @@ class Lowering:
             queries = 0 if piece.first_head else op.queries.width // width
             grid, heads = self._items(piece.heads + queries), (op.cache.heads, queries)
             rows = self._rows(op.queries)
-            own = self._step, *piece, *heads, *args
+            own = self._step, *piece, *heads, self._inputs.rope_starts[op.rope], *args
             self._launch("attention rope_store", rows, grid, *own, **_cache_constants(op.cache))
 
     def _attend(self, op: ops.Attend) -> None:
-        heads, window = op.queries.width // op.cache.head_width, op.window or 1 << 30
+        heads, window = op.queries.width // op.cache.head_width, op.cache.window or 1 << 30
         rows, scratch = self._rows(op.queries), self._workspace.scratch
         mixed = scratch("parts of attention", op.out.rows, ATTENTION_PARTS * op.out.row_bytes)
         softmaxes = scratch("softmaxes", op.out.rows, ATTENTION_PARTS * heads * 8)
-        queries = self._held(op.queries), heads, op.group, op.skew, float(op.scale), window
+        queries = self._held(op.queries), heads, op.group, op.head_offset, float(op.scale), window
         for piece in self._workspace.cache(op.cache):
             grid = self._groups(ATTENTION_PARTS * piece.heads * -(-op.group // TEAM))
             args = self._step, *piece, *queries, mixed, softmaxes

@@ -17,7 +17,8 @@ from spmd.kernels.reference import Reference
 Bind = Callable[[Shapes, ops.Program, Weights, Capacity], Executable]
 HEAD, CHECKED_WIDTH, TIMED_WIDTH = 64, 256, 2048
 DEPTH, PREFILL = 512, 64
-CAPACITY = Capacity(PREFILL, 32, PREFILL)
+CAPACITY = Capacity(PREFILL, (32,), PREFILL, 1024)
+ROPE = ops.Rope(tuple(1e4 ** -np.linspace(0, 1, HEAD // 2)))
 GAIN = 0.97  # a shape must be this much faster to replace another
 
 
@@ -72,7 +73,7 @@ def _layer(width: int) -> tuple[ops.Program, Weights]:
         ops.Embed("q", 0, x),
         ops.AddNorm(x, None, "norm", 1e-5, normed),
         *(ops.Matmul(normed, each.name, each) for each in (queries, keys, values)),
-        ops.RopeStore(queries, keys, values, cache),
+        ops.RopeStore(queries, keys, values, cache, ROPE),
         ops.Attend(queries, cache, 4, 0, HEAD**-0.5, mixed),
         ops.AddNorm(x, mixed, "norm", 1e-5, normed),
         ops.GatedMatmul(normed, "gate", "up", inner),
@@ -80,13 +81,12 @@ def _layer(width: int) -> tuple[ops.Program, Weights]:
     )
     weights = {each.name: matrix(each, normed) for each in (queries, keys, values)}
     weights |= {"gate": matrix(inner, x), "up": matrix(inner, x), "down": matrix(x, inner)}
-    frequencies = 1e4 ** -np.linspace(0, 1, HEAD // 2)
-    return ops.Program(program, out, frequencies), weights | {"norm": np.ones(width, np.float32)}
+    return ops.Program(program, out), weights | {"norm": np.ones(width, np.float32)}
 
 
 def _steps(run: Callable[[list[Segment]], Floats]) -> Floats:
     spans = (0, 40), (40, 43), (43, 44)
-    return np.concatenate([run([Segment(range(a, b), a, [1, 0])]).copy() for a, b in spans])
+    return np.concatenate([run([Segment(range(a, b), a, [[1, 0]])]).copy() for a, b in spans])
 
 
 def _results(executable: Executable) -> Floats:
@@ -101,7 +101,7 @@ def _check(info: DeviceInfo, found: Floats, program: ops.Program, weights: Weigh
 
 
 def _seconds(executable: Executable, rows: int) -> float:
-    batch, times = [Segment([0] * rows, DEPTH * (rows == 1), range(32))], list[float]()
+    batch, times = [Segment([0] * rows, DEPTH * (rows == 1), [range(32)])], list[float]()
     with closing(executable):
         executable.run(batch)
         while len(times) < 3 or sum(times) < 0.1:

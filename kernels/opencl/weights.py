@@ -29,11 +29,11 @@ class DeviceMatrix(NamedTuple):
 
 
 class Layout(NamedTuple):
-    """Of a matrix that stacks experts, `turn` rows of each at a time."""
+    """Of a matrix that stacks experts, `interleave` rows of each at a time."""
 
     experts: int = 1
     held: range = range(1)
-    turn: int = 0
+    interleave: int = 0
 
 
 DENSE = Layout()
@@ -43,7 +43,7 @@ def upload(device: Device, name: str, matrix: Matrix, layout: Layout) -> DeviceM
     """Only the held experts, one after another."""
     each, tiles = matrix.rows // layout.experts, matrix.columns // BLOCK
     stored = np.arange(matrix.rows // LANES).reshape(
-        -1, layout.experts, (layout.turn or each) // LANES
+        -1, layout.experts, (layout.interleave or each) // LANES
     )
     order = stored.swapaxes(0, 1)[layout.held.start : layout.held.stop].ravel()
     most = max(device.info.largest_buffer // (tiles * matrix.format.tile_bytes), 1)
@@ -73,7 +73,7 @@ def format_constants(format: WeightFormat) -> dict[str, object]:
     integer = format if isinstance(format, IntegerFormat) else IntegerFormat("", bits=0)
     return {
         "TILE_BYTES": format.tile_bytes,
-        "IS_BRAIN_HALF": int(format.name == "bf16"),
+        "IS_BF16": int(format.name == "bf16"),
         "BITS": integer.bits,
         "HAS_MINIMUM": int(integer.has_minimum),
         "HAS_SUPERS": int(integer.has_supers),

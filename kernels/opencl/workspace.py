@@ -22,6 +22,8 @@ class CachePiece(NamedTuple):
     first_head: int
     heads: int
     width: int
+    group: int
+    groups: int
 
 
 class Workspace:
@@ -57,15 +59,16 @@ class Workspace:
         return allocate((self.max_rows(buffer.rows) * buffer.slots, buffer.width), np.float32)
 
     def _cache(self, cache: ops.Cache) -> list[CachePiece]:
-        head_bytes = self._capacity.pages * PAGE * cache.bytes_per_token // cache.heads
+        pages, group = self._capacity.pages[cache.group], (cache.group, len(self._capacity.pages))
+        head_bytes = pages * PAGE * cache.bytes_per_token // cache.heads
         most, pieces = max(self._device.info.largest_buffer // head_bytes, 1), []
         for first in range(0, cache.heads, most):
             heads = min(most, cache.heads - first)
             memory = self._device.allocate(heads * head_bytes, "a head of the KV cache")
-            size = 1 + self._capacity.pages * PAGE * heads * 2
+            size = 1 + pages * PAGE * heads * 2
             exponents = self._device.allocate(size, "the KV cache's exponents")
             cl.enqueue_copy(self._device.queue, exponents, np.zeros(size, np.uint8))
-            pieces.append(CachePiece(memory, exponents, first, heads, cache.head_width))
+            pieces.append(CachePiece(memory, exponents, first, heads, cache.head_width, *group))
         return pieces
 
     def _vector(self, name: str | None, width: int) -> cl.Buffer | None:

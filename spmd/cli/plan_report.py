@@ -9,7 +9,8 @@ from typing import Any
 
 from spmd.cli.chart import draw_chart, print_chart
 from spmd.cli.display import describe_layers, print_table, say
-from spmd.io.spec import Attention, Mixture
+from spmd.kernels import ops
+from spmd.parallel.builder import build_program
 from spmd.parallel.plan_file import write_plan
 from spmd.parallel.shard import Shard
 from spmd.planner import advice
@@ -85,11 +86,12 @@ class PlanReport:
 
     def _rank(self, rank: int, with_tensors: bool) -> dict[str, Any]:
         (forecast, context), cluster = self.choice, self.planner.cluster
-        spec, figures = self.planner.header.spec, forecast.ranks
-        shard = Shard(spec, forecast.plan, rank) if rank in forecast.plan.ranks else None
-        halves = {spec.half(block) for block in shard.stage.blocks} if shard else set()
-        heads = [len(shard.held(h.heads)) for h in halves if shard and isinstance(h, Attention)]
-        experts = [len(shard.experts(h)) for h in halves if shard and isinstance(h, Mixture)]
+        header, figures = self.planner.header, forecast.ranks
+        shard = Shard(header, forecast.plan, rank) if rank in forecast.plan.ranks else None
+        program = build_program(shard).ops if shard else ()
+        attends = (op for op in program if isinstance(op, ops.Attend))
+        heads = [op.queries.width // op.cache.head_width for op in attends]
+        experts = [len(op.experts.held) for op in program if isinstance(op, ops.ExpertGatedMatmul)]
         found = {
             "host": cluster.hosts[cluster.ranks[rank].host].name,
             "layers": shard.layers if shard else (0, 0),

@@ -17,9 +17,9 @@ from spmd.distributed.messages import all_gather
 from spmd.distributed.mpi import MPI
 from spmd.distributed.world import World
 from spmd.io.cache_folder import cache_folder
-from spmd.io.spec import Record
 from spmd.kernels.runtime import isa
 from spmd.kernels.runtime.compiler import Compiler
+from spmd.record import Record
 from spmd.topology.links import Links
 
 OPS = ("allreduce", "allgather", "alltoall", "dispatch", "combine")

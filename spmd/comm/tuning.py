@@ -16,7 +16,7 @@ from spmd.comm.wire import Wire
 from spmd.distributed.messages import all_gather, broadcast
 from spmd.distributed.mpi import MPI
 from spmd.io.cache_folder import Memo
-from spmd.io.spec import Record
+from spmd.record import Record
 from spmd.topology.link_costs import HIDDEN, as_measured, slowest, sum_between, trip
 from spmd.topology.link_survey import CHANGED, known_links
 from spmd.topology.links import Links, order_ring

@@ -12,6 +12,8 @@ from spmd.kernels.backend import PAGE, Executable, Segment
 from spmd.kernels.formats import Floats
 from spmd.parallel.plan import STEP_ROWS
 
+MAX_GROUPS = 4
+
 
 class DraftModel:
     """It has a cache of its own, with the same page numbers, which it fills when it needs them."""
@@ -33,8 +35,8 @@ class DraftModel:
             rows, behind = rows + len(fresh), max(len(fresh) - most, 0)
             for at in range(0, behind, STEP_ROWS):
                 chunk = fresh[at : min(at + STEP_ROWS, behind)]
-                self._executable.run([Segment(chunk, start + at, request.pages, 0)])
-            batch.append(Segment(fresh[behind:], start + behind, request.pages))
+                self._executable.run([Segment(chunk, start + at, [request.pages] * MAX_GROUPS, 0)])
+            batch.append(Segment(fresh[behind:], start + behind, [request.pages] * MAX_GROUPS))
             self._note(request, start, draft)
         logits = self._executable.run(batch)[:, : self._vocabulary]
         return list(map(_choose, drafts.items(), logits)), rows

@@ -131,11 +131,13 @@ class Engine:
             rows = self._step_rows - sum(turn.stop - turn.start for turn in turns)
             rows = min(rows, output_rows(self.runner.sequences) - len(drafts))
             drafts |= zip(decoding, self._speculator.propose(decoding, rows), strict=True)
-        batch, questions = [], []
+        batch, questions, groups = [], [], len(self.runner.manifest.spec.cache_groups)
         for request, start, stop, pages, is_last in turns:
             guesses = drafts[request].tokens[: drafts[request].sent] if is_last else []
             outputs = len(guesses) + is_last
-            batch.append(Segment(request.tokens[start:stop] + guesses, start, pages, outputs))
+            batch.append(
+                Segment(request.tokens[start:stop] + guesses, start, [pages] * groups, outputs)
+            )
             questions += [request.draw(guesses[:n]) for n in range(outputs)]
         started = time.perf_counter()
         self.runner.submit(Step(batch, questions))

@@ -11,9 +11,9 @@ from msgspec.structs import asdict
 
 from spmd.config import SamplingSettings
 from spmd.engine.scheduler import Sequence
-from spmd.io.spec import TextSpec
 from spmd.sampling.penalties import Penalties
 from spmd.sampling.sampler import Sample, SampleRequest, SamplingParams
+from spmd.text.spec import TextSpec
 from spmd.text.stream import TextStream
 
 if TYPE_CHECKING:

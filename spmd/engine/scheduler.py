@@ -5,10 +5,10 @@ client's request form a group, and groups share the batch equally. When pages ru
 sequence of the largest group is preempted and computed again later, so the oldest always gets on.
 """
 
+import itertools
 from collections import Counter, OrderedDict, deque
 from collections.abc import Hashable
 from dataclasses import dataclass, field
-from itertools import islice
 from typing import Generic, NamedTuple, TypeVar
 
 from spmd.engine.pages import PagePool, page_key
@@ -27,6 +27,7 @@ class Sequence:
     cached: int | None = None  # tokens that the prefix cache had when it first ran
     pages: list[int] = field(default_factory=list)
     keys: list[bytes] = field(default_factory=list)  # of its full pages
+    last_turn: int = 0  # the higher, the more recently it was in a step
     is_awaited: bool = False  # whether a step that will give its next token is under way
 
 
@@ -50,7 +51,7 @@ class Scheduler(Generic[S]):
         """A decoding sequence gets room for `spare_tokens` of draft, if pages are free."""
         self.pool = PagePool(pages)
         self.running: list[S] = []  # the oldest first
-        self.waiting = 0
+        self.waiting, self._turns = 0, itertools.count()
         self._queues: OrderedDict[Hashable, deque[S]] = OrderedDict()  # by group
         self._group_sizes: Counter[Hashable] = Counter()  # counting running sequences only
         self._max_running, self._stages, self._spare = max_running, stages, spare_tokens
@@ -80,8 +81,9 @@ class Scheduler(Generic[S]):
         self._admit_all()
         decoding = [each for each in decoding if each.pages and _left(each) <= 1]
         prompts = [each for each in self.running if _left(each) and each not in decoding]
-        max_decodes = min(-(-len(decoding) // self._stages), max_rows)
-        ready = [each for each in decoding if _left(each)][:max_decodes]
+        kept_for_prompts = min(sum(map(_left, prompts)), max_prefill, -(-max_rows // 2))
+        max_decodes = min(-(-len(decoding) // self._stages), max_rows - kept_for_prompts)
+        ready = _in_turn([each for each in decoding if _left(each)], max_decodes)
         longest = max((len(each.tokens) for each in prompts), default=0)
         rows = min(chunk_rows(longest, self._stages), max_rows - len(ready), max_prefill)
         counts = dict.fromkeys(ready, 1) | _share_rows(prompts, rows)
@@ -95,7 +97,7 @@ class Scheduler(Generic[S]):
             self._advance(sequence, len(tokens) - 1)
 
     def _take(self, sequence: S, count: int) -> ScheduledSequence[S]:
-        start = sequence.computed
+        start, sequence.last_turn = sequence.computed, next(self._turns)
         self._advance(sequence, count)
         sequence.is_awaited = not _left(sequence)
         return ScheduledSequence(
@@ -122,7 +124,7 @@ class Scheduler(Generic[S]):
     def _admit_all(self) -> None:
         """Starts waiting sequences, always from the group that has the fewest running."""
         # So many are enough to include a batch of groups that have none running.
-        groups = list(islice(self._queues, 2 * self._max_running))
+        groups = list(itertools.islice(self._queues, 2 * self._max_running))
         while groups:
             sequence = self._queues[group := min(groups, key=self._group_sizes.__getitem__)][0]
             if len(self.running) >= self._max_running and not self._is_owed_a_place(group):
@@ -193,6 +195,18 @@ class Scheduler(Generic[S]):
         self._group_sizes -= {sequence.group: 1}
         self.pool.release(sequence.pages)
         sequence.pages, sequence.computed = [], 0
+
+
+def _in_turn(sequences: list[S], count: int) -> list[S]:
+    """If not all fit in a step: one of each group first, and those that have waited longest."""
+    if len(sequences) <= count:
+        return sequences
+    places: Counter[Hashable] = Counter()
+    order = {}
+    for sequence in sorted(sequences, key=lambda each: each.last_turn):
+        order[sequence] = places[sequence.group]
+        places[sequence.group] += 1
+    return sorted(order, key=order.__getitem__)[:count]
 
 
 def _share_rows(prompts: list[S], rows: int) -> dict[S, int]:

@@ -13,11 +13,12 @@ from spmd.executor.model_files import open_models
 from spmd.executor.shipping import obtain
 from spmd.executor.trace import Recorder, check_trace_path
 from spmd.executor.worker import Worker
+from spmd.io.header import Header
 from spmd.io.mapping import PartsInPassing, map_parts
-from spmd.io.model_file import Header, Manifest, ModelFile
+from spmd.io.model_file import Manifest, ModelFile
 from spmd.io.shard_file import ranges_of
 from spmd.kernels.backend import Capacity, Executable, Weights, pages_for
-from spmd.parallel.builder import forward
+from spmd.parallel.builder import build_program
 from spmd.parallel.config import ParallelConfig
 from spmd.parallel.plan import STEP_ROWS
 from spmd.parallel.shard import Shard
@@ -83,8 +84,8 @@ def load(
     for stage in plan.stages:
         if world.rank in stage.ranks:
             is_heterogeneous = topology.cluster.is_heterogeneous(stage.ranks)
-            shard = Shard(header.spec, plan, world.rank, is_heterogeneous, workload.quantises_cache)
-    capacity = Capacity(STEP_ROWS, pages_for(decision.cache_tokens), workload.outputs)
+            shard = Shard(header, plan, world.rank, is_heterogeneous, workload.quantises_cache)
+    capacity = _capacity(header, decision, workload)
     threads = topology.everyone[world.rank].threads
     info = RankSummary(
         world.host, device_assignment.backend.name, device_assignment.backend.kernels, threads
@@ -93,7 +94,7 @@ def load(
     wanted = ranges_of(found.layout, shard.parts() if shard else [], leads and not found.local)
     model, draft = obtain(world, *found, wanted), None
     if found_draft:
-        whole = Shard.whole(found_draft.manifest.spec)
+        whole = Shard.whole(found_draft.manifest.header)
         wanted = ranges_of(found_draft.layout, whole.parts() if leads else [], False)
         draft = obtain(world, *found_draft, wanted)
     files = [each.file for each in (model, draft if leads else None) if each]
@@ -121,12 +122,14 @@ def load(
             )
         if draft and leads:
             program, weights = (
-                forward(whole, draft.header.formats),
+                build_program(whole),
                 _weights(draft, whole, device_assignment),
             )
             vocabulary = min(draft.spec.vocabulary, header.spec.vocabulary)
             guesser = (
-                device_assignment.backend.bind(program, weights, capacity, None, executable),
+                device_assignment.backend.bind(
+                    program, weights, _capacity(draft.header, decision, workload), None, executable
+                ),
                 vocabulary,
             )
         for file in files:
@@ -145,6 +148,11 @@ def load(
     return Loaded(
         model or found.manifest, decision, world.collect(info, RankSummary), worker, guesser
     )
+
+
+def _capacity(header: Header, decision: Decision, workload: Workload) -> Capacity:
+    pages = (pages_for(decision.cache_tokens),) * len(header.spec.cache_groups)
+    return Capacity(STEP_ROWS, pages, workload.outputs, decision.context)
 
 
 def _decide(
@@ -189,6 +197,6 @@ def _join_stage(
     group = Group(stage, world.rank, parallel.is_flat(len({rank.host for rank in ranks})))
     wire = parallel.wire_for(header.is_quantised, shard.plan.exact)
     may_overlap = len(shard.plan.stages) == 1 and not any(rank.gpu for rank in ranks)
-    sync, program = Sync(wire, parallel.collectives, may_overlap), forward(shard, header.formats)
+    sync, program = Sync(wire, parallel.collectives, may_overlap), build_program(shard)
     weight_bytes = sum(part.size(header) for part in shard.parts())
     return MpiCommunicator(everyone, group, sync, program, weight_bytes, topology.compiler)

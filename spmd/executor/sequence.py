@@ -22,11 +22,14 @@ class CachedSequence:
         """Appends tokens, and answers a question about the logits after each of the last ones."""
         rows = chunk_rows(len(tokens), len(self._runner.plan.stages))
         unasked, starts = len(tokens) - len(questions), range(0, len(tokens), rows)
+        groups = len(self._runner.manifest.spec.cache_groups)
         for start in starts:
             chunk, position = list(tokens[start : start + rows]), len(self.tokens)
             asked = questions[max(start - unasked, 0) : max(start + rows - unasked, 0)]
             pages = range(pages_for(position + len(chunk)))
-            self._runner.submit(Step([Segment(chunk, position, pages, len(asked))], asked))
+            self._runner.submit(
+                Step([Segment(chunk, position, [pages] * groups, len(asked))], asked)
+            )
             self.tokens += chunk
         answers = [answer for _ in starts for answer in self._runner.collect()]
         if any(answer is None for answer in answers):

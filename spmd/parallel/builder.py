@@ -1,221 +1,204 @@
-"""The forward pass: one rank's Program, for every family, split and backend."""
+"""Building one rank's Program: the layers' ops on its shard, with collectives between them.
 
-from collections.abc import Callable, Mapping
+Only this file knows how a matmul is split, what `--exact` changes, and what mixed devices need.
+"""
+
+from collections.abc import Mapping
 from dataclasses import replace
-from functools import partial
 
-import numpy as np
-
-from spmd.io.spec import Attention, FeedForward, Linear, Mixture, round_up
-from spmd.io.tensors import Axis, Split, output_axis, panelled_axis, tensor_name, vocabulary_axis
 from spmd.kernels import ops
-from spmd.kernels.formats import FORMATS, LANES, IntegerFormat
+from spmd.kernels.formats import BLOCK, FORMATS, IntegerFormat
 from spmd.kernels.ops import Buffer, Rows
-from spmd.parallel.shard import EMBEDDING, Shard
+from spmd.models.builder import Routing
+from spmd.models.layers.base import CacheGroup
+from spmd.models.spec import EMBEDDING
+from spmd.models.tensors import Tensor, round_up
+from spmd.parallel.shard import Shard
 
 
-def forward(shard: Shard, formats: Mapping[str, str]) -> ops.Program:
+def build_program(shard: Shard) -> ops.Program:
     """In the last stage, its result is the logits of the rank's own part of the vocabulary."""
-    spec, builder = shard.spec, _Builder(shard, formats)
-    if shard.embeds:
-        builder.embed()
-    else:
-        builder.receive()
-    for block in shard.stage.blocks[: -1 if shard.has_logits else None]:
-        builder.half_layer(block)
-    result = builder.logits() if shard.has_logits else builder.send()
-    frequencies = np.zeros(spec.head_width // 2)
-    frequencies[: len(spec.frequencies)] = spec.frequencies
-    return ops.Program(tuple(builder.ops), result, frequencies)
+    builder = _Builder(shard)
+    if not shard.embeds:
+        builder.emit(ops.Receive(builder.residual, shard.source))
+    logits = [builder.build(index) for index in shard.sublayers][-1]
+    if not shard.has_logits and shard.targets:
+        builder.emit(ops.Send(builder.residual, shard.targets))
+    return ops.Program(tuple(builder.ops), logits or Buffer("logits", 0, Rows.OUTPUTS))
 
 
-def block_ops(shard: Shard, formats: Mapping[str, str], block: int) -> list[ops.Op]:
-    """One block of `forward`, for the planner to price."""
-    builder = _Builder(shard, formats)
-    if block == EMBEDDING:
-        builder.embed()
-    elif block == shard.spec.blocks - 1:
-        builder.logits()
-    else:
-        builder.half_layer(block)
+def sublayer_ops(shard: Shard, index: int) -> list[ops.Op]:
+    """One sublayer of `build_program`, for the planner to price."""
+    builder = _Builder(shard)
+    builder.build(index)
     return builder.ops
 
 
 class _Builder:
-    def __init__(self, shard: Shard, formats: Mapping[str, str]) -> None:
+    """See `spmd.models.builder.Builder` for what each method means."""
+
+    def __init__(self, shard: Shard) -> None:
         self.ops: list[ops.Op] = []
-        self._spec, self._shard, self._formats = shard.spec, shard, formats
-        self._alone = len(shard.stage.ranks) == 1
-        self._gathers = shard.plan.exact and not self._alone
-        is_past_caches = shard.stage.first_block >= 2 * len(shard.spec.layers) - 1
-        self._rows = Rows.OUTPUTS if is_past_caches else Rows.TOKENS
-        self._residual = self._buffer("residual", shard.spec.hidden)
-        self._branch: Buffer | None = None  # waits for the next norm to add it to the residual
+        self._shard, self._spec = shard, shard.header.spec
+        self._is_alone = len(shard.stage.ranks) == 1
+        self._gathers = shard.plan.exact and not self._is_alone
+        # Nothing after the last attention reaches a cache, so only rows with wanted logits go on.
+        self._last_attention = 2 * len(self._spec.layers) - 2
+        is_past_it = shard.stage.first_sublayer > self._last_attention
+        self._rows = Rows.OUTPUTS if is_past_it else Rows.TOKENS
+        self.residual = self.buffer("residual", self._spec.hidden)
+        self._index, self._tensors = EMBEDDING, dict[str, Tensor]()
 
-    def embed(self) -> None:
-        axis, out = vocabulary_axis(self._spec), self._residual
-        held = self._shard.held(axis.units)
-        embed = ops.Embed("embedding", held.start * axis.unit, out, self._spec.embedding_scale)
-        self.ops.append(embed if held else ops.Clear(out))
-        if not self._alone:
-            self.ops.append(ops.AllReduce(out, is_precise=True))
+    def build(self, index: int) -> Buffer | None:
+        """Emits a sublayer. Only the LM head returns anything."""
+        self._index = index
+        self._tensors = {each.role: each for each in self._shard.header.sublayer_tensors(index)}
+        sublayer = self._spec.sublayer(index)
+        result = sublayer.forward(self) if sublayer else None
+        self._drop_unwanted_rows()
+        return result
 
-    def receive(self) -> None:
-        self.ops.append(ops.Receive(self._residual, self._shard.source))
+    def emit(self, op: ops.Op) -> None:
+        match self.ops[-1:], op:
+            case [ops.Add() as add], ops.AddNorm(branch=None) as norm if add.out == norm.residual:
+                self.ops[-1] = replace(norm, branch=add.branch, branch_scale=add.branch_scale)
+            case _:
+                self.ops.append(op)
 
-    def send(self) -> Buffer:
-        if self._branch:
-            self.ops.append(ops.Add(self._branch, self._residual, self._spec.branch_scale))
-        if self._shard.targets:
-            self.ops.append(ops.Send(self._residual, self._shard.targets))
-        return Buffer("logits", 0, Rows.OUTPUTS)
+    def buffer(self, name: str, width: int) -> Buffer:
+        return Buffer(name, width, self._rows)
 
-    def half_layer(self, block: int) -> None:
-        (self._feed_forward if block % 2 else self._attention)(block // 2)
+    def weight(self, role: str) -> str:
+        return self._tensors[role].name
 
-    def _attention(self, layer: int) -> None:
-        half, x = self._spec.layers[layer].attention, None
-        if half:
-            x = self._norm("attention_norm", layer)
-        if x and isinstance(half, Attention):
-            x = self._attend(x, half, layer)
-        if layer == len(self._spec.layers) - 1:
-            # Nothing from here on reaches the cache, so only rows with wanted logits go on.
-            self._rows = Rows.OUTPUTS
-            self._residual = self._copy(self._residual)
-            self._branch, x = (each and self._copy(each) for each in (self._branch, x))
-        if x and isinstance(half, Attention):
-            width = self._spec.head_width
-            heads = Axis(width, width, half.heads, Split.HEADS, width)
-            self._project(x, heads, tensor_name("attention_output", layer))
-        elif x:
-            self._linear(x, tensor_name("attention_linear", layer))
+    def local_units(self, role: str) -> range:
+        return self._shard.units(self._tensors[role].rows)
 
-    def _feed_forward(self, layer: int) -> None:
-        if not (half := self._spec.layers[layer].ffn):
-            return
-        x = self._norm("ffn_norm", layer)
-        if isinstance(half, Linear):
-            self._linear(x, tensor_name("ffn_linear", layer))
-        elif isinstance(half, FeedForward):
-            self._gated(x, half, layer)
-        else:
-            self._mixture(x, half, layer)
+    def kv_cache(self, heads: int, head_width: int, window: int | None) -> ops.Cache:
+        group = self._spec.cache_groups.index(CacheGroup(window))
+        is_quantised = self._shard.quantises_cache
+        return ops.Cache(self._index // 2, heads, head_width, is_quantised, window, group)
 
-    def logits(self) -> Buffer:
-        x = self._norm("final_norm", gain=self._spec.logit_scale)
-        own = self._own("logits", vocabulary_axis(self._spec))
-        if own.width:
-            self.ops.append(ops.Matmul(x, "embedding" if self._spec.tied else "output", own))
-        return own
+    def embed(self, role: str, scale: float) -> None:
+        table, held = self._tensors[role], self.local_units(role)
+        lookup = ops.Embed(table.name, held.start * table.rows.unit, self.residual, scale)
+        self.emit(lookup if held else ops.Clear(self.residual))
+        self._all_reduce(self.residual, is_precise=True)
 
-    def _attend(self, x: Buffer, half: Attention, layer: int) -> Buffer:
-        spec, width = self._spec, self._spec.head_width
-        heads, kv_heads = self._shard.held(half.heads), self._shard.kv_heads(half)
-        mixed, name = self._buffer("mixed", len(heads) * width), partial(tensor_name, layer=layer)
-        if not heads:
-            return mixed
-        queries = self._matmul(x, "query", layer, mixed.width)
-        keys = self._matmul(x, "key", layer, len(kv_heads) * width)
-        values = self._matmul(x, "value", layer, len(kv_heads) * width)
-        cache = ops.Cache(layer, len(kv_heads), width, self._shard.quantises_cache)
-        biases = norm = None
-        if spec.has_biases:
-            biases = name("query_bias"), name("key_bias"), name("value_bias")
-        if spec.has_head_norms:
-            norm = ops.HeadNorm(name("query_norm"), name("key_norm"), spec.head_dim, spec.epsilon)
-        skew, scale = heads.start % half.group, spec.attention_scale
-        self.ops.append(ops.RopeStore(queries, keys, values, cache, biases, norm))
-        self.ops.append(ops.Attend(queries, cache, half.group, skew, scale, mixed, half.window))
-        return mixed
+    def column_parallel(self, x: Buffer, role: str) -> Buffer:
+        out = self._local_output(role, role)
+        if out.width:
+            self.emit(ops.Matmul(x, self.weight(role), out))
+        return out
 
-    def _gated(self, x: Buffer, half: FeedForward, layer: int) -> None:
-        axis, name = panelled_axis(half.width, Split.FFN), partial(tensor_name, layer=layer)
-        inner = self._own("inner", axis)
-        if inner.width:
-            self.ops.append(ops.GatedMatmul(x, name("gate"), name("up"), inner))
-        self._project(inner, axis, name("down"))
-
-    def _mixture(self, x: Buffer, half: Mixture, layer: int) -> None:
-        axis, name = panelled_axis(half.width, Split.FFN), partial(tensor_name, layer=layer)
-        held, inner = (
-            self._shard.experts(half),
-            replace(self._own("inner", axis), slots=half.active),
-        )
+    def gated_column_parallel(
+        self,
+        x: Buffer,
+        gate: str,
+        up: str,
+        activation: ops.Activation,
+        routing: Routing | None = None,
+    ) -> Buffer:
+        out, weights = self._local_output("inner", gate), (self.weight(gate), self.weight(up))
+        if not routing:
+            if out.width:
+                self.emit(ops.GatedMatmul(x, *weights, out, activation))
+            return out
+        tensor, experts = self._tensors[gate], self._experts(gate, routing)
         if self._shard.plan.whole_experts:
-            inner = replace(inner, width=axis.length if held else 0)
-        experts = ops.Experts(half.experts, half.active, half.renormalise, held)
-        scores = self._scores(x, layer, round_up(half.experts, LANES))
-        gated = name("expert_gate"), name("expert_up")
-        self.ops.append(ops.Dispatch(x, scores, experts, *gated, axis.unit, inner))
-        down = name("expert_down")
-        inputs = self._inputs(inner, axis, down)
-        self._end_branch(inputs, lambda x, out: ops.Combine(x, experts, down, out))
+            out = replace(out, width=tensor.rows.length if experts.held else 0)
+        out = replace(out, slots=routing.active)
+        if out.width:
+            self.emit(
+                ops.ExpertGatedMatmul(x, experts, *weights, tensor.interleave, out, activation)
+            )
+        return out
 
-    def _scores(self, x: Buffer, layer: int, width: int) -> Buffer:
-        """Ranks must pick the same experts. If their bits may differ, the first scores for all."""
-        if not self._shard.is_heterogeneous:
-            return self._matmul(x, "router", layer, width)
-        widths = width, *[0] * (len(self._shard.stage.ranks) - 1)
-        scores = self._buffer("scores", width)
-        is_first = self._shard.member == 0
-        own = self._matmul(x, "router", layer, width) if is_first else self._buffer("router", 0)
-        self.ops.append(ops.AllGather(own, widths, scores))
-        return scores
+    def row_parallel(
+        self, x: Buffer, role: str, routing: Routing | None = None, input_is_parallel: bool = True
+    ) -> Buffer:
+        def multiply(x: Buffer, out: Buffer) -> ops.Op:
+            if routing:
+                experts = self._experts(role, routing)
+                return ops.ExpertMatmul(x, experts, tensor.name, routing.weights, out)
+            return ops.Matmul(x, tensor.name, out)
 
-    def _linear(self, x: Buffer, weight: str) -> None:
-        if not self._gathers:
-            axis = panelled_axis(x.width, Split.HIDDEN)
-            whole, x = x, self._own("own columns", axis)
-            self.ops.append(ops.Copy(whole, x, self._shard.held(axis.units).start * axis.unit))
-        self._end_branch(x, lambda x, out: ops.Matmul(x, weight, out))
+        tensor, shard = self._tensors[role], self._shard
+        assert tensor.columns
+        x = self._drop_unwanted_rows(x) or x
+        out = self.buffer("branch", tensor.rows.length)
+        if self._gathers:  # each rank computes some whole results, so that no sum crosses ranks
+            x = self._gather_columns(x, tensor) if input_is_parallel else x
+            own = self._local_output("own branch", role)
+            if own.width:
+                self.emit(multiply(x, own))
+            self.emit(ops.AllGather(own, shard.widths(tensor.rows), out))
+            return out
+        if not input_is_parallel:
+            held, unit = shard.units(tensor.columns), tensor.columns.unit
+            whole, x = x, self.buffer("own columns", len(held) * unit)
+            self.emit(ops.Copy(whole, x, held.start * unit))
+        self.emit(multiply(x, out) if x.width else ops.Clear(out))
+        self._all_reduce(out)
+        return out
 
-    def _project(self, own: Buffer, axis: Axis, weight: str) -> None:
-        inputs = self._inputs(own, axis, weight)
-        self._end_branch(inputs, lambda x, out: ops.Matmul(x, weight, out))
+    def replicated(self, x: Buffer, role: str) -> Buffer:
+        shard, out = self._shard, self.buffer(role, self._tensors[role].rows.length)
+        if not shard.is_heterogeneous:
+            self.emit(ops.Matmul(x, self.weight(role), out))
+            return out
+        # These ranks round differently, so the first computes it for all.
+        own = self.buffer(f"own {role}", out.width if shard.member == 0 else 0)
+        if own.width:
+            self.emit(ops.Matmul(x, self.weight(role), own))
+        self.emit(ops.AllGather(own, (out.width, *[0] * (len(shard.stage.ranks) - 1)), out))
+        return out
 
-    def _inputs(self, own: Buffer, axis: Axis, weight: str) -> Buffer:
-        """What a rank multiplies by its part of `weight`: its own columns, or if exact, all."""
-        if not self._gathers:
-            return own
-        whole = replace(own, name=f"whole {own.name}", width=axis.length)
-        is_quantised = isinstance(FORMATS[self._formats[weight]], IntegerFormat)
-        self.ops.append(ops.AllGather(own, self._shard.widths(axis), whole, is_quantised))
+    def sharded_norm(self, inputs: Mapping[str, Buffer], epsilon: float) -> None:
+        """Each unit's sum of squares has a column that one rank fills, so adding them is exact."""
+        axes = [self._tensors[role].rows for role in inputs]
+        squares = self.buffer("squares", round_up(sum(axis.units for axis in axes), BLOCK))
+        self.emit(ops.Clear(squares))
+        first, norms = 0, []
+        for (role, x), axis in zip(inputs.items(), axes, strict=True):
+            held, owned = self._shard.units(axis), self._shard.owned_units(axis)
+            if owned:
+                counted = range(owned.start - held.start, owned.stop - held.start)
+                self.emit(ops.SumSquares(x, axis.unit, counted, squares, first + owned.start))
+            if held:
+                columns, size = range(first, first + axis.units), axis.source_length
+                norms.append(ops.ShardedNorm(x, self.weight(role), squares, columns, size, epsilon))
+            first += axis.units
+        self._all_reduce(squares, is_precise=True)
+        self.ops += norms
+
+    def _all_reduce(self, x: Buffer, is_precise: bool = False) -> None:
+        if not self._is_alone:
+            self.emit(ops.AllReduce(x, is_precise))
+
+    def _local_output(self, name: str, role: str) -> Buffer:
+        return self.buffer(name, len(self.local_units(role)) * self._tensors[role].rows.unit)
+
+    def _experts(self, role: str, routing: Routing) -> ops.Experts:
+        count = self._tensors[role].experts
+        return ops.Experts(count, routing.active, self._shard.experts(count), routing.ids)
+
+    def _gather_columns(self, own: Buffer, tensor: Tensor) -> Buffer:
+        assert tensor.columns
+        whole = replace(own, name=f"whole {own.name}", width=tensor.columns.length)
+        is_quantised = isinstance(FORMATS[self._shard.header.formats[tensor.name]], IntegerFormat)
+        self.emit(ops.AllGather(own, self._shard.widths(tensor.columns), whole, is_quantised))
         return whole
 
-    def _end_branch(self, x: Buffer, multiply: Callable[[Buffer, Buffer], ops.Op]) -> None:
-        """Ranks sum their products; or if exact, each has some of the results to join."""
-        self._branch = branch = self._buffer("branch", self._spec.hidden)
-        if self._gathers:
-            outputs = output_axis(self._spec)
-            own = self._own("own branch", outputs)
-            if own.width:
-                self.ops.append(multiply(x, own))
-            self.ops.append(ops.AllGather(own, self._shard.widths(outputs), branch))
-            return
-        self.ops.append(multiply(x, branch) if x.width else ops.Clear(branch))
-        if not self._alone:
-            self.ops.append(ops.AllReduce(branch))
-
-    def _norm(self, role: str, layer: int | None = None, gain: float = 1.0) -> Buffer:
-        spec, out = self._spec, self._buffer("normed", self._spec.hidden)
-        inputs = self._residual, self._branch, tensor_name(role, layer)
-        self.ops.append(ops.AddNorm(*inputs, spec.epsilon, out, spec.branch_scale, gain))
-        self._branch = None
-        return out
-
-    def _matmul(self, x: Buffer, role: str, layer: int, width: int) -> Buffer:
-        out = self._buffer(role, width)
-        self.ops.append(ops.Matmul(x, tensor_name(role, layer), out))
-        return out
+    def _drop_unwanted_rows(self, x: Buffer | None = None) -> Buffer | None:
+        """In the last attention sublayer, cuts the residual and `x` down to the output rows."""
+        if self._index != self._last_attention or self._rows is Rows.OUTPUTS:
+            return x
+        self._rows, is_residual = Rows.OUTPUTS, x == self.residual
+        self.residual = self._copy(self.residual)
+        return self.residual if is_residual else x and self._copy(x)
 
     def _copy(self, x: Buffer) -> Buffer:
-        out = self._buffer(x.name, x.width)
-        self.ops.append(ops.Copy(x, out))
+        out = self.buffer(x.name, x.width)
+        self.emit(ops.Copy(x, out))
         return out
-
-    def _own(self, name: str, axis: Axis) -> Buffer:
-        return self._buffer(name, len(self._shard.held(axis.units)) * axis.unit)
-
-    def _buffer(self, name: str, width: int) -> Buffer:
-        return Buffer(name, width, self._rows)

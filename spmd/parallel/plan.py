@@ -1,6 +1,10 @@
 """How a model is divided among the ranks of a job."""
 
-from spmd.io.spec import ModelSpec, Record, round_up
+from msgspec import field
+
+from spmd.models.spec import ModelSpec
+from spmd.models.tensors import round_up
+from spmd.record import Record
 
 STEP_ROWS = 256  # the most tokens in one step
 MAX_DRAFT = 15  # guessed tokens in one step
@@ -8,16 +12,16 @@ PASS_ROWS = 4  # a step costs as much as its rows and so many more
 
 
 class Stage(Record, frozen=True):
-    """Consecutive blocks of the model, and the ranks that split each of their matrices."""
+    """Consecutive sublayers of the model, and the ranks that split each of their matrices."""
 
-    first_block: int
-    last_block: int
+    first_sublayer: int = field(name="first_block")  # as saved plans call them
+    last_sublayer: int = field(name="last_block")
     ranks: tuple[int, ...]
     shares: tuple[float, ...]  # of each rank, in any unit
 
     @property
-    def blocks(self) -> range:
-        return range(self.first_block, self.last_block + 1)
+    def sublayers(self) -> range:
+        return range(self.first_sublayer, self.last_sublayer + 1)
 
 
 class Plan(Record, frozen=True):
@@ -29,7 +33,7 @@ class Plan(Record, frozen=True):
 
     @classmethod
     def equal_shares(cls, spec: ModelSpec, ranks: int, whole_experts: bool = False) -> "Plan":
-        stage = Stage(0, spec.blocks - 1, tuple(range(ranks)), (1,) * ranks)
+        stage = Stage(0, spec.sublayer_count - 1, tuple(range(ranks)), (1,) * ranks)
         return cls((stage,), whole_experts=whole_experts)
 
     @property

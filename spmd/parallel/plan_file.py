@@ -8,9 +8,10 @@ import msgspec
 
 from spmd.errors import UserError, reading
 from spmd.io.output_file import json_mark, replace_own_file
-from spmd.io.spec import ModelSpec, Record
+from spmd.models.spec import ModelSpec
 from spmd.parallel.config import ParallelConfig
 from spmd.parallel.plan import Plan
+from spmd.record import Record
 
 VERSION = 1
 
@@ -66,10 +67,12 @@ def read_plan(parallel: ParallelConfig, spec: ModelSpec, ranks: int) -> Plan:
 
 
 def _check(plan: Plan, spec: ModelSpec, ranks: int) -> None:
-    starts = [0, *(stage.last_block + 1 for stage in plan.stages)]
-    ends = [*(stage.first_block for stage in plan.stages), spec.blocks]
+    starts = [0, *(stage.last_sublayer + 1 for stage in plan.stages)]
+    ends = [*(stage.first_sublayer for stage in plan.stages), spec.sublayer_count]
     if starts != ends or starts != sorted(set(starts)):
-        raise ValueError(f"its stages must cover blocks 0 to {spec.blocks - 1}, once and in order")
+        raise ValueError(
+            f"its stages must cover blocks 0 to {spec.sublayer_count - 1}, once and in order"
+        )
     if len(set(plan.ranks) & set(range(ranks))) != len(plan.ranks):
         raise ValueError(f"each of ranks 0 to {ranks - 1} may be in one stage at most")
     for stage in plan.stages:

@@ -1,30 +1,29 @@
-"""The sharding rule: which blocks, heads, FFN columns, experts and vocabulary a rank holds."""
+"""The sharding rule: which sublayers a rank runs, and which part of each tensor it holds."""
 
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
 from itertools import accumulate, pairwise
 
+from spmd.io.header import Header
 from spmd.io.parts import Part
-from spmd.io.spec import Attention, Mixture, ModelSpec
-from spmd.io.tensors import Axis, Split, Tensor, block_tensors, embedding
+from spmd.models.spec import EMBEDDING
+from spmd.models.tensors import Axis, Tensor
 from spmd.parallel.plan import Plan, Stage
 
-EMBEDDING = -1  # as a block; it goes with block 0
 
-
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Shard:
     """The share of a rank that is not idle. Its ranges may be unequal or empty."""
 
-    spec: ModelSpec
+    header: Header
     plan: Plan
     rank: int
     is_heterogeneous: bool = False  # whether the ranks of its stage differ in their arithmetic
     quantises_cache: bool = False
 
     @classmethod
-    def whole(cls, spec: ModelSpec) -> "Shard":
-        return cls(spec, Plan.equal_shares(spec, 1), 0)
+    def whole(cls, header: Header) -> "Shard":
+        return cls(header, Plan.equal_shares(header.spec, 1), 0)
 
     @cached_property
     def stage(self) -> Stage:
@@ -32,20 +31,27 @@ class Shard:
 
     @cached_property
     def member(self) -> int:
+        """Its place among the ranks of its stage."""
         return self.stage.ranks.index(self.rank)
 
     @property
     def embeds(self) -> bool:
-        return self.stage.first_block == 0
+        return self.stage.first_sublayer == 0
 
     @property
     def has_logits(self) -> bool:
-        return self.stage.last_block == self.spec.blocks - 1
+        return self.stage.last_sublayer == self.header.spec.sublayer_count - 1
+
+    @property
+    def sublayers(self) -> range:
+        """Those of its stage, after the embedding if that is its too."""
+        return range(EMBEDDING, self.stage.sublayers.stop) if self.embeds else self.stage.sublayers
 
     @property
     def layers(self) -> tuple[float, float]:
-        """From one up to the other. A half is where a layer's attention ends."""
-        return self.stage.first_block / 2, min(self.stage.blocks.stop / 2, len(self.spec.layers))
+        """Where its layers start and end. 2.5 lies between layer 2's attention and its FFN."""
+        start, stop = self.stage.first_sublayer / 2, self.stage.sublayers.stop / 2
+        return start, min(stop, len(self.header.spec.layers))
 
     @property
     def source(self) -> int:
@@ -55,46 +61,46 @@ class Shard:
 
     @property
     def targets(self) -> tuple[int, ...]:
+        """The ranks of the next stage that this one feeds."""
         after = self.plan.stages[self.plan.stages.index(self.stage) + 1].ranks
         return after[self.member :: len(self.stage.ranks)]
 
-    def held(self, units: int) -> range:
-        return divide(units, self.stage.shares)[self.member]
+    def units(self, axis: Axis) -> range:
+        """The units that it holds. A KV head is on every rank that has one of its query heads."""
+        own = self._share_of(axis.units * axis.group)
+        return own and range(own.start // axis.group, -(-own.stop // axis.group))
+
+    def owned_units(self, axis: Axis) -> range:
+        """As `units`, but a repeated KV head counts only on the rank of its first query head."""
+        own = self._share_of(axis.units * axis.group)
+        return range(-(-own.start // axis.group), -(-own.stop // axis.group))
 
     def widths(self, axis: Axis) -> tuple[int, ...]:
         """How many of an axis's values each rank of the stage holds."""
         return tuple(len(held) * axis.unit for held in divide(axis.units, self.stage.shares))
 
-    def kv_heads(self, attention: Attention) -> range:
-        """A KV head whose query heads lie on several ranks is repeated on each of them."""
-        heads, group = self.held(attention.heads), attention.group
-        return heads and range(heads.start // group, -(-heads.stop // group))
-
-    def experts(self, mixture: Mixture) -> range:
-        """Those of which it holds any part."""
-        return self.held(mixture.experts) if self.plan.whole_experts else range(mixture.experts)
+    def experts(self, count: int) -> range:
+        """The experts of which it holds any part."""
+        return self._share_of(count) if self.plan.whole_experts else range(count)
 
     def parts(self) -> list[Part]:
-        """What the rank maps. Norms and routers are held whole."""
-        blocks = [EMBEDDING] * self.embeds + list(self.stage.blocks)
-        return list(dict.fromkeys(part for block in blocks for part in self.block_parts(block)))
+        """What the rank maps. A tied embedding is there once."""
+        every = (part for index in self.sublayers for part in self.sublayer_parts(index))
+        return list({part.tensor.name: part for part in every}.values())
 
-    def block_parts(self, block: int) -> list[Part]:
-        tensors = [] if block == EMBEDDING else list(block_tensors(self.spec, block))
-        if block == EMBEDDING or (self.spec.tied and block == self.spec.blocks - 1):
-            tensors.append(embedding(self.spec))
-        return [part for part in map(self._part, tensors) if all(part.shape)]
+    def sublayer_parts(self, index: int) -> list[Part]:
+        parts = map(self._part, self.header.sublayer_tensors(index))
+        return [part for part in parts if all(part.shape)]
 
     def _part(self, tensor: Tensor) -> Part:
-        if self.plan.whole_experts and tensor.role.startswith("expert_"):
-            return Part(tensor, experts=self.held(tensor.experts))
-        if tensor.columns and tensor.columns.split and not self.plan.exact:
-            return Part(tensor, columns=self.held(tensor.columns.units))
-        if tensor.rows.split is Split.KV_HEADS:
-            attention = self.spec.layers[tensor.layer or 0].attention
-            assert isinstance(attention, Attention)
-            return Part(tensor, self.kv_heads(attention))
-        return Part(tensor, self.held(tensor.rows.units) if tensor.rows.split else None)
+        if self.plan.whole_experts and tensor.experts:
+            return Part(tensor, experts=self.experts(tensor.experts))
+        if tensor.columns and tensor.is_row_parallel and not self.plan.exact:
+            return Part(tensor, columns=self.units(tensor.columns))
+        return Part(tensor, self.units(tensor.rows) if tensor.rows.is_split else None)
+
+    def _share_of(self, units: int) -> range:
+        return divide(units, self.stage.shares)[self.member]
 
 
 @lru_cache(4096)

@@ -6,7 +6,6 @@ from itertools import groupby
 
 import numpy as np
 
-from spmd.io.spec import Attention
 from spmd.parallel.config import ParallelConfig
 from spmd.planner.cost_model import CostModel
 from spmd.planner.forecast import BASE_BYTES, Array
@@ -25,8 +24,7 @@ class Candidates:
         self._loads, self._read = cost_model.loads, float(cost_model.loads(0).read.sum())
         self._hosts = np.array([rank.host for rank in cluster.ranks])
         self._speeds = np.array([rank.speeds.read_bytes_per_s for rank in cluster.ranks])
-        halves = [layer.attention for layer in self._spec.layers]
-        self._kv_heads = max((h.kv_heads for h in halves if isinstance(h, Attention)), default=1)
+        self._kv_heads = cost_model.max_kv_heads
         self.shares = self._unlimited_shares()
         self._by_merit = self._sort_by_merit()
         self._room, self.least_seconds = cache(self._count_room), cache(self._least_seconds)
@@ -41,7 +39,7 @@ class Candidates:
     def groupings(self, count: int) -> Iterator[Groups]:
         """Of the best `count` ranks. The simplest come first."""
         ranks, parallel = sorted(self._by_merit[:count]), self._parallel
-        most = min(count, self._spec.blocks)
+        most = min(count, self._spec.sublayer_count)
         if parallel.stages or parallel.named_plan != "auto":
             stages = parallel.stages or (count if parallel.named_plan == "pipeline" else 1)
             yield even_groups(ranks, min(stages, most))
@@ -72,7 +70,9 @@ class Candidates:
         for group in map(list, groups):
             hosts = set(self._hosts[group].tolist())
             link = min(self._cluster.typical_links[host] for host in hosts)
-            syncs = self._spec.blocks * sum_between(len(hosts), link, self._spec.hidden).seconds
+            syncs = (
+                self._spec.sublayer_count * sum_between(len(hosts), link, self._spec.hidden).seconds
+            )
             seconds += (
                 self.shares[group].sum() / total * (self._read / self._speeds[group].sum() + syncs)
             )
@@ -94,7 +94,7 @@ class Candidates:
         cluster, merits = self._cluster, {}
         share_seconds = self._read / self._speeds.max() / len(cluster.ranks)
         syncs = np.array([link.seconds(2 * self._spec.hidden) for link in cluster.typical_links])
-        syncs = self._spec.blocks * np.where(syncs < 2 * syncs.min(), syncs.min(), syncs)
+        syncs = self._spec.sublayer_count * np.where(syncs < 2 * syncs.min(), syncs.min(), syncs)
         for n, rank in enumerate(cluster.ranks):
             if self.shares[n]:
                 seconds = share_seconds / self.shares[n] + syncs[rank.host]

@@ -1,11 +1,10 @@
-"""Whether ranks split a mixture inside each expert, or by whole experts."""
+"""Whether ranks split an MoE layer inside each expert, or by whole experts."""
 
 from functools import cache
+from typing import NamedTuple
 
 import numpy as np
 
-from spmd.io.spec import Mixture
-from spmd.io.tensors import Split, panelled_axis
 from spmd.parallel.shard import divide
 
 # What a rank spends on an expert beside its matrices, as so many more columns of it.
@@ -13,25 +12,31 @@ from spmd.parallel.shard import divide
 OVERHEAD_COLUMNS = 16
 
 
+class ExpertShape(NamedTuple):
+    experts: int
+    active: int
+    width: int  # of one expert
+    unit: int  # how many of its columns go to a rank together
+
+
 @cache
-def busiest_columns(mixture: Mixture, shares: tuple[float, ...], whole_experts: bool) -> float:
+def busiest_columns(shape: ExpertShape, shares: tuple[float, ...], whole_experts: bool) -> float:
     """The work of the rank that a token waits for, over its share, in columns of experts."""
-    axis, fractions = panelled_axis(mixture.width, Split.FFN), np.array(shares) / sum(shares)
     if whole_experts:
-        held = [len(each) for each in divide(mixture.experts, shares)]
-        chosen = np.random.default_rng(0).multivariate_hypergeometric(held, mixture.active, 64)
-        work = chosen * (axis.length + OVERHEAD_COLUMNS)
+        held = [len(each) for each in divide(shape.experts, shares)]
+        chosen = np.random.default_rng(0).multivariate_hypergeometric(held, shape.active, 64)
+        work = chosen * (shape.width + OVERHEAD_COLUMNS)
     else:
-        widths = np.array([[len(each) * axis.unit for each in divide(axis.units, shares)]])
-        work = mixture.active * (widths + OVERHEAD_COLUMNS) * (widths > 0)
-    return float((work / fractions).max(axis=1).mean())
+        units = divide(shape.width // shape.unit, shares)
+        widths = np.array([[len(each) * shape.unit for each in units]])
+        work = shape.active * (widths + OVERHEAD_COLUMNS) * (widths > 0)
+    return float((work / (np.array(shares) / sum(shares))).max(axis=1).mean())
 
 
-def imbalance(mixture: Mixture, shares: tuple[float, ...]) -> float:
+def imbalance(shape: ExpertShape, shares: tuple[float, ...]) -> float:
     """How much longer a token waits for whole experts than if they fell evenly on the ranks."""
-    even = mixture.active * (panelled_axis(mixture.width, Split.FFN).length + OVERHEAD_COLUMNS)
-    return busiest_columns(mixture, shares, True) / even
+    return busiest_columns(shape, shares, True) / (shape.active * (shape.width + OVERHEAD_COLUMNS))
 
 
-def prefers_whole(mixture: Mixture, shares: tuple[float, ...]) -> bool:
-    return busiest_columns(mixture, shares, True) < busiest_columns(mixture, shares, False)
+def prefers_whole(shape: ExpertShape, shares: tuple[float, ...]) -> bool:
+    return busiest_columns(shape, shares, True) < busiest_columns(shape, shares, False)

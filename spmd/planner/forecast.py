@@ -12,8 +12,8 @@ from spmd.kernels.backend import PAGE, pages_for
 from spmd.kernels.opencl.shapes import ATTENTION_PARTS
 from spmd.parallel.config import ParallelConfig
 from spmd.parallel.plan import STEP_ROWS, Plan, Stage, chunk_rows
-from spmd.parallel.shard import Shard
-from spmd.planner.cost_model import SHARED_BUFFERS, CostModel, Work
+from spmd.planner.cost_model import SHARED_BUFFERS, CostModel
+from spmd.planner.op_costs import Work
 from spmd.planner.stages import tokenizer_bytes
 from spmd.planner.traffic import Fabric
 from spmd.planner.workload import Workload
@@ -130,14 +130,14 @@ class Forecaster:
         on_gpu, shares = np.array([bool(rank.gpu) for rank in own]), np.array(stage.shares)
         buffers = len(SHARED_BUFFERS) + on_gpu * ATTENTION_PARTS * shares / shares.sum()
         ranks.other_bytes[members] += STEP_ROWS * 4 * self._spec.hidden * buffers
-        blocks = self._cost_model.stage(plan, stage, self._cluster.is_heterogeneous(members))
+        sublayers = self._cost_model.stage(plan, stage, self._cluster.is_heterogeneous(members))
         compute = sync = busy = chunk = moving = staging = 0.0
-        for block, count, (table, collectives) in blocks:
-            work, is_logits = Work(*table.T), block == self._spec.blocks - 1
+        for sublayer, count, priced in sublayers:
+            work, is_logits = Work(*priced.work.T), sublayer == self._spec.sublayer_count - 1
             token = (work.read_bytes + work.kv_bytes * DEPTH) / read + work.calls * CALL_SECONDS
             float_ops = work.other_ops + work.attention_ops * PROMPT / 2
             many = rows * (work.matmul_ops / rate + float_ops / float_rate)
-            many += work.weight_bytes * (block >= 0) / read
+            many += work.weight_bytes * (sublayer >= 0) / read
             compute += count * token.max()
             chunk += count * (token * rows / PROMPT if is_logits else many).max()
             ranks.weight_bytes[members] += count * work.weight_bytes
@@ -146,7 +146,7 @@ class Forecaster:
                 self._output_rows if is_logits else STEP_ROWS
             )
             ranks.compute_s[members] += count * token
-            for op in collectives:
+            for op in priced.collectives:
                 one, bulk = fabric.price(op, 1), fabric.price(op, rows)
                 sync += count * (one.seconds + switching * CROWDED_SECONDS)
                 busy, moving = busy + count * one.busy, moving + count * bulk.seconds
@@ -171,4 +171,4 @@ def _draft_needs(workload: Workload) -> tuple[float, ...]:
     forecaster = Forecaster(
         CostModel(workload.draft), alone, ParallelConfig(), Workload(sequences=workload.sequences)
     )
-    return tuple(each[0] for each in forecaster.forecast(Shard.whole(spec).plan).ranks[:3])
+    return tuple(each[0] for each in forecaster.forecast(Plan.equal_shares(spec, 1)).ranks[:3])

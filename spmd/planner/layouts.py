@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 
-from spmd.io.spec import Mixture, ModelSpec
 from spmd.parallel.plan import Plan, Stage
 from spmd.parallel.shard import divide
 from spmd.planner.experts import prefers_whole
@@ -14,7 +13,6 @@ def even_groups(ranks: Sequence[int], stages: int) -> tuple[tuple[int, ...], ...
 
 
 def lay_out(
-    spec: ModelSpec,
     loads: Loads,
     groups: Sequence[tuple[int, ...]],
     shares: Sequence[float],
@@ -25,11 +23,11 @@ def lay_out(
     weights = [tuple(shares[rank] for rank in group) for group in groups]
     cuts = cut_stages(loads, list(map(sum, weights)))
     stages = tuple(
-        Stage(blocks[0], blocks[-1], group, own)
-        for blocks, group, own in zip(cuts, groups, weights, strict=True)
+        Stage(sublayers[0], sublayers[-1], group, own)
+        for sublayers, group, own in zip(cuts, groups, weights, strict=True)
     )
     whole_experts = experts == "whole"
     if experts == "auto" and not exact:
-        mixtures = {each.ffn for each in spec.layers if isinstance(each.ffn, Mixture)}
-        whole_experts = any(prefers_whole(each, max(weights, key=len)) for each in mixtures)
+        widest = max(weights, key=len)
+        whole_experts = any(prefers_whole(each, widest) for each in loads.expert_shapes)
     return Plan(stages, exact, whole_experts)

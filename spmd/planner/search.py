@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from spmd.errors import UserError
-from spmd.io.model_file import Header
+from spmd.io.header import Header
 from spmd.parallel.config import ParallelConfig
 from spmd.parallel.plan_file import read_plan
 from spmd.planner.candidates import Candidates, Groups, fill
@@ -137,8 +137,8 @@ class Planner:
         shares = wanted = self._candidates.shares * np.isin(range(ranks), np.concatenate(groups))
         limits, tried = np.full(ranks, np.inf), list[PlanChoice]()
         while True:
-            spec, loads = self.header.spec, self.cost_model.loads(context)
-            plan = lay_out(spec, loads, groups, shares.tolist(), parallel.exact, parallel.experts)
+            loads = self.cost_model.loads(context)
+            plan = lay_out(loads, groups, shares.tolist(), parallel.exact, parallel.experts)
             tried.append(PlanChoice(forecast := self._forecast(plan), context))
             over = forecast.shortfalls(context)
             used = self.cluster.by_pool(forecast.movable(context))

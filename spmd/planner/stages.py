@@ -1,15 +1,12 @@
 """Cutting a model into the stages of a pipeline."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from spmd.io.model_file import Header
-from spmd.io.spec import Attention, Mixture
-from spmd.io.tensors import block_tensors, embedding
-from spmd.kernels.ops import Cache
+from spmd.planner.experts import ExpertShape
 
 POWER = 16
 TIME_SLACK = 1.05  # times are known less well than bytes
@@ -22,31 +19,7 @@ class Loads(NamedTuple):
     held: NDArray[np.float64]
     read: NDArray[np.float64]  # for a token, and so a measure of its time
     table_twice: float = 0  # of a tied embedding, which both ends of a pipeline hold
-
-
-def block_loads(header: Header, quantises_cache: bool = False) -> Callable[[int], Loads]:
-    """By the length of the context."""
-    spec = header.spec
-    held, read, kv_bytes, windows = np.zeros((4, spec.blocks))
-    for block in range(spec.blocks):
-        half = spec.half(block)
-        active = half.active if isinstance(half, Mixture) else 1
-        for tensor in block_tensors(spec, block):
-            size = header.size(tensor)
-            held[block] += size
-            read[block] += size * min(active / tensor.experts, 1)
-        if isinstance(half, Attention):
-            kv_bytes[block] = Cache(
-                0, half.kv_heads, spec.head_width, quantises_cache
-            ).bytes_per_token
-            windows[block] = half.window or np.inf
-    table = header.size(embedding(spec))
-    held[0] += table + tokenizer_bytes(spec.vocabulary)
-    held[-1] += table * spec.tied
-    read[-1] += table * spec.tied
-    return lambda context: Loads(
-        held + kv_bytes * context, read + kv_bytes * windows.clip(0, context), table * spec.tied
-    )
+    expert_shapes: frozenset[ExpertShape] = frozenset()
 
 
 def tokenizer_bytes(vocabulary: int) -> int:

@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from spmd.errors import UserError
-from spmd.io.model_file import Header
+from spmd.io.header import Header
 from spmd.parallel.plan import STEP_ROWS, output_rows
 
 PROMPT_PER_ANSWER = 0.5  # tokens prefilled for each one decoded, in the use that is planned for

@@ -6,7 +6,6 @@ from typing import Any
 import numpy as np
 
 from spmd.distributed.mailbox import Mailbox, Topic
-from spmd.io.tensors import vocabulary_axis
 from spmd.kernels.backend import Candidates, TopKFilter
 from spmd.kernels.formats import Floats
 from spmd.parallel.shard import Shard
@@ -15,8 +14,8 @@ from spmd.sampling.logits_requests import LogitsRequest, Scales
 
 class DistributedSampler:
     def __init__(self, mailbox: Mailbox, shard: Shard) -> None:
-        axis = vocabulary_axis(shard.spec)
-        self._first_id = shard.held(axis.units).start * axis.unit
+        axis = shard.header.layouts[shard.header.spec.lm_head.role].rows
+        self._first_id = shard.units(axis).start * axis.unit
         self._unpadded = max(axis.size - self._first_id, 0)
         self._mailbox, self._is_chair = mailbox, shard.member == 0
         self._chair, *self._others = shard.stage.ranks

@@ -7,7 +7,6 @@ from typing import Any, NamedTuple
 
 from spmd.config import SamplingSettings, changed
 from spmd.engine.prompts import Prompts
-from spmd.io.spec import TextSpec
 from spmd.sampling.grammar import Form, Grammar, Grammars, Schema, Tool
 from spmd.server import bodies
 from spmd.server.errors import ApiError
@@ -20,6 +19,7 @@ from spmd.server.messages import (
 from spmd.server.settings import MAX_BIASES, MAX_CHOICES, MAX_ECHOED, MAX_LOGPROBS
 from spmd.text.answer_parser import AnswerParser
 from spmd.text.dialects import CALL_MARKERS, find_dialect
+from spmd.text.spec import TextSpec
 
 TEXT_TOKENS = 16  # OpenAI's default for /v1/completions
 

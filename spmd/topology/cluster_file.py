@@ -8,7 +8,7 @@ import msgspec
 from msgspec import Meta
 
 from spmd.errors import reading
-from spmd.io.spec import Record
+from spmd.record import Record
 from spmd.topology.cluster import Cluster, Gpu, Host, Rank, Speeds, through_a_switch
 from spmd.topology.link_costs import Link
 from spmd.units import parse_link, parse_size

@@ -8,7 +8,7 @@ from spmd.distributed.mpi import MPI
 from spmd.distributed.world import World
 from spmd.errors import UserError
 from spmd.io.cache_folder import cache_folder
-from spmd.io.model_file import Header
+from spmd.io.header import Header
 from spmd.kernels.cpu.backend import CpuBackend
 from spmd.kernels.runtime import isa
 from spmd.kernels.runtime.compiler import Compiler

@@ -5,7 +5,7 @@ from itertools import combinations
 import numpy as np
 from numpy.typing import NDArray
 
-from spmd.io.spec import Record
+from spmd.record import Record
 
 SMALL_BYTES = 2500  # about what one token's sum takes
 

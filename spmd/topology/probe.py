@@ -12,7 +12,7 @@ import numpy as np
 
 from spmd.distributed.world import World
 from spmd.io.cache_folder import Memo
-from spmd.io.model_file import Header
+from spmd.io.header import Header
 from spmd.kernels import ops
 from spmd.kernels.backend import Backend, Capacity, Executable, Segment
 from spmd.kernels.formats import BLOCK, FORMATS, LANES, SUPER_TILES, Matrix
@@ -93,8 +93,8 @@ class Probe(NamedTuple):
 
     def _bind(self, matrices: dict[str, Matrix]) -> Executable:
         x, out = ops.Buffer("x", SIDE), ops.Buffer("out", SIDE)
-        program = ops.Program(tuple(ops.Matmul(x, name, out) for name in matrices), out, np.ones(1))
-        bound = self.backend.bind(program, matrices, Capacity(ROWS, 2, 1))
+        program = ops.Program(tuple(ops.Matmul(x, name, out) for name in matrices), out)
+        bound = self.backend.bind(program, matrices, Capacity(ROWS, (2,), 1, ROWS))
         bound.write(x, np.ones((ROWS, SIDE), np.float32))
         return bound
 
@@ -119,7 +119,7 @@ def _matrices(name: str, size: int) -> dict[str, Matrix]:
 
 def _repeat(bound: Executable, rows: int, seconds: float) -> tuple[float, float]:
     """Steps per second, and the part of the time that went to other programs in long turns."""
-    batch, steps, busy = [Segment([0] * rows, 0, range(2))], 0, 0
+    batch, steps, busy = [Segment([0] * rows, 0, [range(2)])], 0, 0
     bound.run(batch)
     before, started = resource.getrusage(resource.RUSAGE_THREAD), time.perf_counter()
     while (wall := time.perf_counter() - started) < seconds:

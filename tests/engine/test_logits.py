@@ -10,7 +10,7 @@ from spmd.io.model_file import Manifest
 from spmd.io.resolve import resolve
 from spmd.kernels import reference
 from spmd.kernels.backend import Segment
-from spmd.parallel.builder import forward
+from spmd.parallel.builder import build_program
 from spmd.parallel.shard import Shard
 from support import deci_forward, jobs, tiny
 from support.backends import first_device
@@ -124,11 +124,9 @@ def test_tiny_models_agree_across_hosts(model_file, slots):
 )
 def test_other_formats_agree_with_the_numpy_reference(model_file, monkeypatch, name, quant):
     manifest = Manifest.read(model_file(name, quant))
-    spec, shard = manifest.spec, Shard.whole(manifest.spec)
-    model = reference.Reference(
-        forward(shard, manifest.header.formats), map_parts(manifest, shard.parts())
-    )
-    batch = [Segment(tiny.TOKENS, 0, range(5), 150)]
+    spec, shard = manifest.spec, Shard.whole(manifest.header)
+    model = reference.Reference(build_program(shard), map_parts(manifest, shard.parts()))
+    batch = [Segment(tiny.TOKENS, 0, [range(5)] * len(spec.cache_groups), 150)]
     expected = model.run(batch)[:, : spec.vocabulary]
     monkeypatch.setattr(reference, "round_activations", lambda x: x)
     rounding = np.abs(model.run(batch)[:, : spec.vocabulary] - expected).mean()

@@ -122,6 +122,19 @@ def test_a_short_request_runs_at_once_beside_any_other(choices, length, alike, s
     assert short in step()
 
 
+@given(st.sampled_from([1, 3, 16, 32]), st.sampled_from([1, 2]))
+def test_small_steps_are_shared_too(max_rows, stages):
+    scheduler, short = Scheduler(1000, 32, stages), Sequence([999] * -(-max_rows // 2))
+    for _ in range(32):
+        scheduler.add(Sequence([0], group="large"))
+    for step in range(47):
+        if step == 40:
+            scheduler.add(short)
+        for turn in scheduler.schedule(max_rows):
+            scheduler.extend(turn.sequence, [0] * turn.is_last)
+    assert short.tokens.count(0) >= 3
+
+
 def test_a_long_prompt_gets_on_among_endless_short_ones():
     scheduler, long = Scheduler(1000, 32), Sequence([0] * 2000)
     scheduler.add(long)

@@ -10,7 +10,6 @@ from spmd.io.resolve import resolve
 from spmd.io.sources.dllama_text import ALPHABET
 from spmd.io.sources.gguf_header import read_gguf
 from spmd.io.sources.opening import open_source, open_text
-from spmd.io.tensors import inventory
 from spmd.text.tokenizer import Tokenizer
 from support import tiny
 from support.dllama_files import BYTE_LEVEL, KINDS, write_m, write_t
@@ -22,7 +21,7 @@ def test_values_are_kept_exactly(tmp_path, kind):
     path, tokens = write_m(tmp_path / "model.m", kind=kind), write_t(tmp_path / "tokens.t")
     manifest = Manifest.read(resolve(str(path), tokenizer=str(tokens)))
     held, weights = (
-        map_parts(manifest, map(Part, inventory(manifest.spec))),
+        map_parts(manifest, map(Part, manifest.header.tensors)),
         tiny.weights(tiny.BASE),
     )
     for ours, theirs in (("key", "self_attn.k_proj"), ("down", "mlp.down_proj")):

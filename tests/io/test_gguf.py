@@ -32,7 +32,7 @@ def decoded_by_gguf(path):
 def shards(path, ranks):
     manifest = Manifest.read(resolve(str(path)))
     parts = (
-        Shard(manifest.spec, Plan.equal_shares(manifest.spec, ranks), rank).parts()
+        Shard(manifest.header, Plan.equal_shares(manifest.spec, ranks), rank).parts()
         for rank in range(ranks)
     )
     return [map_parts(manifest, each) for each in parts]

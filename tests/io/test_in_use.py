@@ -17,7 +17,6 @@ from spmd.io.model_file import Manifest, ModelFile
 from spmd.io.open_file import FileChangedError
 from spmd.io.parts import Part
 from spmd.io.shard_file import ShardFile, ranges_of
-from spmd.io.tensors import inventory
 from support import jobs
 
 SHORT = "--prompt", "hi", "--seed", 1, "--max-tokens", 8, "--ignore-eos", "--plan", "tensor"
@@ -51,7 +50,7 @@ def flip(path, name):
 def opened(path, *names):
     model = ModelFile.read(path)
     jobs.until(model.file.version.is_settled)
-    parts = [Part(each) for each in inventory(model.spec) if each.name in names]
+    parts = [Part(each) for each in model.header.tensors if each.name in names]
     verified_reads.verify_once(model, ranges_of(model, parts, False))
     return model
 
@@ -150,7 +149,7 @@ def test_an_overwrite_that_keeps_the_size_and_the_mtime_is_noticed(path):
 def test_a_shard_may_grow_while_in_use_but_not_change(path, fresh_cache, monkeypatch):
     monkeypatch.setenv("SPMD_CACHE", fresh_cache)
     model = ModelFile.read(path)
-    ours, theirs, *_ = (ranges_of(model, [Part(each)], False) for each in inventory(model.spec))
+    ours, theirs, *_ = (ranges_of(model, [Part(each)], False) for each in model.header.tensors)
 
     def filled(ranges):
         shard, data = ShardFile(model), verified_reads.VerifiedReader(model).read(ranges)
@@ -172,7 +171,7 @@ def test_another_bus_error_still_kills(path):
 import mmap, os, pathlib, tempfile
 from spmd.io import mapping, model_file, parts, tensors
 model = model_file.ModelFile.read(pathlib.Path({str(path)!r}))
-held = mapping.map_parts(model, map(parts.Part, tensors.inventory(model.spec)))
+held = mapping.map_parts(model, map(parts.Part, tensors.model.header.tensors))
 file = tempfile.TemporaryFile()
 file.truncate(4096)
 memory = mmap.mmap(file.fileno(), 4096)
@@ -184,7 +183,7 @@ memory[0]
 
 def test_loaded_weights_are_not_left_marked_as_random(path):
     manifest = Manifest.read(path)
-    held = map_parts(manifest, map(Part, inventory(manifest.spec)))
+    held = map_parts(manifest, map(Part, manifest.header.tensors))
     smaps = Path("/proc/self/smaps").read_text()
     flags = re.findall(rf"{re.escape(str(path))}\n.*?VmFlags:([^\n]*)", smaps, re.DOTALL)
     assert held and flags and not any("rr" in each.split() for each in flags)

@@ -11,7 +11,7 @@ from spmd.io.model_file import Manifest
 from spmd.io.resolve import resolve
 from spmd.io.sources.gguf_text import gguf_text
 from spmd.io.sources.opening import open_source, open_text
-from spmd.io.spec import SamplingDefaults
+from spmd.text.spec import SamplingDefaults
 from spmd.text.template import ChatTemplate
 from spmd.text.tokenizer import Tokenizer
 from support import jobs, tiny

@@ -7,7 +7,6 @@ import pytest
 from spmd.io.mapping import map_parts
 from spmd.io.model_file import Manifest
 from spmd.io.parts import Part
-from spmd.io.tensors import inventory
 from support import jobs, tiny
 
 # The peak of the process alone: getrusage would count what its parent held when it was forked.
@@ -42,7 +41,7 @@ def test_a_model_past_4_gib_converts_in_little_memory(tmp_path):
         )
         assert int(done.stdout) < 500_000  # kB
         manifest = Manifest.read(out)
-        embedding, *rest = inventory(manifest.spec)
+        embedding, *rest = manifest.header.tensors
         last_rows = Part(embedding, range(embedding.rows.units - 16, embedding.rows.units))
         held = map_parts(manifest, [last_rows, *map(Part, rest)])
         assert manifest.extents["layers.1.up"].offset > 1 << 32

@@ -21,7 +21,6 @@ from spmd.io.resolve import resolve
 from spmd.io.sources.checkpoint import read_spec
 from spmd.io.sources.opening import open_source
 from spmd.io.sources.stored import Stored
-from spmd.io.tensors import inventory
 from support import tiny
 
 
@@ -30,7 +29,7 @@ def test_every_weight_is_stored_in_its_place(checkpoint, tmp_path, monkeypatch, 
     monkeypatch.setattr(repacking, "CHUNK_WEIGHTS", 1000)
     source = open_source(str(checkpoint(name)))
     repack(source, tmp_path / "model.h5", "bf16")
-    tensors = list(inventory(source.spec))
+    tensors = list(source.spec.tensors())
     mapped = map_parts(Manifest.read(tmp_path / "model.h5"), map(Part, tensors))
     for tensor in tensors:
         stored = mapped[tensor.name].decode() if tensor.columns else mapped[tensor.name].copy()

@@ -13,19 +13,19 @@ from spmd.io.mapping import map_parts
 from spmd.io.model_file import Manifest
 from spmd.kernels.backend import BackendError, Capacity, Segment
 from spmd.kernels.opencl import tuning
-from spmd.parallel.builder import forward
+from spmd.parallel.builder import build_program
 from spmd.parallel.shard import Shard
 from support import jobs, tiny
 from support.backends import backend_named
 
 OCLGRIND = Path("/usr/lib/oclgrind/liboclgrind-rt-icd.so")
-STEPS = [[Segment(tiny.TOKENS[:3], 0, [1])], [Segment(tiny.TOKENS[3:4], 3, [1])]]
+STEPS = [[Segment(tiny.TOKENS[:3], 0, [[1]])], [Segment(tiny.TOKENS[3:4], 3, [[1]])]]
 
 
-def bind(backend, path, capacity=Capacity(3, 2, 1)):  # noqa: B008
+def bind(backend, path, capacity=Capacity(3, (2,), 1, 32)):  # noqa: B008
     manifest = Manifest.read(path)
-    shard = Shard.whole(manifest.spec)
-    program, weights = forward(shard, manifest.header.formats), map_parts(manifest, shard.parts())
+    shard = Shard.whole(manifest.header)
+    program, weights = build_program(shard), map_parts(manifest, shard.parts())
     return closing(backend.bind(program, weights, capacity))
 
 
@@ -41,12 +41,16 @@ def test_opencl_shapes_change_no_bit(model_file):
 
 
 def test_opencl_buffers_respect_the_largest_allocation(model_file, monkeypatch):
-    backend, model, capacity = backend_named("opencl"), model_file("mixtral"), Capacity(3, 9, 1)
+    backend, model, capacity = (
+        backend_named("opencl"),
+        model_file("mixtral"),
+        Capacity(3, (9,), 1, 32),
+    )
     whole, info = logits(backend, model, capacity), backend.device.info
     monkeypatch.setattr(backend.device, "info", info._replace(largest_buffer=40_000))
     np.testing.assert_array_equal(logits(backend, model, capacity), whole)
     with pytest.raises(BackendError, match=r"KV cache needs.*lower --context"):
-        logits(backend, model, Capacity(3, 99, 1))
+        logits(backend, model, Capacity(3, (99,), 1, 32))
 
 
 def test_an_opencl_step_has_no_python_call_for_each_kernel(model_file):

@@ -52,17 +52,16 @@ def matrix(format, rows, columns, panels=1, seed=1):
 
 
 def one_segment(rows):
-    return [Segment(range(rows), 0, range(8))]
+    return [Segment(range(rows), 0, [range(8)])]
 
 
-def check(backend, steps, program, weights=None, threads=1, tolerance=2e-5, pairs=16):
+def check(backend, steps, program, weights=None, threads=1, tolerance=2e-5):
     """Runs (batch, input buffers) steps on both backends; returns the compiled one's results."""
-    frequencies = 10000.0 ** -np.linspace(0, 1, pairs)
-    program = ops.Program(tuple(program), program[-1].out, frequencies)
+    program = ops.Program(tuple(program), program[-1].out)
     reference = Reference(program, weights or {})
     backend = replace(backend, threads=threads) if backend.name == "cpu" else backend
     results, result = [], program.result
-    with closing(backend.bind(program, weights or {}, Capacity(320, 32, 320))) as compiled:
+    with closing(backend.bind(program, weights or {}, Capacity(320, (32,), 320, 1024))) as compiled:
         for batch, inputs in steps:
             compiled.write(result, np.full((320, result.width), np.nan, np.float32))
             for buffer, values in inputs.items():
@@ -106,11 +105,25 @@ def test_the_largest_codes_and_activations_do_not_overflow(backend, name):
 @pytest.mark.parametrize("name", ["q4_k", "q6_k"])
 def test_columns_may_start_anywhere_under_a_super_scale(backend, name):
     whole = matrix(FORMATS[name], 32, 640, panels=20)
-    part = Matrix(whole.format, whole.data[13:18], whole.supers[:, 1:], skew=5)
+    part = Matrix(whole.format, whole.data[13:18], whole.supers[:, 1:], offset=5)
     np.testing.assert_array_equal(part.decode(), whole.decode()[:, 13 * 32 : 18 * 32])
     x = Buffer("x", 160)
     steps = [(one_segment(rows), {x: normal(rows, 160)}) for rows in (1, 3)]
     check(backend, steps, [ops.Matmul(x, "w", Buffer("out", 32))], {"w": part})
+
+
+def moe(x, scores, out, width, count, active, renormalise, held):
+    ids, weights, inner = (
+        Buffer("ids", 16),
+        Buffer("weights", 16),
+        Buffer("inner", width, slots=active),
+    )
+    experts = ops.Experts(count, active, held, ids)
+    return [
+        ops.Route(scores, count, active, renormalise, ids, weights),
+        ops.ExpertGatedMatmul(x, experts, *"gu", 32, inner),
+        ops.ExpertMatmul(inner, experts, "d", weights, out),
+    ]
 
 
 @pytest.mark.parametrize("name", ["f16", "q4_k"])
@@ -131,12 +144,7 @@ def test_experts(backend, name, rows, count, active, turns, renormalise, held, t
         role: matrix(FORMATS[name], count * width, 64, seed=n) for n, role in enumerate("gu")
     }
     weights["d"] = matrix(FORMATS[name], count * 64, width, turns)
-    experts = ops.Experts(count, min(active, count), renormalise, range(count)[held])
-    inner = Buffer("inner", width, slots=experts.active)
-    program = [
-        ops.Dispatch(x, scores, experts, *"gu", 32, inner),
-        ops.Combine(inner, experts, "d", out),
-    ]
+    program = moe(x, scores, out, width, count, min(active, count), renormalise, range(count)[held])
     inputs = {x: normal(rows, 64), scores: normal(rows, 32).round(1)}  # with ties
     last = {buffer: values[-1:] for buffer, values in inputs.items()}
     steps = [(one_segment(rows), inputs), (one_segment(1), last)]
@@ -154,6 +162,36 @@ def test_gated_matmul(backend, format, size):
     weights = {"gate": matrix(format, 64, 96), "up": matrix(format, 64, 96, seed=2)}
     steps = [(one_segment(rows), {x: normal(rows, 96) * size}) for rows in (1, 11)]
     check(backend, steps, [ops.GatedMatmul(x, "gate", "up", out)], weights, 2, 2e-5 * size**2)
+
+
+@pytest.mark.parametrize("size", [1, 300])
+def test_gelu_is_the_tanh_form(backend, size):
+    x, out = Buffer("x", 32), Buffer("out", 32)
+    weights, values = (
+        {"w": Matrix.pack(FORMATS["f32"], np.eye(32, dtype="f4"))},
+        normal(5, 32) * size,
+    )
+    program = [ops.GatedMatmul(x, "w", "w", out, "gelu_tanh")]
+    (found,) = check(backend, [(one_segment(5), {x: values})], program, weights)
+    gelu = values / 2 * (1 + np.tanh((2 / np.pi) ** 0.5 * (values + 0.044715 * values**3)))
+    np.testing.assert_allclose(found, gelu * values, 1e-5, 1e-6)
+
+
+@given(row_counts, st.integers(1, 5), st.integers(0, 9))
+@example(rows=5, runs=3, first=2)
+def test_a_norm_over_the_sums_of_squares_of_all_runs_is_an_rms_norm(backend, rows, runs, first):
+    x, squares, out = Buffer("x", 64 * runs), Buffer("squares", 32), Buffer("out", 64 * runs)
+    program = [
+        ops.Clear(squares),
+        ops.SumSquares(x, 64, range(1), squares, first),
+        ops.SumSquares(x, 64, range(1, runs), squares, first + 1),
+        ops.ShardedNorm(x, "w", squares, range(first, first + runs), x.width, 1e-5),
+        ops.Copy(x, out),
+    ]
+    values, weight = normal(rows, x.width), normal(x.width)
+    (found,) = check(backend, [(one_segment(rows), {x: values})], program, {"w": weight}, threads=2)
+    expected = values / np.sqrt(np.mean(values**2, -1, keepdims=True) + 1e-5) * weight
+    np.testing.assert_allclose(found, expected, 1e-5)
 
 
 @pytest.mark.parametrize("name", FORMATS)
@@ -181,7 +219,11 @@ def test_add_norm(backend, rows, blocks, has_branch, size):
 
 def test_copy_and_clear(backend):
     x, out = Buffer("x", 48), Buffer("out", 32, Rows.OUTPUTS)
-    batch = [Segment([0] * 5, 0, [0], 2), Segment([0] * 3, 0, [1], 0), Segment([0], 0, [2], 1)]
+    batch = [
+        Segment([0] * 5, 0, [[0]], 2),
+        Segment([0] * 3, 0, [[1]], 0),
+        Segment([0], 0, [[2]], 1),
+    ]
     steps = [(batch, {x: normal(9, 48)})]
     (kept,) = check(backend, steps, [ops.Copy(x, out, 16)], tolerance=0)
     np.testing.assert_array_equal(kept, normal(9, 48)[[3, 4, 8], 16:])
@@ -189,16 +231,17 @@ def test_copy_and_clear(backend):
     check(backend, steps, [ops.Clear(out)], tolerance=0)
 
 
-def attention(heads, group, skew, width, window=None, extras=False, is_quantised=False):
-    cache = ops.Cache(0, (heads - 1 + skew) // group + 1, width, is_quantised)
+def attention(heads, group, offset, width, window=None, extras=False, is_quantised=False):
+    cache = ops.Cache(0, (heads - 1 + offset) // group + 1, width, is_quantised, window)
+    rope = ops.Rope(tuple(10000.0 ** -np.linspace(0, 1, width // 2)), 0.3 * extras, 20)
     queries, out = Buffer("q", heads * width), Buffer("out", heads * width)
     keys, values = Buffer("k", cache.heads * width), Buffer("v", cache.heads * width)
     options = [("bq", "bk", "bv"), ops.HeadNorm("nq", "nk", width - 8, 1e-5)] if extras else []
     sizes = {"bq": queries.width, "bk": keys.width, "bv": keys.width, "nq": width, "nk": width}
     weights = {name: normal(size, seed=n) for n, (name, size) in enumerate(sizes.items())}
     program = [
-        ops.RopeStore(queries, keys, values, cache, *options),
-        ops.Attend(queries, cache, group, skew, 2 * width**-0.5, out, window),
+        ops.RopeStore(queries, keys, values, cache, rope, *options),
+        ops.Attend(queries, cache, group, offset, 2 * width**-0.5, out),
     ]
     return program, (queries, keys, values), weights
 
@@ -206,30 +249,32 @@ def attention(heads, group, skew, width, window=None, extras=False, is_quantised
 @given(
     heads=st.integers(1, 7),
     group=st.integers(1, 5),
-    skew=st.integers(0, 4),
+    offset=st.integers(0, 4),
     width=st.sampled_from([32, 64, 96]),
     lengths=st.lists(st.sampled_from([1, 2, 31, 33, 70]), min_size=1, max_size=4),
     threads=thread_counts,
     window=st.sampled_from([None, 1, 20, 140]),
     extras=st.booleans(),
 )
-@example(heads=2, group=2, skew=1, width=32, lengths=[129, 1], threads=1, window=None, extras=True)
-@example(heads=11, group=11, skew=0, width=32, lengths=[3], threads=1, window=2, extras=False)
-def test_attention(backend, heads, group, skew, width, lengths, threads, window, extras):
+@example(
+    heads=2, group=2, offset=1, width=32, lengths=[129, 1], threads=1, window=None, extras=True
+)
+@example(heads=11, group=11, offset=0, width=32, lengths=[3], threads=1, window=2, extras=False)
+def test_attention(backend, heads, group, offset, width, lengths, threads, window, extras):
     """Two sequences on shuffled pages grow unevenly; one then runs again in a single step."""
-    program, buffers, weights = attention(heads, group, skew % group, width, window, extras)
+    program, buffers, weights = attention(heads, group, offset % group, width, window, extras)
     pages = np.random.default_rng(0).permutation(32).reshape(2, 16)
     total = sum(lengths)
     data = {buffer: normal(total, buffer.width, seed=n) for n, buffer in enumerate(buffers)}
     steps = []
     for turn, length in enumerate(lengths):
         start = sum(lengths[:turn])
-        batch = [Segment([0], turn, pages[0]), Segment([0] * length, start, pages[1])]
+        batch = [Segment([0], turn, [pages[0]]), Segment([0] * length, start, [pages[1]])]
         rows = [-1 - turn % total, *range(start, start + length)]
         steps.append((batch, {buffer: values[rows] for buffer, values in data.items()}))
-    steps.append(([Segment([0] * total, 0, pages[0])], data))
+    steps.append(([Segment([0] * total, 0, [pages[0]])], data))
     # A key that lies between two f16 values may round either way after rope.
-    *pieces, whole = check(backend, steps, program, weights, threads, 2e-3, width // 2)
+    *pieces, whole = check(backend, steps, program, weights, threads, 2e-3)
     np.testing.assert_array_equal(np.concatenate([piece[1:] for piece in pieces]), whole)
 
 
@@ -240,7 +285,7 @@ def test_a_long_context_has_the_same_bits_in_parts(backend, window, is_quantised
     data = {buffer: normal(560, buffer.width, seed=n) for n, buffer in enumerate(buffers)}
     spans = (0, 300), (300, 560), (559, 560), (540, 543), (505, 518)
     steps = [
-        ([Segment([0] * (b - a), a, range(31, 13, -1))], {k: v[a:b] for k, v in data.items()})
+        ([Segment([0] * (b - a), a, [range(31, 13, -1)])], {k: v[a:b] for k, v in data.items()})
         for a, b in spans
     ]
     # As above; and a step of int8 is 16 times one of f16.
@@ -254,7 +299,7 @@ def test_the_cache_rounds_as_f16_does_at_any_size(backend, digits):
     program, (queries, keys, values), _ = attention(1, 1, 0, 2048)
     spread = normal(1, 2048) * np.float32(10) ** np.linspace(-9, digits, 2048, dtype=np.float32)
     inputs = {queries: normal(1, 2048), keys: normal(1, 2048), values: spread}
-    (out,) = check(backend, [(one_segment(1), inputs)], program, tolerance=0, pairs=1024)
+    (out,) = check(backend, [(one_segment(1), inputs)], program, tolerance=0)
     np.testing.assert_allclose(out, spread, 2**-11, np.abs(spread).max() * 2**-38)
     if np.abs(spread).max() <= 65504:
         np.testing.assert_array_equal(out, spread.astype(np.float16))
@@ -277,12 +322,14 @@ def test_keys_and_values_beyond_f16_are_attended_to_rightly(backend):
 
 
 def as_program(program):
-    return ops.Program(tuple(program), program[-1].out, 10000.0 ** -np.linspace(0, 1, 16))
+    return ops.Program(tuple(program), program[-1].out)
 
 
 def run_steps(backend, steps, program, weights=None):
     results = []
-    with closing(backend.bind(as_program(program), weights or {}, Capacity(80, 8, 80))) as compiled:
+    with closing(
+        backend.bind(as_program(program), weights or {}, Capacity(80, (8,), 80, 256))
+    ) as compiled:
         for batch, inputs in steps:
             for buffer, values in inputs.items():
                 compiled.write(buffer, values)
@@ -305,7 +352,10 @@ def test_attention_keeps_a_nan_to_the_rows_that_see_it(backend, is_quantised, wi
     """Row 5 is spoiled. A shorter sequence then takes over its page."""
     program, buffers, _ = attention(2, 2, 0, 32, window, is_quantised=is_quantised)
     inputs = {buffer: normal(20, buffer.width, seed=n) for n, buffer in enumerate(buffers)}
-    both, later = [Segment([0] * 12, 0, [1]), Segment([0] * 8, 0, [0])], [Segment([0] * 3, 0, [1])]
+    both, later = (
+        [Segment([0] * 12, 0, [[1]]), Segment([0] * 8, 0, [[0]])],
+        [Segment([0] * 3, 0, [[1]])],
+    )
     cases = [(buffer, value) for buffer in buffers for value in NOT_FINITE]
     steps = [(both, inputs)]
     for buffer, value in cases:
@@ -343,11 +393,7 @@ def test_routing_keeps_a_nan_in_its_row(backend, renormalise):
     x, scores, out = Buffer("x", 64), Buffer("scores", 16), Buffer("out", 64)
     weights = {role: matrix(FORMATS["q4_0"], 5 * 64, 64, seed=n) for n, role in enumerate("gu")}
     weights["d"] = matrix(FORMATS["q4_0"], 5 * 64, 64, 2)
-    experts, inner = ops.Experts(5, 3, renormalise, range(5)), Buffer("inner", 64, slots=3)
-    program = [
-        ops.Dispatch(x, scores, experts, *"gu", 32, inner),
-        ops.Combine(inner, experts, "d", out),
-    ]
+    program = moe(x, scores, out, 64, 5, 3, renormalise, range(5))
     inputs = {x: normal(11, 64), scores: normal(11, 16)}
     check_one_row_is_lost(backend, program, weights, inputs)
     steps = [(one_segment(80), {x: normal(80, 64), scores: np.full((80, 16), np.nan, np.float32)})]
@@ -357,10 +403,10 @@ def test_routing_keeps_a_nan_in_its_row(backend, renormalise):
 @pytest.mark.parametrize(
     "segment",
     [
-        Segment([0] * 321, 0, range(11)),
-        Segment([0], 32, [0]),
-        Segment([0], 0, [32]),
-        Segment([0], 0, [0], 2),
+        Segment([0] * 321, 0, [range(11)]),
+        Segment([0], 32, [[0]]),
+        Segment([0], 0, [[32]]),
+        Segment([0], 0, [[0]], 2),
     ],
 )
 def test_a_batch_that_would_leave_its_memory_is_refused(backend, segment):
@@ -386,11 +432,11 @@ def test_sifted_logits_give_the_token_that_all_of_them_give(backend, sampler, wi
     x, out = Buffer("x", width), Buffer("logits", width, Rows.OUTPUTS)
     logits = (normal(2, width, seed=seed) * np.float32(digits)).round(digits)  # with ties
     draws = [SampleRequest(replace(sampler, seed=seed), at, 48 + width - 3) for at in (5, 6)]
-    program = ops.Program((ops.Copy(x, out),), out, np.ones(1))
-    with closing(backend.bind(program, {}, Capacity(2, 1, 2))) as compiled:
+    program = ops.Program((ops.Copy(x, out),), out)
+    with closing(backend.bind(program, {}, Capacity(2, (1,), 2, 32))) as compiled:
         compiled.write(x, logits)
         found = compiled.run_filtered(
-            [Segment([0, 0], 0, [0], 2)], [draw.top_k_filter(48) for draw in draws]
+            [Segment([0, 0], 0, [[0]], 2)], [draw.top_k_filter(48) for draw in draws]
         )
     assert isinstance(found, list) or backend.name == "cpu" or digits < 9
     for draw, row, own in zip(draws, logits, found, strict=True):

@@ -7,7 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from spmd.io.outline import outline
-from spmd.parallel.builder import forward
+from spmd.parallel.builder import build_program
 from spmd.parallel.config import ParallelConfig
 from spmd.parallel.shard import Shard
 from spmd.planner import advice
@@ -54,14 +54,16 @@ def test_a_plan_covers_the_model_once_and_respects_memory(shape, kinds, plan, co
     asked = planner(shape, *kinds, plan=plan, context=context, exact=exact)
     header, choice = asked.header, asked.choose()
     forecast, spec = choice.forecast, header.spec
-    assert [b for stage in forecast.plan.stages for b in stage.blocks] == list(range(spec.blocks))
+    assert [b for stage in forecast.plan.stages for b in stage.sublayers] == list(
+        range(spec.sublayer_count)
+    )
     assert len(set(forecast.plan.ranks)) == len(forecast.plan.ranks)
     assert plan == "auto" or len(forecast.plan.ranks) == len(asked.cluster.ranks)
     values = {}
     for rank in forecast.plan.ranks:
-        shard = Shard(spec, forecast.plan, rank)
+        shard = Shard(header, forecast.plan, rank)
         weights = sum(part.size(header) for part in shard.parts())
-        kv = sum(cache.bytes_per_token for cache in forward(shard, header.formats).caches)
+        kv = sum(cache.bytes_per_token for cache in build_program(shard).caches)
         assert (weights, kv) == (forecast.ranks[0][rank], forecast.ranks[1][rank])
         assert not choice.fits or weights + kv * choice.context < asked.cluster.hosts[rank].memory
         for part in shard.parts():

@@ -116,7 +116,7 @@ def part_of(args: AttendArgs, part: int, query: int) -> FloatPtr:
 
 @inline
 def attend_span(args: AttendArgs, span: Span, head: int, scratch: FloatPtr, kind: int) -> None:
-    width, first = args.head_width, head * args.group - args.skew
+    width, first = args.head_width, head * args.group - args.head_offset
     heads = range(max(first, 0), min(first + args.group, args.query_heads))
     size, step = span.rows * (heads.stop - heads.start), SOFTMAX_FLOATS + width
     team = Team(size, scratch, scratch + size * width, scratch + size * (width + SCORE_CHUNK))

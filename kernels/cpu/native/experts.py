@@ -1,9 +1,9 @@
 """Mixtures of experts: choosing each row's experts, and adding up what they return."""
 
-from spmd.kernels.cpu.abi import CombineArgs, Group, RouteArgs
+from spmd.kernels.cpu.abi import Group, RouteArgs, SortArgs, WeightedSumArgs
 from spmd.kernels.cpu.native.rowwise import task_rows
 from spmd.kernels.formats import LANES
-from spmd.kernels.runtime.abi import BytePtr, FloatPtr, LongPtr
+from spmd.kernels.runtime.abi import BytePtr, FloatPtr
 from spmd.kernels.runtime.native.language import inline
 from spmd.kernels.runtime.native.memory import as_longs
 from spmd.kernels.runtime.native.vector import (
@@ -23,43 +23,51 @@ GROUP_WORDS = len(Group._fields)
 
 
 @inline
-def choose(args: RouteArgs, scores: FloatPtr, chosen: LongPtr, shares: FloatPtr) -> None:
+def choose(args: RouteArgs, scores: FloatPtr, ids: FloatPtr, weights: FloatPtr) -> None:
     """A row's best experts, the first of equals winning, and their softmax. Spoils `scores`."""
     check = splat(0.0)
     for i in range(0, args.width, LANES):
         own = lanes_between(0, args.experts - i, load(scores + i), splat(0.0))
         check = check + nan_unless_finite(own)
-    if lane_sum(check) != 0:  # any distinct experts will do, since their shares are NaN
+    if lane_sum(check) != 0:  # any distinct experts will do, since their weights are NaN
         for rank in range(args.active):
-            chosen[rank], shares[rank] = rank, lane_sum(check)
+            ids[rank], weights[rank] = rank, lane_sum(check)
         return
     for rank in range(args.active):
         best = 0
         for expert in range(args.experts):
             if scores[expert] > scores[best]:
                 best = expert
-        chosen[rank], shares[rank], scores[best] = best, scores[best], TAKEN
-    peak, total = splat(shares[0]), splat(0.0)
+        ids[rank], weights[rank], scores[best] = best, scores[best], TAKEN
+    peak, total = splat(weights[0]), splat(0.0)
     for rank in range(args.active):
-        shares[rank] = lane(exp(splat(shares[rank]) - peak), 0)
-        total = total + splat(shares[rank])
+        weights[rank] = lane(exp(splat(weights[rank]) - peak), 0)
+        total = total + splat(weights[rank])
     for expert in range(0 if args.renormalise else args.experts):
         total = total + exp(splat(scores[expert]) - peak)
     for rank in range(args.active):
-        shares[rank] = lane(splat(shares[rank]) / total, 0)
+        weights[rank] = lane(splat(weights[rank]) / total, 0)
 
 
 @inline
 def route(args: RouteArgs, first: int, last: int, scratch: BytePtr) -> None:
-    """One task. Sorts the choices into slots by expert, so that each expert is read once."""
+    for row in task_rows(args.rows, first, last):
+        at = row * args.out_width
+        choose(args, args.scores + row * args.width, args.ids + at, args.weights + at)
+
+
+@inline
+def sort_by_expert(args: SortArgs, first: int, last: int, scratch: BytePtr) -> None:
+    """One task. Sorts the rows' choices into slots by expert, so that each expert is read once."""
     choices, next_slot = args.rows[0] * args.active, as_longs(scratch)
-    for row in range(args.rows[0]):
-        at = row * args.active
-        choose(args, args.scores + row * args.width, args.slots + at, args.shares + at)
     for expert in range(args.experts):
         next_slot[expert] = 0
-    for choice in range(choices):
-        next_slot[args.slots[choice]] += 1
+    for row in range(args.rows[0]):
+        for rank in range(args.active):
+            args.slots[row * args.active + rank] = expert = int(
+                args.ids[row * args.ids_width + rank]
+            )
+            next_slot[expert] += 1
     groups = slot = 0
     for expert in range(args.first_held, args.last_held):
         rows, next_slot[expert] = next_slot[expert], slot
@@ -77,12 +85,13 @@ def route(args: RouteArgs, first: int, last: int, scratch: BytePtr) -> None:
 
 
 @inline
-def combine(args: CombineArgs, first: int, last: int, scratch: BytePtr) -> None:
+def weighted_sum(args: WeightedSumArgs, first: int, last: int, scratch: BytePtr) -> None:
     for row in task_rows(args.rows, first, last):
+        slots, weights = args.slots + row * args.active, args.weights + row * args.weights_width
         for i in range(0, args.width, LANES):
             total = splat(0.0)
-            for choice in range(row * args.active, (row + 1) * args.active):
-                if args.slots[choice] >= 0:
-                    result = load(args.x + args.slots[choice] * args.width + i)
-                    total = fma(splat(args.shares[choice]), result, total)
+            for rank in range(args.active):
+                if slots[rank] >= 0:
+                    result = load(args.x + slots[rank] * args.width + i)
+                    total = fma(splat(weights[rank]), result, total)
             store(args.out + row * args.width + i, total)

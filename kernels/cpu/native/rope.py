@@ -27,13 +27,13 @@ LARGEST_FLOAT = 3.4028234663852886e38
 
 
 @inline
-def prepare_head(args: RopeStoreArgs, head: FloatPtr, norm: FloatPtr, turns: FloatPtr) -> None:
+def prepare_head(args: RopeStoreArgs, head: FloatPtr, norm: FloatPtr, rotation: FloatPtr) -> None:
     half = args.head_width // 2
     if args.norm_size:
         normalise(head, norm, head, args.head_width, args.norm_size, args.epsilon, 1.0)
     for i in range(0, half, LANES):
         a, b = load(head + i), load(head + half + i)
-        cos, sin = load(turns + i), load(turns + half + i)
+        cos, sin = load(rotation + i), load(rotation + half + i)
         store(head + i, a * cos - b * sin)
         store(head + half + i, b * cos + a * sin)
 
@@ -48,7 +48,7 @@ def store_bytes(x: FloatPtr, out: BytePtr, scale_out: FloatPtr, width: int) -> N
 
 @inline
 def store_halves(x: FloatPtr, out: BytePtr, width: int) -> int:
-    """Stores x / 2 ** exponent, and returns the least exponent with which that fits f16."""
+    """Stores x / 2 ** exponent, and rerotation the least exponent with which that fits f16."""
     peak, exponent = peak_size(x, width), 0
     is_finite = peak <= LARGEST_FLOAT
     while is_finite and peak > MAX_F16:
@@ -73,20 +73,26 @@ def rope_store(args: RopeStoreArgs, first: int, last: int, scratch: BytePtr, kin
     width = args.head_width
     query_width, key_width = args.query_heads * width, args.cache_heads * width
     for row in task_rows(args.rows, first, last):
-        queries, turns = args.queries + row * query_width, args.turns + row * width
+        queries, rotation = (
+            args.queries + row * query_width,
+            args.rotations + row * args.rotations_width,
+        )
         keys, values = args.keys + row * key_width, args.values + row * key_width
         if args.has_biases:
             add_scaled(queries, args.query_bias, 1.0, query_width)
             add_scaled(keys, args.key_bias, 1.0, key_width)
             add_scaled(values, args.value_bias, 1.0, key_width)
         for head in range(args.query_heads):
-            prepare_head(args, queries + head * width, args.query_norm, turns)
+            prepare_head(args, queries + head * width, args.query_norm, rotation)
+        if rotation[width] != 1:
+            for i in range(0, query_width, LANES):
+                store(queries + i, load(queries + i) * load(rotation + width))
         page, place = divmod(args.slots[row], PAGE)
         for head in range(args.cache_heads):
             key, value = keys + head * width, values + head * width
             index = head * args.cache_pages + page
             held = page_at(args.cache, index, width, kind)
-            prepare_head(args, key, args.key_norm, turns)
+            prepare_head(args, key, args.key_norm, rotation)
             own = held.values + place * width * float_bytes(kind)
             if kind == BYTE:
                 store_bytes(key, scratch, held.scales + place, width)

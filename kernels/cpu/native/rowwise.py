@@ -10,12 +10,15 @@ from spmd.kernels.cpu.abi import (
     EmbedArgs,
     GateArgs,
     RoundArgs,
+    ShardedNormArgs,
+    SumSquaresArgs,
     TileCode,
 )
 from spmd.kernels.cpu.native.dot import code_parts, sums_of_zeros
 from spmd.kernels.cpu.native.integer_tile import run_length
 from spmd.kernels.cpu.native.tiles import load_floats, tile_factor, tile_quad
 from spmd.kernels.formats import BLOCK, LANES, QUADS, SUPER_TILES
+from spmd.kernels.ops import GELU_CUBIC, GELU_LINEAR
 from spmd.kernels.runtime.abi import BytePtr, FloatPtr, LongPtr
 from spmd.kernels.runtime.native.language import Floats, inline
 from spmd.kernels.runtime.native.memory import as_floats, as_ints
@@ -117,16 +120,34 @@ def add(args: AddArgs, first: int, last: int, scratch: BytePtr) -> None:
 
 
 @inline
+def squares_of(x: FloatPtr, width: int) -> float:
+    squares = splat(0.0)
+    for i in range(0, width, LANES):
+        squares = fma(load(x + i), load(x + i), squares)
+    return lane_sum(squares)
+
+
+@inline
+def scale_by_rms(
+    x: FloatPtr,
+    weight: FloatPtr,
+    out: FloatPtr,
+    width: int,
+    mean: Floats,
+    epsilon: float,
+    gain: float,
+) -> None:
+    factor = splat(gain) / square_root(mean + splat(epsilon))
+    for i in range(0, width, LANES):
+        store(out + i, load(x + i) * factor * load(weight + i))
+
+
+@inline
 def normalise(
     x: FloatPtr, weight: FloatPtr, out: FloatPtr, width: int, size: int, epsilon: float, gain: float
 ) -> None:
     """RMS norm. `size` is the width without its padding."""
-    squares = splat(0.0)
-    for i in range(0, width, LANES):
-        squares = fma(load(x + i), load(x + i), squares)
-    factor = splat(gain) / square_root(splat(lane_sum(squares)) / splat(size) + splat(epsilon))
-    for i in range(0, width, LANES):
-        store(out + i, load(x + i) * factor * load(weight + i))
+    scale_by_rms(x, weight, out, width, splat(squares_of(x, width)) / splat(size), epsilon, gain)
 
 
 @inline
@@ -139,11 +160,31 @@ def add_norm(args: AddNormArgs, first: int, last: int, scratch: BytePtr) -> None
 
 
 @inline
-def gate(args: GateArgs, first: int, last: int, scratch: BytePtr) -> None:
+def sum_squares(args: SumSquaresArgs, first: int, last: int, scratch: BytePtr) -> None:
+    for row in task_rows(args.rows, first, last):
+        for run in range(args.runs):
+            x = args.x + row * args.x_width + run * args.run_width
+            args.out[row * args.width + run] = squares_of(x, args.run_width)
+
+
+@inline
+def sharded_norm(args: ShardedNormArgs, first: int, last: int, scratch: BytePtr) -> None:
+    for row in task_rows(args.rows, first, last):
+        x, squares = args.x + row * args.width, splat(0.0)
+        for column in range(args.columns):
+            squares = squares + splat(args.squares[row * args.squares_width + column])
+        scale_by_rms(x, args.weight, x, args.width, squares / splat(args.size), args.epsilon, 1.0)
+
+
+@inline
+def gate(args: GateArgs, first: int, last: int, scratch: BytePtr, is_gelu: int) -> None:
+    """SiLU is x * sigmoid(x). GELU's tanh form is the same, with a cubic inside the sigmoid."""
     for row in task_rows(args.rows, first, last):
         for i in range(row * args.width, (row + 1) * args.width, LANES):
-            x = load(args.gate + i)
-            store(args.up + i, x / (splat(1.0) + exp(splat(0.0) - x)) * load(args.up + i))
+            x = inner = load(args.gate + i)
+            if is_gelu:
+                inner = x * fma(x * x, splat(GELU_CUBIC), splat(GELU_LINEAR))
+            store(args.up + i, x / (splat(1.0) + exp(splat(0.0) - inner)) * load(args.up + i))
 
 
 @inline

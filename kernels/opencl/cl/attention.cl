@@ -8,7 +8,10 @@
 // Each of those is f16; or if IS_QUANTISED, int8 and then its scale.
 // An f16 key or value is multiplied by 2 ** exponent, which is 1 unless it would overflow f16.
 // `exponents` is a flag that says whether any is not 0, and then [slot, head, key and value].
-#define CACHE global uchar *cache, global uchar *exponents, int first_head, int heads, int width
+#define CACHE global uchar *cache, global uchar *exponents, int first_head, int heads, int width, \
+    int cache_group, int cache_groups
+#define SLOT(position) \
+    (step[row.pages + (position) / PAGE * cache_groups + cache_group] * PAGE + (position) % PAGE)
 #define SIDE_BYTES (IS_QUANTISED ? width + 4 : 2 * width)
 
 INLINE size_t entry(int slot, int head, int heads, int width) {
@@ -33,7 +36,7 @@ INLINE float scale_of(global const uchar *side, int width) {
     return IS_QUANTISED ? *(global const float *)(side + width) : 1.0f;
 }
 
-// Returns the exponent. If any of x is not finite, all that is read back is NaN.
+// Rerotation the exponent. If any of x is not finite, all that is read back is NaN.
 INLINE int store_side(global const float16 *x, global uchar *side, int width) {
     float16 peaks = 1e-30f;
     for (int i = 0; i < width / 16; i++)
@@ -56,7 +59,7 @@ INLINE int store_side(global const float16 *x, global uchar *side, int width) {
 // In place: its bias, its norm if it has one, and its turn by position.
 INLINE void prepare_head(
     global float16 *x, global const float16 *bias, global const float16 *norm,
-    int norm_size, float epsilon, global const float *turns, int vectors
+    int norm_size, float epsilon, global const float *rotation, int vectors
 ) {
     float16 squares = 0;
     for (int i = 0; i < vectors; i++) {
@@ -65,7 +68,7 @@ INLINE void prepare_head(
     }
     float factor = norm ? 1.0f / sqrt(sum16(squares) / norm_size + epsilon) : 1.0f;
     for (int i = 0, j = vectors / 2; j < vectors; i++, j++) {
-        float16 a = x[i], b = x[j], cosine = vload16(i, turns), sine = vload16(j, turns);
+        float16 a = x[i], b = x[j], cosine = vload16(i, rotation), sine = vload16(j, rotation);
         if (norm) a = a * factor * norm[i], b = b * factor * norm[j];
         x[i] = a * cosine - b * sine;
         x[j] = b * cosine + a * sine;
@@ -74,7 +77,7 @@ INLINE void prepare_head(
 
 // A work item for each row and head: first the cache's, then the queries'.
 kernel void rope_store(
-    global const int *step, CACHE, int cache_heads, int query_heads,
+    global const int *step, CACHE, int cache_heads, int query_heads, int rope_start,
     global float16 *queries, global float16 *keys, global float16 *values,
     global const float16 *query_bias, global const float16 *key_bias,
     global const float16 *value_bias, global const float16 *query_norm,
@@ -82,21 +85,23 @@ kernel void rope_store(
 ) {
     int n = get_global_id(0), r = get_global_id(1), vectors = width / 16;
     Row row = row_of(step, r);
-    global const float *turns = (global const float *)step + row.turns;
+    global const float *rotation = (global const float *)step + row.rotations + rope_start;
     if (n >= heads) {
         int own = (n - heads) * vectors;
         if (n - heads >= query_heads) return;
         queries += r * query_heads * vectors + own;
         query_bias += query_bias ? own : 0;
-        prepare_head(queries, query_bias, query_norm, norm_size, epsilon, turns, vectors);
+        prepare_head(queries, query_bias, query_norm, norm_size, epsilon, rotation, vectors);
+        for (int i = 0; i < vectors; i++) queries[i] *= rotation[width];
         return;
     }
     int own = (first_head + n) * vectors, at = r * cache_heads * vectors + own;
     key_bias += key_bias ? own : 0;
-    prepare_head(keys + at, key_bias, key_norm, norm_size, epsilon, turns, vectors);
-    cache += entry(row.slot, n, heads, width);
+    prepare_head(keys + at, key_bias, key_norm, norm_size, epsilon, rotation, vectors);
+    int slot = SLOT(row.position);
+    cache += entry(slot, n, heads, width);
     for (int i = 0; value_bias && i < vectors; i++) values[at + i] += value_bias[own + i];
-    global uchar *own_exponents = exponents + exponent_at(row.slot, n, heads);
+    global uchar *own_exponents = exponents + exponent_at(slot, n, heads);
     own_exponents[0] = store_side(keys + at, cache, width);
     own_exponents[1] = store_side(values + at, cache + SIDE_BYTES, width);
     if (own_exponents[0] || own_exponents[1]) exponents[0] = 1;
@@ -106,7 +111,7 @@ INLINE int part_length(int seen) {
     return max((seen + PARTS * CHUNK - 1) / (PARTS * CHUNK) * CHUNK, MIN_PART);
 }
 
-// Turns scores into weights, and updates their (peak, total). Returns how much older ones fade.
+// Turns scores into weights, and updates their (peak, total). Rerotation how much older ones fade.
 INLINE float weigh(local float16 *scores, local float2 *softmax) {
     float16 peaks = softmax->x, sums = 0;
     for (int i = 0; i < CHUNK / 16; i++) peaks = fmax(peaks, scores[i]);
@@ -119,7 +124,7 @@ INLINE float weigh(local float16 *scores, local float2 *softmax) {
 // A work-group for each row, part and head of the cache, which up to TEAM query heads share.
 kernel void attend(
     global const int *step, CACHE, global const float8 *queries, int query_heads,
-    int group, int skew, float scale, int window, global float8 *mixed, global float2 *softmaxes
+    int group, int head_offset, float scale, int window, global float8 *mixed, global float2 *softmaxes
 ) {
     local float16 scores[TEAM * CHUNK / 16];
     local float2 softmax[TEAM];
@@ -129,7 +134,7 @@ kernel void attend(
 
     int teams = (group + TEAM - 1) / TEAM, r = get_group_id(1), octets = width / 8;
     int part = get_group_id(0) / (heads * teams), head = get_group_id(0) / teams % heads;
-    int base = (first_head + head) * group - skew, lead = base + get_group_id(0) % teams * TEAM;
+    int base = (first_head + head) * group - head_offset, lead = base + get_group_id(0) % teams * TEAM;
     int first = max(lead, 0), team = min(min(lead + TEAM, base + group), query_heads) - first;
     Row row = row_of(step, r);
     int seen = min(row.position + 1, window), length = part_length(seen);
@@ -148,7 +153,7 @@ kernel void attend(
             int h = i / CHUNK, t = i % CHUNK;
             each[i] = -INFINITY;
             if (t >= count) continue;
-            int slot = step[row.pages + (at + t) / PAGE] * PAGE + (at + t) % PAGE;
+            int slot = SLOT(at + t);
             global const uchar *key = cache + entry(slot, head, heads, width);
             float8 sums = 0;
             for (int n = 0; n < octets; n++)

@@ -18,8 +18,8 @@
 
 // A step is a count for each kind of rows, then these records, then what they point to.
 typedef struct {
-    int token, position, slot;
-    int pages, turns;  // where in the step its page table is, and its cosines and sines
+    int token, position;
+    int pages, rotations;  // where in the step its pages are, as [page, cache group], and its ropes
     int source, sieve;  // of the output with this number: its row, and where its Sieve is
 } Row;
 

@@ -1,14 +1,18 @@
 // Mixtures of experts. A slot is one of a row's `active` choices.
 
-// A row's best experts, the first of equals winning, and their softmax. Spoils `scores`.
-INLINE void choose(
-    global float *scores, int experts, int active, int renormalise,
-    global int *chosen, global float *shares
+// A work item for each row. It picks the best experts, the first of equals winning, and gives
+// their softmax. Spoils `scores`.
+kernel void route(
+    global float *scores, int width, int experts, int active, int renormalise,
+    global float *ids, global float *weights, int out_width
 ) {
+    int row = get_global_id(1);
+    if (get_global_id(0)) return;
+    scores += row * width, ids += row * out_width, weights += row * out_width;
     bool is_finite = true;
     for (int expert = 0; expert < experts; expert++) is_finite &= isfinite(scores[expert]);
-    if (!is_finite) {  // any distinct experts will do, since their shares are NaN
-        for (int n = 0; n < active; n++) chosen[n] = n, shares[n] = NAN;
+    if (!is_finite) {  // any distinct experts will do, since their weights are NaN
+        for (int n = 0; n < active; n++) ids[n] = n, weights[n] = NAN;
         return;
     }
     for (int n = 0; n < active; n++) {
@@ -16,28 +20,24 @@ INLINE void choose(
         float top = scores[0];
         for (int expert = 1; expert < experts; expert++)
             if (scores[expert] > top) best = expert, top = scores[expert];
-        chosen[n] = best, shares[n] = top, scores[best] = -INFINITY;
+        ids[n] = best, weights[n] = top, scores[best] = -INFINITY;
     }
-    float peak = shares[0], total = 0;
-    for (int n = 0; n < active; n++) total += shares[n] = exp(shares[n] - peak);
+    float peak = weights[0], total = 0;
+    for (int n = 0; n < active; n++) total += weights[n] = exp(weights[n] - peak);
     if (!renormalise)
         for (int expert = 0; expert < experts; expert++) total += exp(scores[expert] - peak);
-    for (int n = 0; n < active; n++) shares[n] /= total;
+    for (int n = 0; n < active; n++) weights[n] /= total;
 }
 
 // One work-group. It sorts the slots of the `held` experts into `order`, and cuts that into
 // bundles of (expert, start, count) for the matmuls. The first entry says how many there are.
-kernel void route(
-    global const int *step, int kind, global float *scores, int width,
-    int experts, int active, int renormalise, int first_held, int held, int size,
-    global int *chosen, global float *shares, global int *order, global int4 *bundles,
-    local int *counts
+kernel void sort_by_expert(
+    global const int *step, int kind, global const float *ids, int ids_width,
+    int active, int first_held, int held, int size,
+    global int *chosen, global int *order, global int4 *bundles, local int *counts
 ) {
     int slots = step[kind] * active;
-    SHARED_LOOP(row, step[kind]) {
-        int at = row * active;
-        choose(scores + row * width, experts, active, renormalise, chosen + at, shares + at);
-    }
+    SHARED_LOOP(slot, slots) chosen[slot] = ids[slot / active * ids_width + slot % active];
     barrier(CLK_GLOBAL_MEM_FENCE);
     SHARED_LOOP(expert, held) {
         int count = 0;
@@ -56,15 +56,15 @@ kernel void route(
     }
 }
 
-kernel void combine(
-    global const float16 *results, global const int *chosen, global const float *shares,
-    int active, int first_held, int held, global float16 *out, int width
+kernel void weighted_sum(
+    global const float16 *results, global const int *chosen, global const float *weights,
+    int weights_width, int active, int first_held, int held, global float16 *out, int width
 ) {
     int i = get_global_id(0), row = get_global_id(1);
     if (i >= width) return;
     float16 total = 0;
-    for (int slot = row * active; slot < (row + 1) * active; slot++)
+    for (int n = 0, slot = row * active; n < active; n++, slot++)
         if (first_held <= chosen[slot] && chosen[slot] < first_held + held)
-            total = MAD((float16)shares[slot], results[slot * width + i], total);
+            total = MAD((float16)weights[row * weights_width + n], results[slot * width + i], total);
     out[row * width + i] = total;
 }

@@ -9,7 +9,7 @@
 // In a mixture, `bundles` and `order` come from `route`, and `slots` outputs share a row of x.
 #define MATMUL global const int *step, int kind, global const int4 *bundles, \
     global const int *order, int slots, global const Input *x, PIECE, \
-    int strips, int is_gated, global float *out
+    int strips, int gating, global float *out
 
 typedef struct { int expert, start, count; } Bundle;
 
@@ -36,15 +36,18 @@ INLINE void sum_slice(
         add_tile(strip, tile, x, rows, sums);
 }
 
-// If gated, `out` holds the gates.
-INLINE void emit(Floats sums, int is_gated, global float *out) {
-    if (!is_gated) {
+// With a `gating` of 1 (SiLU) or 2 (GELU), `out` holds the gates. Both are x * sigmoid(something).
+INLINE void emit(Floats sums, int gating, global float *out) {
+    if (!gating) {
         STORE(sums, out);
         return;
     }
     float each[LANES];
     STORE(sums, each);
-    for (int n = 0; n < LANES; n++) out[n] = out[n] / (1.0f + exp(fmin(-out[n], 80.0f))) * each[n];
+    for (int n = 0; n < LANES; n++) {
+        float x = out[n], inner = gating == 1 ? x : x * MAD(x * x, GELU_CUBIC, GELU_LINEAR);
+        out[n] = x / (1.0f + exp(fmin(-inner, 80.0f))) * each[n];
+    }
 }
 
 #if IS_FEW
@@ -73,7 +76,7 @@ kernel void few_rows(MATMUL) {
         for (int slice = 0; slice < SLICES; slice++)
             total += parts[i / ITEMS][slice * ITEMS + i % ITEMS];
         size_t place = (size_t)slot_of(bundle, order, i / ITEMS) * strips + own;
-        emit(total, is_gated, out + place * 16 + i % ITEMS * LANES);
+        emit(total, gating, out + place * 16 + i % ITEMS * LANES);
     }
 }
 
@@ -98,7 +101,7 @@ kernel void many_rows(MATMUL) {
     }
     UNROLL for (int r = 0; r < ROWS; r++) {
         size_t place = (size_t)slot_of(bundle, order, r) * strips + own;
-        if (r < bundle.count) emit(totals[r], is_gated, out + place * 16 + lane);
+        if (r < bundle.count) emit(totals[r], gating, out + place * 16 + lane);
     }
 }
 

@@ -50,3 +50,27 @@ kernel void add_norm(
         round_block(low, high, rounded + start + i);
     }
 }
+
+// A work item for each row and run.
+kernel void sum_squares(
+    global const float16 *x, int x_width, int first_run, int runs, int run_width,
+    global float *out, int out_columns, int first_column
+) {
+    int run = get_global_id(0), row = get_global_id(1);
+    if (run >= runs) return;
+    x += row * x_width + (first_run + run) * run_width;
+    float16 sums = 0;
+    for (int i = 0; i < run_width; i++) sums = MAD(x[i], x[i], sums);
+    out[row * out_columns + first_column + run] = sum16(sums);
+}
+
+kernel void sharded_norm(
+    global const float16 *weight, global const float *squares, int squares_columns,
+    int first_column, int columns, int size, float epsilon, global float16 *x, int width
+) {
+    int i = get_global_id(0), row = get_global_id(1);
+    if (i >= width) return;
+    float total = 0;
+    for (int n = 0; n < columns; n++) total += squares[row * squares_columns + first_column + n];
+    x[row * width + i] = x[row * width + i] * (1.0f / sqrt(total / size + epsilon)) * weight[i];
+}

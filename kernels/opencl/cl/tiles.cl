@@ -48,7 +48,7 @@ INLINE Floats tile_column(Strip strip, int tile, int column) {
     int index = column * 16 + strip.lane;
 #if TILE_BYTES == 4 * 16 * BLOCK
     return *(global const Floats *)(at + 4 * index);
-#elif IS_BRAIN_HALF
+#elif IS_BF16
     return WIDE(as_float)(WIDE(convert_uint)(*(global const WIDE(ushort) *)(at + 2 * index)) << 16);
 #else
     return halves(at, index);

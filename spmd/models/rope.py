@@ -8,8 +8,24 @@ from msgspec import Meta, Struct
 from numpy.typing import NDArray
 
 from spmd.errors import UserError
+from spmd.kernels import ops
+from spmd.record import Record
 
 Positive = Annotated[float, Meta(gt=1e-30, lt=1e15)]
+
+
+class Rope(Record, frozen=True, omit_defaults=True):
+    """A layer's rotary embedding, which turns each head's pairs (i, i + head_dim / 2)."""
+
+    frequencies: tuple[float, ...]  # radians per position
+    # Queries at a position p are scaled by 1 + query_beta * log(1 + p // query_period).
+    query_beta: float = 0.0
+    query_period: int = 1
+
+    def for_heads_of(self, width: int) -> ops.Rope:
+        """The pairs that pad a head to its stored width do not turn."""
+        padding = (0.0,) * (width // 2 - len(self.frequencies))
+        return ops.Rope(self.frequencies + padding, self.query_beta, self.query_period)
 
 
 class RopeScaling(Struct, forbid_unknown_fields=True):
@@ -43,13 +59,13 @@ class RopeScaling(Struct, forbid_unknown_fields=True):
         return float(value)
 
 
-class Rope(NamedTuple):
+class ScaledRope(NamedTuple):
     frequencies: tuple[float, ...]
-    context: int
+    context: int  # the longest that it serves
     gain: float = 1.0  # of both queries and keys
 
 
-def make_rope(head_dim: int, theta: float, context: int, scaling: RopeScaling) -> Rope:
+def scale_rope(head_dim: int, theta: float, context: int, scaling: RopeScaling) -> ScaledRope:
     for name in ("partial_rotary_factor", "extrapolation_factor"):
         if getattr(scaling, name) != 1:
             raise UserError(f"{name}={getattr(scaling, name)} is not supported")
@@ -61,7 +77,7 @@ def make_rope(head_dim: int, theta: float, context: int, scaling: RopeScaling) -
     # Each scaling divides the slow frequencies by its factor. They differ in which ones they keep.
     match kind:
         case "default":
-            return Rope(tuple(plain.tolist()), context)
+            return ScaledRope(tuple(plain.tolist()), context)
         case "linear":
             kept = np.zeros_like(plain)
         case "llama3":
@@ -74,7 +90,7 @@ def make_rope(head_dim: int, theta: float, context: int, scaling: RopeScaling) -
     factor = scaling.need("factor")
     if kind != "llama3":  # these configs often keep the unscaled length
         context = min(max(context, int(original * factor)), 1 << 30)
-    return Rope(tuple((plain * (kept + (1 - kept) / factor)).tolist()), context, gain)
+    return ScaledRope(tuple((plain * (kept + (1 - kept) / factor)).tolist()), context, gain)
 
 
 def _yarn_kept(

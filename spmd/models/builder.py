@@ -1,0 +1,65 @@
+"""What a layer writes its forward pass against. `spmd.parallel.builder` implements it.
+
+Weights are named by role, within the sublayer that is being built. A method emits this rank's part
+of an operation and any collective that it needs, and returns the buffer that holds the result.
+"""
+
+from collections.abc import Mapping
+from typing import NamedTuple, Protocol
+
+from spmd.kernels import ops
+from spmd.kernels.ops import Buffer
+
+
+class Routing(NamedTuple):
+    """Each row's chosen experts, and the weights by which their results are summed."""
+
+    ids: Buffer
+    weights: Buffer
+    active: int
+
+
+class Builder(Protocol):
+    @property
+    def residual(self) -> Buffer:
+        """The residual stream, which every rank holds whole."""
+
+    def emit(self, op: ops.Op) -> None:
+        """Adds an op that needs nothing from other ranks."""
+
+    def buffer(self, name: str, width: int) -> Buffer: ...
+
+    def weight(self, role: str) -> str:
+        """The name by which an op refers to a tensor."""
+
+    def local_units(self, role: str) -> range:
+        """Which units of a tensor's rows, such as heads, this rank holds. There may be none."""
+
+    def kv_cache(self, heads: int, head_width: int, window: int | None) -> ops.Cache: ...
+
+    def embed(self, role: str, scale: float) -> None:
+        """Starts the residual stream from each token's row of a table."""
+
+    def column_parallel(self, x: Buffer, role: str) -> Buffer:
+        """This rank's columns of x @ weight.T."""
+
+    def gated_column_parallel(
+        self,
+        x: Buffer,
+        gate: str,
+        up: str,
+        activation: ops.Activation,
+        routing: Routing | None = None,
+    ) -> Buffer:
+        """This rank's columns of activation(x @ gate.T) * (x @ up.T), by each chosen expert."""
+
+    def row_parallel(
+        self, x: Buffer, role: str, routing: Routing | None = None, input_is_parallel: bool = True
+    ) -> Buffer:
+        """All of x @ weight.T, from this rank's columns of x; or the chosen experts' sum."""
+
+    def replicated(self, x: Buffer, role: str) -> Buffer:
+        """All of x @ weight.T, with the same bits on every rank."""
+
+    def sharded_norm(self, inputs: Mapping[str, Buffer], epsilon: float) -> None:
+        """RMS-normalises column-parallel results in place, each over the columns of all ranks."""

@@ -1,0 +1,44 @@
+"""Every family, and finding the one that a source is of."""
+
+from collections.abc import Iterable
+from pkgutil import resolve_name
+
+from spmd.errors import UserError
+from spmd.models.family import Family
+from spmd.models.gguf_keys import Keys
+
+# Where several share a GGUF architecture, the last one that claims a file reads it.
+FAMILIES = (
+    "llama:Llama",
+    "mistral:Mistral",
+    "mixtral:Mixtral",
+    "qwen2:Qwen2",
+    "qwen3:Qwen3",
+    "qwen3_moe:Qwen3Moe",
+    "granite:Granite",
+    "granite_moe:GraniteMoe",
+    "deci:Deci",
+)
+
+
+def all_families() -> list[type[Family]]:
+    return [resolve_name(f"{__package__}.{each}") for each in FAMILIES]
+
+
+def family_of_config(model_type: object) -> type[Family]:
+    for family in all_families():
+        if family.model_type == model_type:
+            return family
+    raise _unsupported(model_type, (each.model_type for each in all_families()))
+
+
+def family_of_gguf(architecture: str, keys: Keys) -> type[Family]:
+    for family in reversed(all_families()):
+        if family.gguf_architecture == architecture and family.claims_gguf(keys):
+            return family
+    raise _unsupported(architecture, (each.gguf_architecture for each in all_families()))
+
+
+def _unsupported(name: object, known: Iterable[str | None]) -> UserError:
+    names = ", ".join(filter(None, dict.fromkeys(known)))
+    return UserError(f"architecture {str(name)!r:.60} is not supported; use {names}")

@@ -1,0 +1,86 @@
+"""Causal attention with grouped KV heads."""
+
+from collections.abc import Iterator
+from typing import Literal
+
+from spmd.kernels import ops
+from spmd.kernels.formats import BLOCK
+from spmd.models.builder import Builder
+from spmd.models.layers.base import CacheGroup, Layer
+from spmd.models.rope import Rope
+from spmd.models.tensors import Axis, Sensitivity, Tensor, round_up
+
+PROJECTIONS = "query", "key", "value"
+
+
+class Attention(Layer, frozen=True, kw_only=True, tag="attention"):
+    heads: int
+    kv_heads: int
+    head_dim: int
+    scale: float  # of the scores
+    rope: Rope | None
+    window: int | None = None  # how many positions a token sees, its own included
+    has_biases: bool = False  # on queries, keys and values
+    qk_norm: Literal["per_head", "across_heads"] | None = None
+    epsilon: float = 0.0  # of that norm
+
+    @property
+    def group(self) -> int:
+        """Query heads per KV head."""
+        return self.heads // self.kv_heads
+
+    @property
+    def head_width(self) -> int:
+        """A head as stored: padded with zeros to whole tiles."""
+        return round_up(self.head_dim, BLOCK)
+
+    @property
+    def cache_group(self) -> CacheGroup:
+        return CacheGroup(self.window)
+
+    def tensors(self, hidden: int) -> Iterator[Tensor]:
+        queries, keys = self._axis(self.heads), self._axis(self.kv_heads, self.group)
+        # Keys and values that many heads share are few, and vital.
+        shared = Sensitivity.HIGH if 2 * keys.length <= hidden else Sensitivity.MEDIUM
+        for role, rows in zip(PROJECTIONS, (queries, keys, keys), strict=True):
+            sensitivity = Sensitivity.MEDIUM if role == "query" else shared
+            yield Tensor(role, rows, Axis.whole(hidden), sensitivity)
+            if self.has_biases:
+                yield Tensor(f"{role}_bias", rows)
+        if self.qk_norm:
+            one_head, is_shared = self._axis(1)._replace(unit=0), self.qk_norm == "per_head"
+            yield Tensor("query_norm", one_head if is_shared else queries)
+            yield Tensor("key_norm", one_head if is_shared else keys)
+        yield Tensor("attention_output", Axis.of_strips(hidden), queries)
+
+    def forward(self, b: Builder, x: ops.Buffer) -> ops.Buffer:
+        queries, keys, values = (b.column_parallel(x, role) for role in PROJECTIONS)
+        if self.qk_norm == "across_heads":
+            b.sharded_norm({"query_norm": queries, "key_norm": keys}, self.epsilon)
+        attended = b.buffer("attended", queries.width)
+        if heads := b.local_units("query"):
+            cache = b.kv_cache(len(b.local_units("key")), self.head_width, self.window)
+            rope = (self.rope or Rope(())).for_heads_of(self.head_width)
+            biases, norm = self._biases(b), self._head_norm(b)
+            b.emit(ops.RopeStore(queries, keys, values, cache, rope, biases, norm))
+            offset = heads.start % self.group
+            b.emit(ops.Attend(queries, cache, self.group, offset, self.scale, attended))
+        return b.row_parallel(attended, "attention_output")
+
+    def describe(self) -> str:
+        window = f", window {self.window}" if self.window else ""
+        rope = "" if self.rope else ", no rope"
+        return f"{self.heads} heads of {self.head_dim}, {self.kv_heads} KV{window}{rope}"
+
+    def _axis(self, heads: int, group: int = 1) -> Axis:
+        # Each half of a head is padded by itself, so that rope's pairs stay half a head apart.
+        return Axis(self.head_dim // 2, self.head_width // 2, 2 * heads, self.head_width, group)
+
+    def _biases(self, b: Builder) -> tuple[str, ...] | None:
+        return tuple(b.weight(f"{role}_bias") for role in PROJECTIONS) if self.has_biases else None
+
+    def _head_norm(self, b: Builder) -> ops.HeadNorm | None:
+        if self.qk_norm != "per_head":
+            return None
+        weights = b.weight("query_norm"), b.weight("key_norm")
+        return ops.HeadNorm(*weights, self.head_dim, self.epsilon)

@@ -1,0 +1,75 @@
+"""The price of each op. `benchmarks/forecasts.py` checks the constants against real runs."""
+
+from collections.abc import Mapping
+from typing import NamedTuple, assert_never
+
+from spmd.kernels import ops
+
+OPS_PER_VALUE = 16  # what rounding, copying or normalising an activation costs, in float operations
+ATTENTION_COST = 1.4  # of one of its operations, beside a matmul's
+EXPERT_COST = 1.4  # of reading a byte of experts, which lie in scattered pieces
+
+
+class Work(NamedTuple):
+    weight_bytes: float = 0
+    kv_bytes: float = 0  # for each token of context
+    row_bytes: float = 0  # of activations, for each row of a step
+    read_bytes: float = 0  # by a step of one row
+    matmul_ops: float = 0  # for each row
+    other_ops: float = 0
+    attention_ops: float = 0  # for each row and each position before it
+    calls: float = 0
+
+
+def price(op: ops.Op, sizes: Mapping[str, int]) -> Work:
+    """`sizes` has the bytes of each weight. An op that has no price here is an error.
+
+    `row_bytes` counts only the backend's temporaries: inputs as int8, gates and slots.
+    """
+    match op:
+        case ops.Matmul(x, weight, out):
+            return _matmul(x, out, sizes[weight], 1)
+        case ops.GatedMatmul(x, gate, up, out):
+            return _matmul(x, out, sizes[gate] + sizes[up], 2)
+        case ops.ExpertGatedMatmul(x, experts, gate, up, _, out):
+            size = (sizes[gate] + sizes[up]) * experts.active / experts.count
+            return _matmul(x, out, size, 2, experts)
+        case ops.ExpertMatmul(x, experts, weight, _, out):
+            size = sizes.get(weight, 0) * experts.active / experts.count
+            return _matmul(x, out, size, 1, experts)
+        case ops.Attend(queries, cache):
+            attention_ops = 4 * queries.width * ATTENTION_COST
+            return Work(kv_bytes=cache.bytes_per_token, attention_ops=attention_ops, calls=1)
+        case ops.RopeStore(queries, keys):
+            return _rowwise(queries.width + 4 * keys.width)
+        case ops.AddNorm(residual):
+            return _rowwise(2 * residual.width)
+        case ops.SumSquares(x) | ops.ShardedNorm(x):
+            return _rowwise(x.width)
+        case ops.Route(_, experts, active):
+            return Work(other_ops=experts * active, calls=1)
+        case ops.Add():  # it is nearly always fused into the next norm, whose price includes it
+            return Work()
+        case ops.Embed() | ops.Clear() | ops.Copy():
+            return Work(calls=1)
+        case ops.AllReduce() | ops.AllGather() | ops.Send() | ops.Receive():
+            return Work(calls=1)  # traffic.py prices their time on the network
+        case _:
+            assert_never(op)
+
+
+def _rowwise(values: int) -> Work:
+    return Work(other_ops=values * OPS_PER_VALUE, calls=1)
+
+
+def _matmul(
+    x: ops.Buffer, out: ops.Buffer, size: float, matrices: int, experts: ops.Experts | None = None
+) -> Work:
+    slots = experts.active * len(experts.held) / experts.count if experts else 1
+    return Work(
+        row_bytes=slots * (4 * out.width * (matrices - 1) + (1.4 + 2 * bool(experts)) * x.width),
+        read_bytes=size * (EXPERT_COST if experts else 1),
+        matmul_ops=slots * 2 * matrices * x.width * out.width,
+        other_ops=slots * (x.width + matrices * out.width) * OPS_PER_VALUE,
+        calls=2 * matrices,
+    )
