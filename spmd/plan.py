@@ -46,11 +46,11 @@ def plan(
     from spmd.cli.plan_report import PlanReport
     from spmd.errors import UserError
     from spmd.executor.model_files import draft_quant
+    from spmd.executor.survey import discover, settle_devices
     from spmd.io.header import Header
     from spmd.io.outline import outline
     from spmd.planner.search import Planner
     from spmd.planner.workload import Workload
-    from spmd.topology.discovery import Topology
 
     with job(model.rank.timeout) as world:
         with world.together():
@@ -62,9 +62,8 @@ def plan(
             workload = Workload(draft=draft, **model.demands)
         header = world.share(header, Header)
         if not cluster:
-            topology = Topology(world, model.rank, model.cluster.exact)
-            topology.heed_findings()
-            topology.settle_devices(header, model.cluster, workload)
+            topology = discover(world, model.rank, model.cluster.exact)
+            settle_devices(world, topology, header, model.cluster, workload)
             topology.measure(header, afresh=remeasure)
             cluster = topology.cluster
         with world.together():

@@ -31,7 +31,7 @@ def pytest_collection_modifyitems(config, items):
     the two backends that users get."""
     in_full = isa.available() if config.getoption("every_instruction_set") else ()
     # The slowest files come first, so that both workers end together.
-    items.sort(key=lambda item: item.path.parent.name not in ("engine", "kernels"))
+    items.sort(key=lambda item: item.path.parent.name not in ("models", "parallel", "kernels"))
     for item in items:
         case = item.callspec.params if hasattr(item, "callspec") else {}
         if item.path.name != "test_ops.py":

@@ -8,7 +8,7 @@ from pathlib import Path
 import psutil
 
 from spmd.config import RankSettings
-from spmd.diagnosis.findings import Finding, link_findings, speed_findings
+from spmd.diagnosis.findings import Finding, cheap_findings, link_findings, speed_findings
 from spmd.distributed.world import World, describe, printable
 from spmd.errors import UserError
 from spmd.io.model_file import Manifest, verify
@@ -21,7 +21,7 @@ BULK_BYTES = 500_000  # that measuring a link sends at least
 
 def examine(world: World, settings: RankSettings, model: Path | None) -> list[Finding]:
     topology = Topology(world, settings)
-    cluster, findings = topology.cluster, list(topology.findings)
+    cluster, findings = topology.cluster, cheap_findings(topology.everyone, topology.cluster)
     if any(finding.level == "error" for finding in findings):
         return findings  # ranks with different code might not understand each other
     least = min(cluster.hosts, key=lambda host: host.memory)
@@ -36,7 +36,7 @@ def examine(world: World, settings: RankSettings, model: Path | None) -> list[Fi
     own = []
     if world.neighbours.rank == 0:
         own = [*_transport(world.host, len(cluster.hosts), sent), *_opencl_devices(world.host)]
-    if remark := topology.device_assignment.remark:
+    if remark := topology.device.remark:
         own.append(Finding("ok", "opencl", f"{world.label} {remark}"))
     by_host = [finding for each in world.collect(own, list[Finding]) for finding in each]
     by_host.sort(key=lambda finding: finding.check, reverse=True)

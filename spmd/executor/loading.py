@@ -11,6 +11,7 @@ from spmd.distributed.world import World
 from spmd.errors import UserError
 from spmd.executor.model_files import open_models
 from spmd.executor.shipping import obtain
+from spmd.executor.survey import discover, settle_devices
 from spmd.executor.trace import Recorder, check_trace_path
 from spmd.executor.worker import Worker
 from spmd.io.header import Header
@@ -64,22 +65,21 @@ def load(
             parallel.check(world.size)
             if settings.trace:
                 check_trace_path(settings.trace)
-    topology = Topology(world, settings.rank, parallel.exact, traces=bool(settings.trace))
-    topology.heed_findings()
+    topology = discover(world, settings.rank, parallel.exact, traces=bool(settings.trace))
     found, found_draft = open_models(world, settings)
     header = found.manifest.header
     is_frugal = world.any(not found.local)  # hosts that are sent their shards are sent little else
     draft_header = found_draft.manifest.header if found_draft else None
     workload = workload._replace(draft=draft_header, **settings.demands)
-    topology.settle_devices(header, parallel, workload)
+    settle_devices(world, topology, header, parallel, workload)
     if world.size > 1 and parallel.named_plan == "auto":
         topology.measure(header, is_frugal=is_frugal)
     decision = _decide(world, header, topology.cluster, parallel, workload, replicas)
 
-    plan, shard, device_assignment = (
+    plan, shard, device = (
         decision.plans[decision.copy_of(world.rank)],
         None,
-        topology.device_assignment,
+        topology.device,
     )
     for stage in plan.stages:
         if world.rank in stage.ranks:
@@ -87,9 +87,7 @@ def load(
             shard = Shard(header, plan, world.rank, is_heterogeneous, workload.quantises_cache)
     capacity = _capacity(header, decision, workload)
     threads = topology.everyone[world.rank].threads
-    info = RankSummary(
-        world.host, device_assignment.backend.name, device_assignment.backend.kernels, threads
-    )
+    info = RankSummary(world.host, device.backend.name, device.backend.kernels, threads)
     leads = world.rank in decision.leaders
     wanted = ranges_of(found.layout, shard.parts() if shard else [], leads and not found.local)
     model, draft = obtain(world, *found, wanted), None
@@ -104,30 +102,25 @@ def load(
     executable = guesser = None
 
     with world.together():
-        if (
-            plan.exact
-            and len(plan.ranks) > 1
-            and device_assignment.info
-            and not device_assignment.info.divides_exactly
-        ):
+        if plan.exact and len(plan.ranks) > 1 and device.info and not device.info.divides_exactly:
             raise UserError(
-                f"{device_assignment.info.name} divides too roughly for --exact; give --device cpu"
+                f"{device.info.name} divides too roughly for --exact; give --device cpu"
             )
         if model and shard and communicator:
-            executable = device_assignment.backend.bind(
+            executable = device.backend.bind(
                 communicator.program,
-                _weights(model, shard, device_assignment),
+                _weights(model, shard, device),
                 capacity,
                 communicator,
             )
         if draft and leads:
             program, weights = (
                 build_program(whole),
-                _weights(draft, whole, device_assignment),
+                _weights(draft, whole, device),
             )
             vocabulary = min(draft.spec.vocabulary, header.spec.vocabulary)
             guesser = (
-                device_assignment.backend.bind(
+                device.backend.bind(
                     program, weights, _capacity(draft.header, decision, workload), None, executable
                 ),
                 vocabulary,
@@ -179,9 +172,9 @@ def _decide(
     return world.share(decision, Decision)
 
 
-def _weights(model: ModelFile, shard: Shard, device_assignment: DeviceAssignment) -> Weights:
-    if device_assignment.gpu:
-        return PartsInPassing(model, shard.parts(), evicts=device_assignment.gpu.is_unified)
+def _weights(model: ModelFile, shard: Shard, device: DeviceAssignment) -> Weights:
+    if device.gpu:
+        return PartsInPassing(model, shard.parts(), evicts=device.gpu.is_unified)
     return map_parts(model, shard.parts())
 
 

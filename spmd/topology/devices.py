@@ -17,7 +17,6 @@ from spmd.kernels.cpu.backend import CpuBackend
 from spmd.kernels.opencl.devices import DeviceInfo
 from spmd.kernels.opencl.shapes import Shapes
 from spmd.kernels.runtime.caching import locked, writing_cache
-from spmd.planner.workload import Workload
 from spmd.topology.cluster import Gpu, Speeds
 from spmd.topology.opencl_survey import install_advice, survey, visibility
 from spmd.topology.probe import Probe, ProbeWeights
@@ -43,20 +42,18 @@ def assign_device(
     # A host's ranks take its devices in turn, unless Slurm has given each its own.
     view = repr(visibility() if wish in ("auto", "opencl") else None)
     turn = all_gather(world.neighbours, view, str)[: world.neighbours.rank].count(view)
-    device_assignment = DeviceAssignment(cpu)
+    assignment = DeviceAssignment(cpu)
     with world.together():
         if wish == "auto":
-            device_assignment = _faster_seat(world.host, turn, cpu, times_kernels)
+            assignment = _faster_seat(world.host, turn, cpu, times_kernels)
         elif wish != "cpu":
             named = _named_device(wish, turn)
-            device_assignment = DeviceAssignment(open_device(named, cpu, times_kernels), named)
-    own = repr(device_assignment.info and (device_assignment.info.place, visibility()))
+            assignment = DeviceAssignment(open_device(named, cpu, times_kernels), named)
+    own = repr(assignment.info and (assignment.info.place, visibility()))
     sharers = all_gather(world.neighbours, own, str).count(own)
-    if not (info := device_assignment.info):
-        return device_assignment
-    return device_assignment._replace(
-        gpu=Gpu(info.name, USABLE * info.memory / sharers, info.is_unified)
-    )
+    if not (info := assignment.info):
+        return assignment
+    return assignment._replace(gpu=Gpu(info.name, USABLE * info.memory / sharers, info.is_unified))
 
 
 def open_device(info: DeviceInfo, cpu: CpuBackend, times_kernels: bool = False) -> Backend:
@@ -109,5 +106,5 @@ def _faster_seat(host: str, turn: int, cpu: CpuBackend, times_kernels: bool) -> 
 
 
 def _seconds(speeds: Speeds) -> float:
-    """For one weight of about half a byte."""
-    return Workload().seconds(0.56 / speeds.read_bytes_per_s, 2 / speeds.int8_ops_per_s)
+    """For one weight of about half a byte: a decoded token, and half a token of prompt."""
+    return 0.56 / speeds.read_bytes_per_s + 0.5 * 2 / speeds.int8_ops_per_s

@@ -3,7 +3,6 @@
 import logging
 
 from spmd.config import RankSettings
-from spmd.diagnosis.findings import cheap_findings
 from spmd.distributed.mpi import MPI
 from spmd.distributed.world import World
 from spmd.errors import UserError
@@ -12,9 +11,6 @@ from spmd.io.header import Header
 from spmd.kernels.cpu.backend import CpuBackend
 from spmd.kernels.runtime import isa
 from spmd.kernels.runtime.compiler import Compiler
-from spmd.parallel.config import ParallelConfig
-from spmd.planner.search import Planner
-from spmd.planner.workload import Workload
 from spmd.topology import host
 from spmd.topology.cluster import Cluster, Host, Rank, Speeds, through_a_switch
 from spmd.topology.devices import DeviceAssignment, assign_device
@@ -41,44 +37,21 @@ class Topology:
         self._count(
             assign_device(world, "cpu" if exact and self._is_free else wish, self._cpu, traces)
         )
-        self.findings = cheap_findings(self.everyone, self.cluster)
 
-    def _count(self, device_assignment: DeviceAssignment) -> None:
-        self.device_assignment = device_assignment
-        self.everyone = gather_rank_info(
-            self._world, self.threads, self.compiler.isa, device_assignment
-        )
+    def _count(self, device: DeviceAssignment) -> None:
+        self.device = device
+        self.everyone = gather_rank_info(self._world, self.threads, self.compiler.isa, device)
         self.cluster = _count(self.everyone)  # with nominal speeds, until they are measured
 
-    def settle_devices(self, header: Header, parallel: ParallelConfig, workload: Workload) -> None:
-        """Gives up the GPUs that `auto` took if the model does not fit them; says what it chose."""
-        world, is_chosen, is_roomy = (
-            self._world,
-            self._is_free and bool(self.device_assignment.gpu),
-            True,
-        )
-        if world.any(is_chosen):
-            with world.together():
-                if world.is_root:
-                    is_roomy = Planner(header, self.cluster, parallel, workload).choose().fits
-            if not world.share(is_roomy, bool):
-                remark = f"uses the CPU, since the model does not fit {self.device_assignment.backend.name}"
-                self._count(
-                    DeviceAssignment(self._cpu, remark=remark)
-                    if is_chosen
-                    else self.device_assignment
-                )
-        for rank, remark in enumerate(world.collect(self.device_assignment.remark, str)):
-            if remark and world.is_root:
-                log.info("Rank %d on %s %s.", rank, self.everyone[rank].host, remark)
+    @property
+    def has_optional_gpu(self) -> bool:
+        """Whether this rank has a GPU that `auto` chose, and that the user did not ask for."""
+        return self._is_free and bool(self.device.gpu)
 
-    def heed_findings(self) -> None:
-        with self._world.together():
-            for finding in self.findings:
-                if finding.level == "error":
-                    raise UserError(str(finding))
-                if finding.level == "warning" and self._world.is_root:
-                    log.warning("Warning: %s.", finding)
+    def give_up_optional_gpus(self) -> None:
+        remark = f"uses the CPU, since the model does not fit {self.device.backend.name}"
+        cpu = DeviceAssignment(self._cpu, remark=remark)
+        self._count(cpu if self.has_optional_gpu else self.device)
 
     def measure(self, header: Header | None, afresh: bool = False, is_frugal: bool = False) -> None:
         """On weights like the model's, if there is one."""
@@ -91,9 +64,7 @@ class Topology:
         sample = ProbeWeights.like(
             header, world.size, hosts[own.host].memory / world.neighbours.size
         )
-        speeds = Probe(self.device_assignment.backend, self.threads, sample).speeds(
-            world, takes_part, afresh
-        )
+        speeds = Probe(self.device.backend, self.threads, sample).speeds(world, takes_part, afresh)
         speeds = world.collect(speeds, Speeds | None)[world.rank if takes_part else model]
         ranks = world.collect(own._replace(speeds=speeds or own.speeds), Rank)
         links = self.cluster.links

@@ -38,7 +38,7 @@ class RankInfo(NamedTuple):
 
 
 def gather_rank_info(
-    world: World, threads: int, own: isa.InstructionSet, device_assignment: DeviceAssignment
+    world: World, threads: int, own: isa.InstructionSet, device: DeviceAssignment
 ) -> list[RankInfo]:
     """All ranks call this together."""
     memory = psutil.Process().memory_info()
@@ -50,11 +50,11 @@ def gather_rank_info(
         machine_cores=len(host.cores_of(set(range(os.cpu_count() or 1)))),
         memory_nodes=len(host.memory_nodes(os.sched_getaffinity(0))),
         cpu_quota=limits.cpu_quota(),
-        threads=1 if device_assignment.info and device_assignment.info.is_gpu else threads,
+        threads=1 if device.info and device.info.is_gpu else threads,
         kernels=own.name,
         best_kernels=isa.available()[0].name,
-        arithmetic=device_assignment.backend.arithmetic,
-        gpu=device_assignment.gpu,
+        arithmetic=device.backend.arithmetic,
+        gpu=device.gpu,
         free_memory=limits.free_memory(),
         own_memory=memory.rss - memory.shared,
         granted_memory=limits.granted_memory(),

@@ -1,0 +1,43 @@
+"""Looking over the job's ranks before a plan is made. All ranks call these together."""
+
+import logging
+
+from spmd.config import RankSettings
+from spmd.diagnosis.findings import cheap_findings
+from spmd.distributed.world import World
+from spmd.errors import UserError
+from spmd.io.header import Header
+from spmd.parallel.config import ParallelConfig
+from spmd.planner.search import Planner
+from spmd.planner.workload import Workload
+from spmd.topology.discovery import Topology
+
+log = logging.getLogger(__name__)
+
+
+def discover(world: World, settings: RankSettings, exact: bool, traces: bool = False) -> Topology:
+    """Also runs the doctor's cheap checks: it shows their warnings, and stops at an error."""
+    topology = Topology(world, settings, exact, traces)
+    with world.together():
+        for finding in cheap_findings(topology.everyone, topology.cluster):
+            if finding.level == "error":
+                raise UserError(str(finding))
+            if finding.level == "warning" and world.is_root:
+                log.warning("Warning: %s.", finding)
+    return topology
+
+
+def settle_devices(
+    world: World, topology: Topology, header: Header, parallel: ParallelConfig, workload: Workload
+) -> None:
+    """Gives up the GPUs that `auto` took if the model does not fit them, and says what it chose."""
+    if world.any(topology.has_optional_gpu):
+        fits = True
+        with world.together():
+            if world.is_root:
+                fits = Planner(header, topology.cluster, parallel, workload).choose().fits
+        if not world.share(fits, bool):
+            topology.give_up_optional_gpus()
+    for rank, remark in enumerate(world.collect(topology.device.remark, str)):
+        if remark and world.is_root:
+            log.info("Rank %d on %s %s.", rank, topology.everyone[rank].host, remark)
