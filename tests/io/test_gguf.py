@@ -128,7 +128,8 @@ def test_an_early_nemotron_file_needs_its_rope_base(tmp_path):
     )
     with pytest.raises(UserError, match="--rope-theta"):
         resolve(path)
-    assert Manifest.read(resolve(path, rope_theta=5e5)).spec.frequencies[1] == 5e5 ** (-1 / 16)
+    attention = Manifest.read(resolve(path, rope_theta=5e5)).spec.layers[0].attention.layer
+    assert attention.rope.frequencies[1] == 5e5 ** (-1 / 16)
 
 
 def test_a_split_file_opens_from_any_part_and_misses_none(tmp_path):

@@ -152,7 +152,7 @@ def test_a_shard_may_grow_while_in_use_but_not_change(path, fresh_cache, monkeyp
     ours, theirs, *_ = (ranges_of(model, [Part(each)], False) for each in model.header.tensors)
 
     def filled(ranges):
-        shard, data = ShardFile(model), verified_reads.VerifiedReader(model).read(ranges)
+        shard, data = ShardFile(model.manifest), verified_reads.VerifiedReader(model).read(ranges)
         shard.add(ranges, data, xxhash.xxh3_64_intdigest(data))
         return shard.open(ranges)
 
@@ -169,9 +169,9 @@ def test_a_shard_may_grow_while_in_use_but_not_change(path, fresh_cache, monkeyp
 def test_another_bus_error_still_kills(path):
     script = f"""
 import mmap, os, pathlib, tempfile
-from spmd.io import mapping, model_file, parts, tensors
+from spmd.io import mapping, model_file, parts
 model = model_file.ModelFile.read(pathlib.Path({str(path)!r}))
-held = mapping.map_parts(model, map(parts.Part, tensors.model.header.tensors))
+held = mapping.map_parts(model, map(parts.Part, model.header.tensors))
 file = tempfile.TemporaryFile()
 file.truncate(4096)
 memory = mmap.mmap(file.fileno(), 4096)

@@ -34,7 +34,7 @@ def test_every_weight_is_stored_in_its_place(checkpoint, tmp_path, monkeypatch, 
     for tensor in tensors:
         stored = mapped[tensor.name].decode() if tensor.columns else mapped[tensor.name].copy()
         rows = [
-            tensor.stored_row(n, row) for n in range(tensor.experts) for row in tensor.rows.places()
+            tensor.stored_row(n, row) for n in range(tensor.stacked) for row in tensor.rows.places()
         ]
         places = np.ix_(rows, *([tensor.columns.places()] if tensor.columns else []))
         expected = [each.read(range(each.shape[0])) for each in source.tensors[tensor.name]]
@@ -176,4 +176,4 @@ def test_a_tied_config_yields_to_an_output_matrix_of_its_own(tmp_path, is_copy):
     folder = tiny.write_checkpoint(
         tmp_path / "m", tiny.BASE | {"tie_word_embeddings": True}, tensors
     )
-    assert open_source(str(folder)).spec.tied == is_copy
+    assert open_source(str(folder)).spec.lm_head.tied == is_copy

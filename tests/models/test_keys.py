@@ -57,7 +57,7 @@ def test_yarn_has_one_gain_from_a_checkpoint_and_its_gguf(tmp_path, key, value):
         tiny.write_checkpoint(tmp_path / "model", config),
         write_gguf(tmp_path / "m.gguf", config, changes=changes),
     ):
-        assert opened(path).spec.attention_scale == pytest.approx(1.13863**2 / 32**0.5, rel=1e-5)
+        assert opened(path).spec.layers[0].attention.layer.scale == pytest.approx(1.13863**2 / 32**0.5, rel=1e-5)
 
 
 def test_a_yarn_attn_factor_with_two_meanings_is_refused(tmp_path):
@@ -80,7 +80,7 @@ def test_keys_that_change_nothing_are_accepted(tmp_path):
 def test_ministrals_layer_types_choose_the_layers_that_slide(folder, family):
     kinds = ["full_attention", "sliding_attention"]
     update(folder / "config.json", model_type=family, sliding_window=20, layer_types=kinds)
-    assert [layer.attention.window for layer in opened(folder).spec.layers] == [None, 20]
+    assert [layer.attention.layer.window for layer in opened(folder).spec.layers] == [None, 20]
 
 
 def test_the_original_length_may_stand_outside_the_rope_scaling(folder):
@@ -135,14 +135,6 @@ def test_sampling_defaults_are_the_same_from_every_source(folder, tmp_path):
 def test_a_greedy_model_keeps_its_penalty(folder):
     update(folder / "generation_config.json", do_sample=False, repetition_penalty=1.1)
     assert opened(folder).text.spec.sampling == SamplingDefaults(0.0, repetition_penalty=1.1)
-
-
-def test_a_header_has_only_the_first_releases_fields_unless_it_needs_more(folder):
-    update(folder / "generation_config.json", repetition_penalty=1.0)
-    source = opened(folder)
-    assert list(msgspec.to_builtins(source.spec))[-2:] == ["has_biases", "has_head_norms"]
-    written = msgspec.json.encode(source.text.spec.sampling)
-    assert written == b'{"temperature":0.7,"top_k":0,"top_p":1.0,"min_p":0.0}'
 
 
 def test_code_models_stop_at_file_separators(folder):

@@ -8,11 +8,11 @@ from hypothesis import strategies as st
 
 from spmd.io.model_file import Manifest
 from spmd.io.parts import Part
-from spmd.models.layers.moe import Moe
+from spmd.planner.cost_model import CostModel
 from spmd.parallel.shard import Shard
-from spmd.planner.experts import prefers_whole
+from spmd.planner.experts import ExpertShape, prefers_whole
 from spmd.planner.layouts import even_groups, lay_out
-from spmd.planner.stages import Loads, cut_stages, sublayer_loads
+from spmd.planner.stages import Loads, cut_stages
 from support import tiny
 
 read = cache(Manifest.read)
@@ -27,10 +27,10 @@ read = cache(Manifest.read)
 def test_shards_cover_the_file_and_only_small_things_repeat(model_file, name, shares, stages, way):
     header = read(Path(model_file(name, "q4"))).header
     groups = even_groups(range(len(shares)), min(stages, len(shares), header.spec.sublayer_count))
-    plan = lay_out(sublayer_loads(header)(64), groups, shares, **way)
+    plan = lay_out(CostModel(header).loads(64), groups, shares, **way)
     boxes = {k: v for t in header.tensors for k, v in Part(t).boxes(header).items()}
     holders = {dataset: np.zeros(box.size, int) for dataset, box in boxes.items()}
-    may_repeat = {"embedding", "embedding.supers"} if header.spec.tied and stages > 1 else set()
+    may_repeat = {"embedding", "embedding.supers"} if header.spec.lm_head.tied and stages > 1 else set()
     for rank in range(len(shares)):
         for part in Shard(header, plan, rank).parts():
             for dataset, box in part.boxes(header).items():
@@ -51,5 +51,5 @@ def test_stages_are_balanced_by_bytes_and_time_and_not_by_count():
 
 
 def test_experts_go_whole_only_where_they_are_too_narrow_to_split():
-    assert not any(prefers_whole(Moe(768, 128, 8, True), (1,) * n) for n in (2, 4, 8))
-    assert prefers_whole(Moe(32, 128, 8, True), (1,) * 4)
+    assert not any(prefers_whole(ExpertShape(128, 8, 768, 32), (1,) * n) for n in (2, 4, 8))
+    assert prefers_whole(ExpertShape(128, 8, 32, 32), (1,) * 4)
