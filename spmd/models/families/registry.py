@@ -11,6 +11,7 @@ from spmd.models.gguf_keys import Keys
 FAMILIES = (
     "llama:Llama",
     "mistral:Mistral",
+    "ministral:Ministral",
     "mixtral:Mixtral",
     "qwen2:Qwen2",
     "qwen3:Qwen3",
