@@ -19,6 +19,7 @@ FAMILIES = (
     "granite:Granite",
     "granite_moe:GraniteMoe",
     "deci:Deci",
+    "smollm3:SmolLM3",
 )
 
 
