@@ -20,6 +20,7 @@ FAMILIES = (
     "granite_moe:GraniteMoe",
     "deci:Deci",
     "smollm3:SmolLM3",
+    "olmo2:Olmo2",
 )
 
 
