@@ -18,6 +18,7 @@ FAMILIES = (
     "qwen3_moe:Qwen3Moe",
     "granite:Granite",
     "granite_moe:GraniteMoe",
+    "granite4:Granite4",
     "deci:Deci",
     "smollm3:SmolLM3",
     "olmo2:Olmo2",
