@@ -13,6 +13,8 @@ FAMILIES = (
     "mistral:Mistral",
     "ministral:Ministral",
     "mixtral:Mixtral",
+    "mistral3:Ministral3",
+    "mistral3:Mistral3",
     "qwen2:Qwen2",
     "qwen3:Qwen3",
     "qwen3_moe:Qwen3Moe",
