@@ -1,25 +1,26 @@
 """Writes the golden values with transformers. Needs torch, transformers and ml_dtypes.
 
-PYTHONPATH=tests python -P tests/golden/make.py [tiny] [real]
+PYTHONPATH=tests python -P tests/golden/make.py NAME...
+
+A name is one of `tiny.CONFIGS`, but for DeciLM, which transformers lacks; or one of `REAL_MODELS`.
 """
 
 import json
+import re
 import sys
 import tempfile
+from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 import torch
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoModelForCausalLM, AutoModelForImageTextToText, AutoTokenizer
 
 from support import tiny
+from support.real_models import REAL_MODELS
 
 HERE = Path(__file__).parent
-REAL_MODELS = {
-    "smollm2": "HuggingFaceTB/SmolLM2-135M-Instruct",
-    "granite": "ibm-granite/granite-3.1-1b-a400m-instruct",
-}
-SYSTEM = "You are a helpful assistant."  # some templates' own has today's date in it
 PROMPTS = [
     "Why is the sky blue?",
     "Write a Python function that reverses a string.",
@@ -27,54 +28,74 @@ PROMPTS = [
 ]
 
 
-def load(name):
+def load(name, kind=AutoModelForCausalLM):
     options = {"dtype": torch.float32, "attn_implementation": "eager", "output_loading_info": True}
-    model, loading = AutoModelForCausalLM.from_pretrained(name, **options)
-    assert not loading["missing_keys"] and not loading["unexpected_keys"], loading
+    model, loading = kind.from_pretrained(name, **options)
+    missing = [key for key in loading["missing_keys"] if not re.search("vision|multi_modal", key)]
+    assert not missing and not loading["unexpected_keys"], loading
     return model
 
 
-def tiny_logits():
+def tiny_logits(name):
+    config = tiny.CONFIGS[name]
+    kind = AutoModelForImageTextToText if config.get("is_wrapped") else AutoModelForCausalLM
     with tempfile.TemporaryDirectory() as folder:
-        for name, config in tiny.CONFIGS.items():
-            if "block_configs" in config:  # DeciLM is not in transformers
-                continue
-            model = load(tiny.write_checkpoint(Path(folder, name), config))
-            np.save(HERE / f"{name}.npy", model(torch.tensor([tiny.TOKENS])).logits[0, tiny.KEPT])
+        model = load(tiny.write_checkpoint(Path(folder, name), config), kind)
+        return model(torch.tensor([tiny.TOKENS])).logits[0, tiny.KEPT]
 
 
-def real_answers(repo):
-    model, tokenizer = load(repo), AutoTokenizer.from_pretrained(repo)
-    for prompt in PROMPTS:
+def real_answers(name):
+    real = REAL_MODELS[name]
+    model, tokenizer = load(real.repo), AutoTokenizer.from_pretrained(real.repo)
+    for prompt in PROMPTS[: real.prompts]:
         inputs = tokenizer.apply_chat_template(
-            [{"role": "system", "content": SYSTEM}, {"role": "user", "content": prompt}],
+            [{"role": "system", "content": real.system}, {"role": "user", "content": prompt}],
             add_generation_prompt=True,
             return_tensors="pt",
         )
-        done = model.generate(
-            **inputs,
-            do_sample=False,
-            max_new_tokens=48,
-            output_logits=True,
-            return_dict_in_generate=True,
-        )
+        with recorded_routing(model) as routing:
+            done = model.generate(
+                **inputs,
+                do_sample=False,
+                max_new_tokens=48,
+                output_logits=True,
+                return_dict_in_generate=True,
+            )
         best = torch.cat(done.logits).topk(4)
         yield {
-            "system": SYSTEM,
             "prompt": prompt,
             "prompt_ids": inputs["input_ids"][0].tolist(),
             "text": tokenizer.decode(best.indices[:, 0], skip_special_tokens=True),
             "best_ids": best.indices.tolist(),
             "best_logits": best.values.double().round(decimals=4).tolist(),
+            "routing": routing,
         }
+
+
+@contextmanager
+def recorded_routing(model):
+    """Gives a list for each MoE layer, which gets each token's experts as a bit mask."""
+    routers = [module for name, module in model.named_modules() if name.endswith(".router")]
+    routing = [[] for _ in routers]
+
+    def record(masks, router, inputs, _):
+        (weight,) = router.parameters()
+        scores = inputs[0].flatten(0, -2) @ weight.T
+        masks += (1 << scores.topk(model.config.num_experts_per_tok).indices).sum(-1).tolist()
+
+    hooks = [
+        r.register_forward_hook(partial(record, m)) for r, m in zip(routers, routing, strict=True)
+    ]
+    yield routing
+    for hook in hooks:
+        hook.remove()
 
 
 if __name__ == "__main__":
     torch.set_grad_enabled(False)
-    wanted = sys.argv[1:] or ["tiny", "real"]
-    if "tiny" in wanted:
-        tiny_logits()
-    if "real" in wanted:
-        for name, repo in REAL_MODELS.items():
-            lines = [json.dumps(answer) + "\n" for answer in real_answers(repo)]
+    for name in sys.argv[1:]:
+        if name in REAL_MODELS:
+            lines = [json.dumps(answer) + "\n" for answer in real_answers(name)]
             (HERE / f"{name}.jsonl").write_text("".join(lines))
+        else:
+            np.save(HERE / f"{name}.npy", tiny_logits(name))

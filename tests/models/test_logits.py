@@ -1,6 +1,5 @@
 """Whole models against transformers, on any number of ranks and hosts."""
 
-import json
 
 import numpy as np
 import pytest
@@ -20,11 +19,7 @@ from support.jobs import thorough
 
 # Logits of the tiny models are about 1 in size. The f16 KV cache is the only rounding we add.
 TOLERANCE = 5e-3
-REAL_TOLERANCE = 0.05  # for real logits, of about 20
-REAL_MODELS = {
-    "smollm2": "HuggingFaceTB/SmolLM2-135M-Instruct",
-    "granite": "ibm-granite/granite-3.1-1b-a400m-instruct",
-}
+BEYOND_GGUF = {"qwen2-window", "qwen3-moe-mixed", "deci-odd", "gelu", "ministral"}
 
 
 def error(logits, name):
@@ -45,7 +40,7 @@ def check_tiny_models(model_file, **launch):
 
 @pytest.mark.parametrize("ranks", [thorough(1), 3])
 def test_gguf_files_agree_with_transformers(tmp_path, ranks):
-    names = set(tiny.CONFIGS) - {"qwen2-window", "qwen3-moe-mixed", "deci-odd"}  # GGUF has no way
+    names = set(tiny.CONFIGS) - BEYOND_GGUF
     paths = {
         n: write_gguf(tmp_path / f"{n}.gguf", tiny.CONFIGS[n], parts=ranks) for n in sorted(names)
     }
@@ -152,44 +147,3 @@ def test_the_tolerance_catches_a_wrong_rope_and_swapped_heads(tmp_path):
     folders = [tiny.write_checkpoint(tmp_path / str(n), *each) for n, each in enumerate(mistakes)]
     for logits in jobs.logits([(resolve(str(folder), "f16"), tiny.TOKENS) for folder in folders]):
         assert error(logits, "llama3").max() > 20 * TOLERANCE
-
-
-@pytest.mark.timeout(600)
-@pytest.mark.parametrize(
-    ("name", "ranks"),
-    [
-        *(("smollm2", 1), ("smollm2", 2), thorough("smollm2", 5)),
-        *(thorough("granite", ranks) for ranks in (1, 2, 3)),
-    ],
-)
-def test_a_real_model_agrees_with_transformers(model_file, name, ranks):
-    model = model_file(REAL_MODELS[name])
-    answers = list(map(json.loads, (jobs.GOLDEN / f"{name}.jsonl").read_text().splitlines()))
-    answers = answers[:1] if ranks == 2 else answers
-    cases = [(model, a["prompt_ids"] + [best[0] for best in a["best_ids"][:-1]]) for a in answers]
-    for golden, logits in zip(answers, jobs.logits(cases, ranks=ranks), strict=True):
-        ids, expected = np.array(golden["best_ids"]), np.array(golden["best_logits"])
-        found = np.take_along_axis(logits[-len(ids) :], ids, axis=1)
-        # In a mixture, f16 keys can tip a near-tie between experts, in transformers as well.
-        typical = np.median if name == "granite" else np.max
-        assert typical(np.abs(found - expected)) < REAL_TOLERANCE
-
-        greedy = ("--temperature", 0, "--max-tokens", 48, "--prompt", golden["prompt"])
-        (answer,) = jobs.infer(model, *greedy, "--system", golden["system"], ranks=ranks)
-        assert answer["prompt_token_ids"] == golden["prompt_ids"]
-        if answer["text"] != golden["text"]:
-            at = next(n for n, id in enumerate(answer["token_ids"]) if id != ids[n, 0])
-            assert expected[at, 0] - expected[at, 1] < 2 * REAL_TOLERANCE
-
-
-@pytest.mark.timeout(600)
-@pytest.mark.parametrize("name", ["smollm2", thorough("granite")])
-def test_a_real_model_on_opencl_agrees_with_the_cpu(model_file, name):
-    first_device()
-    golden = json.loads((jobs.GOLDEN / f"{name}.jsonl").read_text().splitlines()[0])
-    cases = [(model_file(REAL_MODELS[name]), golden["prompt_ids"][-32:])]
-    (expected,) = jobs.logits(cases)
-    for ranks, device in ((1, "opencl"), (2, "opencl"), (2, "cpu,opencl")):
-        (logits,) = jobs.logits(cases, ranks=ranks, device=device)
-        typical = np.median if name == "granite" else np.max
-        assert typical(np.abs(logits - expected).max(axis=1)) < REAL_TOLERANCE

@@ -8,8 +8,8 @@ from hypothesis import strategies as st
 
 from spmd.io.model_file import Manifest
 from spmd.io.parts import Part
-from spmd.planner.cost_model import CostModel
 from spmd.parallel.shard import Shard
+from spmd.planner.cost_model import CostModel
 from spmd.planner.experts import ExpertShape, prefers_whole
 from spmd.planner.layouts import even_groups, lay_out
 from spmd.planner.stages import Loads, cut_stages
@@ -30,7 +30,9 @@ def test_shards_cover_the_file_and_only_small_things_repeat(model_file, name, sh
     plan = lay_out(CostModel(header).loads(64), groups, shares, **way)
     boxes = {k: v for t in header.tensors for k, v in Part(t).boxes(header).items()}
     holders = {dataset: np.zeros(box.size, int) for dataset, box in boxes.items()}
-    may_repeat = {"embedding", "embedding.supers"} if header.spec.lm_head.tied and stages > 1 else set()
+    may_repeat = (
+        {"embedding", "embedding.supers"} if header.spec.lm_head.tied and stages > 1 else set()
+    )
     for rank in range(len(shares)):
         for part in Shard(header, plan, rank).parts():
             for dataset, box in part.boxes(header).items():

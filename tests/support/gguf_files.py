@@ -13,6 +13,8 @@ ARCHITECTURES = {
     "mixtral": "llama",
     "qwen3_moe": "qwen3moe",
     "nemotron-nas": "deci",
+    "granitemoehybrid": "granite",
+    "ministral3": "mistral3",
 }
 STACKED = {"w1": "gate", "w3": "up", "w2": "down"}
 
@@ -32,11 +34,15 @@ def gguf_tensors(config):
     names, found = gguf.get_tensor_name_map(known, config["num_hidden_layers"]), {}
     for name, values in tiny.weights(config).items():
         values, block = values.astype(np.float32), "blk." + name.split(".")[min(2, name.count("."))]
-        if re.search(r"[qk]_proj", name) and not arch.startswith("qwen"):
+        if re.search(r"[qk]_proj", name) and not arch.startswith(("qwen", "olmo2")):
             values = adjacent_pairs(values, config["head_dim"])
         if expert := re.search(r"experts\.\d+\.([a-z0-9]+)", name):
             name = f"{block}.ffn_{STACKED.get(expert[1], expert[1])}_exps.weight"
             found[name] = np.concatenate([found.get(name, values[None][:0]), values[None]])
+        elif "shared_mlp.input" in name:
+            found[f"{block}.ffn_gate.weight"], found[f"{block}.ffn_up.weight"] = np.split(values, 2)
+        elif "shared_mlp.output" in name:
+            found[f"{block}.ffn_down.weight"] = values
         elif "input_linear" in name:
             found[f"{block}.ffn_gate_exps.weight"], found[f"{block}.ffn_up_exps.weight"] = np.split(
                 values, 2, 1
@@ -78,9 +84,14 @@ def gguf_keys(config):
         "residual_scale": config.get("residual_multiplier"),
         "logit_scale": config.get("logits_scaling"),
     }
-    if (rope := config.get("rope_scaling", tiny.LLAMA3_ROPE)) != tiny.LLAMA3_ROPE:
+    rope = config.get("rope_scaling") or config.get("rope_parameters") or tiny.LLAMA3_ROPE
+    if rope != tiny.LLAMA3_ROPE:
+        keys["rope.scaling.yarn_log_multiplier"] = rope.get("mscale_all_dim")
+        keys["attention.temperature_scale"] = rope.get("llama_4_scaling_beta")
         keys["rope.scaling.type"], keys["rope.scaling.factor"] = rope["rope_type"], rope["factor"]
         keys["rope.scaling.original_context_length"] = rope.get("original_max_position_embeddings")
+    if config["model_type"] == "granitemoehybrid":
+        keys["attention.head_count_kv"] = [config["num_key_value_heads"]] * len(layers)
     if blocks := config.get("block_configs"):
         heads, halves = config["num_attention_heads"], [block["attention"] for block in blocks]
         keys["attention.head_count"] = [0 if half.get("no_op") else heads for half in halves]

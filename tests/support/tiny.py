@@ -52,6 +52,21 @@ QWEN_MOE = {
     "num_experts_per_tok": 3,
     "moe_intermediate_size": 64,
 }
+GRANITE4 = {
+    "layer_types": ["attention"] * 2,
+    "position_embedding_type": "rope",
+    "num_local_experts": 0,
+    "num_experts_per_tok": 0,
+    "shared_intermediate_size": 160,
+    "mamba_n_heads": 3,
+}
+QUERY_SCALING = {"llama_4_scaling_beta": 0.4, "mscale": 1.0, "mscale_all_dim": 1.0}
+VISION = {
+    "model_type": "pixtral",
+    "hidden_size": 32,
+    "num_hidden_layers": 1,
+    "num_attention_heads": 1,
+}
 LINEAR, ABSENT = {"replace_with_linear": True}, {"no_op": True}
 
 
@@ -85,6 +100,15 @@ CHANGES = {
     "qwen3-moe-mixed": QWEN_MOE | {"mlp_only_layers": [1], "moe_intermediate_size": 40},
     "granite": {"model_type": "granite", **MULTIPLIERS},
     "granite-moe": {"model_type": "granitemoe", **MULTIPLIERS, **EXPERTS},
+    "gelu": {"hidden_act": "gelu_pytorch_tanh"},
+    "smollm3": {"model_type": "smollm3", "num_hidden_layers": 4, "pad_token_id": None},
+    "olmo2": {"model_type": "olmo2", "head_dim": 24},
+    "granite4": {"model_type": "granitemoehybrid", **MULTIPLIERS, **GRANITE4},
+    "ministral": {"model_type": "ministral", "sliding_window": 20}
+    | {"layer_types": ["full_attention", "sliding_attention"]},
+    "ministral3": {"model_type": "ministral3", "rope_parameters": YARN | QUERY_SCALING}
+    | {"max_position_embeddings": 256, "is_wrapped": True, "tie_word_embeddings": True},
+    "mistral3": {"model_type": "mistral", "sliding_window": None, "is_wrapped": True},
     "deci": deci(
         ({"n_heads_in_group": 3}, {"ffn_mult": 1.3125}),
         (LINEAR, {"ffn_mult": 2.625}),
@@ -109,8 +133,14 @@ def shapes(config):
 def layer_shapes(config, layer):
     block = config["block_configs"][layer] if "block_configs" in config else {}
     square, found = (config["hidden_size"],) * 2, {}
+    first_norm = "post_feedforward" if config["model_type"] == "olmo2" else "input"
     for half, norm, linear, full in (
-        (block.get("attention", {}), "input_layernorm", "self_attn.linear_attn", attention_shapes),
+        (
+            block.get("attention", {}),
+            f"{first_norm}_layernorm",
+            "self_attn.linear_attn",
+            attention_shapes,
+        ),
         (block.get("ffn", {}), "post_attention_layernorm", "mlp.linear_mlp", ffn_shapes),
     ):
         if half != ABSENT:
@@ -128,6 +158,8 @@ def attention_shapes(config, half, layer):
         found |= {f"self_attn.{letter}_proj.bias": (count,) for letter, count in rows.items()}
     if config["model_type"].startswith("qwen3"):
         found |= {f"self_attn.{letter}_norm.weight": (size,) for letter in "qk"}
+    if config["model_type"] == "olmo2":
+        found |= {f"self_attn.{letter}_norm.weight": (rows[letter],) for letter in "qk"}
     return found | {"self_attn.o_proj.weight": (hidden, rows["q"])}
 
 
@@ -140,6 +172,11 @@ def ffn_shapes(config, half, layer):
         sizes = dict(zip(names, [(width, hidden), (width, hidden), (hidden, width)], strict=True))
         return {f"{prefix}.{name}.weight": sizes[name] for prefix in prefixes for name in names}
 
+    if family == "granitemoehybrid":
+        return {
+            "shared_mlp.input_linear.weight": (2 * inner, hidden),
+            "shared_mlp.output_linear.weight": (hidden, inner),
+        }
     if not experts or layer in config.get("mlp_only_layers", ()):
         return gated(["mlp"], inner)
     if family == "granitemoe":
@@ -181,10 +218,20 @@ def byte_tokenizer():
     return tokenizer
 
 
+def wrap(config, tensors):
+    """As Mistral 3 stores a text model, beside a little of its vision tower."""
+    outer = {name: config[name] for name in ("dtype", "tie_word_embeddings", "eos_token_id")}
+    outer |= {"model_type": "mistral3", "text_config": config, "vision_config": VISION}
+    renamed = {f"language_model.{name}": values for name, values in tensors.items()}
+    return outer, renamed | {"vision_tower.ln_pre.weight": np.ones(32, np.float32)}
+
+
 def write_checkpoint(folder, config=BASE, tensors=None):
     """bf16 checkpoints are sharded, as large ones are."""
     folder.mkdir(parents=True)
     tensors = weights(config) if tensors is None else tensors
+    if config.get("is_wrapped"):
+        config, tensors = wrap(config, tensors)
     if config["dtype"] == "bfloat16":
         files = {
             name: f"model-{n % 2 + 1:05}-of-00002.safetensors" for n, name in enumerate(tensors)

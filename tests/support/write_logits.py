@@ -12,11 +12,38 @@ from spmd.cli.job import job, lead
 from spmd.comm import communicator as communicator
 from spmd.config import ModelSettings, RankSettings
 from spmd.executor.sequence import CachedSequence
+from spmd.executor.worker import Worker
 from spmd.io.model_file import Manifest
+from spmd.kernels import ops
 from spmd.kernels.runtime import isa
+from spmd.parallel.builder import _Builder
 from spmd.parallel.config import ParallelConfig
 from spmd.planner.workload import Workload
 from spmd.sampling.logits_requests import AllLogits
+
+REPLICATED, RUN = _Builder.replicated, Worker.run
+
+
+def force_routing(masks):
+    """Makes each MoE layer pick these experts, given as a bit mask for each position."""
+    penalties = {}
+
+    def scores(builder, x, role):
+        out = REPLICATED(builder, x, role)
+        layer = int(builder.weight(role).split(".")[1])
+        penalties[layer] = builder.buffer(f"penalties {layer}", out.width)
+        builder.emit(ops.Add(penalties[layer], out))
+        return out
+
+    def run(worker, step):
+        ((tokens, start, *_),) = step.batch
+        for layer, buffer in penalties.items():
+            chosen = np.array(masks[layer][start : start + len(tokens)])[:, None]
+            is_chosen = chosen >> np.arange(buffer.width) & 1
+            worker.executable.write(buffer, np.float32(1e4 * (is_chosen - 1)))
+        return RUN(worker, step)
+
+    _Builder.replicated, Worker.run = scores, run
 
 
 def save(tokens, path, runner):
@@ -40,6 +67,8 @@ with job() as world:
         threads, own = 1 + (world.rank + world.size) % 3, FUSING[world.rank % len(FUSING)]
         isa.available = lambda: (own,)
     for n, (model, tokens) in enumerate(task["cases"]):
+        if masks := task.get("routing", [None] * (n + 1))[n]:
+            force_routing(masks)
         cluster = ParallelConfig(
             **{"plan": "pipeline" if "stages" in task["cluster"] else "tensor"} | task["cluster"]
         )
