@@ -1,1 +1,1 @@
-"""Models on disk: their description, the sources we read and the file we write."""
+"""Models on disk: the sources that we read, their conversion, and the model file."""

@@ -30,7 +30,7 @@ def size(ranges: Ranges) -> int:
 
 
 def batches(ranges: Ranges, most: int) -> Iterator[Ranges]:
-    """Of `most` bytes each, but for the last."""
+    """Cuts the ranges into batches of `most` bytes. The last may be smaller."""
     batch, room = [], most
     for start, stop in ranges.tolist():
         while start < stop:

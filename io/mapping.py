@@ -28,10 +28,10 @@ def map_parts(manifest: Manifest, parts: Iterable[Part]) -> dict[str, Matrix | F
 
 
 class PartsInPassing(Mapping[str, Matrix | Floats]):
-    """For a backend that copies its weights: each is mapped only while it is held."""
+    """Weights for a backend that copies them. Each is mapped only while it is referred to."""
 
     def __init__(self, manifest: Manifest, parts: Iterable[Part], evicts: bool) -> None:
-        """If it evicts, their pages then leave the system's file cache too."""
+        """With `evicts`, their pages then leave the system's file cache too."""
         self._model, self._evicts = manifest.open(), evicts
         self._parts = {part.tensor.name: part for part in parts}
         self._last: Part | None = None
@@ -74,7 +74,7 @@ def _map_part(model: ModelFile, part: Part) -> Matrix | Floats:
 
 
 def _map_box(file: OpenFile, dataset: int, box: Box) -> Bytes:
-    """[column pieces, bytes]. Other ranks' experts keep their places in it, and are never read."""
+    """Returns [panels, bytes]. Other ranks' experts keep their places in it, and are never read."""
     start, shape, step = box.frame
     lead = (dataset + start) % mmap.PAGESIZE
     memory = _map(file, dataset + start - lead, lead + box.frame.length)

@@ -32,7 +32,7 @@ def formats_for(spec: ModelSpec, quant: str) -> dict[str, str]:
 
 
 def choose_formats(source: Source, quant: str | None) -> tuple[str, dict[str, str]]:
-    """A name for the whole, and the format of each matrix."""
+    """Returns the name of the quant, and the weight format of each matrix."""
     matrices = [tensor for tensor in source.spec.tensors() if tensor.columns]
     kinds = {tensor.name: source.tensors[tensor.name][0].kind.name.lower() for tensor in matrices}
     if not source.is_converted or (quant and {*kinds.values()} <= {"f32", "f16", "bf16"}):
@@ -66,11 +66,11 @@ def _format(quant: str, tensor: Tensor) -> str:
 
 
 def column_importance(source: Source, tensor: Tensor) -> Floats | None:
-    """How large each input of a matrix is likely to be, squared. The norm before it is a hint."""
+    """Estimates the mean square of each of a matrix's inputs, from the norm that comes before."""
     if not (norm := tensor.input_norm):
         return None
     (stored,) = source.tensors[tensor_name(norm, tensor.layer)]
     squares = np.square(stored.read(range(source.spec.hidden)).clip(-1e4, 1e4))
-    # A channel that the norm damps is often huge before it, so none counts for nothing.
+    # A channel that the norm damps is often huge before it, so every column keeps some weight.
     importance: Floats = 1 + squares / (np.median(squares) + np.float32(1e-12))
     return importance

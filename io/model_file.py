@@ -78,7 +78,7 @@ class Manifest:
         return model
 
     def open_if_here(self) -> "ModelFile | None":
-        """On another host, the same path may hold nothing or something else."""
+        """Returns None where the path holds nothing or another model, as it may on another host."""
         with suppress(UserError):
             return self.open()
         return None

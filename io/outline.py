@@ -17,7 +17,7 @@ NO_TEXT = TextSpec(None, {}, (), SamplingDefaults())
 def outline(
     name: str, quant: str | None, tokenizer: str | None, rope_theta: float | None
 ) -> Header:
-    """Of a model file or of any source. A config alone will do, with no weights beside it."""
+    """Returns the header that a model file has, or that a source or a bare config would get."""
     path = hub.download_config(name) if hub.is_hub_id(name) else Path(name).expanduser()
     if is_source_file(path):
         from spmd.io.sources.opening import open_source  # slow to import

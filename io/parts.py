@@ -12,11 +12,11 @@ from spmd.models.tensors import Tensor
 
 
 class Frame(NamedTuple):
-    """Equal pieces of a dataset, a step apart. All are in bytes."""
+    """The bytes of a dataset that are mapped for a box: a strided array of [panels, bytes]."""
 
     start: int
-    shape: tuple[int, int]  # pieces, and the length of each
-    step: int
+    shape: tuple[int, int]
+    step: int  # from one panel to the next
 
     @property
     def length(self) -> int:
@@ -24,7 +24,11 @@ class Frame(NamedTuple):
 
 
 class Box(NamedTuple):
-    """Ranges of a dataset, seen as [column pieces, turns, experts, row units in a turn]."""
+    """A slice of a dataset, which is seen as cells in [panels, outer rows, experts, inner rows].
+
+    Rows count in units. They are outer where experts are interleaved, and inner where each
+    expert's rows lie together. The other of those two axes has the size 1.
+    """
 
     shape: tuple[int, ...]
     held: tuple[range, ...]
@@ -36,12 +40,12 @@ class Box(NamedTuple):
 
     @property
     def frame(self) -> Frame:
-        """Its turns, whole."""
-        pieces, turns, *_ = self.held
-        turn = prod(self.shape[2:]) * self.cell_bytes
-        step = self.shape[1] * turn
-        start = pieces.start * step + turns.start * turn
-        return Frame(start, (len(pieces), len(turns) * turn), step)
+        """Its panels and outer rows, with all of the last two axes."""
+        panels, rows, *_ = self.held
+        row_bytes = prod(self.shape[2:]) * self.cell_bytes
+        step = self.shape[1] * row_bytes
+        start = panels.start * step + rows.start * row_bytes
+        return Frame(start, (len(panels), len(rows) * row_bytes), step)
 
     @property
     def run_bytes(self) -> int:
@@ -78,7 +82,7 @@ class Part(NamedTuple):
 
     @property
     def tiles(self) -> range:
-        """Of a matrix: the columns held, in tiles."""
+        """Which of a matrix's columns it holds, counted in tiles."""
         assert self.tensor.columns
         if self.columns is None:
             return range(self.tensor.columns.length // BLOCK)
@@ -89,11 +93,11 @@ class Part(NamedTuple):
         """The part's share of each of the tensor's datasets."""
         tensor, boxes = self.tensor, {}
         for name, shape in header.datasets(tensor).items():
-            pieces = shape[0] if tensor.is_row_parallel else 1
+            panels = shape[0] if tensor.is_row_parallel else 1
             columns = self.columns
             if columns and name.endswith(SUPERS):  # neighbours share those that span their border
                 columns = range(self.tiles.start // SUPER_TILES, -(-self.tiles.stop // SUPER_TILES))
-            grid = [pieces, tensor.rows.units, tensor.stacked, 1]
+            grid = [panels, tensor.rows.units, tensor.stacked, 1]
             held = [columns, self.rows, self.experts, None]
             if tensor.experts and not tensor.interleave:
                 grid[1], grid[3], held[1], held[3] = 1, grid[1], None, held[1]

@@ -25,7 +25,7 @@ from spmd.kernels.runtime.caching import CacheError
 from spmd.kernels.runtime.compiler import Compiler
 from spmd.models.tensors import Tensor, round_up
 
-CHUNK_WEIGHTS = 1 << 19  # in one thread's hands at a time
+CHUNK_WEIGHTS = 1 << 19  # that one thread converts at a time
 MAX_THREADS = 48  # which bounds the memory in use
 
 

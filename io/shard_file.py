@@ -71,7 +71,7 @@ class ShardFile:
         return ModelFile(**vars(replace(model, path=self.path)), file=file, checksums=[])
 
     def lacks(self, wanted: Ranges) -> Ranges:
-        """Checks what it has of them, and that the disk has room for the rest."""
+        """Returns the wanted bytes that are missing or damaged, if the disk has room for them."""
         missing = self._missing(wanted)
         if (short := byte_ranges.size(missing) - shutil.disk_usage(self.path).free) > 0:
             raise UserError(

@@ -1,4 +1,4 @@
-"""The life of a model file being written: laid out, filled in any order, and sealed."""
+"""Writing a model file: its datasets are laid out, filled in any order, and then checksummed."""
 
 import errno
 import os
@@ -21,7 +21,7 @@ from spmd.models.tensors import Tensor
 
 
 class Writer:
-    """Threads may share one."""
+    """Fills a file's datasets. Threads may share one."""
 
     def __init__(self, descriptor: int, extents: dict[str, Extent]) -> None:
         self._descriptor, self._extents = descriptor, extents
@@ -30,7 +30,7 @@ class Writer:
         self._write(values.view(np.uint8), self._extents[tensor.name].offset)
 
     def write_rows(self, tensor: Tensor, expert: int, first_row: int, matrix: Matrix) -> None:
-        """`matrix` is whole turns of an expert's rows, or lies within one turn."""
+        """`matrix` is whole runs of an expert's rows (`Tensor.run_rows`), or lies within one."""
         assert tensor.columns
         planes = {tensor.name: matrix.data}  # each as [panels, strips, bytes]
         if matrix.supers is not None and tensor.is_row_parallel:
@@ -41,8 +41,8 @@ class Writer:
             offset, size = self._extents[name]
             for row in range(0, matrix.rows, tensor.run_rows):
                 start = tensor.stored_row(expert, first_row + row) // LANES * panels.shape[2]
-                turn = panels[:, row // LANES : (row + tensor.run_rows) // LANES]
-                for index, panel in enumerate(turn):
+                run = panels[:, row // LANES : (row + tensor.run_rows) // LANES]
+                for index, panel in enumerate(run):
                     self._write(panel, offset + index * size // len(panels) + start)
 
     def _write(self, data: Bytes, offset: int) -> None:

@@ -55,7 +55,7 @@ def refuse_adapter(folder: Path) -> None:
 
 
 def read_spec(path: Path, rope_theta: float | None = None) -> ModelSpec:
-    """From a folder, or from the config itself."""
+    """`path` is a checkpoint's folder, or the config itself."""
     return _read_config(path, rope_theta)[1]
 
 

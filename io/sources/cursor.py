@@ -26,7 +26,7 @@ class Cursor:
         return self._file.read(count)
 
     def numbers(self, code: str, count: int) -> list[Any]:
-        """Little-endian, of one `struct` type."""
+        """Reads so many little-endian numbers of one `struct` type."""
         data = self.take(len(items(count)) * struct.calcsize(f"<{code}"))
         return list(struct.unpack(f"<{count}{code}", data))
 

@@ -46,7 +46,7 @@ def read_gguf(paths: list[Path]) -> tuple[Metadata, dict[str, Stored]]:
 
 
 def keys_under(metadata: Metadata, prefix: str) -> Metadata:
-    """Those that start with the prefix, without it."""
+    """Returns the entries whose keys start with the prefix, with the prefix taken off."""
     return {key[len(prefix) :]: value for key, value in metadata.items() if key.startswith(prefix)}
 
 

@@ -7,7 +7,7 @@ from spmd.errors import UserError
 
 
 def is_hub_id(name: str) -> bool:
-    """`owner/model`, unless it reads better as a path to something that is missing."""
+    """Whether it has the form `owner/model`, and does not look like a path to a missing file."""
     path = Path(name)
     return bool(
         re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", name)
@@ -25,7 +25,7 @@ def cached_revision(repo: str) -> str | None:
 
 
 def download(repo: str) -> Path:
-    """The checkpoint's folder, named after its commit. A refused config costs no weights."""
+    """Returns the checkpoint's folder, named after its commit. The config is checked first."""
     from spmd.io.sources.checkpoint import (
         ADAPTER_CONFIG,
         INDEX,

@@ -19,7 +19,7 @@ def gguf_parts(path: Path) -> list[Path]:
 
 
 def source_files(path: Path) -> list[Path]:
-    """Those that exist."""
+    """Returns the existing files that a conversion of this source would read."""
     if path.suffix.lower() == ".json":  # a tokenizer, which is read with its companions
         return source_files(path.parent)
     files = sorted(path.iterdir()) if path.is_dir() else gguf_parts(path)

@@ -1,4 +1,4 @@
-"""What a user can ask of a plan. Light to import, since `--help` is built from it."""
+"""The flags that say how a model is split. Light to import, since `--help` is built from it."""
 
 import math
 from dataclasses import dataclass
@@ -40,11 +40,11 @@ class ParallelConfig:
         return None if self.named_plan else Path(self.plan).expanduser()
 
     def check(self, ranks: int) -> None:
-        is_quantised, shares = self.wire in ("f16", "q8"), self.read_shares(ranks)
+        is_lossy, shares = self.wire in ("f16", "q8"), self.read_shares(ranks)
         working = sum(map(bool, shares)) if shares else ranks
-        if is_quantised and self.exact:
+        if is_lossy and self.exact:
             raise UserError(f"--exact rounds nothing, so it cannot have --wire {self.wire}")
-        if is_quantised and self.collectives == "mpi":
+        if is_lossy and self.collectives == "mpi":
             raise UserError(
                 f"--collectives mpi sums only f32, so it cannot have --wire {self.wire}"
             )
@@ -77,7 +77,7 @@ class ParallelConfig:
         return self.collectives != "auto" or (hosts == 1 and self.wire in ("f16", "q8"))
 
     def wire_for(self, is_quantised: bool, exact: bool) -> str:
-        """A quantised model rounds its activations to 8 bits anyway."""
+        """Returns the wire format. A quantised model rounds its activations to 8 bits anyway."""
         if exact or self.collectives == "mpi":
             return "f32"
         return self.wire.replace("auto", "q8" if is_quantised else "f16")

@@ -7,8 +7,8 @@ from spmd.models.tensors import round_up
 from spmd.record import Record
 
 STEP_ROWS = 256  # the most tokens in one step
-MAX_DRAFT = 15  # guessed tokens in one step
-PASS_ROWS = 4  # a step costs as much as its rows and so many more
+MAX_DRAFT = 15  # draft tokens for one sequence in a step
+PASS_ROWS = 4  # reading the weights costs a step as much as so many more rows would
 
 
 class Stage(Record, frozen=True):
@@ -48,11 +48,16 @@ class Plan(Record, frozen=True):
 
 
 def output_rows(sequences: int) -> int:
+    """The most rows of logits that a step gives."""
     return sequences + MAX_DRAFT
 
 
 def chunk_rows(tokens: int, stages: int) -> int:
-    """Short chunks fill a pipeline sooner, and long ones go through the weights less often."""
+    """Returns how many of a prompt's tokens to put in each step.
+
+    Short chunks fill a pipeline sooner, and long ones go through the weights less often.
+    """
     if stages == 1:
         return STEP_ROWS
-    return min(round_up(int((tokens * PASS_ROWS / (stages - 1)) ** 0.5) + 1, 8), STEP_ROWS)
+    best = (tokens * PASS_ROWS / (stages - 1)) ** 0.5  # where those two costs are equal
+    return min(round_up(int(best) + 1, 8), STEP_ROWS)

@@ -99,6 +99,8 @@ def test_the_original_length_may_stand_outside_the_rope_scaling(folder):
         ("config", {"rope_parameters": {"full_attention": tiny.YARN}}, "full_attention"),
         ("config", {"rope_scaling": tiny.YARN | {"extrapolation_factor": 0}}, "extrapolation"),
         ("config", {"layer_types": ["sliding_attention"] * 2}, "layer_types"),
+        ("config", {"model_type": "granitemoehybrid"}, "Mamba layers or experts"),
+        ("config", {"model_type": "mistral3", "text_config": {"model_type": "x"}}, "type 'x'"),
         ("config", {"no_rope_layers": [1, 0]}, "no_rope_layers"),
         ("generation_config", {"no_repeat_ngram_size": 3}, "no_repeat_ngram_size=3.*remove"),
         ("generation_config", {"suppress_tokens": [3]}, "suppress_tokens"),

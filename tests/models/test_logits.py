@@ -1,6 +1,5 @@
 """Whole models against transformers, on any number of ranks and hosts."""
 
-
 import numpy as np
 import pytest
 
@@ -147,3 +146,19 @@ def test_the_tolerance_catches_a_wrong_rope_and_swapped_heads(tmp_path):
     folders = [tiny.write_checkpoint(tmp_path / str(n), *each) for n, each in enumerate(mistakes)]
     for logits in jobs.logits([(resolve(str(folder), "f16"), tiny.TOKENS) for folder in folders]):
         assert error(logits, "llama3").max() > 20 * TOLERANCE
+
+
+def test_the_tolerance_catches_each_newer_feature_left_out(tmp_path):
+    changes = {
+        "smollm3": {"no_rope_layers": [1] * 4},
+        "ministral": {"layer_types": None},
+        "ministral3": {
+            "rope_parameters": tiny.YARN | tiny.QUERY_SCALING | {"llama_4_scaling_beta": 0}
+        },
+        "granite4": {"position_embedding_type": "nope"},
+        "gelu": {"hidden_act": "silu"},
+    }
+    folders = [tiny.write_checkpoint(tmp_path / n, tiny.CONFIGS[n] | c) for n, c in changes.items()]
+    found = jobs.logits([(resolve(str(folder), "f16"), tiny.TOKENS) for folder in folders])
+    for name, logits in zip(changes, found, strict=True):
+        assert error(logits, name).max() > 20 * TOLERANCE, name

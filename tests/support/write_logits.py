@@ -9,7 +9,7 @@ import numpy as np
 from instruction_sets import FUSING
 
 from spmd.cli.job import job, lead
-from spmd.comm import communicator as communicator
+from spmd.comm import communicator
 from spmd.config import ModelSettings, RankSettings
 from spmd.executor.sequence import CachedSequence
 from spmd.executor.worker import Worker
@@ -53,10 +53,8 @@ def save(tokens, path, runner):
     np.save(path, [np.frombuffer(row, np.float32) for row in rows])
 
 
-communicator.PASS_BYTES_PER_S, communicator.MIN_HALVED_ROWS = (
-    -1,
-    8,
-)  # halve steps, whether it pays or not
+# Halve steps, whether it pays or not.
+communicator.PASS_BYTES_PER_S, communicator.MIN_HALVED_ROWS = -1, 8
 folder = Path(sys.argv[1])
 task = json.loads((folder / "task.json").read_text())
 if task.get("is_shipped"):
