@@ -98,7 +98,7 @@ class PlanReport:
             "heads": max(heads, default=0),
             "experts": max(experts, default=0),
             "weight_bytes": int(figures.weight_bytes[rank]),
-            "kv_bytes": int(figures.kv_bytes_per_token[rank] * context),
+            "kv_bytes": int(forecast.kv_bytes(context)[rank]),
             "memory_bytes": int(forecast.memory(context)[rank]),
             "compute_ms": figures.compute_s[rank] * 1e3,
             "sync_ms": figures.sync_s[rank] * 1e3,

@@ -1,76 +1,109 @@
-"""A small model that guesses the large one's tokens. It runs on one rank, and sends nothing."""
+"""A small model that drafts tokens for the target model. It runs on one rank, and sends nothing."""
 
-from collections.abc import Mapping
-from dataclasses import replace
-from weakref import WeakKeyDictionary
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 from msgspec import structs
 
+from spmd.engine.kv_cache_manager import KVCacheManager
 from spmd.engine.request import Request
-from spmd.kernels.backend import PAGE, Executable, Segment
+from spmd.engine.sequence import Sequence
+from spmd.kernels.backend import Segment
 from spmd.kernels.formats import Floats
 from spmd.parallel.plan import STEP_ROWS
+from spmd.planner.cache_size import PoolSize
 
-MAX_GROUPS = 4
+
+@dataclass(eq=False)
+class _DraftSequence(Sequence):
+    """A request in the draft model's cache. It has the request's own list of tokens."""
+
+    drafted: list[int] = field(default_factory=list)  # in the cache after the computed tokens
 
 
 class DraftModel:
-    """It has a cache of its own, with the same page numbers, which it fills when it needs them."""
+    """It has a KV cache of its own, and computes a request's prompt when it first drafts for it."""
 
-    def __init__(self, executable: Executable, vocabulary: int) -> None:
-        self._executable, self._vocabulary = executable, vocabulary
-        self._keys: dict[int, bytes] = {}  # of the pages that it has filled
-        # For each request: its list of pages, and how many tokens and which guesses are in them.
-        self._seen: WeakKeyDictionary[Request, tuple[list[int], int, list[int]]] = (
-            WeakKeyDictionary()
-        )
+    def __init__(
+        self, run: Callable[[list[Segment]], Floats], vocabulary: int, pools: Iterable[PoolSize]
+    ) -> None:
+        self._run, self._vocabulary = run, vocabulary
+        self._cache = KVCacheManager(pools)
+        self._sequences: dict[Request, _DraftSequence] = {}
 
-    def guess(self, drafts: Mapping[Request, list[int]]) -> tuple[list[tuple[int, float]], int]:
-        """The token after each request's draft, with its confidence; and the rows that it took."""
-        batch, rows, most = [], 0, STEP_ROWS // len(drafts)
+    def propose(
+        self, drafts: Mapping[Request, list[int]]
+    ) -> tuple[dict[Request, tuple[int, float]], int]:
+        """Returns the token after each request's draft with its probability, and the rows run.
+
+        A request is left out if the cache has no room for it.
+        """
+        for request in [each for each in self._sequences if not each.is_running]:
+            self._cache.free(self._sequences.pop(request))
+        batch, rows = dict[Request, Segment](), 0
         for request, draft in drafts.items():
-            start = self._computed(request, draft)
-            fresh = request.tokens[start:] + draft[max(start - len(request.tokens), 0) :]
-            rows, behind = rows + len(fresh), max(len(fresh) - most, 0)
-            for at in range(0, behind, STEP_ROWS):
-                chunk = fresh[at : min(at + STEP_ROWS, behind)]
-                self._executable.run([Segment(chunk, start + at, [request.pages] * MAX_GROUPS, 0)])
-            batch.append(Segment(fresh[behind:], start + behind, [request.pages] * MAX_GROUPS))
-            self._note(request, start, draft)
-        logits = self._executable.run(batch)[:, : self._vocabulary]
-        return list(map(_choose, drafts.items(), logits)), rows
+            if not (sequence := self._sequence_of(request)):
+                continue
+            start = self._keep_accepted(sequence, draft)
+            if segment := self._catch_up(sequence, draft, start, STEP_ROWS // len(drafts)):
+                batch[request] = segment
+                rows += len(request.tokens) + len(draft) - start
+            else:
+                self._cache.free(self._sequences.pop(request))
+        if not batch:
+            return {}, 0
+        logits, proposals = self._run(list(batch.values()))[:, : self._vocabulary], {}
+        for request, row in zip(batch, logits, strict=True):
+            sequence = self._sequences[request]
+            self._cache.advance(sequence, sequence.uncomputed)
+            sequence.drafted = list(drafts[request])
+            proposals[request] = _sample(request, drafts[request], row)
+        return proposals, rows
 
-    def _computed(self, request: Request, draft: list[int]) -> int:
-        pages, count, guesses = self._seen.get(request, ([], 0, []))
-        if pages is request.pages:  # a request gets a new list whenever it starts to run
-            ahead = request.tokens[count:] + draft
-            count += next(
-                (n for n, (a, b) in enumerate(zip(guesses, ahead, strict=False)) if a != b),
-                min(len(guesses), len(ahead)),
-            )
-        else:
-            held = [
-                self._keys.get(p) == k for p, k in zip(request.pages, request.keys, strict=False)
-            ]
-            count = PAGE * [*held, False].index(False)
-        return min(count, len(request.tokens) + len(draft) - 1)
+    def _sequence_of(self, request: Request) -> _DraftSequence | None:
+        if request not in self._sequences:
+            sequence = _DraftSequence(request.tokens, salt=request.salt, hashes=request.hashes)
+            if self._cache.admit(sequence, keep_free=len(self._sequences)):
+                self._sequences[request] = sequence
+        return self._sequences.get(request)
 
-    def _note(self, request: Request, start: int, draft: list[int]) -> None:
-        self._seen[request] = request.pages, len(request.tokens), list(draft)
-        for n in range(max(start // PAGE - 1, 0), len(request.pages)):
-            self._keys[request.pages[n]] = request.keys[n] if n < len(request.keys) else b""
+    def _keep_accepted(self, sequence: _DraftSequence, draft: list[int]) -> int:
+        """Returns the first position to run: cached draft tokens that still hold are skipped."""
+        wanted = (sequence.tokens[sequence.computed :] + draft)[:-1]  # the last one gives logits
+        matches = [a == b for a, b in zip(sequence.drafted, wanted, strict=False)]
+        kept = [*matches, False].index(False)
+        start = sequence.computed + kept
+        self._cache.advance(sequence, min(kept, sequence.uncomputed))
+        return start
+
+    def _catch_up(
+        self, sequence: _DraftSequence, draft: list[int], start: int, max_rows: int
+    ) -> Segment | None:
+        """Runs all but the last `max_rows` tokens. Returns the rest, or None if pages run out."""
+        tokens, end = sequence.tokens, len(sequence.tokens) + len(draft)
+        while start < end - max_rows:
+            stop = self._cache.allocate_slots(sequence, min(start + STEP_ROWS, end - max_rows))
+            if stop == start:
+                return None
+            self._run([Segment(tokens[start:stop], start, sequence.page_tables(), 0)])
+            self._cache.advance(sequence, stop - start)
+            start = stop
+        if self._cache.allocate_slots(sequence, end) < end:
+            return None
+        rest = tokens[start:] + draft[max(start - len(tokens), 0) :]
+        return Segment(rest, start, sequence.page_tables())
 
 
-def _choose(asked: tuple[Request, list[int]], logits: Floats) -> tuple[int, float]:
-    """It draws with the large model's own noise, so that like odds give like tokens."""
-    request, draft = asked
-    question = request.draw(draft)
-    question = structs.replace(
-        question, sampler=replace(question.sampler, top_p=1.0), logprobs=None
+def _sample(request: Request, draft: list[int], logits: Floats) -> tuple[int, float]:
+    """Samples with the target model's noise, so that similar logits give the same token."""
+    sampling = request.draw(draft)
+    sampling = structs.replace(
+        sampling, sampler=replace(sampling.sampler, top_p=1.0), logprobs=None
     )
     if not np.isfinite(logits.max()):
         return 0, 0.0
-    shortlist = question.shortlist(logits, 0)
-    token = question.answer(shortlist, None).token
-    return token, float(np.exp(logits[token] - logits.max()) / np.exp(logits - logits.max()).sum())
+    shortlist = sampling.shortlist(logits, 0)
+    token = sampling.answer(shortlist, None).token
+    weights = np.exp(logits - logits.max())
+    return token, float(weights[token] / weights.sum())

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from spmd.config import SamplingSettings
 from spmd.engine.draft_model import DraftModel
+from spmd.engine.kv_cache_manager import KVCacheManager
 from spmd.engine.prompts import Prompts
 from spmd.engine.request import Request, RequestOptions, TokenOutput
 from spmd.engine.scheduler import ScheduledSequence, Scheduler
@@ -14,7 +15,7 @@ from spmd.engine.speculation import Draft, Speculator
 from spmd.engine.step_budget import PrefillBudget
 from spmd.executor.runner import Runner
 from spmd.executor.worker import Step
-from spmd.kernels.backend import Segment, pages_for
+from spmd.kernels.backend import Segment
 from spmd.parallel.plan import MAX_DRAFT, STEP_ROWS, output_rows
 from spmd.sampling.logits_requests import NOT_FINITE
 from spmd.sampling.sampler import Sample
@@ -43,13 +44,15 @@ class Engine:
     def _start_afresh(self) -> None:
         runner, self._speculator = self.runner, None
         if runner.speculates:
-            self._speculator = Speculator(DraftModel(*runner.draft) if runner.draft else None)
-        pages, spare = pages_for(runner.cache_tokens), MAX_DRAFT * runner.speculates
-        self._scheduler = Scheduler[Request](pages, runner.sequences, self._stages, spare)
+            draft = runner.draft
+            model = DraftModel(runner.run_draft, draft.vocabulary, draft.pools) if draft else None
+            self._speculator = Speculator(model)
+        cache, spare = KVCacheManager(runner.pools), MAX_DRAFT * runner.speculates
+        self._scheduler = Scheduler[Request](cache, runner.sequences, self._stages, spare)
         self._flights: deque[_Flight] = deque()
         runner.discard_answers()
         for request in self._open:
-            request.pages, request.computed, request.is_awaited = [], 0, False
+            request.tables, request.computed, request.is_awaited = [], 0, False
             self._scheduler.add(request)
 
     @property
@@ -66,7 +69,7 @@ class Engine:
 
     @property
     def cache_use(self) -> float:
-        return 1 - self._scheduler.pool.available / self._scheduler.pool.size
+        return self._scheduler.cache.usage
 
     def add(
         self,
@@ -131,13 +134,11 @@ class Engine:
             rows = self._step_rows - sum(turn.stop - turn.start for turn in turns)
             rows = min(rows, output_rows(self.runner.sequences) - len(drafts))
             drafts |= zip(decoding, self._speculator.propose(decoding, rows), strict=True)
-        batch, questions, groups = [], [], len(self.runner.manifest.spec.cache_groups)
-        for request, start, stop, pages, is_last in turns:
+        batch, questions = [], []
+        for request, start, stop, page_tables, is_last in turns:
             guesses = drafts[request].tokens[: drafts[request].sent] if is_last else []
             outputs = len(guesses) + is_last
-            batch.append(
-                Segment(request.tokens[start:stop] + guesses, start, [pages] * groups, outputs)
-            )
+            batch.append(Segment(request.tokens[start:stop] + guesses, start, page_tables, outputs))
             questions += [request.draw(guesses[:n]) for n in range(outputs)]
         started = time.perf_counter()
         self.runner.submit(Step(batch, questions))

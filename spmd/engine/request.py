@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 from msgspec.structs import asdict
 
 from spmd.config import SamplingSettings
-from spmd.engine.scheduler import Sequence
+from spmd.engine.sequence import Sequence
 from spmd.sampling.penalties import Penalties
 from spmd.sampling.sampler import Sample, SampleRequest, SamplingParams
 from spmd.text.spec import TextSpec

@@ -15,7 +15,6 @@ from spmd.engine.acceptance import Acceptance, StepCost
 from spmd.engine.draft_model import DraftModel
 from spmd.engine.ngram import LENGTHS, Lookup
 from spmd.engine.request import Request
-from spmd.kernels.backend import PAGE
 from spmd.parallel.plan import MAX_DRAFT
 
 CONFIDENCES = (0.2, 0.4, 0.6, 0.8, 0.95)  # the draft model's own, by which its guesses are sorted
@@ -55,10 +54,7 @@ class Speculator:
             return [Draft() for _ in requests]
         rate = max(self._gain, 1) * len(requests) / self._step.seconds(len(requests))
         bar, most = MARGIN * self._step.per_row * rate, min(rows // len(requests), MAX_DRAFT)
-        rooms = [
-            min(most, r.end - len(r.tokens) - 1, len(r.pages) * PAGE - len(r.tokens))
-            for r in requests
-        ]
+        rooms = [min(most, r.end - len(r.tokens) - 1, r.slots - len(r.tokens)) for r in requests]
         drafts = [
             self._look_up(request, room, bar) for request, room in zip(requests, rooms, strict=True)
         ]
@@ -106,14 +102,13 @@ class Speculator:
             if not active:
                 break
             started, self._unmodelled = time.perf_counter(), 0
-            guesses, rows = self._model.guess({r: drafts[r].tokens for r in active})
-            if rows <= 2 * len(active):  # and not a prompt that it had to catch up on
-                self._model_step.record(len(active), time.perf_counter() - started)
-            for request, (token, confidence) in zip(list(active), guesses, strict=True):
-                draft, kind = (
-                    drafts[request],
-                    FIRST_OF_MODEL + bisect_right(CONFIDENCES, confidence),
-                )
+            guesses, rows = self._model.propose({r: drafts[r].tokens for r in active})
+            if 0 < rows <= 2 * len(guesses):  # and not a prompt that it had to catch up on
+                self._model_step.record(len(guesses), time.perf_counter() - started)
+            active = list(guesses)  # without those that the draft model's cache has no room for
+            for request, (token, confidence) in guesses.items():
+                draft = drafts[request]
+                kind = FIRST_OF_MODEL + bisect_right(CONFIDENCES, confidence)
                 if not self._add(draft, token, kind, bar) or draft.sent == rooms[request]:
                     active.remove(request)
         return drafts

@@ -17,12 +17,14 @@ from spmd.executor.worker import Worker
 from spmd.io.header import Header
 from spmd.io.mapping import PartsInPassing, map_parts
 from spmd.io.model_file import Manifest, ModelFile
+from spmd.io.parts import Part
 from spmd.io.shard_file import ranges_of
-from spmd.kernels.backend import Capacity, Executable, Weights, pages_for
+from spmd.kernels.backend import Capacity, Executable, Weights
 from spmd.parallel.builder import build_program
 from spmd.parallel.config import ParallelConfig
 from spmd.parallel.plan import STEP_ROWS
 from spmd.parallel.shard import Shard
+from spmd.planner.cache_size import PoolSize, pool_pages
 from spmd.planner.replicas import Decision, decide
 from spmd.planner.search import Planner
 from spmd.planner.workload import Workload
@@ -44,12 +46,19 @@ class RankSummary(NamedTuple):
     paths: tuple[str, ...] = ()  # what tuning chose
 
 
+class LoadedDraft(NamedTuple):
+    executable: Executable
+    vocabulary: int  # the ids that both models have
+    pools: list[PoolSize]
+
+
 class Loaded(NamedTuple):
     manifest: Manifest  # an open ModelFile, unless this rank lacks the model and needs none of it
     decision: Decision
     ranks: list[RankSummary]
     worker: Worker
-    draft: tuple[Executable, int] | None  # on a leader: the draft model, and its vocabulary
+    pools: list[PoolSize]  # of each cache group
+    draft: LoadedDraft | None  # only on a leader
 
 
 def load(
@@ -76,30 +85,28 @@ def load(
         topology.measure(header, is_frugal=is_frugal)
     decision = _decide(world, header, topology.cluster, parallel, workload, replicas)
 
-    plan, shard, device = (
-        decision.plans[decision.copy_of(world.rank)],
-        None,
-        topology.device,
-    )
+    plan, shard, device = decision.plans[decision.copy_of(world.rank)], None, topology.device
     for stage in plan.stages:
         if world.rank in stage.ranks:
             is_heterogeneous = topology.cluster.is_heterogeneous(stage.ranks)
             shard = Shard(header, plan, world.rank, is_heterogeneous, workload.quantises_cache)
-    capacity = _capacity(header, decision, workload)
+    parts = shard.parts() if shard else []
+    pools, capacity = _size_cache(header, decision, workload)
     threads = topology.everyone[world.rank].threads
     info = RankSummary(world.host, device.backend.name, device.backend.kernels, threads)
     leads = world.rank in decision.leaders
-    wanted = ranges_of(found.layout, shard.parts() if shard else [], leads and not found.local)
+    wanted = ranges_of(found.layout, parts, leads and not found.local)
     model, draft = obtain(world, *found, wanted), None
     if found_draft:
         whole = Shard.whole(found_draft.manifest.header)
-        wanted = ranges_of(found_draft.layout, whole.parts() if leads else [], False)
+        draft_parts = whole.parts() if leads else []
+        wanted = ranges_of(found_draft.layout, draft_parts, False)
         draft = obtain(world, *found_draft, wanted)
     files = [each.file for each in (model, draft if leads else None) if each]
     recorder = Recorder(world, settings.trace) if settings.trace else None
     worker = Worker(world, mailbox, recorder, files)
-    communicator = _join_stage(world, shard, header, topology, parallel)
-    executable = guesser = None
+    communicator = _join_stage(world, shard, parts, topology, parallel)
+    executable = loaded_draft = None
 
     with world.together():
         if plan.exact and len(plan.ranks) > 1 and device.info and not device.info.divides_exactly:
@@ -107,24 +114,14 @@ def load(
                 f"{device.info.name} divides too roughly for --exact; give --device cpu"
             )
         if model and shard and communicator:
-            executable = device.backend.bind(
-                communicator.program,
-                _weights(model, shard, device),
-                capacity,
-                communicator,
-            )
+            weights = _weights(model, parts, device)
+            executable = device.backend.bind(communicator.program, weights, capacity, communicator)
         if draft and leads:
-            program, weights = (
-                build_program(whole),
-                _weights(draft, whole, device),
-            )
+            program, weights = build_program(whole), _weights(draft, draft_parts, device)
+            draft_pools, draft_capacity = _size_cache(draft.header, decision, workload)
+            bound = device.backend.bind(program, weights, draft_capacity, beside=executable)
             vocabulary = min(draft.spec.vocabulary, header.spec.vocabulary)
-            guesser = (
-                device.backend.bind(
-                    program, weights, _capacity(draft.header, decision, workload), None, executable
-                ),
-                vocabulary,
-            )
+            loaded_draft = LoadedDraft(bound, vocabulary, draft_pools)
         for file in files:
             file.check()
     if shard and communicator and executable:
@@ -138,14 +135,18 @@ def load(
         info = info._replace(
             mapped_bytes=communicator.weight_bytes, layers=shard.layers, paths=paths
         )
-    return Loaded(
-        model or found.manifest, decision, world.collect(info, RankSummary), worker, guesser
-    )
+    ranks = world.collect(info, RankSummary)
+    return Loaded(model or found.manifest, decision, ranks, worker, pools, loaded_draft)
 
 
-def _capacity(header: Header, decision: Decision, workload: Workload) -> Capacity:
-    pages = (pages_for(decision.cache_tokens),) * len(header.spec.cache_groups)
-    return Capacity(STEP_ROWS, pages, workload.outputs, decision.context)
+def _size_cache(
+    header: Header, decision: Decision, workload: Workload
+) -> tuple[list[PoolSize], Capacity]:
+    """Returns a model's pools twice: for the cache manager, and for the backend."""
+    windows = [group.window for group in header.spec.cache_groups]
+    pages = tuple(pool_pages(each, decision.cache_tokens, workload.sequences) for each in windows)
+    capacity = Capacity(STEP_ROWS, pages, workload.outputs, decision.context)
+    return list(map(PoolSize, windows, pages)), capacity
 
 
 def _decide(
@@ -172,14 +173,18 @@ def _decide(
     return world.share(decision, Decision)
 
 
-def _weights(model: ModelFile, shard: Shard, device: DeviceAssignment) -> Weights:
+def _weights(model: ModelFile, parts: list[Part], device: DeviceAssignment) -> Weights:
     if device.gpu:
-        return PartsInPassing(model, shard.parts(), evicts=device.gpu.is_unified)
-    return map_parts(model, shard.parts())
+        return PartsInPassing(model, parts, evicts=device.gpu.is_unified)
+    return map_parts(model, parts)
 
 
 def _join_stage(
-    world: World, shard: Shard | None, header: Header, topology: Topology, parallel: ParallelConfig
+    world: World,
+    shard: Shard | None,
+    parts: list[Part],
+    topology: Topology,
+    parallel: ParallelConfig,
 ) -> MpiCommunicator | None:
     everyone = world.fatal_copy()
     if not shard:
@@ -188,8 +193,8 @@ def _join_stage(
     stage = world.fatal_copy(shard.stage.ranks[0], shard.member)
     ranks = [topology.cluster.ranks[rank] for rank in shard.stage.ranks]
     group = Group(stage, world.rank, parallel.is_flat(len({rank.host for rank in ranks})))
-    wire = parallel.wire_for(header.is_quantised, shard.plan.exact)
+    wire = parallel.wire_for(shard.header.is_quantised, shard.plan.exact)
     may_overlap = len(shard.plan.stages) == 1 and not any(rank.gpu for rank in ranks)
     sync, program = Sync(wire, parallel.collectives, may_overlap), build_program(shard)
-    weight_bytes = sum(part.size(header) for part in shard.parts())
+    weight_bytes = sum(part.size(shard.header) for part in parts)
     return MpiCommunicator(everyone, group, sync, program, weight_bytes, topology.compiler)

@@ -3,19 +3,18 @@
 from collections import deque
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any, Literal, NamedTuple, cast
+from typing import Any, Literal, NamedTuple
 
 from msgspec import Raw, Struct
 
 from spmd.config import ModelSettings
 from spmd.distributed.mailbox import Mailbox, Topic
 from spmd.distributed.messages import encode
-from spmd.distributed.progress import Progress
 from spmd.distributed.world import World
 from spmd.errors import UserError
 from spmd.executor.loading import load
 from spmd.executor.worker import Answers, Cost, Step
-from spmd.kernels.backend import Executable, Segment
+from spmd.kernels.backend import Segment
 from spmd.kernels.formats import Floats
 from spmd.planner.workload import Workload
 from spmd.topology import host
@@ -37,20 +36,6 @@ class Told(Struct, array_like=True, tag=True):
 Order = Step | Told | Literal["report", "stop"]
 
 
-class _WatchedDraft:
-    """A draft model's executable, whose steps the watchdog sees."""
-
-    def __init__(self, executable: Executable, progress: Progress) -> None:
-        self._executable, self._progress = executable, progress
-
-    def run(self, batch: Sequence[Segment]) -> Floats:
-        with self._progress:
-            return self._executable.run(batch)
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._executable, name)
-
-
 class Runner:
     def __init__(
         self, world: World, settings: ModelSettings, workload: Workload, replicas: int | None = 1
@@ -58,8 +43,8 @@ class Runner:
         """All ranks call this together."""
         self.world, self.mailbox = world, Mailbox(world.fatal_copy())
         loaded = load(world, settings, workload, replicas, self.mailbox)
-        self.manifest, decision, self.ranks, self.worker, self.draft = loaded
-        self.context, self.cache_tokens = decision.context, decision.cache_tokens
+        self.manifest, decision, self.ranks, self.worker, self.pools, self.draft = loaded
+        self.context = decision.context
         self.sequences, self.speculates = workload.sequences, settings.draft.lower() != "none"
         self.max_step_tokens = settings.max_step_tokens
         self.leaders, copy = decision.leaders, decision.copy_of(world.rank)
@@ -77,9 +62,7 @@ class Runner:
         self._progress = self.world.progress
         executables = [self.worker.executable] if self.worker.executable else []
         if self.draft:
-            draft, vocabulary = self.draft
-            executables.append(draft)
-            self.draft = cast(Executable, _WatchedDraft(draft, self._progress)), vocabulary
+            executables.append(self.draft.executable)
         self._progress.watch(executables, self.ranks[self.world.rank].device != "cpu")
 
     @contextmanager
@@ -131,6 +114,12 @@ class Runner:
             self.mailbox.post(self._working, Topic.ORDER, step, ready=self._own_stage)
             answers = self.worker.run(step)
         self._answers.append(answers if step.questions else [])
+
+    def run_draft(self, batch: Sequence[Segment]) -> Floats:
+        """Returns the draft model's logits. The watchdog sees its steps like any other."""
+        assert self.draft
+        with self._progress:
+            return self.draft.executable.run(batch)
 
     def collect(self) -> list[Any]:
         """The answers of the oldest step that has not been collected."""

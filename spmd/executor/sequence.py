@@ -1,4 +1,4 @@
-"""One sequence that has the whole KV cache, for asking about the logits of known text."""
+"""One sequence that has the whole KV cache to itself, for the logits of known text."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -17,21 +17,20 @@ class CachedSequence:
         self._runner = runner
 
     def extend(
-        self, tokens: Sequence[int], questions: Sequence[NllRequest | AllLogits]
+        self, tokens: Sequence[int], requests: Sequence[NllRequest | AllLogits]
     ) -> list[Any]:
-        """Appends tokens, and answers a question about the logits after each of the last ones."""
+        """Appends tokens, and returns the result of a logits request for each of the last ones."""
         rows = chunk_rows(len(tokens), len(self._runner.plan.stages))
-        unasked, starts = len(tokens) - len(questions), range(0, len(tokens), rows)
-        groups = len(self._runner.manifest.spec.cache_groups)
+        skipped, starts = len(tokens) - len(requests), range(0, len(tokens), rows)
         for start in starts:
             chunk, position = list(tokens[start : start + rows]), len(self.tokens)
-            asked = questions[max(start - unasked, 0) : max(start + rows - unasked, 0)]
+            wanted = requests[max(start - skipped, 0) : max(start + rows - skipped, 0)]
+            # A windowed group's pool holds a window and a step, so it serves as a ring buffer.
             pages = range(pages_for(position + len(chunk)))
-            self._runner.submit(
-                Step([Segment(chunk, position, [pages] * groups, len(asked))], asked)
-            )
+            tables = [[page % pool.pages for page in pages] for pool in self._runner.pools]
+            self._runner.submit(Step([Segment(chunk, position, tables, len(wanted))], wanted))
             self.tokens += chunk
-        answers = [answer for _ in starts for answer in self._runner.collect()]
-        if any(answer is None for answer in answers):
+        results = [result for _ in starts for result in self._runner.collect()]
+        if any(result is None for result in results):
             raise UserError(NOT_FINITE)
-        return answers
+        return results

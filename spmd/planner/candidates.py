@@ -19,9 +19,12 @@ Groups = tuple[tuple[int, ...], ...]  # the ranks of each stage
 
 
 class Candidates:
-    def __init__(self, cost_model: CostModel, cluster: Cluster, parallel: ParallelConfig) -> None:
+    def __init__(
+        self, cost_model: CostModel, cluster: Cluster, parallel: ParallelConfig, sequences: int
+    ) -> None:
         self._spec, self._cluster, self._parallel = cost_model.header.spec, cluster, parallel
         self._loads, self._read = cost_model.loads, float(cost_model.loads(0).read.sum())
+        self._sequences = sequences
         self._hosts = np.array([rank.host for rank in cluster.ranks])
         self._speeds = np.array([rank.speeds.read_bytes_per_s for rank in cluster.ranks])
         self._kv_heads = cost_model.max_kv_heads
@@ -51,7 +54,7 @@ class Candidates:
 
     def spare(self, groups: Groups, context: int) -> float:
         """Bytes left over at the most, in all. Ranks beyond the KV heads repeat them."""
-        empty, full = self._loads(0), self._loads(context)
+        empty, full = self._loads(0), self._loads(context, self._sequences)
         kv_bytes = (full.held.sum() - empty.held.sum()) * max(len(groups[0]) / self._kv_heads, 1)
         return float(self._room(groups) - (empty.held.sum() - empty.table_twice) - kv_bytes)
 

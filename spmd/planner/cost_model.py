@@ -13,12 +13,14 @@ from numpy.typing import NDArray
 
 from spmd.io.header import Header
 from spmd.kernels import ops
+from spmd.kernels.backend import PAGE
 from spmd.kernels.formats import BLOCK, SUPER_TILES
 from spmd.models.spec import EMBEDDING
 from spmd.models.tensors import Axis
 from spmd.parallel.builder import sublayer_ops
 from spmd.parallel.plan import Plan, Stage
 from spmd.parallel.shard import Shard
+from spmd.planner.cache_size import pool_pages
 from spmd.planner.experts import ExpertShape, imbalance
 from spmd.planner.op_costs import Work, price
 from spmd.planner.stages import Loads, tokenizer_bytes
@@ -60,6 +62,11 @@ class CostModel:
             found.append((index, count, embedding._replace(work=lookup)))
         return found
 
+    def window(self, index: int) -> int | None:
+        """Returns the window of a sublayer's KV cache, if it has one."""
+        cache = None if index == EMBEDDING else self._caches.get(self._kinds[index])
+        return cache.window if cache else None
+
     @cached_property
     def max_kv_heads(self) -> int:
         return max((cache.heads for cache in self._caches.values()), default=1)
@@ -79,12 +86,13 @@ class CostModel:
             if isinstance(op, ops.ExpertGatedMatmul)
         }
 
-    def _loads(self, context: int) -> Loads:
+    def _loads(self, context: int, sequences: int = 1) -> Loads:
         spec, table = self.header.spec, Work(*self._unsplit(EMBEDDING).work[0]).weight_bytes
         work = Work(*np.array([self._unsplit(kind).work[0] for kind in self._kinds]).T)
-        caches = map(self._caches.get, self._kinds)
-        seen = np.array([min((cache and cache.window) or context, context) for cache in caches])
-        held = work.weight_bytes + work.kv_bytes * np.full(len(seen), context)
+        windows = [self.window(kind) for kind in self._kinds]
+        seen = np.array([min(window or context, context) for window in windows])
+        pages = np.array([pool_pages(window, context, sequences) for window in windows])
+        held = work.weight_bytes + work.kv_bytes * pages * PAGE
         held[0] += table + tokenizer_bytes(spec.vocabulary)
         read, shapes = work.read_bytes + work.kv_bytes * seen, self._expert_shapes.values()
         return Loads(held, read, table * spec.lm_head.tied, frozenset(shapes))

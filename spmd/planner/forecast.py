@@ -1,17 +1,19 @@
 """A plan's memory and speed on a cluster, before anything loads."""
 
-from collections import Counter
+from bisect import bisect_left
+from collections import Counter, defaultdict
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, cached_property
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from spmd.kernels.backend import PAGE, pages_for
+from spmd.kernels.backend import PAGE
 from spmd.kernels.opencl.shapes import ATTENTION_PARTS
 from spmd.parallel.config import ParallelConfig
 from spmd.parallel.plan import STEP_ROWS, Plan, Stage, chunk_rows
+from spmd.planner.cache_size import pool_pages
 from spmd.planner.cost_model import SHARED_BUFFERS, CostModel
 from spmd.planner.op_costs import Work
 from spmd.planner.stages import tokenizer_bytes
@@ -22,6 +24,7 @@ from spmd.topology.link_costs import HIDDEN
 
 PROMPT = 512  # tokens in the prefill that is forecast
 DEPTH = 32  # tokens in the cache at the decode that is forecast
+MAX_PAGES = 1 << 20  # where the search for the longest context ends
 # `benchmarks/forecasts.py` checks these against real runs.
 BASE_BYTES = 130e6  # Python, MPI and the libraries
 DRIVER_BYTES = 85e6  # of OpenCL, as PoCL takes
@@ -37,19 +40,20 @@ class RankForecast(NamedTuple):
     """Each field has a value for every rank. Times and traffic are for a decoded token."""
 
     weight_bytes: Array
-    kv_bytes_per_token: Array
     other_bytes: Array
     process_bytes: Array  # on the host, wherever the rest is
     compute_s: Array
     sync_s: Array  # without the waits for slower ranks and other stages
     sent_bytes: Array
     recv_bytes: Array
+    kv_bytes_per_token: dict[int | None, Array]  # by the window of the caches
 
 
 @dataclass(frozen=True)
 class Forecast:
     plan: Plan
     cluster: Cluster
+    workload: Workload
     ranks: RankForecast
     decode_s: float
     network_s: float  # the part of that which is sync
@@ -62,8 +66,16 @@ class Forecast:
         return self.movable(context) + self.ranks.other_bytes + self.ranks.process_bytes
 
     def movable(self, context: int) -> Array:
-        """The bytes that follow a rank's share."""
-        return self.ranks.weight_bytes + self.ranks.kv_bytes_per_token * pages_for(context) * PAGE
+        """Returns each rank's bytes that grow and shrink with its share."""
+        return self.ranks.weight_bytes + self.kv_bytes(context)
+
+    def kv_bytes(self, context: int) -> Array:
+        """Returns the size of each rank's KV cache."""
+        tokens, sequences = context + self.workload.reserved_tokens, self.workload.sequences
+        total = np.zeros(len(self.cluster.ranks))
+        for window, per_token in self.ranks.kv_bytes_per_token.items():
+            total += per_token * pool_pages(window, tokens, sequences) * PAGE
+        return total
 
     def shortfalls(self, context: int) -> Array:
         """For each of the cluster's pools. Negative ones are room to spare."""
@@ -72,10 +84,11 @@ class Forecast:
         used += np.bincount(hosts, self.ranks.process_bytes, len(used))
         return used - [pool.memory for pool in cluster.pools]
 
-    @property
-    def longest_context(self) -> float:
-        per_token = np.maximum(self.cluster.by_pool(self.ranks.kv_bytes_per_token), 1e-9)
-        return float(np.floor((-self.shortfalls(0) / per_token).min() / PAGE) * PAGE)
+    @cached_property
+    def longest_context(self) -> int:
+        """The most tokens of cache that fit. A windowed group stops growing, so it is searched."""
+        pages = range(1, MAX_PAGES)
+        return PAGE * bisect_left(pages, True, key=lambda n: self.shortfalls(n * PAGE).max() > 0)
 
 
 class Forecaster:
@@ -83,16 +96,20 @@ class Forecaster:
         self, cost_model: CostModel, cluster: Cluster, parallel: ParallelConfig, workload: Workload
     ) -> None:
         self._cost_model, self._cluster, self._parallel = cost_model, cluster, parallel
-        self._spec, self._draft = cost_model.header.spec, _draft_needs(workload)
-        self._output_rows, self._reserved_tokens = workload.outputs, workload.reserved_tokens
+        self._spec, self._draft = cost_model.header.spec, _forecast_draft(workload)
+        self._workload = workload
         self.forecast = cache(self._forecast)
 
     def _forecast(self, plan: Plan) -> Forecast:
-        cluster, ranks = self._cluster, RankForecast(*np.zeros((8, len(self._cluster.ranks))))
+        cluster, size = self._cluster, len(self._cluster.ranks)
+        ranks = RankForecast._make([*np.zeros((7, size)), defaultdict(lambda: np.zeros(size))])
         ranks.process_bytes[:] = [BASE_BYTES + DRIVER_BYTES * bool(r.gpu) for r in cluster.ranks]
         ranks.process_bytes[0] += tokenizer_bytes(self._spec.vocabulary)
-        for total, needs in zip(ranks, self._draft, strict=False):
-            total[0] += needs
+        if draft := self._draft:
+            ranks.weight_bytes[0] += draft.weight_bytes[0]
+            ranks.other_bytes[0] += draft.other_bytes[0]
+            for window, per_token in draft.kv_bytes_per_token.items():
+                ranks.kv_bytes_per_token[window][0] += per_token[0]
         threads: Counter[int] = Counter()
         for rank in plan.ranks:
             threads[cluster.ranks[rank].host] += cluster.ranks[rank].threads
@@ -102,16 +119,16 @@ class Forecaster:
         for n, stage in enumerate(plan.stages):  # to the next stage, or the answer to rank 0
             takers = plan.stages[n + 1].ranks if n + 1 < count else ()
             hosts = {cluster.ranks[rank].host for rank in (stage.ranks[0], *(takers or [0]))}
-            link, size = cluster.slowest_link(list(hosts)), 4 * self._spec.hidden
-            each = size * -(-len(takers) // len(stage.ranks))
+            link, row_bytes = cluster.slowest_link(list(hosts)), 4 * self._spec.hidden
+            each = row_bytes * -(-len(takers) // len(stage.ranks))
             times[n] += np.array([1, 1, 0]) * link.seconds(each) + [0, 0, link.seconds(rows * each)]
             ranks.sync_s[list(stage.ranks)] += link.seconds(each) * (count > 1)
-            ranks.sent_bytes[list(stage.ranks)] += size * len(takers) / len(stage.ranks)
-            ranks.recv_bytes[list(takers)] += size
-        ranks.other_bytes[:] += ranks.kv_bytes_per_token * self._reserved_tokens
+            ranks.sent_bytes[list(stage.ranks)] += row_bytes * len(takers) / len(stage.ranks)
+            ranks.recv_bytes[list(takers)] += row_bytes
         decode, network, chunk = times.sum(axis=0).tolist()
         prefill = chunk + (PROMPT / rows - 1) * times[:, 2].max()
-        return Forecast(plan, cluster, ranks, decode + STEP_SECONDS, network, prefill / PROMPT)
+        decode += STEP_SECONDS
+        return Forecast(plan, cluster, self._workload, ranks, decode, network, prefill / PROMPT)
 
     def _stage(
         self, plan: Plan, stage: Stage, crowding: dict[int, float], rows: int, ranks: RankForecast
@@ -134,16 +151,18 @@ class Forecaster:
         compute = sync = busy = chunk = moving = staging = 0.0
         for sublayer, count, priced in sublayers:
             work, is_logits = Work(*priced.work.T), sublayer == self._spec.sublayer_count - 1
-            token = (work.read_bytes + work.kv_bytes * DEPTH) / read + work.calls * CALL_SECONDS
-            float_ops = work.other_ops + work.attention_ops * PROMPT / 2
+            window = self._cost_model.window(sublayer)
+            read_bytes = work.read_bytes + work.kv_bytes * min(window or DEPTH, DEPTH)
+            token = read_bytes / read + work.calls * CALL_SECONDS
+            float_ops = work.other_ops + work.attention_ops * _mean_attended(window)
             many = rows * (work.matmul_ops / rate + float_ops / float_rate)
             many += work.weight_bytes * (sublayer >= 0) / read
             compute += count * token.max()
             chunk += count * (token * rows / PROMPT if is_logits else many).max()
             ranks.weight_bytes[members] += count * work.weight_bytes
-            ranks.kv_bytes_per_token[members] += count * work.kv_bytes
+            ranks.kv_bytes_per_token[window][members] += count * work.kv_bytes
             ranks.other_bytes[members] += work.row_bytes * (
-                self._output_rows if is_logits else STEP_ROWS
+                self._workload.outputs if is_logits else STEP_ROWS
             )
             ranks.compute_s[members] += count * token
             for op in priced.collectives:
@@ -162,13 +181,19 @@ class Forecaster:
         return compute + sync, sync, chunk + moving - hidden
 
 
-def _draft_needs(workload: Workload) -> tuple[float, ...]:
-    """The first fields of a RankForecast, for the rank that runs the draft model."""
+def _mean_attended(window: int | None) -> float:
+    """Returns how many positions a row of the prompt attends to, on average."""
+    widest = min(window or PROMPT, PROMPT)
+    return widest - widest**2 / (2 * PROMPT)
+
+
+def _forecast_draft(workload: Workload) -> RankForecast | None:
+    """Returns the figures of the draft model alone on one rank, if there is a draft model."""
     if not workload.draft:
-        return ()
+        return None
     spec = workload.draft.spec
     alone = Cluster([Host("", 0, 1)], [Rank(0, 1)], np.zeros((1, 1, 3)))
     forecaster = Forecaster(
         CostModel(workload.draft), alone, ParallelConfig(), Workload(sequences=workload.sequences)
     )
-    return tuple(each[0] for each in forecaster.forecast(Plan.equal_shares(spec, 1)).ranks[:3])
+    return forecaster.forecast(Plan.equal_shares(spec, 1)).ranks

@@ -61,7 +61,7 @@ class Planner:
         usual = self.header.spec.default_context
         ample, least = asked or min(usual, AMPLE_CONTEXT), asked or min(usual, MIN_CONTEXT)
         self._contexts = sorted({max(ample >> n, least) for n in (0, 1, 2, 3, 5, 7)}, reverse=True)
-        self._candidates = Candidates(self.cost_model, cluster, parallel)
+        self._candidates = Candidates(self.cost_model, cluster, parallel, workload.sequences)
         self._forecast = Forecaster(self.cost_model, cluster, parallel, workload).forecast
         self._fit, self.choose = cache(self._fit_memory), cache(self._choose)
 
@@ -85,10 +85,11 @@ class Planner:
         return any(candidates.spare(each, least) > 0 for each in groupings) and self.choose().fits
 
     def by_rank_count(self) -> dict[int, PlanChoice | None]:
-        """What the best ranks would do, by how many of them work."""
+        """Returns the best plan for each number of working ranks, or None where none fits."""
         chosen = self.choose()
-        found = {count: self._best([count], EFFORT // 16) for count in self._candidates.counts()}
-        return found | {len(chosen.forecast.plan.ranks): chosen} if chosen.fits else found
+        known = {len(chosen.forecast.plan.ranks): chosen} if chosen.fits else {}
+        counts = sorted({*self._candidates.counts(), *known})
+        return {count: known.get(count) or self._best([count], EFFORT // 16) for count in counts}
 
     def _best(self, counts: list[int], effort: int) -> PlanChoice | None:
         candidates, ample = self._candidates, self._contexts[0]
@@ -137,7 +138,7 @@ class Planner:
         shares = wanted = self._candidates.shares * np.isin(range(ranks), np.concatenate(groups))
         limits, tried = np.full(ranks, np.inf), list[PlanChoice]()
         while True:
-            loads = self.cost_model.loads(context)
+            loads = self.cost_model.loads(context, self.workload.sequences)
             plan = lay_out(loads, groups, shares.tolist(), parallel.exact, parallel.experts)
             tried.append(PlanChoice(forecast := self._forecast(plan), context))
             over = forecast.shortfalls(context)

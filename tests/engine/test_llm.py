@@ -18,6 +18,7 @@ SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
         ("llama3", None, {}),
         ("llama3", 2, {"plan": "tensor"}),
         ("llama3", 3, {"stages": 2, "plan": "pipeline", "exact": True}),
+        jobs.thorough("qwen2-window", 2, {"plan": "pipeline"}),
         jobs.thorough(SMOLLM2, 2, {"plan": "tensor"}),
     ],
     ids=str,

@@ -2,98 +2,168 @@
 
 import random
 from collections import deque
+from itertools import accumulate
 
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from spmd.engine.acceptance import StepCost
+from spmd.engine.kv_cache_manager import KVCacheManager
 from spmd.engine.ngram import Lookup
-from spmd.engine.scheduler import Scheduler, Sequence
+from spmd.engine.scheduler import Scheduler
+from spmd.engine.sequence import Sequence
 from spmd.engine.step_budget import PrefillBudget
 from spmd.kernels.backend import PAGE
 from spmd.parallel.plan import STEP_ROWS
+from spmd.planner.cache_size import PoolSize, pool_pages, window_pages
+
+WINDOWS = st.sampled_from([(None,), (20,), (None, 33), (64, None), (1, 100, None), (32, 70)])
+
+
+def make_scheduler(pages, max_running, stages=1, windows=(None,)):
+    """Its pools have the sizes that loading gives them."""
+    pools = [PoolSize(each, pool_pages(each, pages * PAGE, max_running)) for each in windows]
+    return Scheduler(KVCacheManager(pools), max_running, stages)
 
 
 class Cache:
     """A slot holds a hash of the whole prefix that wrote it."""
 
-    def __init__(self):
-        self.slots, self.rows = {}, 0
+    def __init__(self, windows=(None,)):
+        self.windows, self.slots, self.rows = windows, {}, 0
 
-    def run(self, tokens, start, pages):
-        prefix = 0
-        for at, token in enumerate(tokens):
-            slot, prefix = (pages[at // PAGE], at % PAGE), hash((prefix, token))
-            assert at >= start or self.slots[slot] == prefix
-            self.slots[slot] = prefix
-        self.rows += len(tokens) - start
+    def run(self, batch):
+        """As in the kernels, all rows of a step are stored before any of them attends."""
+        reads = []
+        for tokens, start, tables in batch:
+            prefixes = list(accumulate(tokens, lambda *pair: hash(pair), initial=0))[1:]
+            for group, (window, table) in enumerate(zip(self.windows, tables, strict=True)):
+                for at in range(max(start + 1 - window, 0) if window else 0, len(tokens)):
+                    slot = group, table[at // PAGE], at % PAGE
+                    reads.append((slot, prefixes[at]))
+                    if at >= start:
+                        self.slots[slot] = prefixes[at]
+            self.rows += len(tokens) - start
+        assert all(self.slots[slot] == prefix for slot, prefix in reads)
 
 
-def finish(scheduler, *sequences, cache=None):
-    cache = cache or Cache()
+def finish(scheduler, *sequences, cache=None, new_tokens=1):
+    """Runs them to their ends. Only a `cache` checks the pages."""
+    ends = {each: len(each.tokens) + new_tokens for each in sequences}
     for sequence in sequences:
         scheduler.add(sequence)
     while scheduler:
-        for sequence, start, stop, pages, is_last in scheduler.schedule():
-            cache.run(sequence.tokens[:stop], start, pages)
-            if is_last:
-                scheduler.extend(sequence, [0])
+        step = scheduler.schedule()
+        if cache:
+            cache.run([(s.sequence.tokens[: s.stop], s.start, s.page_tables) for s in step])
+        for sequence in [each.sequence for each in step if each.is_last]:
+            scheduler.extend(sequence, [0])
+            if len(sequence.tokens) == ends[sequence]:
                 scheduler.remove(sequence)
     return cache
 
 
-@settings(max_examples=60)
-@given(st.integers(0, 999), st.integers(8, 30), st.integers(1, 9), st.integers(1, 4))
-def test_all_finish_on_sound_pages_through_drafts_cancels_and_preemption(seed, size, most, stages):
-    rng, cache, flights = random.Random(seed), Cache(), deque()
-    scheduler, ends = Scheduler(size, most, stages, spare_tokens=5), {}
+@settings(max_examples=80)
+@given(st.integers(0, 999), st.integers(8, 30), st.integers(1, 9), st.integers(1, 4), WINDOWS)
+def test_all_finish_on_sound_pages_through_drafts_cancels_and_preemption(
+    seed, size, max_running, stages, windows
+):
+    rng, cache, in_flight, ends = random.Random(seed), Cache(windows), deque(), {}
+    # A windowed pool goes down to the least that one sequence needs.
+    sizes = [window_pages(each) + rng.choice([0, 1, 4, 12]) if each else size for each in windows]
+    manager = KVCacheManager(map(PoolSize, windows, sizes))
+    scheduler = Scheduler(manager, max_running, stages, spare_tokens=5)
     for _ in range(12):
-        prompt = [rng.randrange(2)] * rng.choice([1, 40, 64, 100]) + [rng.randrange(9)]
+        prompt = [rng.randrange(2)] * rng.choice([1, 40, 64, 100, 200]) + [rng.randrange(9)]
         scheduler.add(sequence := Sequence(prompt, group=rng.randrange(1 + seed % 6)))
         ends[sequence] = rng.randint(len(prompt) + 1, 8 * PAGE)
     while ends:
-        while len(flights) < stages and (turns := scheduler.schedule()):
-            assert sum(turn.stop - turn.start for turn in turns) <= STEP_ROWS
-            flights.append([])
-            for sequence, start, stop, pages, is_last in turns:
-                room = min(len(pages) * PAGE, ends[sequence] - 1) - stop
+        while len(in_flight) < stages and (step := scheduler.schedule()):
+            assert sum(each.stop - each.start for each in step) <= STEP_ROWS
+            batch, outputs = [], []
+            for sequence, start, stop, tables, is_last in step:
+                room = min(sequence.slots, ends[sequence] - 1) - stop
                 draft = [rng.randrange(9) for _ in range(rng.randint(0, min(room, 5)) * is_last)]
-                cache.run(sequence.tokens[:stop] + draft, start, pages)
+                batch.append((sequence.tokens[:stop] + draft, start, tables))
+                assert all(max(table) < n for table, n in zip(tables, sizes, strict=True))
                 if is_last:
-                    flights[-1].append((sequence, [*draft[: rng.randint(0, len(draft))], 9]))
-        assert flights and len(scheduler.running) <= most
-        for sequence, tokens in flights.popleft():
+                    outputs.append((sequence, [*draft[: rng.randint(0, len(draft))], 9]))
+            cache.run(batch)
+            in_flight.append(outputs)
+        assert in_flight and len(scheduler.running) <= max_running
+        for sequence, tokens in in_flight.popleft():
             if sequence in ends:
                 scheduler.extend(sequence, tokens)
         for sequence, end in list(ends.items()):
             if len(sequence.tokens) == end or rng.random() < 0.002:
                 scheduler.remove(sequence)
                 del ends[sequence]
-    assert scheduler.pool.available == size and not scheduler
+    assert manager.usage == 0 and not scheduler
+
+
+@pytest.mark.parametrize("windows", [(None, 1024), (1024,), (None, 128)], ids=str)
+class TestPrefixReuseWithWindows:
+    """The pools are those of a context of 32K, and every text is far longer than the window."""
+
+    def test_a_long_prompt_runs_in_full_steps(self, windows):
+        scheduler = make_scheduler(1024, 1, windows=windows)
+        scheduler.add(Sequence([1] * 1024 * PAGE))
+        steps = [scheduler.schedule() for _ in range(1024 * PAGE // STEP_ROWS)]
+        assert {each.stop - each.start for (each,) in steps} == {STEP_ROWS}
+
+    @pytest.mark.parametrize("chats", [1, 3])
+    @pytest.mark.parametrize("keeps_answer", [True, False])
+    def test_a_chats_next_turn_hits(self, windows, chats, keeps_answer):
+        scheduler = make_scheduler(1024 * chats, chats, windows=windows)
+        histories = [[] for _ in range(chats)]
+        for turn in range(4):
+            for user, history in enumerate(histories):
+                prompt = history + [10 * user + turn + 1] * (2500 + 9 * turn)
+                finish(scheduler, sequence := Sequence(list(prompt)), new_tokens=1500)
+                assert sequence.cached == len(history) // PAGE * PAGE
+                histories[user] = (sequence.tokens if keeps_answer else prompt)[:-20]
+
+    @pytest.mark.parametrize(("length", "misses"), [(100, 1), (5000, 2)])
+    def test_a_system_prompt_hits(self, windows, length, misses):
+        """A long one has slid out by the time that a second request shows where it ends."""
+        scheduler = make_scheduler(1024, 1, windows=windows)
+        sequences = [Sequence([99] * length + [n] * 3000) for n in range(1, 6)]
+        for sequence in sequences:
+            finish(scheduler, sequence, new_tokens=1500)
+        assert {each.cached for each in sequences[misses:]} == {length // PAGE * PAGE}
+
+    def test_a_batch_computes_its_shared_prefix_once(self, windows):
+        sequences = [Sequence([99] * 5000 + [n] * 2000) for n in range(1, 13)]
+        finish(make_scheduler(1024, 4, windows=windows), *sequences, new_tokens=200)
+        assert {each.cached for each in sequences[1:]} == {5000 // PAGE * PAGE}
 
 
 def test_a_shared_prefix_is_computed_once():
     system = list(range(20 * PAGE))
     sequences = [Sequence([*system, n]) for n in range(8)]
-    assert finish(Scheduler(100, 8), *sequences).rows == len(system) + 8
+    assert finish(make_scheduler(100, 8), *sequences, cache=Cache()).rows == len(system) + 8
     assert [each.cached for each in sequences] == [0, *[len(system)] * 7]
 
 
 def test_the_same_page_after_another_prefix_is_not_shared():
-    scheduler, body = Scheduler(100, 1), [5] * 3 * PAGE
+    scheduler, body = make_scheduler(100, 1), [5] * 3 * PAGE
     finish(scheduler, Sequence([1, *body]), second := Sequence([2, *body]))
     assert second.cached == 0
 
 
 def test_every_chat_that_fits_the_pool_stays_cached():
-    scheduler, chats = Scheduler(32 * 66, 32), [[user] * 2000 for user in range(32)]
-    cache = finish(scheduler, *(Sequence(list(chat)) for chat in chats))
+    scheduler, chats = make_scheduler(32 * 66, 32), [[user] * 2000 for user in range(32)]
+    cache = finish(scheduler, *(Sequence(list(chat)) for chat in chats), cache=Cache())
     finish(scheduler, *(later := [Sequence([*chat, *range(40)]) for chat in chats]), cache=cache)
     assert {each.cached for each in later} == {2000 // PAGE * PAGE}
 
 
 def test_pages_are_shared_only_under_one_salt():
-    scheduler, sequences = Scheduler(100, 4), [Sequence([5] * 70, salt=s) for s in (b"a", b"b") * 2]
+    scheduler, sequences = (
+        make_scheduler(100, 4),
+        [Sequence([5] * 70, salt=s) for s in (b"a", b"b") * 2],
+    )
     finish(scheduler, *sequences)
     assert [each.cached for each in sequences] == [0, 0, 64, 64]
 
@@ -104,9 +174,12 @@ def test_pages_are_shared_only_under_one_salt():
     st.booleans(),
     st.integers(0, 80),
     st.sampled_from([4096, 40_000]),
+    WINDOWS,
 )
-def test_a_short_request_runs_at_once_beside_any_other(choices, length, alike, steps, tokens):
-    scheduler = Scheduler((tokens + 256) // PAGE, 32)
+def test_a_short_request_runs_at_once_beside_any_other(
+    choices, length, alike, steps, tokens, windows
+):
+    scheduler = make_scheduler((tokens + 256) // PAGE, 32, windows=windows)
     for n in range(choices):
         scheduler.add(Sequence([0 if alike else n] * length, group="large"))
 
@@ -124,7 +197,7 @@ def test_a_short_request_runs_at_once_beside_any_other(choices, length, alike, s
 
 @given(st.sampled_from([1, 3, 16, 32]), st.sampled_from([1, 2]))
 def test_small_steps_are_shared_too(max_rows, stages):
-    scheduler, short = Scheduler(1000, 32, stages), Sequence([999] * -(-max_rows // 2))
+    scheduler, short = make_scheduler(1000, 32, stages), Sequence([999] * -(-max_rows // 2))
     for _ in range(32):
         scheduler.add(Sequence([0], group="large"))
     for step in range(47):
@@ -136,7 +209,7 @@ def test_small_steps_are_shared_too(max_rows, stages):
 
 
 def test_a_long_prompt_gets_on_among_endless_short_ones():
-    scheduler, long = Scheduler(1000, 32), Sequence([0] * 2000)
+    scheduler, long = make_scheduler(1000, 32), Sequence([0] * 2000)
     scheduler.add(long)
     for step in range(1, 33):
         for n in range(3):
@@ -163,7 +236,7 @@ def test_prefill_is_sized_to_keep_streams_flowing():
 
 
 def test_a_pipeline_gets_a_step_for_every_stage():
-    scheduler = Scheduler(100, 32, stages=4)
+    scheduler = make_scheduler(100, 32, stages=4)
     for n in range(8):
         scheduler.add(Sequence([n]))
     for turn in scheduler.schedule():

@@ -1,3 +1,4 @@
+import json
 import math
 from functools import cache
 
@@ -50,7 +51,7 @@ machines = st.builds(
     st.booleans(),
 )
 def test_a_plan_covers_the_model_once_and_respects_memory(shape, kinds, plan, context, exact):
-    """Sizes are counted again here from each rank's whole Program, without the planner's ledger."""
+    """Sizes are counted again here from each rank's whole Program, without the cost model."""
     asked = planner(shape, *kinds, plan=plan, context=context, exact=exact)
     header, choice = asked.header, asked.choose()
     forecast, spec = choice.forecast, header.spec
@@ -64,13 +65,15 @@ def test_a_plan_covers_the_model_once_and_respects_memory(shape, kinds, plan, co
         shard = Shard(header, forecast.plan, rank)
         weights = sum(part.size(header) for part in shard.parts())
         kv = sum(cache.bytes_per_token for cache in build_program(shard).caches)
-        assert (weights, kv) == (forecast.ranks[0][rank], forecast.ranks[1][rank])
-        assert not choice.fits or weights + kv * choice.context < asked.cluster.hosts[rank].memory
+        assert weights == forecast.ranks.weight_bytes[rank]
+        assert kv == sum(each[rank] for each in forecast.ranks.kv_bytes_per_token.values())
+        held = weights + forecast.kv_bytes(choice.context)[rank]
+        assert not choice.fits or held < asked.cluster.hosts[rank].memory
         for part in shard.parts():
             if any(part[1:]) and part.tensor.role not in ("key", "value"):
                 values[part.tensor] = values.get(part.tensor, 0) + math.prod(part.shape)
     for tensor, count in values.items():
-        assert count == tensor.experts * tensor.rows.length * tensor.columns.length
+        assert count == tensor.stacked * tensor.rows.length * tensor.columns.length
 
 
 def test_a_pipeline_of_unequal_layers_has_equal_memory():
@@ -150,3 +153,24 @@ def test_more_machines_are_never_much_slower(shape):
     choices = [planner(shape, Machines(count=n)).choose() for n in (1, 2, 3, 5, 8, 20, 256)]
     seconds = np.array([choice.forecast.decode_s for choice in choices])
     assert (seconds[1:] < 1.1 * seconds[:-1]).all() and seconds[-1] < seconds[0] / 1.5
+
+
+def test_windows_lengthen_the_context_and_move_a_pipelines_cut(tmp_path):
+    def choose(window, *kinds, context=None, **parallel):
+        config = json.loads((SHAPES / "qwen3-8b" / "config.json").read_text())
+        config |= {"model_type": "qwen2", "use_sliding_window": bool(window)}
+        config |= {"sliding_window": window, "max_window_layers": 6}
+        (tmp_path / "config.json").write_text(json.dumps(config))
+        header, cluster = outline(str(tmp_path), None, None, None), build_cluster(list(kinds))
+        return Planner(header, cluster, ParallelConfig(**parallel), Workload(context)).choose()
+
+    full, windowed = (choose(window, Machines(memory="7G")).forecast for window in (None, 128))
+    assert windowed.longest_context > 5 * full.longest_context  # 6 of 36 layers still grow
+    assert windowed.prefill_s < full.prefill_s
+    longest = windowed.longest_context
+    assert windowed.shortfalls(longest).max() <= 0 < windowed.shortfalls(longest + 32).max()
+    full, windowed = (
+        choose(window, Machines(count=2), context=32768, plan="pipeline").forecast
+        for window in (None, 128)
+    )
+    assert windowed.plan.stages[0].last_sublayer < full.plan.stages[0].last_sublayer
