@@ -70,12 +70,12 @@ class MpiCommunicator:
         wires |= {each.plain for each in wires} | ({self._tuned_wire} if self._is_tuned else set())
         return [PLAY, MEET, *(k for each in wires for k in each.kernels)] if wires else []
 
-    def tune(self, is_frugal: bool) -> None:
+    def tune(self, low_traffic: bool) -> None:
         """All ranks of the group call this together, before the first step."""
         if self._is_tuned:
             kinds = sorted({_kind(op) for op in self._joint})
             tuner = Tuner(self._group, self._players[0], self._tuned_wire, self._sync.collectives)
-            self._tuning = tuner.tune(kinds, is_frugal=is_frugal)
+            self._tuning = tuner.tune(kinds, low_traffic=low_traffic)
             self._pass_seconds = max(all_gather(self._group.comm, self._pass_seconds, float))
 
     def close(self) -> None:

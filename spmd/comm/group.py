@@ -10,7 +10,7 @@ from spmd.comm.script import Script
 from spmd.comm.window import Window
 from spmd.comm.wire import Wire
 from spmd.distributed.messages import all_gather
-from spmd.distributed.mpi import MPI
+from spmd.distributed.mpi import MPI, split, split_by_host
 from spmd.kernels.formats import Bytes, Floats
 
 
@@ -33,19 +33,19 @@ class Group:
     def __init__(self, comm: MPI.Intracomm, world_rank: int, is_flat: bool) -> None:
         """All of `comm` call this together. If flat, every rank counts as a host."""
         self.comm = comm
-        host = MPI.COMM_SELF if is_flat else MPI.Intracomm(comm.Split_type(MPI.COMM_TYPE_SHARED))
+        host = MPI.COMM_SELF if is_flat else split_by_host(comm)
         self._ranks = all_gather(comm, world_rank, int)
         self._local = tuple(all_gather(host, comm.rank, int))
         self.hosts = sorted(set(all_gather(comm, self._local, tuple[int, ...])))
-        self.is_speaker = host.rank == 0
-        self.speakers = comm.Split(0 if self.is_speaker else MPI.UNDEFINED)
+        self.is_host_leader = host.rank == 0
+        self.host_leaders = split(comm, 0 if self.is_host_leader else MPI.UNDEFINED)
         self.ring = tuple(range(len(self.hosts)))
         self._windows = [Window(host) for _ in range(2 * (host.size > 1))]  # one for each tag
 
     @property
     def peers(self) -> Peers:
-        speakers = tuple(self._ranks[members[0]] for members in self.hosts)
-        return Peers(speakers, self.hosts.index(self._local), self.ring)
+        host_leaders = tuple(self._ranks[members[0]] for members in self.hosts)
+        return Peers(host_leaders, self.hosts.index(self._local), self.ring)
 
     def all_reduce(self, script: Script, x: Floats, wire: Wire, path: Path) -> None:
         if path == MPI_PATH:
@@ -56,7 +56,7 @@ class Group:
         window = self._windows[script.player.tag] if self._windows else None
         if window:
             window.reduce(script, blocks, wire.plain, to_all=is_alone)
-        if self.is_speaker and not is_alone:
+        if self.is_host_leader and not is_alone:
             self.reduce_between_hosts(script, blocks, wire, path)
         if window and not is_alone:
             window.broadcast(script, blocks, wire.plain)
@@ -88,7 +88,7 @@ class Group:
         elif len(self.hosts) == 1:
             members = Peers(tuple(self._ranks), me, self._local)
             SPREADS["direct"](script, members, [[piece] for piece in pieces])
-        elif self.is_speaker:
+        elif self.is_host_leader:
             for member in self._local[1:]:
                 script.receive(self._ranks[member], pieces[member])
             script.settle()

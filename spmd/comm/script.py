@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 
 from spmd.comm.native.abi import ConvertArgs, Instruction, PlayArgs
 from spmd.comm.wire import Wire
-from spmd.distributed.mpi import MPI
+from spmd.distributed.mpi import MPI, blocking
 from spmd.kernels.formats import Bytes
 from spmd.kernels.runtime.abi import Kernel, KernelFunction, pointer, record
 from spmd.kernels.runtime.compiler import Compiler
@@ -124,8 +124,9 @@ class Script:
         cursor, start = pointer(self.player.cursor), pointer(self.start)
         args = record(PlayArgs(start, start, cursor, cursor, starts, waits))
         function, address = KernelFunction(self.player.address(PLAY)), pointer(args)
-        for _ in range(times):
-            function(address, 0, 0, None)
+        with blocking:
+            for _ in range(times):
+                function(address, 0, 0, None)
 
     def _post(self, function: str, rank: int, data: Bytes) -> list[int]:
         if not data.size:

@@ -7,7 +7,7 @@ from functools import partial
 import numpy as np
 
 from spmd.comm.script import Script
-from spmd.distributed.mpi import MPI
+from spmd.distributed.mpi import MPI, blocking
 
 MAX_PLAYS = 200
 SHORT_SECONDS = 0.012
@@ -55,9 +55,11 @@ def _time(comm: MPI.Comm, script: Script, plays: int) -> float:
 
 
 def _slowest(comm: MPI.Comm, work: Callable[[], object]) -> float:
-    comm.Barrier()
+    with blocking:
+        comm.Barrier()
     started = time.perf_counter()
     work()
     seconds = np.array([time.perf_counter() - started])
-    comm.Allreduce(MPI.IN_PLACE, seconds, MPI.MAX)
+    with blocking:
+        comm.Allreduce(MPI.IN_PLACE, seconds, MPI.MAX)
     return float(seconds[0])

@@ -18,7 +18,7 @@ from spmd.distributed.mpi import MPI
 from spmd.io.cache_folder import Memo
 from spmd.record import Record
 from spmd.topology.link_costs import HIDDEN, as_measured, slowest, sum_between, trip
-from spmd.topology.link_survey import CHANGED, known_links
+from spmd.topology.link_survey import checked_links, have_changed, known_links
 from spmd.topology.links import Links, order_ring
 
 log = logging.getLogger(__name__)
@@ -37,7 +37,7 @@ ALGORITHMS: dict[str, dict[Kind, tuple[str, ...]]] = {  # by `--collectives`
 TIE = 1.03  # among paths this close to the fastest, the one that sends least wins
 HOPELESS = 1.8  # a path that sends more, and is this much slower, is not tried on larger sizes
 SATURATED_SECONDS = 0.02  # past this only bandwidth counts, and larger sizes teach nothing new
-CHECKED = SIZES.index(1 << 15)
+ALWAYS_TIMED = SIZES.index(1 << 15)  # sizes up to this one are timed however slow the link is
 
 
 class TunedPath(Record, frozen=True):
@@ -50,6 +50,9 @@ class Tuning(Record, frozen=True):
     ring: tuple[int, ...]
     choices: dict[Kind, list[TunedPath]]  # for each of SIZES
     hidden: float  # the fraction of a transfer's time that arithmetic can hide
+
+    def covers(self, kinds: Sequence[Kind]) -> bool:
+        return all(kind in self.choices for kind in kinds)
 
     def path(self, kind: Kind, size: int) -> Path:
         return self.choices[kind][_nearest(size)].path
@@ -65,37 +68,42 @@ class Tuning(Record, frozen=True):
 class Tuner:
     def __init__(self, group: Group, player: Player, wire: Wire, collectives: str) -> None:
         self._group, self._player, self._wire = group, player, wire
-        self._algorithms, self._comm = ALGORITHMS[collectives], group.speakers
+        self._algorithms, self._comm = ALGORITHMS[collectives], group.host_leaders
 
-    def tune(self, kinds: Sequence[Kind], afresh: bool = False, is_frugal: bool = False) -> Tuning:
+    def tune(
+        self, kinds: Sequence[Kind], afresh: bool = False, low_traffic: bool = False
+    ) -> Tuning:
         """All ranks of the group call this together. It also sets the group's ring.
 
         Races send far more than a shard holds. If frugal, it has none, and forecasts instead.
         """
-        is_speaker = self._group.is_speaker
-        tuning = self._recall_or_measure(kinds, afresh, is_frugal) if is_speaker else None
+        is_host_leader = self._group.is_host_leader
+        tuning = self._recall_or_measure(kinds, afresh, low_traffic) if is_host_leader else None
         tuning = broadcast(self._group.comm, tuning, Tuning)
         self._group.ring = tuning.ring
         return tuning
 
-    def _recall_or_measure(self, kinds: Sequence[Kind], afresh: bool, is_frugal: bool) -> Tuning:
+    def _recall_or_measure(self, kinds: Sequence[Kind], afresh: bool, low_traffic: bool) -> Tuning:
         hosts, is_first = all_gather(self._comm, socket.gethostname(), str), self._comm.rank == 0
-        cluster = hosts, MPI.Get_library_version(), self._wire.name, self._algorithms, SIZES, CHUNKS
-        memo = Memo("tuning", cluster, Tuning)
-        known = broadcast(
-            self._comm, memo.read() if is_first and not afresh else None, Tuning | None
-        )
-        if known and not is_frugal and not self._still_holds(known):
+        key = hosts, MPI.Get_library_version(), self._wire.name, self._algorithms, SIZES, CHUNKS
+        memo = Memo("tuning", key, Tuning)
+        cached = memo.read() if is_first and not afresh else None
+        known = broadcast(self._comm, cached, Tuning | None)
+        if low_traffic and known and known.covers(kinds):
+            return known
+        links = None if afresh else checked_links(self._group.peers.ranks)
+        links = links or known_links(self._comm, afresh, low_traffic)
+        if low_traffic:
+            return self._forecast(kinds, links)
+        if known and have_changed(known.links, links):
             known = None
             if is_first:
                 log.info("The network's speed has changed since it was tuned.")
-        if known and all(kind in known.choices for kind in kinds):
+        if known and known.covers(kinds):
             return known
-        if is_frugal:
-            return self._forecast(kinds, known_links(self._comm, is_frugal=True))
         if is_first:
             log.info("Tuning collectives for %d peers; later starts will reuse that.", len(hosts))
-        links = known.links if known else known_links(self._comm, afresh)
+        links = known.links if known else links
         self._group.ring = ring = known.ring if known else self._order_ring(links)
         choices = dict(known.choices) if known else {}
         choices |= {kind: self._choose(kind) for kind in kinds if kind not in choices}
@@ -119,15 +127,6 @@ class Tuner:
     def _order_ring(self, links: Links) -> tuple[int, ...]:
         return broadcast(self._comm, order_ring(links), tuple[int, ...])
 
-    def _still_holds(self, known: Tuning) -> bool:
-        self._group.ring, kind = known.ring, next(iter(known.choices))
-        choice = known.choices[kind][CHECKED]
-        script = self._script(kind, SIZES[CHECKED], choice.path)
-        return any(  # a busy moment is no reason to tune again
-            1 / CHANGED < race(self._comm, [script], 0.002, 3)[0] / choice.seconds < CHANGED
-            for _ in range(3)
-        )
-
     def _hidden(self, kind: Kind, choices: list[TunedPath]) -> float:
         n = max(sum(choice.seconds < SATURATED_SECONDS for choice in choices[:-2]) - 1, 0)
         script = self._script(kind, SIZES[n], choices[n].path)
@@ -138,7 +137,7 @@ class Tuner:
         if len(self._group.hosts) == 2:  # nothing sends less, or in fewer trips
             algorithms = ["exchange"] if "exchange" in algorithms else algorithms[:1]
         for size in SIZES:
-            if len(choices) > CHECKED and choices[-1].seconds > SATURATED_SECONDS:
+            if len(choices) > ALWAYS_TIMED and choices[-1].seconds > SATURATED_SECONDS:
                 path = Path(choices[-1].path.algorithm, CHUNKS[0])
                 choices.append(TunedPath(path, 2 * choices[-1].seconds))
                 continue

@@ -6,7 +6,7 @@ from spmd.comm.algorithms import cut
 from spmd.comm.native.abi import MeetArgs
 from spmd.comm.script import Script
 from spmd.comm.wire import Wire
-from spmd.distributed.mpi import MPI
+from spmd.distributed.mpi import MPI, blocking
 from spmd.kernels.formats import Bytes
 from spmd.kernels.runtime.abi import Kernel, pointer
 
@@ -21,12 +21,14 @@ class Window:
     def __init__(self, host: MPI.Intracomm) -> None:
         self._me, self._ranks = host.rank, host.size
         size = COUNTER_BYTES + (host.size + 1) * SLOT_BYTES
-        self._window = MPI.Win.Allocate_shared(0 if host.rank else size, comm=host)
+        with blocking:
+            self._window = MPI.Win.Allocate_shared(0 if host.rank else size, comm=host)
         memory: Bytes = np.asarray(self._window.Shared_query(0)[0])[:size]
         self._arrivals, self._slots = memory[:COUNTER_BYTES], memory[COUNTER_BYTES:]
         self._awaited = np.zeros(1, np.int64)
         self._arrivals[:] = 0
-        host.Barrier()
+        with blocking:
+            host.Barrier()
 
     def reduce(self, script: Script, x: Bytes, wire: Wire, to_all: bool) -> None:
         """Sums [blocks, bytes] of f32 in rank order, for all ranks or for the first alone."""
@@ -56,7 +58,8 @@ class Window:
         script.received += x.nbytes * (self._me > 0)
 
     def close(self) -> None:
-        self._window.Free()
+        with blocking:
+            self._window.Free()
 
     def _meet(self, script: Script) -> None:
         done = script.player.done

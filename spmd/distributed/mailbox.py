@@ -11,7 +11,7 @@ from enum import IntEnum, auto
 from typing import TYPE_CHECKING, TypeVar
 
 from spmd.distributed.messages import decode, encode
-from spmd.distributed.mpi import MPI, wait_for
+from spmd.distributed.mpi import MPI, blocking, wait_for
 
 if TYPE_CHECKING:
     from typing_extensions import TypeForm
@@ -65,7 +65,8 @@ class Mailbox:
         started, status = time.perf_counter(), MPI.Status()
         wait_for(lambda: self._comm.Iprobe(rank, topic, status))
         data = bytearray(status.Get_count())
-        self._comm.Recv(data, rank, topic)
+        with blocking:
+            self._comm.Recv(data, rank, topic)
         self.received += len(data)
         self.waited += (time.perf_counter() - started) * (topic in (Topic.READOUT, Topic.ANSWER))
         return decode(data, kind)

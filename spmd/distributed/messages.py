@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any, TypeVar, cast
 import msgspec
 import numpy as np
 
-from spmd.distributed.mpi import MPI, wait_for
+from spmd.distributed.mpi import MPI, blocking, wait_for
 
 if TYPE_CHECKING:
     from typing_extensions import TypeForm
@@ -35,7 +35,8 @@ def broadcast(comm: MPI.Comm, value: object, kind: "TypeForm[T]") -> T:
     size = np.array([len(data)], np.int64)
     wait_for(comm.Ibcast(size).Test)
     data = data or bytearray(size[0])
-    comm.Bcast(data)
+    with blocking:
+        comm.Bcast(data)
     return decode(data, kind)
 
 
@@ -45,7 +46,8 @@ def all_gather(comm: MPI.Comm, value: T, kind: "TypeForm[T]") -> list[T]:
     size = np.array([len(own)], np.int64)
     wait_for(comm.Iallgather(size, sizes).Test)
     data = memoryview(bytearray(sizes.sum()))
-    comm.Allgatherv(own, [data, sizes.tolist()])
+    with blocking:
+        comm.Allgatherv(own, [data, sizes.tolist()])
     return [decode(data[start:stop], kind) for start, stop in pairwise([0, *sizes.cumsum()])]
 
 

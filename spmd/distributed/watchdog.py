@@ -1,7 +1,9 @@
-"""Ending the job when a rank has died, frozen or been unplugged, or a step has stopped.
+"""Ends the job when a rank has died, frozen or been unplugged, or when the ranks have stalled.
 
-A thread on each rank exchanges beats with rank 0, whatever the rest of the rank is busy with.
-A beat also says whether the rank is in a step, and whether it has got anything done.
+A thread on each rank exchanges heartbeats with rank 0, whatever the rest of the rank is busy with.
+From what the heartbeats say, rank 0 finds two kinds of stall. In a step, no rank makes progress.
+Outside a step, as while the model loads, every rank waits for another and none receives data. A
+rank that downloads, repacks or compiles is not waiting, so the others may wait for it without end.
 """
 
 import os
@@ -17,25 +19,32 @@ from spmd.distributed.messages import all_gather, broadcast
 from spmd.distributed.mpi import MPI, wait_for
 from spmd.distributed.world import ABORTING, GREETING, World
 
-BEAT, MOVED, STUCK = b"beat", b"moved", b"stuck"  # outside a step; with progress; without any
-AWAY, GONE = b"away", b"gone"  # any other message is the news of a loss
-LOOKS = 12  # for messages, within the timeout
-BEATS = 6
-PARTING_SECONDS = 2
+# The heartbeats. Any other message is the description of a loss.
+ALIVE = b"beat"  # outside a step
+BLOCKED = b"blocked"  # outside a step, and waiting for another rank with no data arriving
+MOVED = b"moved"  # in a step, with progress
+STUCK = b"stuck"  # in a step, without progress
+AWAY = b"away"  # in the user's script, and not to be watched
+GONE = b"gone"  # finished
+
+POLLS_PER_TIMEOUT = 12
+HEARTBEATS_PER_TIMEOUT = 6
+STOP_SECONDS = 2
 STALL_TIMEOUTS = 2  # a silent rank stalls the others too, and should be named first
 
 
 class Watchdog:
     def __init__(self, world: World, timeout: float) -> None:
-        """All ranks call this together. Rank 0's timeout counts."""
+        """All ranks call this together. Rank 0's timeout applies to all."""
         self._world, self._timeout = world, timeout
         self._peers = list(range(1, world.size)) if world.is_root else [0]
-        self._silence = dict.fromkeys(self._peers, 0.0)  # in seconds, of those that are watched
-        self._state, self._lock = BEAT, threading.Lock()
+        self._silence = dict.fromkeys(self._peers, 0.0)  # seconds, for each watched peer
+        self._state, self._lock = ALIVE, threading.Lock()
         self._sends: list[tuple[MPI.Request, bytes]] = []
         self._gone: list[int] = []
-        self._stuck, self._stalled = set[int](), 0.0  # ranks; seconds since any rank moved
-        self._labels, self._unheard = [world.label], set[int]()
+        self._stuck, self._stuck_seconds = set[int](), 0.0  # since any rank made progress
+        self._blocked, self._blocked_seconds = set[int](), 0.0  # since all have been blocked
+        self._labels, self._unreached = [world.label], set[int]()
         self._comm: MPI.Comm | None = None
         self._stopped = threading.Event()
         self._thread = threading.Thread(target=self._watch, daemon=True)
@@ -43,119 +52,142 @@ class Watchdog:
             self._thread.start()
         elif MPI.Query_thread() == MPI.THREAD_MULTIPLE:
             self._thread.start()
-            self._greet()
+            self._handshake()
             comm = world.comm.Dup()
             self._labels = all_gather(comm, world.label, str)
             self._timeout = broadcast(comm, timeout, float)
             self._comm = comm
 
     def leave(self) -> None:
-        """Before code that is not ours, which might keep the beats' thread from running."""
+        """Stops being watched, since the user's code might keep this thread from running."""
         self._send(AWAY)
 
     @contextmanager
     def attending(self) -> Iterator[None]:
-        self._send(BEAT)
+        """This rank is watched inside the block, and leaves again after it."""
+        self._send(ALIVE)
         try:
             yield
         finally:
             self.leave()
 
     def stop(self) -> None:
-        """After the last collective."""
+        """Ends the heartbeats. Call it after the last collective."""
         self._stopped.set()
         if self._thread.is_alive():
             self._thread.join()
             # Some MPIs complain on standard output of any message that nobody has taken.
             self._send(GONE)
-            deadline = time.monotonic() + PARTING_SECONDS
+            deadline = time.monotonic() + STOP_SECONDS
             while len(self._gone) < len(self._peers) and time.monotonic() < deadline:
-                self._listen()
+                self._receive()
                 time.sleep(0.001)
         self._comm, self._sends = None, []
 
-    def _greet(self) -> None:
-        """Tries the link between every two ranks, since beats cross only those of rank 0."""
+    def _handshake(self) -> None:
+        """Tries the link between every two ranks, since heartbeats cross only those of rank 0."""
         comm, others = self._world.comm, set(range(self._world.size)) - {self._world.rank}
         greetings = {rank: comm.Irecv(bytearray(), rank, GREETING) for rank in others}
-        self._unheard = others
+        self._unreached = others
         sends = [comm.Isend(b"", rank, GREETING) for rank in others]
 
-        def has_heard_all() -> bool:
-            self._unheard = {rank for rank in self._unheard if not greetings[rank].Test()}
-            return not self._unheard and MPI.Request.Testall(sends)
+        def has_reached_all() -> bool:
+            self._unreached = {rank for rank in self._unreached if not greetings[rank].Test()}
+            return not self._unreached and MPI.Request.Testall(sends)
 
-        wait_for(has_heard_all)
+        wait_for(has_reached_all)
 
     def _watch(self) -> None:
-        """A look counts as one interval however late it is, so a suspended job is not blamed."""
-        since_beat = 0.0
-        while not self._stopped.wait(interval := min(self._timeout / LOOKS, 0.25)):
-            for peer in () if self._may_beats_be_queued() else self._silence:
+        """A poll counts as one interval however late it is, so a suspended job is not blamed."""
+        since_heartbeat = 0.0
+        while not self._stopped.wait(interval := min(self._timeout / POLLS_PER_TIMEOUT, 0.25)):
+            for peer in () if self._may_heartbeats_be_queued() else self._silence:
                 self._silence[peer] += interval
-            if (since_beat := since_beat + interval) >= min(self._timeout / BEATS, 1) - 1e-6:
-                self._beat()
-                since_beat = 0
-            self._listen()
-            # The last beat was seen up to a look late, and the news takes another.
+            since_heartbeat += interval
+            if since_heartbeat >= min(self._timeout / HEARTBEATS_PER_TIMEOUT, 1) - 1e-6:
+                self._heartbeat()
+                since_heartbeat = 0
+            self._receive()
+            # The last heartbeat was seen up to one poll late, and telling the others takes another.
             if lost := [n for n, s in self._silence.items() if s > self._timeout - 2 * interval]:
                 silent = f"which was silent for {self._timeout:g} s (--timeout)"
                 if not self._comm:
                     self._give_up_start(silent)
                 self._give_up(f"{self._labels[lost[0]]}, {silent}")
             if self._world.is_root:
-                self._check_stall(interval)
+                self._check_step(interval)
+                self._check_deadlock(interval)
 
-    def _may_beats_be_queued(self) -> bool:
-        """On a slow link, beats wait behind a step's data.
+    def _may_heartbeats_be_queued(self) -> bool:
+        """Returns whether data is arriving, which on a slow link holds heartbeats up.
 
         Rank 0 allows for that only within one op, since its own replica may go on without a peer.
         """
         progress = self._world.progress
         return progress.is_receiving and not (self._world.is_root and progress.has_advanced)
 
-    def _beat(self) -> None:
+    def _heartbeat(self) -> None:
         progress = self._world.progress
-        beat = MOVED if progress.has_moved() else STUCK if progress.is_stepping else BEAT
-        self._note(self._world.rank, beat)
-        self._send(beat=beat)
+        if progress.has_moved():
+            heartbeat = MOVED
+        elif progress.is_stepping:
+            heartbeat = STUCK
+        else:
+            heartbeat = BLOCKED if progress.is_blocked() else ALIVE
+        self._record(self._world.rank, heartbeat)
+        self._send(heartbeat=heartbeat)
 
-    def _note(self, rank: int, beat: bytes) -> None:
-        self._stuck = self._stuck | {rank} if beat == STUCK else self._stuck - {rank}
-        if beat == MOVED:
-            self._stalled = 0
+    def _record(self, rank: int, heartbeat: bytes) -> None:
+        self._stuck = self._stuck | {rank} if heartbeat == STUCK else self._stuck - {rank}
+        self._blocked = self._blocked | {rank} if heartbeat == BLOCKED else self._blocked - {rank}
+        if heartbeat == MOVED:
+            self._stuck_seconds = 0
+        if heartbeat != BLOCKED:
+            self._blocked_seconds = 0
 
-    def _check_stall(self, interval: float) -> None:
+    def _check_step(self, interval: float) -> None:
         # A step may wait any time for a rank that is away in its script.
-        is_due = self._stuck and len(self._silence) == len(self._peers)
-        self._stalled = self._stalled + interval if is_due else 0
-        if self._stalled > (limit := STALL_TIMEOUTS * self._timeout):
-            names = [self._labels[rank] for rank in sorted(self._stuck)]
-            who = ", ".join(names[:8]) + f" and {len(names) - 8} more" * (len(names) > 8)
-            suspects = "the links between the hosts, and " * bool(self._peers)
+        is_stuck = self._stuck and len(self._silence) == len(self._peers)
+        self._stuck_seconds = self._stuck_seconds + interval if is_stuck else 0
+        if self._stuck_seconds > (limit := STALL_TIMEOUTS * self._timeout):
+            suspects = "the links between the hosts, and " if self._peers else ""
             self._give_up(
-                f"a step, which made no progress for {limit:g} s (twice --timeout) on {who}; "
-                f"check {suspects}the disk and the device"
+                f"a step, which made no progress for {limit:g} s (twice --timeout) on "
+                f"{self._names(self._stuck)}; check {suspects}the disk and the device"
             )
 
-    def _listen(self) -> None:
+    def _check_deadlock(self, interval: float) -> None:
+        if self._peers and len(self._blocked) == self._world.size:
+            self._blocked_seconds += interval
+        if self._blocked_seconds > (limit := STALL_TIMEOUTS * self._timeout):
+            self._give_up(
+                f"a collective, which made no progress for {limit:g} s (twice --timeout) on "
+                f"{self._names(self._blocked)}; check the links between the hosts"
+            )
+
+    def _names(self, ranks: set[int]) -> str:
+        names = [self._labels[rank] for rank in sorted(ranks)]
+        rest = f" and {len(names) - 8} more" if len(names) > 8 else ""
+        return ", ".join(names[:8]) + rest
+
+    def _receive(self) -> None:
         status = MPI.Status()
         with suppress(MPI.Exception):
             # A probe that misses is what makes MPI look for new messages.
             while self._comm and any(self._comm.Iprobe(status=status) for _ in range(2)):
                 self._comm.Recv(message := bytearray(status.Get_count()), status.source)
                 self._silence[status.source] = 0
-                self._note(status.source, bytes(message))
+                self._record(status.source, bytes(message))
                 if message in (AWAY, GONE):
                     del self._silence[status.source]
                     self._gone += [status.source] * (message == GONE)
-                elif message not in (BEAT, MOVED, STUCK):
+                elif message not in (ALIVE, BLOCKED, MOVED, STUCK):
                     self._exit(message.decode())
 
-    def _send(self, state: bytes | None = None, beat: bytes = BEAT) -> None:
+    def _send(self, state: bytes | None = None, heartbeat: bytes = ALIVE) -> None:
         with self._lock:
             self._state = state or self._state
-            message = beat if self._state == BEAT else self._state
+            message = heartbeat if self._state == ALIVE else self._state
             with suppress(MPI.Exception):
                 self._sends = [each for each in self._sends if not each[0].Test()]
             for peer in self._peers:
@@ -164,10 +196,10 @@ class Watchdog:
                         self._sends.append((self._comm.Isend(message, peer), message))
 
     def _give_up_start(self, silent: str) -> NoReturn:
-        """The lowest rank that knows which link is broken speaks, and mpirun ends the others."""
-        world, unheard = self._world, self._unheard
-        time.sleep(min(world.rank, 4) / 2 if unheard else 3 + (not world.is_root))
-        link = f"the link from {world.label} to rank {min(unheard)}" if unheard else "a rank"
+        """The lowest rank that knows which link is broken reports it, and mpirun ends the rest."""
+        world, unreached = self._world, self._unreached
+        time.sleep(min(world.rank, 4) / 2 if unreached else 3 + (not world.is_root))
+        link = f"the link from {world.label} to rank {min(unreached)}" if unreached else "a rank"
         loss = f"{link} during the start, {silent}"
         os.write(sys.stderr.fileno(), f"\n{LOST}{loss}\n".encode())
         with suppress(MPI.Exception):
@@ -176,7 +208,7 @@ class Watchdog:
 
     def _give_up(self, loss: str) -> NoReturn:
         if self._world.rank > 1:
-            time.sleep(1)  # rank 1 speaks for all, and mpirun then ends this one, if they can
+            time.sleep(1)  # so that rank 1 reports first, and mpirun then ends this rank
         os.write(sys.stderr.fileno(), f"\n{LOST}{loss}\n".encode())
         if self._world.is_root:
             self._world.shutdown.run_hooks(f"it has lost {loss}")
@@ -185,5 +217,5 @@ class Watchdog:
 
     def _exit(self, loss: str) -> NoReturn:
         self._world.shutdown.run_hooks(f"it has lost {loss}")
-        time.sleep(0.1)  # for the news to leave
+        time.sleep(0.1)  # for the last messages to be sent
         os._exit(LOST_STATUS)

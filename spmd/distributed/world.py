@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, NoReturn, TypeVar
 
 from spmd.distributed.environment import mpi_defaults, under_open_mpi
 from spmd.distributed.messages import all_gather, barrier, broadcast
-from spmd.distributed.mpi import MPI
+from spmd.distributed.mpi import MPI, split, split_by_host
 from spmd.distributed.progress import Progress
 from spmd.distributed.shutdown import Shutdown
 from spmd.errors import UserError
@@ -42,7 +42,7 @@ class World:
     @cached_property
     def neighbours(self) -> MPI.Comm:
         """The ranks on this host. All ranks must ask for it together."""
-        return self.comm.Split_type(MPI.COMM_TYPE_SHARED)
+        return split_by_host(self.comm)
 
     def share(self, value: object, kind: "TypeForm[T]") -> T:
         return broadcast(self.comm, value, kind)
@@ -58,7 +58,7 @@ class World:
 
     def fatal_copy(self, colour: int = 0, key: int = 0) -> MPI.Intracomm:
         """The ranks of one colour, for use in a step, which has nobody to return an error to."""
-        comm = MPI.Intracomm(self.comm.Split(colour, key))
+        comm = split(self.comm, colour, key)
         comm.Set_errhandler(MPI.ERRORS_ARE_FATAL)
         return comm
 

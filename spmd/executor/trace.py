@@ -12,6 +12,7 @@ import msgspec
 import numpy as np
 
 from spmd.distributed.messages import broadcast
+from spmd.distributed.mpi import blocking
 from spmd.distributed.world import World
 from spmd.io.output_file import check_own_file, replace_own_file
 from spmd.kernels import ops
@@ -57,9 +58,11 @@ class Recorder:
         comm, sizes = self._world.comm, self._world.collect(len(own), int)
         everyone = [bytearray(own), *map(bytearray, sizes[1:])] if self._world.is_root else []
         for rank, events in enumerate(everyone[1:], start=1):
-            comm.Recv(events, rank)
+            with blocking:
+                comm.Recv(events, rank)
         if not everyone:
-            comm.Send(own, 0)
+            with blocking:
+                comm.Send(own, 0)
         with self._world.together():
             if everyone:
                 content = OPENING + b",".join(everyone) + b"]}\n"
@@ -98,14 +101,16 @@ def _shared_zero(world: World) -> int:
     for rank in (rank for rank in range(1, world.size) if is_first[rank]):
         if world.is_root:
             for _ in range(16):
-                comm.Recv(elapsed, rank)
-                elapsed[0] = time.monotonic_ns() - zero
-                comm.Send(elapsed, rank)
+                with blocking:
+                    comm.Recv(elapsed, rank)
+                    elapsed[0] = time.monotonic_ns() - zero
+                    comm.Send(elapsed, rank)
         elif world.rank == rank:
             trips = []
             for _ in range(16):
                 sent = time.monotonic_ns()
-                comm.Sendrecv_replace(elapsed, 0, source=0)
+                with blocking:
+                    comm.Sendrecv_replace(elapsed, 0, source=0)
                 back = time.monotonic_ns()
                 trips.append((back - sent, (sent + back) // 2 - int(elapsed[0])))
             zero = min(trips)[1]

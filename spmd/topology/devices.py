@@ -2,8 +2,9 @@
 
 import logging
 import os
+from dataclasses import replace
 from pathlib import Path
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import xxhash
 
@@ -21,9 +22,12 @@ from spmd.topology.cluster import Gpu, Speeds
 from spmd.topology.opencl_survey import install_advice, survey, visibility
 from spmd.topology.probe import Probe, ProbeWeights
 
+if TYPE_CHECKING:
+    from spmd.kernels.opencl.backend import OpenClBackend
+
 log = logging.getLogger(__name__)
 USABLE = 0.9  # of a device's memory
-SAMPLE = ProbeWeights("q4_0", 1 << 27)
+PROBE_WEIGHTS = ProbeWeights("q4_0", 1 << 27)
 
 
 class DeviceAssignment(NamedTuple):
@@ -36,18 +40,18 @@ class DeviceAssignment(NamedTuple):
 
 
 def assign_device(
-    world: World, wish: str, cpu: CpuBackend, times_kernels: bool
+    world: World, requested: str, cpu: CpuBackend, times_kernels: bool
 ) -> DeviceAssignment:
-    """All ranks call this together. `wish` is auto, cpu, opencl or opencl:N."""
-    # A host's ranks take its devices in turn, unless Slurm has given each its own.
-    view = repr(visibility() if wish in ("auto", "opencl") else None)
-    turn = all_gather(world.neighbours, view, str)[: world.neighbours.rank].count(view)
+    """All ranks call this together. `requested` is auto, cpu, opencl or opencl:N."""
+    # A host's ranks take its devices in order, unless Slurm has given each its own.
+    view = repr(visibility() if requested in ("auto", "opencl") else None)
+    local_index = all_gather(world.neighbours, view, str)[: world.neighbours.rank].count(view)
     assignment = DeviceAssignment(cpu)
     with world.together():
-        if wish == "auto":
-            assignment = _faster_seat(world.host, turn, cpu, times_kernels)
-        elif wish != "cpu":
-            named = _named_device(wish, turn)
+        if requested == "auto":
+            assignment = _faster_device(world.host, local_index, cpu, times_kernels)
+        elif requested != "cpu":
+            named = _named_device(requested, local_index)
             assignment = DeviceAssignment(open_device(named, cpu, times_kernels), named)
     own = repr(assignment.info and (assignment.info.place, visibility()))
     sharers = all_gather(world.neighbours, own, str).count(own)
@@ -56,7 +60,7 @@ def assign_device(
     return assignment._replace(gpu=Gpu(info.name, USABLE * info.memory / sharers, info.is_unified))
 
 
-def open_device(info: DeviceInfo, cpu: CpuBackend, times_kernels: bool = False) -> Backend:
+def open_device(info: DeviceInfo, cpu: CpuBackend, times_kernels: bool = False) -> "OpenClBackend":
     os.environ.setdefault("PYOPENCL_NO_CACHE", "1")  # its database would be shared between hosts
     from spmd.kernels.opencl.backend import OpenClBackend  # it loads the drivers
     from spmd.kernels.opencl.device import Device
@@ -72,39 +76,43 @@ def open_device(info: DeviceInfo, cpu: CpuBackend, times_kernels: bool = False) 
     return OpenClBackend(device, cpu.compiler, shapes, times_kernels)
 
 
-def _named_device(wish: str, turn: int) -> DeviceInfo:
+def _named_device(requested: str, local_index: int) -> DeviceInfo:
     if not (devices := survey(afresh=False) or survey(afresh=True)):
         raise UserError(f"there is no OpenCL device; {install_advice()}")
-    if wish == "opencl":
+    if requested == "opencl":
         usable = [each for each in devices if each.is_gpu] or devices
-        return usable[turn % len(usable)]
-    if (number := int(wish.removeprefix("opencl:"))) >= len(devices):
+        return usable[local_index % len(usable)]
+    if (number := int(requested.removeprefix("opencl:"))) >= len(devices):
         names = ", ".join(f"opencl:{n} ({each.name})" for n, each in enumerate(devices))
-        raise UserError(f"there is no --device {wish}; this host has {names}")
+        raise UserError(f"there is no --device {requested}; this host has {names}")
     return devices[number]
 
 
-def _faster_seat(host: str, turn: int, cpu: CpuBackend, times_kernels: bool) -> DeviceAssignment:
+def _faster_device(
+    host: str, local_index: int, cpu: CpuBackend, times_kernels: bool
+) -> DeviceAssignment:
     try:
         gpus = [each for each in survey(afresh=False) if each.is_gpu]
-        if turn >= len(gpus):
+        if local_index >= len(gpus):
             return DeviceAssignment(cpu)
-        info = gpus[turn]
+        info = gpus[local_index]
         key = host, info.place, info.identity, cpu.kernels, cpu.threads
         memo = Memo("speeds", key, list[Speeds])
+        gpu = None
         if not (speeds := memo.read()):
-            backends = open_device(info, cpu), cpu
-            memo.write(speeds := [Probe(each, cpu.threads, SAMPLE).alone() for each in backends])
-        ratio = _seconds(speeds[1]) / _seconds(speeds[0])
+            gpu = open_device(info, cpu)
+            speeds = [Probe(each, cpu.threads, PROBE_WEIGHTS).alone() for each in (gpu, cpu)]
+            memo.write(speeds)
+        ratio = _seconds_per_weight(speeds[1]) / _seconds_per_weight(speeds[0])
         measured = f"{info.name} measured {ratio:.2f} times the CPU's speed"
         if ratio <= 1:
             return DeviceAssignment(cpu, remark=f"uses the CPU, since {measured}")
-        backend = open_device(info, cpu, times_kernels)
+        backend = replace(gpu or open_device(info, cpu), times_kernels=times_kernels)
         return DeviceAssignment(backend, info, remark=f"uses its GPU, since {measured}")
     except Exception as error:  # whatever a driver does, the CPU still works
         return DeviceAssignment(cpu, remark=f"uses the CPU, since {describe(error)}")
 
 
-def _seconds(speeds: Speeds) -> float:
+def _seconds_per_weight(speeds: Speeds) -> float:
     """For one weight of about half a byte: a decoded token, and half a token of prompt."""
     return 0.56 / speeds.read_bytes_per_s + 0.5 * 2 / speeds.int8_ops_per_s

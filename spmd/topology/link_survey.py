@@ -1,50 +1,73 @@
-"""Measuring the links between hosts. `comm` has a rank on each, and all call these together."""
+"""Measures the links between hosts. `comm` has one rank on each, and they call these together."""
 
 import socket
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from itertools import permutations
 
 import numpy as np
 
 from spmd.distributed.messages import all_gather, barrier, broadcast
-from spmd.distributed.mpi import MPI
+from spmd.distributed.mpi import MPI, blocking
 from spmd.io.cache_folder import Memo
 from spmd.topology.links import SMALL_BYTES, Links
 
 BULK_BYTES = 1 << 19
 CHECK_BYTES = 60_000
 PINGS = 15
-REST_SECONDS = 0.0005  # about what lies between two syncs
-CHANGED = 2.5  # times faster or slower than when it was measured
+IDLE_SECONDS = 0.0005  # about the time between two collectives of a step
+MAX_DRIFT = 2.5  # a link that has become this many times faster or slower has changed
+
+# What this start has already checked for the planner: the links, and each rank's index in them.
+_checked: tuple[Links, Sequence[int]] | None = None
 
 
-def known_links(comm: MPI.Comm, afresh: bool = False, is_frugal: bool = False) -> Links:
-    """The last survey of these hosts, unless a quick look shows that a link has changed.
+def set_checked_links(links: Links | None, host_of_rank: Sequence[int] = ()) -> None:
+    """Records the whole job's links, or forgets them. Every rank must be given the same."""
+    global _checked
+    _checked = (links, host_of_rank) if links else None
 
-    If frugal it takes no such look, and a new survey is a brief one.
+
+def checked_links(ranks: Sequence[int]) -> Links | None:
+    """Returns the links between these ranks, if this start has checked all of them already."""
+    if not _checked:
+        return None
+    links, host_of_rank = _checked
+    hosts = [host_of_rank[rank] for rank in ranks]
+    return links.between(hosts) if len(set(hosts)) == len(hosts) else None
+
+
+def known_links(comm: MPI.Comm, afresh: bool = False, low_traffic: bool = False) -> Links:
+    """Returns the cached survey of these hosts, or a new one if a quick check finds a change.
+
+    With `low_traffic` the check is skipped, and a new survey sends smaller messages.
     """
     memo = Memo("links", all_gather(comm, socket.gethostname(), str), Links)
     known = broadcast(comm, memo.read() if comm.rank == 0 and not afresh else None, Links | None)
-    if known and (
-        is_frugal or any(all(all_gather(comm, _still_holds(comm, known), bool)) for _ in range(3))
-    ):
+    if known and (low_traffic or _still_holds(comm, known)):
         return known
-    links = survey(comm, CHECK_BYTES if is_frugal else BULK_BYTES)
+    links = survey(comm, CHECK_BYTES if low_traffic else BULK_BYTES)
     if comm.rank == 0:
         memo.write(links)
     return links
 
 
+def have_changed(before: Links, now: Links) -> bool:
+    """Returns whether any link differs between two surveys of the same hosts."""
+    return not all(
+        _is_close(_check_seconds(before, *pair), _check_seconds(now, *pair))
+        for pair in permutations(range(len(now.latency_us)), 2)
+    )
+
+
 def survey(comm: MPI.Comm, bulk_bytes: int = BULK_BYTES) -> Links:
-    """Pairs that share no host are measured at the same time."""
+    """Measures every link. Pairs that share no host are measured at the same time."""
     latency, small, rate = np.zeros((3, comm.size))
     for partner in _partners(comm.rank, comm.size):
         barrier(comm)
         for sender in sorted({comm.rank, partner}) if partner != comm.rank else ():
-            ping, short = (
-                np.median(_round_trips(comm, partner, sender, size, PINGS))
-                for size in (1, SMALL_BYTES)
-            )
+            ping = np.median(_round_trips(comm, partner, sender, 1, PINGS))
+            short = np.median(_round_trips(comm, partner, sender, SMALL_BYTES, PINGS))
             bulk = min(_round_trips(comm, partner, sender, bulk_bytes, 2))
             if sender == comm.rank:
                 latency[partner], small[partner] = ping / 2, max(short - ping / 2, ping / 2)
@@ -54,37 +77,53 @@ def survey(comm: MPI.Comm, bulk_bytes: int = BULK_BYTES) -> Links:
 
 
 def _still_holds(comm: MPI.Comm, known: Links) -> bool:
-    """Each host tries its link to the next."""
+    """Returns whether the links are as surveyed. It tries three times, as a host may be busy."""
+    return any(all(all_gather(comm, _check_next_link(comm, known), bool)) for _ in range(3))
+
+
+def _check_next_link(comm: MPI.Comm, known: Links) -> bool:
+    """Returns whether this host's link to the next one is as fast as it was."""
     holds = True
-    for turn in range(3):
+    for phase in range(3):
         for sender in range(comm.size):
-            taker = (sender + 1) % comm.size
-            is_due = turn == (sender % 2 if taker else 2)  # so that no host is in two pairs at once
-            if is_due and comm.rank in (sender, taker):
-                partner = sender + taker - comm.rank
+            receiver = (sender + 1) % comm.size
+            own_phase = sender % 2 if receiver else 2  # so that no host is in two pairs at once
+            if phase == own_phase and comm.rank in (sender, receiver):
+                partner = receiver if comm.rank == sender else sender
                 seconds = min(_round_trips(comm, partner, sender, CHECK_BYTES, 2))
-                expected = CHECK_BYTES / known.megabytes_per_s[sender][taker]
-                expected += 2 * known.latency_us[sender][taker]
-                holds &= comm.rank == taker or 1 / CHANGED < seconds * 1e6 / expected < CHANGED
+                if comm.rank == sender:
+                    holds = _is_close(seconds, _check_seconds(known, sender, receiver))
     return holds
 
 
+def _check_seconds(links: Links, sender: int, receiver: int) -> float:
+    """Returns the expected time of the round trip that checks a link."""
+    transfer_us = CHECK_BYTES / links.megabytes_per_s[sender][receiver]
+    return (transfer_us + 2 * links.latency_us[sender][receiver]) / 1e6
+
+
+def _is_close(seconds: float, expected: float) -> bool:
+    return 1 / MAX_DRIFT < seconds / expected < MAX_DRIFT
+
+
 def _partners(rank: int, ranks: int) -> Iterator[int]:
-    """A round-robin in which every pair meets once. A rank that sits out gets itself."""
-    return ((turn - rank) % ranks for turn in range(ranks))
+    """Yields a round-robin in which every pair meets once. A rank that sits out gets itself."""
+    return ((phase - rank) % ranks for phase in range(ranks))
 
 
 def _round_trips(comm: MPI.Comm, partner: int, sender: int, size: int, times: int) -> list[float]:
+    """Returns the seconds of each trip of `size` bytes from `sender`, with a reply of one byte."""
     data, reply, seconds = bytearray(size), bytearray(1), []
     for _ in range(times):
-        rested = time.perf_counter() + REST_SECONDS * (sender == comm.rank)
-        while (started := time.perf_counter()) < rested:
-            pass  # asleep, the core would wake as slowly as it never does in a step
-        if sender == comm.rank:
-            comm.Send(data, partner)
-            comm.Recv(reply, partner)
-        else:
-            comm.Recv(data, partner)
-            comm.Send(reply, partner)
-        seconds.append(time.perf_counter() - started)
+        idle_until = time.perf_counter() + (IDLE_SECONDS if sender == comm.rank else 0)
+        with blocking:
+            while (started := time.perf_counter()) < idle_until:
+                pass  # sleeping would add a wake-up time that a step never pays
+            if sender == comm.rank:
+                comm.Send(data, partner)
+                comm.Recv(reply, partner)
+            else:
+                comm.Recv(data, partner)
+                comm.Send(reply, partner)
+            seconds.append(time.perf_counter() - started)
     return seconds

@@ -1,5 +1,6 @@
 """What is known of the links between hosts, and a ring that suits them."""
 
+from collections.abc import Sequence
 from itertools import combinations
 
 import numpy as np
@@ -16,6 +17,11 @@ class Links(Record, frozen=True):
     latency_us: list[list[float]]  # half a round trip
     small_us: list[list[float]]  # for a message of SMALL_BYTES on an idle link
     megabytes_per_s: list[list[float]]
+
+    def between(self, hosts: Sequence[int]) -> "Links":
+        """Returns the links among some of the hosts, in the given order."""
+        tables = self.latency_us, self.small_us, self.megabytes_per_s
+        return Links(*([[table[i][j] for j in hosts] for i in hosts] for table in tables))
 
 
 def order_ring(links: Links) -> tuple[int, ...]:

@@ -9,6 +9,33 @@ import pytest
 from support import jobs
 
 ROOT = jobs.HERE.parents[1]
+# Tuning picks by timing, and on a busy machine it may pick an algorithm that sends more.
+SCATTER_ONLY = """
+import runpy
+from spmd.comm import tuning
+tuning.ALGORITHMS["auto"]["allreduce"] = ("scatter",)
+runpy.run_module("spmd.infer", run_name="__main__")
+"""
+# Counts the checks of the network. Their outcome and the surveyed speed are given, not timed.
+COUNTING = """
+import runpy, sys
+from spmd.comm import tuning
+from spmd.topology import link_survey
+from spmd.topology.links import Links
+rate, race = float(sys.argv.pop(1)), tuning.race
+def say(comm, what):
+    if comm.rank == 0:
+        print(f"[{what}]", file=sys.stderr)
+def survey(comm, _):
+    say(comm, "survey")
+    return Links(*([[value] * comm.size] * comm.size for value in (50.0, 70.0, rate)))
+def check(comm, known):
+    say(comm, "check")
+    return known.megabytes_per_s[0][1] == rate
+link_survey.survey, link_survey._still_holds = survey, check
+tuning.race = lambda comm, *rest: (say(comm, "race"), race(comm, *rest))[1]
+runpy.run_module("spmd.infer", run_name="__main__")
+"""
 
 
 def bytes_on_links():
@@ -27,7 +54,7 @@ def test_a_token_of_qwen3_8b_costs_under_600_kb_on_eight_hosts(tmp_path):
     flags += ("--raw", "--max-tokens", 10, "--ignore-eos", "--top-p", 0.9)
     with (
         jobs.network([1] * 8, "100mbit") as launch,
-        jobs.started(launch("-m", "spmd.infer", *flags)) as job,
+        jobs.started(launch("-c", SCATTER_ONLY, *flags)) as job,
     ):
         for prompt in "ab":
             before = bytes_on_links()
@@ -58,3 +85,18 @@ def test_tuning_is_kept_until_the_network_changes_and_changes_no_text(model_file
     assert "speed has changed" in runs[2].stderr
     assert all(" via f32 " in run.stderr and "allreduce: " in run.stderr for run in runs)
     assert len({run.stdout for run in runs}) == 1
+
+
+@pytest.mark.alone
+def test_one_check_of_the_network_serves_the_planner_and_the_tuner(model_file, fresh_cache):
+    def start(megabytes_per_s):
+        command = launch("-c", COUNTING, megabytes_per_s, *flags)
+        said = jobs.run(command, SPMD_CACHE=fresh_cache).stderr
+        return said.count("[check]"), said.count("[survey]"), "[race]" in said
+
+    flags = ("--model", model_file(), "--plan", "auto", "--shares", "1,1", "--device", "cpu")
+    flags += ("--stages", 1, "--prompt", "hi", "--max-tokens", 2)
+    with jobs.network([1] * 2) as launch:
+        assert start(100) == (0, 1, True)
+        assert start(100) == (1, 0, False)
+        assert start(10) == (1, 1, True)

@@ -1,4 +1,4 @@
-"""Steps that stop although every rank is alive, and steps that are only slow."""
+"""Steps and loads that stall although every rank is alive, and those that are only slow."""
 
 import json
 import mmap
@@ -30,6 +30,18 @@ if os.environ.get("PMIX_RANK", "0") == "{rank}":
 runpy.run_module("spmd.{command}", run_name="__main__")
 """
 SLEEP = "lambda *_: time.sleep(1000)"
+# Rank 1 breaks its link to rank 2 when it reaches one stage of the load.
+BREAKING = """
+import os, pkgutil, runpy, subprocess, sys
+owner, name, testnet = pkgutil.resolve_name(sys.argv.pop(1)), sys.argv.pop(1), sys.argv.pop(1)
+stage = getattr(owner, name)
+def breaking(*args, **options):
+    subprocess.run([testnet, "sever", "host1", "host2"], check=True)
+    return stage(*args, **options)
+if os.environ["PMIX_RANK"] == "1":
+    setattr(owner, name, breaking)
+runpy.run_module("spmd.infer", run_name="__main__")
+"""
 CLIENT = """
 import json, urllib.request as r
 body = json.dumps({"prompt": "a", "max_tokens": 50}).encode()
@@ -91,6 +103,58 @@ def test_a_link_that_is_broken_from_the_start(model_file):
         sever(1, 2)
         message = jobs.refusal(start("-m", "spmd.infer", "--model", model_file(), "--timeout", 3))
     assert "the link from rank 1 on host1 to rank 2" in message
+
+
+@pytest.mark.alone
+@pytest.mark.parametrize(
+    ("owner", "stage"),
+    [
+        ("spmd.comm.group:Group", "__init__"),
+        ("spmd.comm.stopwatch", "_time"),
+        thorough("spmd.topology.host", "claim_threads"),
+        thorough("spmd.topology.link_survey", "_round_trips"),
+        thorough("spmd.comm.tuning", "hidden_fraction"),
+    ],
+)
+def test_a_link_breaks_while_the_model_loads(model_file, fresh_cache, owner, stage):
+    flags = "--model", model_file(), "--plan", "tensor", "--prompt", "hi", "--timeout", 3
+    with jobs.network([1] * 3) as start:
+        command = start("-c", BREAKING, owner, stage, jobs.TESTNET, *flags, "--device", "cpu")
+        message = jobs.refusal(command, SPMD_CACHE=fresh_cache)
+    assert "lost a collective, which made no progress" in message and "rank 2 on host2" in message
+
+
+@pytest.mark.parametrize("slow_rank", [0, thorough(1)])
+def test_ranks_may_wait_for_one_that_is_slow_to_load(slow_rank):
+    script = f"""
+import time
+from spmd.cli.job import job
+with job(timeout=1.5) as world:
+    with world.together():
+        time.sleep(5 * (world.rank == {slow_rank}))
+"""
+    jobs.run(jobs.python("-c", script, ranks=2))
+
+
+@pytest.mark.alone
+def test_a_slow_transfer_outside_a_step_is_not_blamed():
+    """Both ranks wait for several timeouts while one message crosses, as a shard's may."""
+    script = """
+import subprocess
+from spmd.cli.job import job
+from spmd.distributed.mailbox import Mailbox, Topic
+with job(timeout=3) as world:
+    mailbox = Mailbox(world.fatal_copy())
+    if world.is_root:
+        shaper = "tc qdisc add dev eth0 root tbf rate 150kbit burst 3100 latency 500ms"
+        subprocess.run(shaper.split(), check=True)
+        mailbox.post([1], Topic.SHARD, bytes(220_000))
+        mailbox.flush()
+    else:
+        assert len(mailbox.take(0, Topic.SHARD, bytes)) == 220_000
+"""
+    with jobs.network([1] * 2) as start:
+        jobs.run(start("-c", script))
 
 
 def test_a_step_may_wait_for_a_rank_that_is_in_its_script(model_file):

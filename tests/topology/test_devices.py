@@ -21,6 +21,7 @@ devices.survey = lambda afresh: [
     for n in range(2)
 ]
 def opened(info, *rest):
+    print(f"[opened {info.name}]", file=sys.stderr)
     backend = open_device(real, *rest)
     backend.device.label = info.name
     type(backend).name = property(lambda self: self.device.label)
@@ -50,6 +51,7 @@ def test_auto_takes_the_opencl_gpus_that_pay(model_file, fresh_cache, speed, mem
     done = jobs.run(command, SPMD_CACHE=fresh_cache)
     assert [rank["device"] for rank in json.loads(done.stdout)["ranks"]] == chosen
     assert said in done.stderr
+    assert [done.stderr.count(f"[opened GPU {n}]") for n in range(2)] == [1, 1]
 
 
 def test_with_no_opencl_driver(model_file, tmp_path):
