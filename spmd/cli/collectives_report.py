@@ -13,7 +13,7 @@ from spmd.comm.benchmark import Report, Result
 from spmd.errors import UserError, reading
 from spmd.units import parse_size
 
-SLOWER = 1.3  # times; runs of one cluster differ by less
+SLOWER = 1.3  # as a ratio; runs on one cluster differ by less
 NOISE_US = 20.0
 
 
@@ -80,7 +80,7 @@ def _slower_results(report: Report, earlier: Report) -> Iterator[str]:
 
 
 def _slower_links(report: Report, earlier: Report) -> Iterator[str]:
-    """A link is timed only briefly, so it takes more to flag one."""
+    """A link is timed only briefly, so it must have slowed by more to be reported."""
     if not (report.links and earlier.links and report.hosts == earlier.hosts):
         return
     for i, j in permutations(range(len(report.hosts)), 2):

@@ -1,6 +1,6 @@
 """Collectives between peers, written as scripts.
 
-Every Allreduce here but `ring` computes one function: encode each peer's part, sum them in the
+Every all-reduce here but `ring` computes one function: encode each peer's part, sum them in the
 peers' order, and encode the sum. So the choice among them never changes a bit.
 """
 
@@ -23,7 +23,7 @@ class Peers(NamedTuple):
 
     @property
     def others(self) -> list[int]:
-        """Each peer starts with another, so that they do not all send to the same one at once."""
+        """The other peers in ring order, so that not all peers send to the same one at once."""
         return [self.around(steps) for steps in range(1, len(self.ranks))]
 
     def around(self, steps: int) -> int:
@@ -31,37 +31,38 @@ class Peers(NamedTuple):
 
 
 Pieces = Sequence[Sequence[Bytes]]  # for each peer, its data cut into messages
-Spread = Callable[[Script, Peers, Pieces], None]
-Reduce = Callable[[Script, Peers, Bytes, Wire, int], None]  # of [blocks, bytes], by so many at once
+AllGather = Callable[[Script, Peers, Pieces], None]
+# It takes the data as [blocks, bytes], and the most blocks to put in one message.
+AllReduce = Callable[[Script, Peers, Bytes, Wire, int], None]
 
 
-def cut(whole: range, most: int) -> list[slice]:
-    """As few slices as `most` allows, of near-equal length."""
-    return [slice(part.start, part.stop) for part in _even(whole, -(-len(whole) // most))]
+def cut(whole: range, max_size: int) -> list[slice]:
+    """Returns as few slices as `max_size` allows, of near-equal length."""
+    return [slice(part.start, part.stop) for part in _even(whole, -(-len(whole) // max_size))]
 
 
-def messages(data: Bytes, most: int) -> list[Bytes]:
-    return [data[chunk] for chunk in cut(range(len(data)), most)]
+def messages(data: Bytes, max_size: int) -> list[Bytes]:
+    return [data[chunk] for chunk in cut(range(len(data)), max_size)]
 
 
-def swap(script: Script, peers: Peers, outgoing: Pieces, incoming: Pieces) -> None:
-    """Alltoall."""
+def all_to_all(script: Script, peers: Peers, outgoing: Pieces, incoming: Pieces) -> None:
+    """Sends each peer its entry of `outgoing`, and receives its entry of `incoming`."""
     for other in peers.others:
         for message in incoming[other]:
             script.receive(peers.ranks[other], message)
     for other in peers.others:
         for message in outgoing[other]:
             script.send(peers.ranks[other], message)
-    script.settle()
+    script.wait_all()
 
 
-def spread_directly(script: Script, peers: Peers, pieces: Pieces) -> None:
-    """Allgather: each peer sends its piece to every other."""
-    swap(script, peers, [pieces[peers.me]] * len(pieces), pieces)
+def all_gather_direct(script: Script, peers: Peers, pieces: Pieces) -> None:
+    """Each peer sends its piece to every other."""
+    all_to_all(script, peers, [pieces[peers.me]] * len(pieces), pieces)
 
 
-def spread_by_ring(script: Script, peers: Peers, pieces: Pieces) -> None:
-    """Allgather: each message is passed on round the ring as soon as it has come."""
+def all_gather_ring(script: Script, peers: Peers, pieces: Pieces) -> None:
+    """Each message is passed on round the ring as soon as it has come."""
     before, after = peers.ranks[peers.around(-1)], peers.ranks[peers.around(1)]
     arrivals = [
         (owner, message, script.receive(before, message))
@@ -77,9 +78,9 @@ def spread_by_ring(script: Script, peers: Peers, pieces: Pieces) -> None:
 
 
 def exchange(script: Script, peers: Peers, x: Bytes, wire: Wire, chunk: int) -> None:
-    """Everybody sends everything to everybody: one trip, for the most bytes."""
+    """Every peer sends all its data to every other. That takes one trip, but the most bytes."""
     total = script.stage("total", len(x), wire.block_bytes)
-    _sum_at_owners(script, peers, x, wire, [cut(range(len(x)), chunk)] * len(peers.ranks), total)
+    _reduce_scatter(script, peers, x, wire, [cut(range(len(x)), chunk)] * len(peers.ranks), total)
     script.decode(total, x, wire)
 
 
@@ -89,20 +90,20 @@ def scatter(
     x: Bytes,
     wire: Wire,
     chunk: int,
-    spread: Spread = spread_directly,
+    all_gather: AllGather = all_gather_direct,
     owners: int | None = None,
 ) -> None:
-    """Reduce-scatter, then Allgather: two trips, for the fewest bytes."""
+    """AllA reduce-scatter and then an all-gather. That takes two trips, but the fewest bytes."""
     total, count = script.stage("total", len(x), wire.block_bytes), len(peers.ranks)
     owned = [cut(part, chunk) for part in _even(range(len(x)), owners or count)]
     owned += [[]] * (count - len(owned))
-    _sum_at_owners(script, peers, x, wire, owned, total, is_paced=spread is spread_by_ring)
-    spread(script, peers, [[total[part] for part in parts] for parts in owned])
+    _reduce_scatter(script, peers, x, wire, owned, total, is_paced=all_gather is all_gather_ring)
+    all_gather(script, peers, [[total[part] for part in parts] for parts in owned])
     script.decode(total, x, wire)
 
 
 def ring(script: Script, peers: Peers, x: Bytes, wire: Wire, chunk: int) -> None:
-    """As NCCL's: sums grow as they go round the ring, and so are rounded at every hop."""
+    """NCCL's ring all-reduce. Partial sums go round the ring, and are quantised at every hop."""
     arrived, own = parts = script.stage("parts", 2, len(x), wire.block_bytes)
     total = script.stage("total", len(x), wire.block_bytes)
     owned = [cut(part, chunk) for part in _even(range(len(x)), len(peers.ranks))]
@@ -122,11 +123,11 @@ def ring(script: Script, peers: Peers, x: Bytes, wire: Wire, chunk: int) -> None
         script.convert(parts[:, part], wire, (total if owner == peers.me else own)[part], wire)
         if owner != peers.me:
             script.send(after, own[part])
-    spread_by_ring(script, peers, [[total[part] for part in parts] for parts in owned])
+    all_gather_ring(script, peers, [[total[part] for part in parts] for parts in owned])
     script.decode(total, x, wire)
 
 
-def _sum_at_owners(
+def _reduce_scatter(
     script: Script,
     peers: Peers,
     x: Bytes,
@@ -145,13 +146,13 @@ def _sum_at_owners(
         for part in owned[peers.me]
     ]
     encoded = set()
-    for turn, owner in enumerate((*peers.others, peers.me)):
+    for hop, owner in enumerate((*peers.others, peers.me)):
         for n, part in enumerate(owned[owner]):
             if part.start not in encoded:
                 script.encode(x[part], parts[peers.me, part], wire)
                 encoded.add(part.start)
-            if is_paced and turn and n < len(arrivals):
-                script.wait(arrivals[n][turn - 1])
+            if is_paced and hop and n < len(arrivals):
+                script.wait(arrivals[n][hop - 1])
             if owner != peers.me:
                 script.send(peers.ranks[owner], parts[peers.me, part])
     for part, requests in zip(owned[peers.me], arrivals, strict=True):
@@ -165,11 +166,11 @@ def _even(whole: range, count: int) -> list[range]:
 
 
 # Those that send less come first.
-REDUCES: dict[str, Reduce] = {
+ALL_REDUCES: dict[str, AllReduce] = {
     "scatter": scatter,
-    "scatter-ring": partial(scatter, spread=spread_by_ring),
+    "scatter-ring": partial(scatter, all_gather=all_gather_ring),
     "ring": ring,
     "star": partial(scatter, owners=1),  # the fewest messages
     "exchange": exchange,
 }
-SPREADS: dict[str, Spread] = {"direct": spread_directly, "ring": spread_by_ring}
+ALL_GATHERS: dict[str, AllGather] = {"direct": all_gather_direct, "ring": all_gather_ring}

@@ -1,4 +1,4 @@
-"""Timing every collective on the cluster at hand."""
+"""Times every collective on the cluster at hand."""
 
 from collections.abc import Iterator, Sequence
 from itertools import product
@@ -8,10 +8,10 @@ from tqdm import tqdm
 from spmd.comm import wire
 from spmd.comm.group import Group
 from spmd.comm.script import PLAY, Player
-from spmd.comm.stopwatch import race
+from spmd.comm.stopwatch import time_scripts
 from spmd.comm.trials import Trial, Trials
 from spmd.comm.tuning import Tuner
-from spmd.comm.window import MEET
+from spmd.comm.window import BARRIER
 from spmd.comm.wire import Wire
 from spmd.distributed.messages import all_gather
 from spmd.distributed.mpi import MPI
@@ -55,15 +55,13 @@ def measure(
     format = Wire(wire_name.replace("auto", "q8" if has_network else "f32"), wire.LONG_BLOCK)
     with world.together():
         compiler = Compiler(isa.available()[0], cache_folder("kernels"))
-        compiler.load([PLAY, MEET, *format.kernels, *format.plain.kernels, *wire.F32.kernels])
-    player, group = (
-        Player(world.fatal_copy(), 0, compiler),
-        Group(comm, world.rank, not has_network),
-    )
+        compiler.load([PLAY, BARRIER, *format.kernels, *format.plain.kernels, *wire.F32.kernels])
+    player = Player(world.fatal_copy(), 0, compiler)
+    group = Group(comm, world.rank, is_flat=not has_network)
     tuning = None
     if world.size > 1:
         tuning = Tuner(group, player, format, "auto").tune(["allreduce", "allgather"], afresh=True)
-    # Within one host, a model's `auto` is shared memory unless it is given a rounded wire.
+    # Within one host, a model's `auto` is shared memory unless the wire is quantised.
     is_shared = not has_network and format.name == "f32"
     default = Group(comm, world.rank, is_flat=False) if is_shared else group
     trials, results = Trials(group, default, player, tuning, format), list[Result]()
@@ -78,9 +76,9 @@ def measure(
 
 
 def _results(comm: MPI.Comm, op: str, size: int, trial: Trial, repeats: int) -> Iterator[Result]:
-    """Each algorithm at its best chunk size."""
+    """Yields each algorithm's result at its best chunk size."""
     wrong = [sum(all_gather(comm, trial.count_wrong(entry), int)) for entry in trial.entries]
-    times = race(comm, [entry.script for entry in trial.entries], 0.02, repeats)
+    times = time_scripts(comm, [entry.script for entry in trial.entries], 0.02, repeats)
     timed = list(zip(times, wrong, trial.entries, strict=True))
     for algorithm in dict.fromkeys(entry.algorithm for entry in trial.entries):
         own = [each for each in timed if each[2].algorithm == algorithm]

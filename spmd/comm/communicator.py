@@ -1,4 +1,4 @@
-"""Carrying a Program's collectives: the backends' `MpiCommunicator`."""
+"""Runs a Program's collectives over MPI, as the `Communicator` that the backends call."""
 
 from collections import Counter
 from collections.abc import Callable, Sequence
@@ -14,7 +14,7 @@ from spmd.comm.group import MPI_PATH, SHARED_PATH, Group, Path
 from spmd.comm.native.abi import PlayArgs
 from spmd.comm.script import PLAY, Player, Script
 from spmd.comm.tuning import CHUNKS, Kind, Tuner, Tuning
-from spmd.comm.window import MEET
+from spmd.comm.window import BARRIER
 from spmd.comm.wire import Wire
 from spmd.distributed.messages import all_gather
 from spmd.distributed.mpi import MPI
@@ -25,13 +25,13 @@ from spmd.kernels.runtime.abi import Kernel, LongPtr, pointer
 from spmd.kernels.runtime.compiler import Compiler
 
 Memory = Callable[[ops.Buffer], Floats]
-KEPT_SCRIPTS = 128  # more than a step has, since those in use must stay alive
-MIN_HALVED_ROWS = 32
-PASS_BYTES_PER_S = 10e9  # what it costs to go through the weights a second time
+MAX_CACHED_SCRIPTS = 128  # more than a step has, since those in use must stay alive
+MIN_OVERLAP_ROWS = 32
+PASS_BYTES_PER_S = 10e9  # overlapping splits a step, and so reads the weights twice
 
 
 class Sync(NamedTuple):
-    """How a rank's collectives are to travel."""
+    """A rank's settings for collectives: the wire format, and the choice of algorithms."""
 
     wire: str
     collectives: str
@@ -49,10 +49,14 @@ class MpiCommunicator:
         compiler: Compiler,
     ) -> None:
         self._group, self._sync, self.program = group, sync, program
-        self._joint = [op for op in program.ops if isinstance(op, ops.AllReduce | ops.AllGather)]
+        self._collectives = [
+            op for op in program.ops if isinstance(op, ops.AllReduce | ops.AllGather)
+        ]
         self.weight_bytes = weight_bytes
         self._pass_seconds = weight_bytes / PASS_BYTES_PER_S
-        self._is_tuned = len(group.hosts) > 1 and sync.collectives != "mpi" and bool(self._joint)
+        self._is_tuned = (
+            len(group.hosts) > 1 and sync.collectives != "mpi" and bool(self._collectives)
+        )
         self._tuning: Tuning | None = None
         tags = range(2 if self._is_tuned and sync.may_overlap else 1)
         self._players = [Player(comm, tag, compiler) for tag in tags]
@@ -66,14 +70,14 @@ class MpiCommunicator:
 
     @property
     def kernels(self) -> list[Kernel]:
-        wires = {self._wire(op) for op in self._joint}
+        wires = {self._wire(op) for op in self._collectives}
         wires |= {each.plain for each in wires} | ({self._tuned_wire} if self._is_tuned else set())
-        return [PLAY, MEET, *(k for each in wires for k in each.kernels)] if wires else []
+        return [PLAY, BARRIER, *(k for each in wires for k in each.kernels)] if wires else []
 
     def tune(self, low_traffic: bool) -> None:
         """All ranks of the group call this together, before the first step."""
         if self._is_tuned:
-            kinds = sorted({_kind(op) for op in self._joint})
+            kinds = sorted({_kind(op) for op in self._collectives})
             tuner = Tuner(self._group, self._players[0], self._tuned_wire, self._sync.collectives)
             self._tuning = tuner.tune(kinds, low_traffic=low_traffic)
             self._pass_seconds = max(all_gather(self._group.comm, self._pass_seconds, float))
@@ -84,14 +88,14 @@ class MpiCommunicator:
     def describe(self) -> list[str]:
         if not self._tuning:
             return []
-        kinds = dict.fromkeys(map(_kind, self._joint))
+        kinds = dict.fromkeys(map(_kind, self._collectives))
         ring = " ".join(str(self._group.peers.ranks[peer]) for peer in self._tuning.ring)
         return [*(f"{kind}: {self._tuning.describe(kind)}" for kind in kinds), f"ring: {ring}"]
 
     def write(
         self, script: Script, op: ops.Collective, rows: int, memory: Memory
     ) -> tuple[str, Path]:
-        """Returns how the op will travel."""
+        """Adds the op to `script`. Returns the name of its wire format, and its path."""
         x = memory(op.x)[: rows * op.x.slots]
         if isinstance(op, ops.Send | ops.Receive):
             post = script.send if isinstance(op, ops.Send) else script.receive
@@ -123,18 +127,20 @@ class MpiCommunicator:
         return MPI_PATH if self._sync.collectives == "mpi" else SHARED_PATH
 
     def _overlaps(self, rows: int) -> bool:
-        if not (tuning := self._tuning) or len(self.channels) == 1 or rows < MIN_HALVED_ROWS:
+        if not (tuning := self._tuning) or len(self.channels) == 1 or rows < MIN_OVERLAP_ROWS:
             return False
-        seconds = sum(tuning.seconds(_kind(op), self._size(op, rows)) for op in self._joint)
+        seconds = sum(tuning.seconds(_kind(op), self._size(op, rows)) for op in self._collectives)
         return seconds * tuning.hidden > self._pass_seconds
 
 
 class _Channel:
+    """One stream of collectives. Two let a microbatch compute while the other communicates."""
+
     def __init__(self, communicator: MpiCommunicator, player: Player, other: Player) -> None:
         self._communicator, self._player, self._other = communicator, player, other
         self._starts: dict[ops.Collective, NDArray[np.int64]] = {}  # layers share theirs
         self._uses: Counter[ops.Collective] = Counter()
-        self._script = lru_cache(KEPT_SCRIPTS)(self._write)
+        self._script = lru_cache(MAX_CACHED_SCRIPTS)(self._write)
 
     def bind(self, op: ops.Collective, rows: LongPtr, memory: Memory) -> Transfer:
         self._memory = memory

@@ -1,11 +1,11 @@
-"""The ranks of one stage as they lie on hosts, and the scripts of their collectives."""
+"""The ranks of one pipeline stage, grouped by host, and the scripts of their collectives."""
 
 from itertools import accumulate, chain
 from typing import NamedTuple
 
 import numpy as np
 
-from spmd.comm.algorithms import REDUCES, SPREADS, Peers, messages
+from spmd.comm.algorithms import ALL_GATHERS, ALL_REDUCES, Peers, messages
 from spmd.comm.script import Script
 from spmd.comm.window import Window
 from spmd.comm.wire import Wire
@@ -15,7 +15,7 @@ from spmd.kernels.formats import Bytes, Floats
 
 
 class Path(NamedTuple):
-    """How a message of some size travels between hosts."""
+    """The algorithm and chunk size with which a collective goes between hosts."""
 
     algorithm: str
     chunk: int = 0  # the most bytes in one message
@@ -28,7 +28,7 @@ MPI_PATH, SHARED_PATH = Path("mpi"), Path("shared")
 
 
 class Group:
-    """A host's ranks join their data first, and its first rank then speaks for them."""
+    """A host's ranks combine their data first. Only its leader, the first, uses the network."""
 
     def __init__(self, comm: MPI.Intracomm, world_rank: int, is_flat: bool) -> None:
         """All of `comm` call this together. If flat, every rank counts as a host."""
@@ -57,12 +57,16 @@ class Group:
         if window:
             window.reduce(script, blocks, wire.plain, to_all=is_alone)
         if self.is_host_leader and not is_alone:
-            self.reduce_between_hosts(script, blocks, wire, path)
+            self.all_reduce_between_hosts(script, blocks, wire, path)
         if window and not is_alone:
             window.broadcast(script, blocks, wire.plain)
 
-    def reduce_between_hosts(self, script: Script, blocks: Bytes, wire: Wire, path: Path) -> None:
-        REDUCES[path.algorithm](script, self.peers, blocks, wire, path.chunk // wire.block_bytes)
+    def all_reduce_between_hosts(
+        self, script: Script, blocks: Bytes, wire: Wire, path: Path
+    ) -> None:
+        ALL_REDUCES[path.algorithm](
+            script, self.peers, blocks, wire, path.chunk // wire.block_bytes
+        )
 
     def all_gather(
         self,
@@ -87,13 +91,15 @@ class Group:
             script.received += len(whole) - sizes[me]
         elif len(self.hosts) == 1:
             members = Peers(tuple(self._ranks), me, self._local)
-            SPREADS["direct"](script, members, [[piece] for piece in pieces])
+            ALL_GATHERS["direct"](script, members, [[piece] for piece in pieces])
         elif self.is_host_leader:
             for member in self._local[1:]:
                 script.receive(self._ranks[member], pieces[member])
-            script.settle()
-            bundles = [whole[starts[on[0]] : starts[on[-1]] + sizes[on[-1]]] for on in self.hosts]
-            self.spread_between_hosts(script, bundles, path)
+            script.wait_all()
+            host_pieces = [
+                whole[starts[on[0]] : starts[on[-1]] + sizes[on[-1]]] for on in self.hosts
+            ]
+            self.all_gather_between_hosts(script, host_pieces, path)
             for member in self._local[1:]:
                 script.send(self._ranks[member], whole)
         else:
@@ -103,9 +109,11 @@ class Group:
             columns = out[:, start : start + width].view(np.uint8)
             script.decode(piece.reshape(len(x), -1), columns, wire)
 
-    def spread_between_hosts(self, script: Script, bundles: list[Bytes], path: Path) -> None:
-        pieces = [messages(bundle, path.chunk) for bundle in bundles]
-        SPREADS[path.algorithm](script, self.peers, pieces)
+    def all_gather_between_hosts(
+        self, script: Script, host_pieces: list[Bytes], path: Path
+    ) -> None:
+        pieces = [messages(piece, path.chunk) for piece in host_pieces]
+        ALL_GATHERS[path.algorithm](script, self.peers, pieces)
 
     def close(self) -> None:
         for window in self._windows:

@@ -26,7 +26,7 @@ _ALWAYS = np.ones(1, np.int32)
 
 
 class Player:
-    """What scripts that are played one after another share: a tag, memory and a cursor."""
+    """The MPI tag, staging buffers and cursor of scripts that run one after another."""
 
     def __init__(self, comm: MPI.Comm, tag: int, compiler: Compiler) -> None:
         self.comm, self.tag = comm, tag
@@ -52,12 +52,12 @@ class Script:
         self.messages, self._open = 0, dict[int, None]()
 
     def stage(self, name: str, *shape: int) -> Bytes:
-        """Memory that is this script's while it plays."""
+        """Returns a staging buffer, which other scripts reuse once this one has run."""
         self._kept.append(memory := self.player.stage(name, *shape))
         return memory
 
     def mpi(self, function: str, *args: Any, done: NDArray[np.int32] = _ALWAYS) -> None:
-        """Takes arrays, MPI objects and integers."""
+        """Adds a call to MPI. Its arguments may be arrays, MPI objects and integers."""
         self._add(_mpi_function(function), done, *args)
 
     def kernel(
@@ -82,7 +82,7 @@ class Script:
             self.mpi("MPI_Test", *arguments, done=player.done)
 
     def convert(self, parts: Bytes, wire: Wire, out: Bytes, out_wire: Wire) -> None:
-        """`out` is [rows, bytes]. `parts` is the same rows, or a stack of such to be summed."""
+        """Converts `parts` into `out`, both [rows, bytes]. A stack of parts is summed first."""
         if not out.size:
             return
         parts = parts[None] if parts.ndim == 2 else parts
@@ -107,20 +107,20 @@ class Script:
     def decode(self, data: Bytes, x: Bytes, wire: Wire) -> None:
         self.convert(data, wire, x, wire.plain)
 
-    def settle(self) -> None:
+    def wait_all(self) -> None:
         """Waits for every message that is still under way."""
         self.wait(self._open)
 
     @cached_property
     def start(self) -> NDArray[np.int64]:
-        """Ends the script, and gives the cursor at its beginning."""
-        self.settle()
+        """The cursor at the script's beginning. Nothing can be added once this has been read."""
+        self.wait_all()
         self._table = np.array(self._instructions, np.int64)
         self._instructions.clear()
         return np.array([pointer(self._table), len(self._table)], np.int64)
 
     def play(self, times: int = 1, starts: bool = True, waits: bool = True) -> None:
-        """Outside a step."""
+        """Runs the script from Python, outside a step."""
         cursor, start = pointer(self.player.cursor), pointer(self.start)
         args = record(PlayArgs(start, start, cursor, cursor, starts, waits))
         function, address = KernelFunction(self.player.address(PLAY)), pointer(args)

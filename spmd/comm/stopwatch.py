@@ -1,4 +1,4 @@
-"""Timing scripts against each other."""
+"""Times scripts across ranks."""
 
 import time
 from collections.abc import Callable, Sequence
@@ -9,29 +9,29 @@ import numpy as np
 from spmd.comm.script import Script
 from spmd.distributed.mpi import MPI, blocking
 
-MAX_PLAYS = 200
+MAX_REPEATS = 200
 SHORT_SECONDS = 0.012
 
 
-def race(comm: MPI.Comm, scripts: Sequence[Script], seconds: float, rounds: int) -> list[float]:
-    """Each script's seconds on the slowest rank: the median of rounds in which all take turns.
+def time_scripts(
+    comm: MPI.Comm, scripts: Sequence[Script], seconds: float, rounds: int
+) -> list[float]:
+    """Returns each script's seconds on the slowest rank, as the median of interleaved rounds.
 
-    A turn lasts `seconds` or more. All ranks call this together, and get the same.
+    A round repeats a script for about `seconds`. All ranks call this together, and get the same.
     """
     firsts = [_time(comm, script, 1) for script in scripts]
-    # Ranks leave a barrier a trip apart, which would decide a race of single short plays.
-    plays = [int(np.clip(seconds / t, 4 if t < SHORT_SECONDS else 1, MAX_PLAYS)) for t in firsts]
-    times = [
-        [_time(comm, *turn) for turn in zip(scripts, plays, strict=True)] for _ in range(rounds)
-    ]
+    # Ranks leave a barrier at different times, which would outweigh a single short run.
+    plays = [int(np.clip(seconds / t, 4 if t < SHORT_SECONDS else 1, MAX_REPEATS)) for t in firsts]
+    times = [[_time(comm, *run) for run in zip(scripts, plays, strict=True)] for _ in range(rounds)]
     medians: list[float] = np.median(times, axis=0).tolist()
     return medians
 
 
-def hidden_fraction(comm: MPI.Comm, script: Script, seconds: float) -> float:
-    """How much of a script's time goes if arithmetic runs meanwhile.
+def overlap_fraction(comm: MPI.Comm, script: Script, seconds: float) -> float:
+    """Returns the fraction of a script's time that is saved by computing while it runs.
 
-    None does where the network's own cost is processor time.
+    Nothing is saved where the network's own cost is processor time.
     """
     values = np.ones(20_000)
     laps = int(0.5 * seconds / _slowest(comm, lambda: np.cos(values))) + 1
@@ -50,7 +50,7 @@ def hidden_fraction(comm: MPI.Comm, script: Script, seconds: float) -> float:
 
 
 def _time(comm: MPI.Comm, script: Script, plays: int) -> float:
-    script.play(0)  # ends it, which takes time once
+    script.play(0)  # builds its table, which must not be timed
     return _slowest(comm, lambda: script.play(plays)) / plays
 
 

@@ -1,4 +1,4 @@
-"""Each collective on made-up data, by every algorithm, with NumPy's result to check it against."""
+"""The benchmark's cases: each collective by every algorithm, with NumPy's result as a check."""
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from spmd.comm import wire
-from spmd.comm.algorithms import REDUCES, SPREADS, Peers, messages, swap
+from spmd.comm.algorithms import ALL_GATHERS, ALL_REDUCES, Peers, all_to_all, messages
 from spmd.comm.group import MPI_PATH, SHARED_PATH, Group, Path
 from spmd.comm.script import Player, Script
 from spmd.comm.tuning import CHUNKS, Kind, Tuning
@@ -17,7 +17,7 @@ from spmd.comm.wire import Wire
 from spmd.distributed.mpi import MPI
 from spmd.kernels.formats import LANES, Floats
 
-ERRORS = {"f32": 1e-6, "f16": 1e-3, "q8": 1e-2}  # that one rounding adds to values of up to 1
+ERRORS = {"f32": 1e-6, "f16": 1e-3, "q8": 1e-2}  # of quantising values of up to 1 once
 TOKEN_WIDTH, ACTIVE_EXPERTS = 1024, 8
 
 
@@ -49,12 +49,12 @@ class Trials:
         if op == "allgather":
             return self._all_gather(max(count // ranks // LANES, 1) * LANES)
         if op == "alltoall":
-            return self._swap(np.full((ranks, ranks), max(count // ranks, 1)))
+            return self._all_to_all(np.full((ranks, ranks), max(count // ranks, 1)))
         # Each rank's tokens go to their experts' ranks, and some ranks are more popular.
         rng, copies = np.random.default_rng(0), max(count // TOKEN_WIDTH, ACTIVE_EXPERTS)
         width = max(count // copies, 1)
         routed = rng.multinomial(copies, rng.dirichlet([8] * ranks), ranks) * width
-        return self._swap(routed if op == "dispatch" else routed.T)
+        return self._all_to_all(routed if op == "dispatch" else routed.T)
 
     def _all_reduce(self, count: int) -> Trial:
         comm, x = self.group.comm, np.zeros((1, count), np.float32)
@@ -87,7 +87,7 @@ class Trials:
         entries = list(self._entries("allgather", wire.F32, out.size, write))
         return Trial(entries, partial(_count_unequal, out, expected), 1 - 1 / comm.size)
 
-    def _swap(self, counts: NDArray[np.int64]) -> Trial:
+    def _all_to_all(self, counts: NDArray[np.int64]) -> Trial:
         """`counts` is [from, to]."""
         comm, me = self.group.comm, self.group.comm.rank
         x, out = _pattern(me, counts[me].sum()), np.zeros(counts[:, me].sum(), np.float32)
@@ -106,7 +106,9 @@ class Trials:
         for own, place in zip(outgoing[me], incoming[me], strict=True):
             ours.send(me, own)
             ours.receive(me, place)
-        swap(ours, Peers(tuple(range(comm.size)), me, tuple(range(comm.size))), outgoing, incoming)
+        all_to_all(
+            ours, Peers(tuple(range(comm.size)), me, tuple(range(comm.size))), outgoing, incoming
+        )
         entries = [
             Entry("mpi", MPI_PATH, "f32", theirs),
             Entry("direct", Path("direct", CHUNKS[0]), "f32", ours),
@@ -122,7 +124,7 @@ class Trials:
             chunks = [
                 chunk for n, chunk in enumerate(CHUNKS) if not n or size > min(chunk, CHUNKS[0])
             ]
-            names = REDUCES if kind == "allreduce" else SPREADS
+            names = ALL_REDUCES if kind == "allreduce" else ALL_GATHERS
             paths += [(name, Path(name, chunk)) for name in names for chunk in chunks]
         tuning = self.tuning if self.default is self.group else None
         paths.append(("auto", tuning.path(kind, size) if tuning else SHARED_PATH))

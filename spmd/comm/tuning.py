@@ -1,4 +1,4 @@
-"""Choosing a path for each size of message, by trying them on the cluster at hand."""
+"""Chooses an algorithm and chunk size for each size of message, by timing them on the cluster."""
 
 import logging
 import socket
@@ -11,7 +11,7 @@ import numpy as np
 
 from spmd.comm.group import Group, Path
 from spmd.comm.script import Player, Script
-from spmd.comm.stopwatch import hidden_fraction, race
+from spmd.comm.stopwatch import overlap_fraction, time_scripts
 from spmd.comm.wire import Wire
 from spmd.distributed.messages import all_gather, broadcast
 from spmd.distributed.mpi import MPI
@@ -35,7 +35,7 @@ ALGORITHMS: dict[str, dict[Kind, tuple[str, ...]]] = {  # by `--collectives`
     "ring": {"allreduce": ("ring",), "allgather": ("ring",)},
 }
 TIE = 1.03  # among paths this close to the fastest, the one that sends least wins
-HOPELESS = 1.8  # a path that sends more, and is this much slower, is not tried on larger sizes
+MAX_SLOWDOWN = 1.8  # a path that sends more, and is this much slower, is not tried on larger sizes
 SATURATED_SECONDS = 0.02  # past this only bandwidth counts, and larger sizes teach nothing new
 ALWAYS_TIMED = SIZES.index(1 << 15)  # sizes up to this one are timed however slow the link is
 
@@ -49,7 +49,7 @@ class Tuning(Record, frozen=True):
     links: Links
     ring: tuple[int, ...]
     choices: dict[Kind, list[TunedPath]]  # for each of SIZES
-    hidden: float  # the fraction of a transfer's time that arithmetic can hide
+    hidden: float  # the fraction of a transfer's time that compute can overlap
 
     def covers(self, kinds: Sequence[Kind]) -> bool:
         return all(kind in self.choices for kind in kinds)
@@ -73,17 +73,18 @@ class Tuner:
     def tune(
         self, kinds: Sequence[Kind], afresh: bool = False, low_traffic: bool = False
     ) -> Tuning:
-        """All ranks of the group call this together. It also sets the group's ring.
+        """Returns the cached tuning or a new one, and sets the group's ring order.
 
-        Races send far more than a shard holds. If frugal, it has none, and forecasts instead.
+        All ranks of the group call this together. Timing sends far more bytes than a shard holds,
+        so with `low_traffic` a missing tuning is estimated from the links' speeds.
         """
         is_host_leader = self._group.is_host_leader
-        tuning = self._recall_or_measure(kinds, afresh, low_traffic) if is_host_leader else None
+        tuning = self._load_or_measure(kinds, afresh, low_traffic) if is_host_leader else None
         tuning = broadcast(self._group.comm, tuning, Tuning)
         self._group.ring = tuning.ring
         return tuning
 
-    def _recall_or_measure(self, kinds: Sequence[Kind], afresh: bool, low_traffic: bool) -> Tuning:
+    def _load_or_measure(self, kinds: Sequence[Kind], afresh: bool, low_traffic: bool) -> Tuning:
         hosts, is_first = all_gather(self._comm, socket.gethostname(), str), self._comm.rank == 0
         key = hosts, MPI.Get_library_version(), self._wire.name, self._algorithms, SIZES, CHUNKS
         memo = Memo("tuning", key, Tuning)
@@ -107,7 +108,7 @@ class Tuner:
         self._group.ring = ring = known.ring if known else self._order_ring(links)
         choices = dict(known.choices) if known else {}
         choices |= {kind: self._choose(kind) for kind in kinds if kind not in choices}
-        tuning = Tuning(links, ring, choices, self._hidden(kinds[0], choices[kinds[0]]))
+        tuning = Tuning(links, ring, choices, self._measure_overlap(kinds[0], choices[kinds[0]]))
         if is_first:
             memo.write(tuning)
         return tuning
@@ -127,10 +128,10 @@ class Tuner:
     def _order_ring(self, links: Links) -> tuple[int, ...]:
         return broadcast(self._comm, order_ring(links), tuple[int, ...])
 
-    def _hidden(self, kind: Kind, choices: list[TunedPath]) -> float:
+    def _measure_overlap(self, kind: Kind, choices: list[TunedPath]) -> float:
         n = max(sum(choice.seconds < SATURATED_SECONDS for choice in choices[:-2]) - 1, 0)
         script = self._script(kind, SIZES[n], choices[n].path)
-        return hidden_fraction(self._comm, script, choices[n].seconds)
+        return overlap_fraction(self._comm, script, choices[n].seconds)
 
     def _choose(self, kind: Kind) -> list[TunedPath]:
         algorithms, choices = list(self._algorithms[kind]), list[TunedPath]()
@@ -141,18 +142,18 @@ class Tuner:
                 path = Path(choices[-1].path.algorithm, CHUNKS[0])
                 choices.append(TunedPath(path, 2 * choices[-1].seconds))
                 continue
-            # A chunk that cuts no message is the same as any other such.
+            # Chunk sizes that give the same number of messages are timed only once.
             scripts: dict[tuple[str, int], tuple[Path, Script]] = {}
             for path in (Path(name, chunk) for name in algorithms for chunk in CHUNKS):
                 script = self._script(kind, size, path)
                 messages = sum(all_gather(self._comm, script.messages, int))
                 scripts.setdefault((path.algorithm, messages), (path, script))
-            paths, entrants = zip(*scripts.values(), strict=True)
-            times = race(self._comm, entrants, 0.008, 5 if size < 1 << 17 else 2)
+            paths, candidates = zip(*scripts.values(), strict=True)
+            times = time_scripts(self._comm, candidates, 0.008, 5 if size < 1 << 17 else 2)
             seconds = dict(zip(paths, times, strict=True))
             best = next(path for path in paths if seconds[path] <= TIE * min(times))
             choices.append(TunedPath(best, seconds[best]))
-            close = {path.algorithm for path in paths if seconds[path] < HOPELESS * min(times)}
+            close = {path.algorithm for path in paths if seconds[path] < MAX_SLOWDOWN * min(times)}
             algorithms = algorithms[:2] + [name for name in algorithms[2:] if name in close]
         return choices
 
@@ -160,10 +161,10 @@ class Tuner:
         script, wire, hosts = Script(self._player), self._wire, len(self._group.hosts)
         if kind == "allreduce":
             blocks = script.stage("zeros", size // wire.block_bytes, wire.plain.block_bytes)
-            self._group.reduce_between_hosts(script, blocks, wire, path)
+            self._group.all_reduce_between_hosts(script, blocks, wire, path)
         else:
-            bundles = np.array_split(script.stage("pieces", size), hosts)
-            self._group.spread_between_hosts(script, bundles, path)
+            host_pieces = np.array_split(script.stage("pieces", size), hosts)
+            self._group.all_gather_between_hosts(script, host_pieces, path)
         return script
 
 

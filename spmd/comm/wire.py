@@ -1,9 +1,10 @@
 """The formats in which activations travel. All work on blocks, and none can overflow.
 
-f16      each value over the block's peak, then the peak as f32.
-q8       int8 codes, then 32 bits of scales. The block's peak has the code 127 and a scale of its
-         own, so the other values keep their precision beside the outliers that models are full of.
-rounded  the int8 that an integer matmul makes of its input, then the peak as f32.
+f16    each value divided by the block's peak, then the peak as f32.
+q8     int8 codes, then 32 bits of scales. The block's peak has the code 127 and a scale of its
+       own, so the other values keep their precision beside the outliers that models are full of.
+int8   the activations as an integer matmul quantises them, then the peak as f32. An all-gather
+       that feeds such a matmul loses nothing by it.
 """
 
 from typing import NamedTuple
@@ -14,7 +15,7 @@ from spmd.kernels.formats import BLOCK, LANES
 from spmd.kernels.runtime.abi import Kernel
 
 LONG_BLOCK = 64
-KINDS = {"f32": (abi.F32, 4), "f16": (abi.F16, 2), "q8": (abi.Q8, 1), "rounded": (abi.ROUNDED, 1)}
+KINDS = {"f32": (abi.F32, 4), "f16": (abi.F16, 2), "q8": (abi.Q8, 1), "int8": (abi.INT8, 1)}
 
 
 class Wire(NamedTuple):
@@ -22,8 +23,8 @@ class Wire(NamedTuple):
     values: int  # in a block
 
     @classmethod
-    def for_sums(cls, name: str, width: int) -> "Wire":
-        """A block never spans two rows, so a row's sum does not depend on its company."""
+    def for_all_reduce(cls, name: str, width: int) -> "Wire":
+        """A block never spans two rows, so a row's sum does not depend on the rest of the batch."""
         return cls(name, BLOCK if width % LONG_BLOCK else LONG_BLOCK)
 
     @property
@@ -46,10 +47,10 @@ class Wire(NamedTuple):
         return [self.plain.converter(self), self.converter(self), self.converter(self.plain)]
 
 
-F32, ROUNDED = Wire("f32", LANES), Wire("rounded", BLOCK)
+F32, INT8 = Wire("f32", LANES), Wire("int8", BLOCK)
 
 
-def wire_of(op: ops.AllReduce | ops.AllGather, for_sums: str) -> Wire:
+def wire_of(op: ops.AllReduce | ops.AllGather, all_reduce_wire: str) -> Wire:
     if isinstance(op, ops.AllGather):
-        return ROUNDED if op.is_quantised else F32
-    return Wire.for_sums("f32" if op.is_precise else for_sums, op.x.width)
+        return INT8 if op.is_quantised else F32
+    return Wire.for_all_reduce("f32" if op.is_precise else all_reduce_wire, op.x.width)

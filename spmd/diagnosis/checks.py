@@ -16,7 +16,7 @@ from spmd.topology.discovery import Topology
 from spmd.topology.opencl_survey import install_advice, survey
 from spmd.units import megabytes
 
-BULK_BYTES = 500_000  # that measuring a link sends at least
+BULK_BYTES = 500_000  # measuring a link sends at least this much
 
 
 def examine(world: World, settings: RankSettings, model: Path | None) -> list[Finding]:
@@ -71,7 +71,7 @@ def _model_findings(world: World, path: Path) -> list[Finding]:
 
 
 def _transport(host: str, hosts: int, sent: dict[str, int]) -> Iterator[Finding]:
-    """By the interfaces that carried the bytes while the links were measured."""
+    """Reports on the interfaces that carried the traffic while the links were measured."""
     if hosts == 1:
         yield Finding("ok", "transport", f"ranks on {host} share memory")
         return
@@ -89,10 +89,8 @@ def _transport(host: str, hosts: int, sent: dict[str, int]) -> Iterator[Finding]
         yield Finding("ok", "transport", f"{host} bypasses the kernel's network, as RDMA does")
     for name in used:
         rated = f" ({stats[name].speed} Mbit/s)" if stats[name].speed > 0 else ""
-        text, best = (
-            f"{host} sends by TCP over {name}{rated}",
-            max(wired, key=wired.__getitem__, default=name),
-        )
+        text = f"{host} sends by TCP over {name}{rated}"
+        best = max(wired, key=wired.__getitem__, default=name)
         choose = f"give mpirun --mca btl_tcp_if_include {best}"
         if _is_wireless(name):
             fix = choose if wired else "use a cable"

@@ -10,8 +10,8 @@ from spmd.topology.cluster import Cluster
 from spmd.topology.rank_info import RankInfo
 from spmd.units import megabytes
 
-SLOW_RANK = 0.65  # of the fastest
-SLOW_LINK = 0.4
+SLOW_RANK = 0.65  # as a fraction of the fastest rank
+SLOW_LINK = 0.4  # as a fraction of the fastest link
 
 
 class Finding(NamedTuple):
@@ -25,11 +25,11 @@ class Finding(NamedTuple):
 
 
 def cheap_findings(everyone: list[RankInfo], cluster: Cluster) -> list[Finding]:
-    """A start shows the warnings, and stops at an error."""
+    """Returns the findings that need no measurement. A start shows warnings and stops at errors."""
     checks = {
         "versions": (_versions, ", ".join(map(" ".join, everyone[0].versions.items()))),
-        "cores": (_cores, f"{sum(facts.threads for facts in everyone)} threads, each with a core"),
-        "vectors": (_vectors, f"{_names(facts.kernels for facts in everyone)} kernels"),
+        "cores": (_cores, f"{sum(info.threads for info in everyone)} threads, each with a core"),
+        "vectors": (_vectors, f"{_names(info.kernels for info in everyone)} kernels"),
         "swap": (_swap, "none in use"),
     }
     return [
@@ -84,8 +84,8 @@ def link_findings(cluster: Cluster) -> Iterator[Finding]:
 def _versions(everyone: list[RankInfo], _: Cluster) -> Iterator[Finding]:
     for name in everyone[0].versions:
         hosts = defaultdict(list)
-        for facts in everyone:
-            hosts[facts.versions[name]].append(facts.host)
+        for info in everyone:
+            hosts[info.versions[name]].append(info.host)
         if len(hosts) > 1:
             which = " and ".join(f"{version} on {_names(own)}" for version, own in hosts.items())
             level: Literal["error", "note"] = "error" if name == "spmd" else "note"
@@ -95,35 +95,35 @@ def _versions(everyone: list[RankInfo], _: Cluster) -> Iterator[Finding]:
 def _cores(everyone: list[RankInfo], cluster: Cluster) -> Iterator[Finding]:
     pinned, crowded = [], []
     for n, host in enumerate(cluster.hosts):
-        own = [f for f, rank in zip(everyone, cluster.ranks, strict=True) if rank.host == n]
-        if (threads := sum(facts.threads for facts in own)) > host.cores:
+        own = [info for info, rank in zip(everyone, cluster.ranks, strict=True) if rank.host == n]
+        if (threads := sum(info.threads for info in own)) > host.cores:
             crowded.append(f"{host.name} has {threads} threads on {host.cores} cores")
         allowed = min(own[0].machine_cores, own[0].cpu_quota)
-        if host.cores < allowed and all(len(facts.cores) == 1 for facts in own):
+        if host.cores < allowed and all(len(info.cores) == 1 for info in own):
             pinned.append(host.name)
     if pinned:
         text = f"each rank on {_names(pinned)} is pinned to one core, and other cores are unused"
         yield Finding(
             "warning", "cores", text, "drop taskset or --bind-to, or give srun --cpus-per-task"
         )
-    if spread := [facts for facts in everyone if facts.memory_nodes > 1 < facts.threads]:
-        text = (
-            f"a rank on {_names(f.host for f in spread)} spans {spread[0].memory_nodes} NUMA nodes"
-        )
+    if spread := [info for info in everyone if info.memory_nodes > 1 and info.threads > 1]:
+        hosts = _names(info.host for info in spread)
+        text = f"a rank on {hosts} spans {spread[0].memory_nodes} NUMA nodes"
         yield Finding("note", "cores", text, "a rank for each node reads its weights faster")
     if crowded:
         yield Finding("warning", "cores", _names(crowded), "start fewer ranks, or lower --threads")
 
 
 def _vectors(everyone: list[RankInfo], _: Cluster) -> Iterator[Finding]:
-    held_back = [facts for facts in everyone if facts.kernels != facts.best_kernels]
+    held_back = [info for info in everyone if info.kernels != info.best_kernels]
     if held_back:
-        text = f"{_names(f.host for f in held_back)} could run {held_back[0].best_kernels} kernels"
+        hosts = _names(info.host for info in held_back)
+        text = f"{hosts} could run {held_back[0].best_kernels} kernels"
         yield Finding("warning", "vectors", text, "leave out --kernels")
 
 
 def _swap(everyone: list[RankInfo], _: Cluster) -> Iterator[Finding]:
-    for host, used in {facts.host: facts.swapped for facts in everyone if facts.swapped}.items():
+    for host, used in {info.host: info.swapped for info in everyone if info.swapped}.items():
         text = f"{host} has {megabytes(used)} in swap, and swapping would stall every rank"
         yield Finding("note", "swap", text, "close other programs, or run `swapoff -a`")
 
@@ -134,8 +134,6 @@ def _names(names: Iterable[str]) -> str:
 
 
 def _span(values: np.ndarray) -> str:
-    return " to ".join(
-        dict.fromkeys(
-            f"{each:.3g}" if each < 1e3 else f"{each:.0f}" for each in (values.min(), values.max())
-        )
-    )
+    """Returns "least to most", or one number if they look the same."""
+    ends = [f"{each:.3g}" if each < 1e3 else f"{each:.0f}" for each in (values.min(), values.max())]
+    return " to ".join(dict.fromkeys(ends))

@@ -1,4 +1,4 @@
-"""What can be known and set before MPI starts."""
+"""Environment variables: what a launcher says about the job, and the defaults that MPI gets."""
 
 import os
 import sys
@@ -18,7 +18,8 @@ NO_NETWORK = {
     "UCX_TLS": "self,sm",  # for MPICH
 }
 
-# What spmd-launch and its ranks agree on. It reads their standard error, and hides the two marks.
+# spmd-launch sets this variable, and watches the ranks' standard error for the marks below.
+# It does not show STARTED and FINISHED to the user.
 JOB_VARIABLE = "SPMD_JOB"
 STARTED, FINISHED = b"\x02\n", b"\x03\n"
 LOST, LOST_STATUS = "spmd: error: lost ", 75
@@ -30,12 +31,12 @@ def tell_launcher(mark: bytes) -> None:
 
 
 def launch_rank() -> int | None:
-    """This process's rank, if a launcher started it."""
+    """Returns this process's rank, if a launcher started it."""
     return next((int(os.environ[name]) for name in RANK_VARIABLES if name in os.environ), None)
 
 
 def launch_size() -> int | None:
-    """How many ranks a launcher says that it started."""
+    """Returns how many ranks the launcher says that it started, if there is one."""
     return next((int(os.environ[name]) for name in SIZE_VARIABLES if name in os.environ), None)
 
 
@@ -44,7 +45,7 @@ def under_open_mpi() -> bool:
 
 
 def is_on_one_host() -> bool:
-    """Whether the launcher, if there is one, has put every rank on this host."""
+    """Returns whether the launcher, if there is one, has put every rank on this host."""
     for local, size in LOCAL_SIZE_VARIABLES.items():
         if local in os.environ:
             return os.environ[local] == os.environ.get(size)
@@ -55,7 +56,7 @@ def is_on_one_host() -> bool:
 
 @contextmanager
 def mpi_defaults() -> Iterator[None]:
-    """Around MPI's start. A user's own settings win, and each MPI ignores the others'."""
+    """Sets our defaults while MPI starts. Variables that the user has set take precedence."""
     # Without yielding, ranks that share a core spin away a whole time slice per collective.
     settings = {"OMPI_MCA_mpi_yield_when_idle": "1"}
     # Our windows are all shared memory. UCX, when asked about them, prints errors.

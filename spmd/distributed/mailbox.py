@@ -1,7 +1,7 @@
-"""Messages passed between two ranks, around the steps.
+"""Point-to-point messages between ranks, such as steps to run and sampled tokens.
 
 MPI moves a long message only while its sender is in an MPI call. So a sender either waits for a
-rank that is about to take the message, or leaves it to a thread that calls MPI until it has gone.
+rank that is about to receive, or leaves the message to a thread that polls MPI until it is sent.
 """
 
 import threading
@@ -21,33 +21,35 @@ MIN_POLL_SECONDS, MAX_POLL_SECONDS = 0.0002, 0.005
 
 
 class Topic(IntEnum):
-    ORDER = auto()
-    READOUT = auto()
-    ANSWER = auto()
+    ORDER = auto()  # from a replica's leader to its other ranks
+    READOUT = auto()  # among the ranks that sample together
+    ANSWER = auto()  # a step's results, from the sampling rank to the leader
     WORK = auto()  # between the leaders of replicas
-    SHARD = auto()
+    SHARD = auto()  # weights for a rank that lacks the model
 
 
 class Mailbox:
     def __init__(self, comm: MPI.Comm) -> None:
         self._comm = comm
-        self._under_way: list[tuple[MPI.Request, bytes]] = []
+        self._pending: list[tuple[MPI.Request, bytes]] = []
         self._lock = threading.Lock()  # two threads must not test one request
         self._is_polling, self._posted_at = False, 0.0
         self._may_poll = MPI.Query_thread() == MPI.THREAD_MULTIPLE
         self.sent = self.received = 0  # bytes, so far
-        self.waited = 0.0  # seconds for parts of a step, so far
+        self.waited = 0.0  # seconds spent waiting for the sampler's messages, so far
 
     def post(
         self, ranks: Iterable[int], topic: Topic, value: object, ready: Collection[int] = ()
     ) -> None:
-        """Waits only for the ranks in `ready`, which must be about to take the message."""
-        data, awaited, others = b"", list[MPI.Request](), list[tuple[MPI.Request, bytes]]()
+        """Sends `value`. It waits only for the ranks in `ready`, which must be about to receive."""
+        data = b""
+        awaited: list[MPI.Request] = []
+        others: list[tuple[MPI.Request, bytes]] = []
         for rank in ranks:
             data = data or encode(value)
             request = self._comm.Isend(data, rank, topic)
             self.sent += len(data)
-            # The ranks of a readout have all just ended the same step.
+            # The ranks that sample together have all just ended the same step.
             if rank in ready or topic == Topic.READOUT:
                 awaited.append(request)
             elif not request.Test():
@@ -68,7 +70,8 @@ class Mailbox:
         with blocking:
             self._comm.Recv(data, rank, topic)
         self.received += len(data)
-        self.waited += (time.perf_counter() - started) * (topic in (Topic.READOUT, Topic.ANSWER))
+        if topic in (Topic.READOUT, Topic.ANSWER):
+            self.waited += time.perf_counter() - started
         return decode(data, kind)
 
     def flush(self) -> None:
@@ -80,17 +83,17 @@ class Mailbox:
             self._may_poll = False
 
     def _advance(self) -> bool:
-        """Returns whether every message has gone."""
+        """Returns whether every message has been sent."""
         with self._lock:
             return self._drop_sent()
 
     def _drop_sent(self) -> bool:
-        self._under_way = [each for each in self._under_way if not each[0].Test()]
-        return not self._under_way
+        self._pending = [each for each in self._pending if not each[0].Test()]
+        return not self._pending
 
     def _send_in_background(self, sends: list[tuple[MPI.Request, bytes]]) -> None:
         with self._lock:
-            self._under_way += sends
+            self._pending += sends
             self._posted_at = time.monotonic()
             if not self._may_poll:
                 self._drop_sent()

@@ -30,7 +30,7 @@ def decode(data: bytes | bytearray | memoryview, kind: "TypeForm[T]") -> T:
 
 
 def broadcast(comm: MPI.Comm, value: object, kind: "TypeForm[T]") -> T:
-    """The first rank's value, however long that takes to have it."""
+    """Returns the first rank's value. Ranks that have to wait for it sleep."""
     data = bytearray(encode(value) if comm.rank == 0 else b"")
     size = np.array([len(data)], np.int64)
     wait_for(comm.Ibcast(size).Test)
@@ -41,7 +41,7 @@ def broadcast(comm: MPI.Comm, value: object, kind: "TypeForm[T]") -> T:
 
 
 def all_gather(comm: MPI.Comm, value: T, kind: "TypeForm[T]") -> list[T]:
-    """Every rank's value, however long the slowest takes."""
+    """Returns every rank's value. Ranks that have to wait for the slowest sleep."""
     own, sizes = encode(value), np.zeros(comm.size, np.int64)
     size = np.array([len(own)], np.int64)
     wait_for(comm.Iallgather(size, sizes).Test)

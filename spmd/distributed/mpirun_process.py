@@ -1,4 +1,4 @@
-"""Finding Open MPI's mpirun, or its daemon, above a rank. Wrappers may lie between them."""
+"""Finds Open MPI's mpirun, or its daemon, among a rank's ancestors, past any wrapper scripts."""
 
 import os
 from contextlib import suppress
@@ -18,7 +18,7 @@ class Starter(NamedTuple):
     process: psutil.Process
     child: psutil.Process  # the outermost wrapper, or else this process
     is_mpirun: bool
-    options: list[str]  # mpirun's own words, up to the program
+    options: list[str]  # mpirun's arguments, up to the program
 
 
 def find_starter() -> Starter | None:
@@ -34,7 +34,7 @@ def find_starter() -> Starter | None:
 
 
 def started_program() -> str:
-    """The name of what mpirun was told to run, which may since have become this process."""
+    """Returns the name of the program that mpirun started, which may have exec'd this one."""
     return Path(os.environ.get("OMPI_COMMAND", "")).name
 
 

@@ -1,10 +1,10 @@
-"""What a rank does in its last moments, whichever thread finds that they have come."""
+"""Hooks that run before a rank exits early. Any thread may run them."""
 
 import threading
 from collections.abc import Callable
 from contextlib import suppress
 
-FAREWELL_SECONDS = 2
+MAX_HOOK_SECONDS = 2
 
 
 class Shutdown:
@@ -13,11 +13,11 @@ class Shutdown:
         self.is_orderly = False  # whether, after a signal, the job will end by itself
 
     def run_hooks(self, reason: str) -> None:
-        def say() -> None:
+        def run() -> None:
             while self.hooks:
                 with suppress(Exception):
                     self.hooks.pop(0)(reason)
 
-        thread = threading.Thread(target=say, daemon=True)
+        thread = threading.Thread(target=run, daemon=True)
         thread.start()
-        thread.join(FAREWELL_SECONDS)
+        thread.join(MAX_HOOK_SECONDS)

@@ -17,7 +17,7 @@ from typing import NoReturn
 from spmd.distributed.environment import LOST, LOST_STATUS
 from spmd.distributed.messages import all_gather, broadcast
 from spmd.distributed.mpi import MPI, wait_for
-from spmd.distributed.world import ABORTING, GREETING, World
+from spmd.distributed.world import ABORTING, HANDSHAKE, World
 
 # The heartbeats. Any other message is the description of a loss.
 ALIVE = b"beat"  # outside a step
@@ -87,12 +87,12 @@ class Watchdog:
     def _handshake(self) -> None:
         """Tries the link between every two ranks, since heartbeats cross only those of rank 0."""
         comm, others = self._world.comm, set(range(self._world.size)) - {self._world.rank}
-        greetings = {rank: comm.Irecv(bytearray(), rank, GREETING) for rank in others}
+        receives = {rank: comm.Irecv(bytearray(), rank, HANDSHAKE) for rank in others}
         self._unreached = others
-        sends = [comm.Isend(b"", rank, GREETING) for rank in others]
+        sends = [comm.Isend(b"", rank, HANDSHAKE) for rank in others]
 
         def has_reached_all() -> bool:
-            self._unreached = {rank for rank in self._unreached if not greetings[rank].Test()}
+            self._unreached = {rank for rank in self._unreached if not receives[rank].Test()}
             return not self._unreached and MPI.Request.Testall(sends)
 
         wait_for(has_reached_all)

@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 ABORTING = 1  # the tag of a failing rank's last message to rank 0
-GREETING = 2  # the tag of every rank's first message to every other
+HANDSHAKE = 2  # the tag of every rank's first message to every other
 
 
 class JobError(UserError):
@@ -41,7 +41,7 @@ class World:
 
     @cached_property
     def neighbours(self) -> MPI.Comm:
-        """The ranks on this host. All ranks must ask for it together."""
+        """The ranks on this host. All ranks must first use it together."""
         return split_by_host(self.comm)
 
     def share(self, value: object, kind: "TypeForm[T]") -> T:
@@ -57,14 +57,14 @@ class World:
         return any(self.collect(value, bool))
 
     def fatal_copy(self, colour: int = 0, key: int = 0) -> MPI.Intracomm:
-        """The ranks of one colour, for use in a step, which has nobody to return an error to."""
+        """Splits off a communicator whose errors abort, since a compiled step cannot raise."""
         comm = split(self.comm, colour, key)
         comm.Set_errhandler(MPI.ERRORS_ARE_FATAL)
         return comm
 
     @contextmanager
     def together(self) -> Iterator[None]:
-        """Work that leaves no rank waiting. If it fails on any rank, all raise one JobError."""
+        """All ranks enter this. If the block fails on any of them, all raise the same JobError."""
         problem = cause = None
         try:
             yield
@@ -73,7 +73,7 @@ class World:
         reports = self.collect((self.label, problem), tuple[str, str | None])
         if failed := [(label, problem) for label, problem in reports if problem]:
             label, problem = failed[0]
-            # Rank 0 is where the user is; another rank's trouble needs an address.
+            # The user is at rank 0, so only another rank's error says where it happened.
             raise JobError(problem if reports[0][1] else f"{label}: {problem}") from cause
 
     @property
@@ -89,16 +89,17 @@ class World:
         os._exit(1)  # Open MPI ends the other ranks for this too, and says less about it
 
     def is_aborting(self) -> bool:
-        """On rank 0: whether another rank has called `abort`."""
+        """Returns, on rank 0, whether another rank has called `abort`."""
         return not MPI.Is_finalized() and any(self.comm.Iprobe(tag=ABORTING) for _ in range(100))
 
 
 def printable(text: str) -> str:
-    """Spells out the bytes of a file name or a flag that is not UTF-8, so that it can be sent."""
+    """Escapes the bytes of a file name or a flag that are not UTF-8, so that it can be sent."""
     return text.encode(errors="backslashreplace").decode()
 
 
 def describe(error: BaseException) -> str:
+    """Returns the one-line message that the user sees for an error."""
     if isinstance(error, UserError | BackendError):
         return str(error)
     if isinstance(error, MPI.Exception):

@@ -1,4 +1,4 @@
-"""Checking that all ranks were given the same job. Otherwise they would wait for each other."""
+"""Checks that all ranks were given the same job. Otherwise they would wait for each other."""
 
 from collections.abc import Iterator, Mapping
 from dataclasses import is_dataclass
@@ -21,7 +21,7 @@ DECIDED_BY_ROOT = {
 }
 # Other ranks read these only as the leaders of replicas, which need --input.
 REQUEST_DEFAULTS = {"sampling", "system", "raw", "template_arg"}
-# Besides these words they take a path, which may differ between hosts.
+# Besides these keywords, these flags take a path, which may differ between hosts.
 WORDS = {"plan": NAMED_PLANS, "draft": ("auto", "ngram", "none")}
 
 
@@ -53,7 +53,8 @@ def check_agreement(world: World, command: str, settings: Mapping[str, object]) 
 def _flatten(settings: Mapping[str, object], ignored: set[str]) -> Iterator[tuple[str, object]]:
     for name, value in settings.items():
         if not is_dataclass(value):
-            yield from [(name, value)] * (name not in ignored)
+            if name not in ignored:
+                yield name, value
         elif name not in ignored & REQUEST_DEFAULTS:
             yield from _flatten(vars(value), ignored)
 

@@ -1,4 +1,4 @@
-"""Getting a rank that lacks the model its own bytes of it, from rank 0."""
+"""Sends a rank that lacks the model file its shard, from rank 0."""
 
 from collections import deque
 
@@ -15,7 +15,7 @@ from spmd.io.shard_file import ShardFile
 from spmd.io.verified_reads import VerifiedReader, verify_once
 
 BATCH_BYTES = 1 << 20
-AHEAD = 3  # batches that a rank asks for before the first has come
+MAX_IN_FLIGHT = 3  # batches that a rank has requested and not yet received
 Batch = tuple[bytes, int]  # some of the file, and its checksum
 
 
@@ -46,18 +46,17 @@ def obtain(
 
 
 def _serve(mailbox: Mailbox, reader: VerifiedReader, sizes: list[int]) -> None:
-    """After a failure it answers with nothing, until every rank has said that it is done."""
+    """Sends the batches that ranks request. After a failure it sends empty ones, to stop them."""
     from tqdm import tqdm  # slow to import
 
-    asking, problem = [rank for rank, size in enumerate(sizes) if size], None
+    clients, problem = [rank for rank, size in enumerate(sizes) if size], None
     with tqdm(desc="Sending shards", total=sum(sizes), unit="B", unit_scale=True) as bar:
-        while asking:
-            wait_for(lambda: any(mailbox.has(rank, Topic.SHARD) for rank in asking))
-            for rank in [rank for rank in asking if mailbox.has(rank, Topic.SHARD)]:
-                if (
-                    ranges := mailbox.take(rank, Topic.SHARD, list[tuple[int, int]] | None)
-                ) is None:
-                    asking.remove(rank)
+        while clients:
+            wait_for(lambda: any(mailbox.has(rank, Topic.SHARD) for rank in clients))
+            for rank in [rank for rank in clients if mailbox.has(rank, Topic.SHARD)]:
+                ranges = mailbox.take(rank, Topic.SHARD, list[tuple[int, int]] | None)
+                if ranges is None:
+                    clients.remove(rank)
                     continue
                 try:
                     data = b"" if problem else reader.read(np.array(ranges, np.int64))
@@ -71,20 +70,20 @@ def _serve(mailbox: Mailbox, reader: VerifiedReader, sizes: list[int]) -> None:
 
 
 def _fetch(mailbox: Mailbox, shard: ShardFile, missing: Ranges) -> None:
-    batches, asked = byte_ranges.batches(missing, BATCH_BYTES), deque[Ranges]()
+    batches, in_flight = byte_ranges.batches(missing, BATCH_BYTES), deque[Ranges]()
     try:
         while True:
-            while len(asked) < AHEAD and (ranges := next(batches, None)) is not None:
+            while len(in_flight) < MAX_IN_FLIGHT and (ranges := next(batches, None)) is not None:
                 mailbox.post([0], Topic.SHARD, ranges.tolist())
-                asked.append(ranges)
-            if not asked:
+                in_flight.append(ranges)
+            if not in_flight:
                 return
-            ranges, (data, checksum) = asked.popleft(), mailbox.take(0, Topic.SHARD, Batch)
+            ranges, (data, checksum) = in_flight.popleft(), mailbox.take(0, Topic.SHARD, Batch)
             if not data:
                 return
             shard.add(ranges, data, checksum)
     finally:
-        for _ in asked:
+        for _ in in_flight:
             mailbox.take(0, Topic.SHARD, Batch)
         mailbox.post([0], Topic.SHARD, None)
         mailbox.flush()

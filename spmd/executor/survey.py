@@ -1,4 +1,4 @@
-"""Looking over the job's ranks before a plan is made. All ranks call these together."""
+"""Discovers the topology and settles devices before planning. All ranks call these together."""
 
 import logging
 
@@ -16,7 +16,7 @@ log = logging.getLogger(__name__)
 
 
 def discover(world: World, settings: RankSettings, exact: bool, traces: bool = False) -> Topology:
-    """Also runs the doctor's cheap checks: it shows their warnings, and stops at an error."""
+    """Returns the topology, after the doctor's cheap checks, which may warn or raise."""
     topology = Topology(world, settings, exact, traces)
     with world.together():
         for finding in cheap_findings(topology.everyone, topology.cluster):

@@ -44,11 +44,11 @@ class Recorder:
         self._world, self._path = world, path
         self._zero = _shared_zero(world)
         self._steps: list[_Recorded] = []
-        self._room = MAX_ENTRIES // world.size
+        self._entries_left = MAX_ENTRIES // world.size
 
     def add(self, batch: Sequence[Segment], timeline: Timeline, started: int, ended: int) -> None:
-        self._room -= len(timeline.ops)
-        if self._room >= 0:
+        self._entries_left -= len(timeline.ops)
+        if self._entries_left >= 0:
             rows, clock = sum(len(segment.tokens) for segment in batch), timeline.clock.copy()
             self._steps.append(_Recorded(rows, timeline._replace(clock=clock), started, ended))
 
@@ -67,7 +67,7 @@ class Recorder:
             if everyone:
                 content = OPENING + b",".join(everyone) + b"]}\n"
                 replace_own_file(self._path, content, MARK, "trace")
-                cut = f", which ends after {len(self._steps)} steps" * (self._room < 0)
+                cut = f", which ends after {len(self._steps)} steps" * (self._entries_left < 0)
                 log.info("Wrote %s%s. Open it at ui.perfetto.dev.", self._path, cut)
 
     def _events(self) -> Iterator[dict[str, Any]]:
@@ -94,11 +94,11 @@ def _details(op: ops.Op) -> dict[str, object]:
 
 
 def _shared_zero(world: World) -> int:
-    """What this host's clock showed at one moment, found by the quickest of some round trips."""
+    """Returns this host's clock at the trace's time zero, by the fastest of some round trips."""
     comm, zero = world.comm, time.monotonic_ns()
-    is_first = world.collect(world.neighbours.rank == 0, bool)
+    is_host_leader = world.collect(world.neighbours.rank == 0, bool)
     elapsed = np.zeros(1, np.int64)
-    for rank in (rank for rank in range(1, world.size) if is_first[rank]):
+    for rank in (rank for rank in range(1, world.size) if is_host_leader[rank]):
         if world.is_root:
             for _ in range(16):
                 with blocking:

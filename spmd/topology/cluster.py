@@ -14,12 +14,12 @@ from spmd.topology.link_costs import Link, slowest
 
 
 class Speeds(NamedTuple):
-    """Of one rank, with all of its threads. The defaults are those of a modest board."""
+    """One rank's speeds with all of its threads. The defaults are those of a modest board."""
 
     read_bytes_per_s: float = 15e9  # weights, as a decoded token reads them
     int8_ops_per_s: float = 200e9
     float_ops_per_s: float = 80e9
-    stalled: float = 0.0  # the part of the time that other programs have its cores, in long turns
+    stalled: float = 0.0  # the fraction of time that other programs take, in long time slices
 
 
 class Host(NamedTuple):
@@ -31,7 +31,7 @@ class Host(NamedTuple):
 class Gpu(NamedTuple):
     name: str
     memory: float  # bytes that the rank may use
-    is_unified: bool  # whether those are the host's too
+    is_unified: bool  # whether that memory is shared with the host
 
 
 class Rank(NamedTuple):
@@ -63,7 +63,7 @@ class Cluster:
 
     @cached_property
     def pools(self) -> list[Pool]:
-        """The hosts', and then the GPUs'."""
+        """The memory pools of the hosts, followed by those of the GPUs."""
         gpus = [(self.hosts[rank.host].name, rank.gpu) for rank in self.ranks if rank.gpu]
         return [Pool(host.name, host.memory) for host in self.hosts] + [
             Pool(f"{host}'s {gpu.name}", gpu.memory) for host, gpu in gpus
@@ -71,7 +71,10 @@ class Cluster:
 
     @cached_property
     def homes(self) -> NDArray[np.intp]:
-        """[2, ranks]: the pools that a rank's shard takes from. Mostly it is the same one twice."""
+        """[2, ranks]: the two pools that each rank's shard counts against.
+
+        They differ only for a GPU with unified memory, whose first pool is its host's.
+        """
         found, gpus = [], count(len(self.hosts))
         for rank in self.ranks:
             own = next(gpus) if rank.gpu else rank.host
@@ -79,14 +82,14 @@ class Cluster:
         return np.array(found).T
 
     def by_pool(self, sizes: NDArray[np.float64]) -> NDArray[np.float64]:
-        """Sums the bytes of each rank's shard."""
+        """Returns the bytes used in each pool, given the bytes of each rank's shard."""
         (first, second), pools = self.homes, len(self.pools)
         twice = np.bincount(second, sizes * (first != second), pools)
         return (np.bincount(first, sizes, pools) + twice).astype(float)
 
     @cached_property
     def surplus(self) -> list[bool]:
-        """Whether each rank comes after its host's cores are taken."""
+        """For each rank, whether earlier ranks have left too few of its host's cores for it."""
         used, found = Counter[int](), []
         for rank in self.ranks:
             used[rank.host] += rank.threads
@@ -110,8 +113,8 @@ class Cluster:
 
 
 def through_a_switch(ports: Sequence[Link]) -> NDArray[np.float64]:
-    """Links between hosts that each have one port: as slow as the slower end."""
+    """Returns the links between hosts on one switch. Each is as slow as its slower port."""
     own = np.array(ports)
-    return np.concatenate(
-        [np.maximum(own[:, None, :2], own[:, :2]), np.minimum(own[:, None, 2:], own[:, 2:])], axis=2
-    )
+    times = np.maximum(own[:, None, :2], own[:, :2])
+    rates = np.minimum(own[:, None, 2:], own[:, 2:])
+    return np.concatenate([times, rates], axis=2)

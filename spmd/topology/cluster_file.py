@@ -1,4 +1,4 @@
-"""Machines that are not here, from a TOML file or from flags."""
+"""Builds a cluster from a description in a TOML file or in flags, without measuring it."""
 
 import math
 from pathlib import Path
@@ -18,11 +18,11 @@ Rate = Annotated[float, Meta(ge=1e-3, le=1e9)]
 
 
 class Machines(Record, frozen=True):
-    """Some hosts of one kind, with a rank on each."""
+    """A number of identical hosts, with one rank on each."""
 
     name: str = "host"
     count: Annotated[int, Meta(ge=1, le=MAX_RANKS)] = 1
-    memory: str | None = None  # that spmd may use; by default, enough
+    memory: str | None = None  # that spmd may use; unlimited by default
     gpu_memory: str | None = None  # of a card that holds the shard
     read_gb_s: Rate = Speeds().read_bytes_per_s / 1e9
     int8_gop_s: Rate = Speeds().int8_ops_per_s / 1e9
@@ -30,14 +30,14 @@ class Machines(Record, frozen=True):
     latency_us: Rate = 100
 
 
-class Description(Record, frozen=True):
+class ClusterFile(Record, frozen=True):
     hosts: Annotated[list[Machines], Meta(min_length=1)]
 
 
 def read_cluster(path: Path) -> Cluster:
     with reading(path, "cluster file", msgspec.DecodeError):
         text = path.read_text(encoding="utf-8-sig")
-        return build_cluster(msgspec.toml.decode(text, type=Description).hosts)
+        return build_cluster(msgspec.toml.decode(text, type=ClusterFile).hosts)
 
 
 def build_cluster(kinds: list[Machines]) -> Cluster:

@@ -1,4 +1,4 @@
-"""Choosing what each rank computes on."""
+"""Chooses the device that each rank computes on."""
 
 import logging
 import os
@@ -31,7 +31,7 @@ PROBE_WEIGHTS = ProbeWeights("q4_0", 1 << 27)
 
 
 class DeviceAssignment(NamedTuple):
-    """Where a rank computes, and what the user should know of that."""
+    """A rank's backend and device, with a remark that tells the user why it was chosen."""
 
     backend: Backend
     info: DeviceInfo | None = None
@@ -43,7 +43,7 @@ def assign_device(
     world: World, requested: str, cpu: CpuBackend, times_kernels: bool
 ) -> DeviceAssignment:
     """All ranks call this together. `requested` is auto, cpu, opencl or opencl:N."""
-    # A host's ranks take its devices in order, unless Slurm has given each its own.
+    # A host's ranks take its devices round-robin, unless Slurm has given each its own.
     view = repr(visibility() if requested in ("auto", "opencl") else None)
     local_index = all_gather(world.neighbours, view, str)[: world.neighbours.rank].count(view)
     assignment = DeviceAssignment(cpu)
@@ -114,5 +114,6 @@ def _faster_device(
 
 
 def _seconds_per_weight(speeds: Speeds) -> float:
-    """For one weight of about half a byte: a decoded token, and half a token of prompt."""
-    return 0.56 / speeds.read_bytes_per_s + 0.5 * 2 / speeds.int8_ops_per_s
+    """Returns the time of a 4-bit weight in one decoded token and half a token of prefill."""
+    decode, prefill = 0.56 / speeds.read_bytes_per_s, 2 / speeds.int8_ops_per_s
+    return decode + prefill / 2

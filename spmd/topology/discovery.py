@@ -79,7 +79,7 @@ class Topology:
         if len(self.cluster.hosts) == 1:
             return self.cluster.links
         world = self._world
-        is_leader = self.everyone[world.rank].first_on_host == world.rank
+        is_leader = self.everyone[world.rank].host_leader == world.rank
         leaders = split(world.comm, 0 if is_leader else MPI.UNDEFINED)
         links = world.share(known_links(leaders, afresh, low_traffic) if is_leader else None, Links)
         set_checked_links(links, [rank.host for rank in self.cluster.ranks])
@@ -95,11 +95,11 @@ def _instruction_set(name: str | None) -> isa.InstructionSet:
 
 def _nominal_cluster(everyone: list[RankInfo]) -> Cluster:
     """Returns the job's hosts and ranks, with default speeds in place of measured ones."""
-    leaders = sorted({info.first_on_host for info in everyone})
-    hosts = [_host([info for info in everyone if info.first_on_host == n]) for n in leaders]
+    leaders = sorted({info.host_leader for info in everyone})
+    hosts = [_host([info for info in everyone if info.host_leader == n]) for n in leaders]
     ranks = []
     for info in everyone:
-        index = leaders.index(info.first_on_host)
+        index = leaders.index(info.host_leader)
         ranks.append(Rank(index, info.threads, gpu=info.gpu, arithmetic=info.arithmetic))
     return Cluster(hosts, ranks, through_a_switch([Link.rated()] * len(hosts)))
 

@@ -23,12 +23,12 @@ _granted: set[int] = set()
 
 
 def granted_cpus() -> set[int]:
-    """The processors that this rank may use, whichever of them `claim_threads` has bound it to."""
+    """Returns the processors that this rank may use, even if it is bound to only some of them."""
     return set(_granted) or os.sched_getaffinity(0)
 
 
 def _find_granted_cpus(world: World) -> set[int]:
-    """Open MPI binds a rank unasked, and the rank then takes mpirun's own processors instead.
+    """Returns this rank's processors, or mpirun's if the rank has only Open MPI's default binding.
 
     A binding that the user chose is kept.
     """
@@ -39,7 +39,7 @@ def _find_granted_cpus(world: World) -> set[int]:
     with suppress(OSError):
         whole = os.sched_getaffinity(starter.process.pid)
         is_inherited = cpus == os.sched_getaffinity(starter.child.pid)
-        # Unasked, it binds to one core, or to whole NUMA nodes.
+        # By default, Open MPI binds to one core, or to whole NUMA nodes.
         is_default = len(cores_of(cpus)) == 1 or any(node <= cpus for node in memory_nodes(whole))
         if is_inherited and is_default and started_program() not in BINDERS:
             return whole
@@ -69,7 +69,7 @@ def claim_threads(world: World, wanted: int | None) -> int:
 
 
 def memory_nodes(cpus: set[int]) -> list[set[int]]:
-    """The processors of each NUMA node that has any of them."""
+    """Returns `cpus` grouped by NUMA node."""
     nodes = (
         {int(cpu.name[3:]) for cpu in node.glob("cpu[0-9]*")} for node in NODES.glob("node[0-9]*")
     )
@@ -77,14 +77,14 @@ def memory_nodes(cpus: set[int]) -> list[set[int]]:
 
 
 def memory_use() -> tuple[int, int, int]:
-    """In bytes: this process's peak, what it has now, and all that the host has."""
+    """Returns this process's peak and current resident bytes, and the host's total memory."""
     status = Path("/proc/self/status").read_text()  # `getrusage` may give the parent's peak
     peak, now = (int(status.partition(name)[2].split()[0]) << 10 for name in ("VmHWM:", "VmRSS:"))
     return peak, now, os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
 
 
 def cores_of(cpus: set[int]) -> frozenset[str]:
-    """Hardware threads of one core count once: they share its vector units."""
+    """Returns the physical cores of `cpus`. A core's hardware threads share its vector units."""
 
     def core(cpu: int) -> str:
         siblings = Path(f"/sys/devices/system/cpu/cpu{cpu}/topology/thread_siblings_list")

@@ -1,4 +1,4 @@
-"""What control groups, of either version, and Slurm allow this host's ranks."""
+"""The limits on memory and cores that cgroups (v1 and v2) and Slurm set."""
 
 import math
 import os
@@ -14,7 +14,7 @@ UNLIMITED = 1 << 20
 
 
 def free_memory() -> int:
-    """Bytes that can still be had without swapping. Cached files count as free."""
+    """Returns the bytes that can be allocated without swapping. Cached files count as free."""
     free = [psutil.virtual_memory().available]
     for folder in _groups("memory"):
         limit = _words(folder, "memory.max", "memory.limit_in_bytes")
@@ -36,14 +36,14 @@ def cpu_quota() -> int:
 
 
 def granted_memory() -> float:
-    """By Slurm, in bytes. A site need not enforce it through a control group."""
+    """Returns the bytes that Slurm has granted. A site need not enforce that with a cgroup."""
     names = "SLURM_MEM_PER_NODE", "SLURM_MEM_PER_CPU", "SLURM_CPUS_ON_NODE"
     per_node, per_cpu, cpus = (int(os.environ.get(name) or 0) for name in names)
     return (per_node or per_cpu * cpus) << 20 or math.inf
 
 
 def _groups(controller: str) -> Iterator[Path]:
-    """The folders of this process's control group, and of those above it."""
+    """Yields the folders of this process's cgroup and of its ancestors."""
     with suppress(OSError):
         for line in MEMBERSHIP.read_text().splitlines():
             _, controllers, name = line.split(":", 2)

@@ -1,4 +1,4 @@
-"""What messages should cost on a link, by a simple model."""
+"""A simple model of the time that messages and all-reduces take on a link."""
 
 from typing import NamedTuple
 
@@ -7,10 +7,10 @@ from numpy.typing import NDArray
 
 from spmd.topology.links import SMALL_BYTES, Links
 
-FRAMING = 0.94  # of a link's bits, what Ethernet, IP and TCP leave for payload
+FRAMING = 0.94  # the fraction of a link's bits that Ethernet, IP and TCP leave for payload
 MESSAGE_SECONDS = 12e-6  # that a host's processor spends on one message
-HIDDEN = 0.75  # of a prefill's waits for the link, behind its arithmetic
-CORE_BYTES_PER_S = 125e6  # at which TCP keeps a slow core busy, and leaves no waits to hide
+HIDDEN = 0.75  # the fraction of a prefill's waits for the link that compute can overlap
+CORE_BYTES_PER_S = 125e6  # at this rate TCP keeps a slow core busy, so nothing overlaps
 
 
 class Link(NamedTuple):
@@ -33,32 +33,34 @@ class Link(NamedTuple):
         return max(1 - self.bytes_per_s / CORE_BYTES_PER_S, 0)
 
 
-class Sum(NamedTuple):
+class AllReduceCost(NamedTuple):
     seconds: float
     sent: float  # bytes, by each peer
     algorithm: str
 
 
 def as_measured(links: Links) -> NDArray[np.float64]:
-    """[from, to, the fields of a Link]"""
+    """Returns a survey as [from, to, the fields of a Link]."""
     fields = np.stack([links.latency_us, links.small_us, links.megabytes_per_s], axis=2)
     scaled: NDArray[np.float64] = fields * [1e-6, 1e-6, 1e6]
     return scaled
 
 
 def slowest(links: NDArray[np.float64]) -> Link:
-    """The worst of each field, between any two hosts."""
+    """Returns the worst of each field between any two hosts."""
     latency, small, rate = links[~np.eye(len(links), dtype=bool)].T
     return Link(float(latency.max()), float(small.max()), float(rate.min()))
 
 
-def sum_between(peers: int, link: Link, size: float) -> Sum:
-    """By the quicker of two algorithms."""
+def sum_between(peers: int, link: Link, size: float) -> AllReduceCost:
+    """Returns the cost of an all-reduce of `size` bytes, by the faster of two algorithms."""
     whole, part = size * (peers - 1), size * (peers - 1) / peers
-    exchange = Sum(trip(peers, link, whole), whole, "exchange")
-    return min(exchange, Sum(2 * trip(peers, link, part), 2 * part, "scatter"))
+    exchange = AllReduceCost(trip(peers, link, whole), whole, "exchange")
+    return min(exchange, AllReduceCost(2 * trip(peers, link, part), 2 * part, "scatter"))
 
 
 def trip(peers: int, link: Link, load: float) -> float:
-    """For each peer to send so many bytes, shared among all the others."""
-    return link.seconds(load) + (peers - 1) * min(MESSAGE_SECONDS, link.latency) if peers > 1 else 0
+    """Returns the seconds for every peer to send `load` bytes, divided among the others."""
+    if peers <= 1:
+        return 0
+    return link.seconds(load) + (peers - 1) * min(MESSAGE_SECONDS, link.latency)

@@ -1,4 +1,4 @@
-"""What is known of the links between hosts, and a ring that suits them."""
+"""The measured links between hosts, and a ring order that suits them."""
 
 from collections.abc import Sequence
 from itertools import combinations
@@ -8,11 +8,11 @@ from numpy.typing import NDArray
 
 from spmd.record import Record
 
-SMALL_BYTES = 2500  # about what one token's sum takes
+SMALL_BYTES = 2500  # about the size of one token's all-reduce
 
 
 class Links(Record, frozen=True):
-    """[from][to], with zeros on the diagonal."""
+    """Each table is indexed [from][to], with zeros on the diagonal."""
 
     latency_us: list[list[float]]  # half a round trip
     small_us: list[list[float]]  # for a message of SMALL_BYTES on an idle link
@@ -25,17 +25,18 @@ class Links(Record, frozen=True):
 
 
 def order_ring(links: Links) -> tuple[int, ...]:
-    """A tour that avoids slow links. Those within a factor of two count as equal, as noise."""
+    """Returns a ring order that avoids slow links. Links within a factor of two count as equal."""
     rates = np.array(links.megabytes_per_s) + np.eye(len(links.latency_us))
     micros = np.array(links.latency_us) + 60_000 / rates  # for a message of usual size
     micros = np.maximum(micros, micros.T)
     best = micros[~np.eye(len(micros), dtype=bool)].min(initial=np.inf)
     # A ring runs at the pace of its slowest link, so one bad link outweighs many middling ones.
-    return _shorten(16.0 ** np.floor(np.log2(np.maximum(micros / best, 1))))
+    doublings = np.floor(np.log2(np.maximum(micros / best, 1)))
+    return _shorten(16.0**doublings)
 
 
 def _shorten(costs: NDArray[np.float64]) -> tuple[int, ...]:
-    """Nearest neighbours first, then any stretch whose reversal helps is reversed."""
+    """Returns a cheap tour, found by nearest neighbours and improved by 2-opt."""
     tour, rest = [0], list(range(1, len(costs)))
     while rest:
         tour.append(rest.pop(int(costs[tour[-1], rest].argmin())))

@@ -13,19 +13,22 @@ from spmd.errors import UserError
 from spmd.io.cache_folder import Memo
 from spmd.kernels.opencl.devices import DeviceInfo
 
-SECONDS = 60
+TIMEOUT_SECONDS = 60
 SETTINGS = ("OCL_", "POCL_DEVICES", "RUSTICL_", "ZE_", "GPU_DEVICE_", "SLURM_STEP_GPUS")
 JETSON = Path("/etc/nv_tegra_release")
 
 
 def visibility() -> list[tuple[str, str]]:
-    """The variables that decide which devices a process sees."""
+    """Returns the variables that decide which devices a process sees."""
     own = os.environ.items()
     return sorted((k, v) for k, v in own if k.startswith(SETTINGS) or "VISIBLE_DEVICES" in k)
 
 
 def survey(afresh: bool) -> list[DeviceInfo]:
-    """A driver takes time and memory to load, and may crash. So another process looks, once."""
+    """Returns the devices, from the cache or from a subprocess.
+
+    A driver takes time and memory to load, and may crash.
+    """
     package = importlib.util.find_spec("pyopencl")
     assert package and package.origin
     folders = Path("/etc/OpenCL/vendors"), Path(package.origin).with_name(".libs")
@@ -35,7 +38,7 @@ def survey(afresh: bool) -> list[DeviceInfo]:
     memo = Memo("devices", (state, drivers, visibility()), list[DeviceInfo])
     if afresh or (found := memo.read()) is None:
         try:
-            found = _ask_drivers()
+            found = _query_drivers()
         except UserError:
             memo.write([])  # a driver that hangs holds up only one start
             raise
@@ -52,11 +55,15 @@ def install_advice() -> str:
     )
 
 
-def _ask_drivers() -> list[DeviceInfo]:
+def _query_drivers() -> list[DeviceInfo]:
     command = [sys.executable, "-P", "-m", "spmd.kernels.opencl.devices"]
     try:
         done = subprocess.run(
-            command, stdin=subprocess.DEVNULL, capture_output=True, timeout=SECONDS, check=True
+            command,
+            stdin=subprocess.DEVNULL,
+            capture_output=True,
+            timeout=TIMEOUT_SECONDS,
+            check=True,
         )
     except subprocess.SubprocessError as error:
         how = "hung" if isinstance(error, subprocess.TimeoutExpired) else "failed"

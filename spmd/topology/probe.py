@@ -21,13 +21,14 @@ from spmd.topology.cluster import Speeds
 log = logging.getLogger(__name__)
 SIDE = 2048  # of each matrix
 ROWS = 64
+MIN_BYTES = 1 << 22
 MAX_BYTES = 1 << 28  # more than a processor's caches hold
-CHANGED = 1.35  # times faster or slower than when it was measured
-LONG_TURN_SECONDS = 1e-3
+MAX_DRIFT = 1.35  # a rank that has become this many times faster or slower has changed
+LONG_SLICE_SECONDS = 1e-3
 
 
 class ProbeWeights(NamedTuple):
-    """What to measure on: weights like a rank's share of the model, and never more of them."""
+    """The format and bytes of the weights to measure on, at most a rank's share of the model."""
 
     format: str
     size: int
@@ -35,25 +36,28 @@ class ProbeWeights(NamedTuple):
     @classmethod
     def like(cls, header: Header | None, ranks: int, memory: float) -> "ProbeWeights":
         sizes = header.bytes_by_format() if header else Counter(q4_0=MAX_BYTES * ranks)
-        size = int(min(max(min(sizes.total() / ranks, memory / 2), 1 << 22), MAX_BYTES))
-        return cls(sizes.most_common(1)[0][0], 1 << size.bit_length() - 1)
+        share = min(sizes.total() / ranks, memory / 2)
+        size = int(np.clip(share, MIN_BYTES, MAX_BYTES))
+        power_of_two = 1 << (size.bit_length() - 1)
+        return cls(sizes.most_common(1)[0][0], power_of_two)
 
 
 class Probe(NamedTuple):
     backend: Backend
     threads: int
-    sample: ProbeWeights
+    weights: ProbeWeights
 
     def speeds(self, world: World, takes_part: bool, afresh: bool = False) -> Speeds | None:
-        """All ranks call this together, so that those of a host share it as they will later.
+        """Returns this rank's speeds, from the cache if a brief measurement agrees with it.
 
-        A rank keeps each state that it was found in, so one that recovers gets its old plan back.
+        All ranks call this together, so that they compete for a host as they will in a step.
+        Every distinct result is cached, so a rank that recovers its speed gets its old plan back.
         """
         place = world.host, world.neighbours.rank, world.neighbours.size
-        key = place, self.backend.name, self.backend.kernels, self.threads, self.sample
+        key = place, self.backend.name, self.backend.kernels, self.threads, self.weights
         memo = Memo("speeds", key, list[Speeds])
         known = memo.read() or []
-        found = _alike(known, self._measure(world, takes_part, is_brief=True))
+        found = _matching(known, self._measure(world, takes_part, is_brief=True))
         if not world.any(takes_part and (afresh or not found)):
             return found
         if world.is_root:
@@ -61,7 +65,7 @@ class Probe(NamedTuple):
         speeds = self._measure(world, takes_part, is_brief=False)
         if not takes_part:
             return None
-        earlier = _alike(known, speeds)
+        earlier = _matching(known, speeds)
         if earlier and not afresh:
             return earlier
         memo.write([*(each for each in known if each != earlier), speeds])
@@ -71,10 +75,10 @@ class Probe(NamedTuple):
         return self._measure(None, takes_part=True, is_brief=False)
 
     def _measure(self, world: World | None, takes_part: bool, is_brief: bool) -> Speeds:
-        """A brief look finds only the int8 rate, and any stalls."""
-        own = self.sample.format
+        """A brief measurement finds only the int8 rate, and any stalls."""
+        own = self.weights.format
         trials = [(own, 0, ROWS, 0.03 if is_brief else 0.3)]
-        trials += [] if is_brief else [(own, self.sample.size, 1, 1.2), ("f16", 0, ROWS, 0.2)]
+        trials += [] if is_brief else [(own, self.weights.size, 1, 1.2), ("f16", 0, ROWS, 0.2)]
         rates, stalled = [0.0] * 3, 0.0
         with ExitStack() as stack:
             with world.together() if world else nullcontext():
@@ -118,7 +122,7 @@ def _matrices(name: str, size: int) -> dict[str, Matrix]:
 
 
 def _repeat(bound: Executable, rows: int, seconds: float) -> tuple[float, float]:
-    """Steps per second, and the part of the time that went to other programs in long turns."""
+    """Returns steps per second, and the fraction of time lost to other programs in long slices."""
     batch, steps, busy = [Segment([0] * rows, 0, [range(2)])], 0, 0
     bound.run(batch)
     before, started = resource.getrusage(resource.RUSAGE_THREAD), time.perf_counter()
@@ -127,13 +131,14 @@ def _repeat(bound: Executable, rows: int, seconds: float) -> tuple[float, float]
         steps, busy = steps + 1, busy + int(bound.timeline.clock[-1] - bound.timeline.clock[0])
     after = resource.getrusage(resource.RUSAGE_THREAD)
     lost = wall - (after.ru_utime + after.ru_stime - before.ru_utime - before.ru_stime)
-    has_long_turns = lost > LONG_TURN_SECONDS * (after.ru_nivcsw - before.ru_nivcsw)
-    return steps / busy * 1e9, min(lost / wall, 0.9) if has_long_turns and lost > wall / 5 else 0.0
+    has_long_slices = lost > LONG_SLICE_SECONDS * (after.ru_nivcsw - before.ru_nivcsw)
+    stalled = min(lost / wall, 0.9) if has_long_slices and lost > wall / 5 else 0.0
+    return steps / busy * 1e9, stalled
 
 
-def _alike(known: list[Speeds], now: Speeds) -> Speeds | None:
+def _matching(known: list[Speeds], now: Speeds) -> Speeds | None:
     for each in known:
-        is_close = 1 / CHANGED < now.int8_ops_per_s / each.int8_ops_per_s < CHANGED
+        is_close = 1 / MAX_DRIFT < now.int8_ops_per_s / each.int8_ops_per_s < MAX_DRIFT
         if is_close and bool(now.stalled) == bool(each.stalled):
             return each
     return None

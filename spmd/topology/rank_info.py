@@ -20,7 +20,7 @@ from spmd.topology.devices import DeviceAssignment
 
 class RankInfo(NamedTuple):
     host: str
-    first_on_host: int  # a rank
+    host_leader: int  # the first rank on its host
     versions: dict[str, str]
     cores: frozenset[str]  # that it may use
     machine_cores: int
@@ -40,11 +40,11 @@ class RankInfo(NamedTuple):
 def gather_rank_info(
     world: World, threads: int, own: isa.InstructionSet, device: DeviceAssignment
 ) -> list[RankInfo]:
-    """All ranks call this together."""
+    """Returns every rank's info. All ranks call this together."""
     memory = psutil.Process().memory_info()
-    facts = RankInfo(
+    info = RankInfo(
         host=world.host,
-        first_on_host=broadcast(world.neighbours, world.rank, int),
+        host_leader=broadcast(world.neighbours, world.rank, int),
         versions=_versions(world.size > 1),
         cores=host.cores_of(host.granted_cpus()),
         machine_cores=len(host.cores_of(set(range(os.cpu_count() or 1)))),
@@ -60,7 +60,7 @@ def gather_rank_info(
         granted_memory=limits.granted_memory(),
         swapped=psutil.swap_memory().used,
     )
-    return world.collect(facts, RankInfo)
+    return world.collect(info, RankInfo)
 
 
 def _versions(is_compared: bool) -> dict[str, str]:

@@ -22,7 +22,7 @@ import runpy, sys
 from spmd.comm import tuning
 from spmd.topology import link_survey
 from spmd.topology.links import Links
-rate, race = float(sys.argv.pop(1)), tuning.race
+rate, time_scripts = float(sys.argv.pop(1)), tuning.time_scripts
 def say(comm, what):
     if comm.rank == 0:
         print(f"[{what}]", file=sys.stderr)
@@ -33,7 +33,7 @@ def check(comm, known):
     say(comm, "check")
     return known.megabytes_per_s[0][1] == rate
 link_survey.survey, link_survey._still_holds = survey, check
-tuning.race = lambda comm, *rest: (say(comm, "race"), race(comm, *rest))[1]
+tuning.time_scripts = lambda comm, *rest: (say(comm, "timing"), time_scripts(comm, *rest))[1]
 runpy.run_module("spmd.infer", run_name="__main__")
 """
 
@@ -92,7 +92,7 @@ def test_one_check_of_the_network_serves_the_planner_and_the_tuner(model_file, f
     def start(megabytes_per_s):
         command = launch("-c", COUNTING, megabytes_per_s, *flags)
         said = jobs.run(command, SPMD_CACHE=fresh_cache).stderr
-        return said.count("[check]"), said.count("[survey]"), "[race]" in said
+        return said.count("[check]"), said.count("[survey]"), "[timing]" in said
 
     flags = ("--model", model_file(), "--plan", "auto", "--shares", "1,1", "--device", "cpu")
     flags += ("--stages", 1, "--prompt", "hi", "--max-tokens", 2)

@@ -113,7 +113,7 @@ def test_a_link_that_is_broken_from_the_start(model_file):
         ("spmd.comm.stopwatch", "_time"),
         thorough("spmd.topology.host", "claim_threads"),
         thorough("spmd.topology.link_survey", "_round_trips"),
-        thorough("spmd.comm.tuning", "hidden_fraction"),
+        thorough("spmd.comm.tuning", "overlap_fraction"),
     ],
 )
 def test_a_link_breaks_while_the_model_loads(model_file, fresh_cache, owner, stage):

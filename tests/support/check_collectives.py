@@ -6,7 +6,7 @@ import numpy as np
 
 from spmd.cli.job import job
 from spmd.comm import wire
-from spmd.comm.algorithms import REDUCES, SPREADS
+from spmd.comm.algorithms import ALL_GATHERS, ALL_REDUCES
 from spmd.comm.group import MPI_PATH, SHARED_PATH, Group, Path
 from spmd.comm.script import Player, Script
 from spmd.comm.wire import Wire
@@ -30,13 +30,13 @@ def paths(names):
 
 
 def check_all_reduce(rows, width, name):
-    format = Wire.for_sums(name, width)
+    format = Wire.for_all_reduce(name, width)
     parts = rng.standard_normal((world.size, rows, width), np.float32)
     parts *= np.float32(10) ** rng.integers(-20, 36, (rows, 1)).astype(np.float32)
     expected = parts.sum(0, dtype=float).reshape(-1, format.values)
     peaks = np.abs(parts).reshape(-1, *expected.shape).max(2, keepdims=True).sum(0)
     results = {}
-    for path in paths(REDUCES):
+    for path in paths(ALL_REDUCES):
         x = parts[world.rank].copy()
         play(group.all_reduce, x, format, path)
         roundings = world.size if path.algorithm in ("ring", "mpi") or name == "f32" else 2
@@ -51,8 +51,8 @@ def check_all_gather(rows, format):
     widths = tuple(int(n) * format.values for n in rng.integers(0, 6, world.size))
     whole = rng.standard_normal((rows, sum(widths)), np.float32) * np.float32(1e3)
     own = np.split(whole, np.cumsum(widths), axis=1)[world.rank].copy()
-    seen = round_activations if format == wire.ROUNDED else np.asarray
-    for path in paths(SPREADS):
+    seen = round_activations if format == wire.INT8 else np.asarray
+    for path in paths(ALL_GATHERS):
         out = np.full_like(whole, np.nan)
         play(group.all_gather, own, widths, out, format, path)
         np.testing.assert_array_equal(seen(out), seen(whole))
@@ -63,14 +63,14 @@ def check_outliers():
     x = rng.uniform(-1, 1, (3, 128)).astype(np.float32)
     x[:, 5] = 1e4
     expected = x * world.size
-    play(group.all_reduce, x, Wire.for_sums("q8", 128), paths(REDUCES)[0])
+    play(group.all_reduce, x, Wire.for_all_reduce("q8", 128), paths(ALL_REDUCES)[0])
     np.testing.assert_allclose(x, expected, rtol=1e-4, atol=world.size * 2 * ROUNDING["q8"])
 
 
 def check_nan_is_kept(name):
     x = np.ones((2, 128), np.float32)
     x[0, 70] = np.nan if world.rank == world.size - 1 else 1
-    play(group.all_reduce, x, Wire.for_sums(name, 128), paths(REDUCES)[0])
+    play(group.all_reduce, x, Wire.for_all_reduce(name, 128), paths(ALL_REDUCES)[0])
     assert np.isnan(x[0, 70]) and np.isfinite(x[1]).all(), name
 
 
@@ -83,7 +83,7 @@ with job() as world:
             group.ring = tuple(rng.permutation(len(group.hosts)).tolist())
             rows = int(rng.choice([1, 1, 2, 7, 33, 301]))
             check_all_reduce(rows, 32 * int(rng.integers(1, 14)), list(ROUNDING)[case % 3])
-            check_all_gather(rows, [wire.F32, wire.ROUNDED][case % 2])
+            check_all_gather(rows, [wire.F32, wire.INT8][case % 2])
         check_outliers()
         for name in ROUNDING:
             check_nan_is_kept(name)

@@ -1,10 +1,10 @@
-"""What Python and the collective kernels agree on."""
+"""The argument records that Python passes to the collective kernels."""
 
 from typing import NamedTuple
 
 from spmd.kernels.runtime.abi import BytePtr, IntPtr, LongPtr
 
-F32, F16, Q8, ROUNDED = range(4)  # the kinds of `wire.Wire`
+F32, F16, Q8, INT8 = range(4)  # the kinds of `wire.Wire`
 
 
 class Instruction(NamedTuple):
@@ -40,7 +40,7 @@ class PlayArgs(NamedTuple):
 
 
 class ConvertArgs(NamedTuple):
-    """Steps are in bytes."""
+    """The fields that end in `step` are strides in bytes."""
 
     parts: BytePtr
     part_count: int
@@ -54,7 +54,7 @@ class ConvertArgs(NamedTuple):
     blocks: int  # in a row
 
 
-class MeetArgs(NamedTuple):
+class BarrierArgs(NamedTuple):
     arrivals: LongPtr  # in shared memory: how often any rank has arrived
     awaited: LongPtr
     ranks: int

@@ -1,6 +1,6 @@
-"""Playing a script from inside a compiled step. It can stop at any wait, and go on later."""
+"""Runs a script from inside a compiled step. It can stop at any wait, and resume later."""
 
-from spmd.comm.native.abi import Cursor, Instruction, MeetArgs, PlayArgs
+from spmd.comm.native.abi import BarrierArgs, Cursor, Instruction, PlayArgs
 from spmd.kernels.runtime.abi import BytePtr, LongPtr
 from spmd.kernels.runtime.native.language import inline
 from spmd.kernels.runtime.native.memory import call_address, reader
@@ -36,8 +36,8 @@ def play(args: PlayArgs, first: int, last: int, scratch: BytePtr) -> None:
 
 
 @inline
-def meet(args: MeetArgs, arrives: int, _: int, scratch: BytePtr) -> None:
-    """A barrier among the ranks of a host, in two halves: arriving, and asking if all have."""
+def barrier(args: BarrierArgs, arrives: int, _: int, scratch: BytePtr) -> None:
+    """A barrier among the ranks of a host, in two calls: one to arrive, and one to poll."""
     if arrives:
         args.awaited[0] += args.ranks
         atomic_add(args.arrivals, 1)
