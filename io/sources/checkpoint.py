@@ -11,7 +11,7 @@ from safetensors import SafetensorError, safe_open
 from spmd.errors import UserError, about, reading
 from spmd.io.sources.source import Source, Text, find_tensors
 from spmd.io.sources.stored import Stored
-from spmd.io.sources.text_files import read_json, read_text, read_text_spec
+from spmd.io.sources.text_files import complete_text, read_json, read_text
 from spmd.models.families.registry import family_of_config
 from spmd.models.family import Family, SourceHints
 from spmd.models.spec import ModelSpec
@@ -37,10 +37,7 @@ def open_checkpoint(folder: Path, text: Text | None, rope_theta: float | None) -
             stored.pop(output, None)
     with about(folder, "checkpoint"):
         tensors = find_tensors(spec, family.checkpoint_names, stored)
-    if text:
-        text = text.completed_by(read_text_spec(folder, text.tokenizer_json))
-    else:
-        text = read_text(folder / "tokenizer.json")
+    text = complete_text(text, folder) if text else read_text(folder / "tokenizer.json")
     return Source(folder, spec, tensors, text, is_converted=False)
 
 

@@ -23,7 +23,9 @@ def open_source(name: str, tokenizer: str | None = None, rope_theta: float | Non
     else:  # the rest of the path is nobody else's business
         path = _existing(name)
         provenance = Provenance(path.resolve().name)
-    return replace(_open_path(path, text, rope_theta), provenance=provenance)
+    source = _open_path(path, text, rope_theta)
+    # A parsed tokenizer is large, and a repack needs only its JSON.
+    return replace(source, text=source.text._replace(parsed=None), provenance=provenance)
 
 
 def _open_path(path: Path, text: Text | None, rope_theta: float | None) -> Source:

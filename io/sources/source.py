@@ -6,6 +6,8 @@ from math import prod
 from pathlib import Path
 from typing import NamedTuple
 
+from tokenizers import Tokenizer
+
 from spmd.errors import UserError
 from spmd.io.model_file import Provenance
 from spmd.io.sources.stored import Stored
@@ -20,6 +22,7 @@ Tensors = dict[str, list[Stored]]  # by our name: one for each expert
 class Text(NamedTuple):
     tokenizer_json: str
     spec: TextSpec
+    parsed: Tokenizer | None = None  # of `tokenizer_json`, kept while the source is being opened
 
     def completed_by(self, own: TextSpec) -> "Text":
         """A bare tokenizer leaves the template, the stop tokens and sampling to the source."""

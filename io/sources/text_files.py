@@ -31,31 +31,39 @@ def read_json(path: Path) -> dict[str, Any]:
 
 
 def read_text(path: Path) -> Text:
-    """From a tokenizer.json, and whichever of its companions lie beside it."""
+    """Reads a tokenizer.json, and whichever of the other TEXT_FILES lie beside it."""
     if not path.exists():
         raise UserError(f"{path} does not exist; give the model's tokenizer with --tokenizer")
-    with reading(path, "tokenizer", Exception):  # all that tokenizers raises
+    with reading(path, "tokenizer", Exception):  # tokenizers raises plain Exceptions
         tokenizer_json = path.read_text("utf-8-sig")
         tokenizer = Tokenizer.from_str(tokenizer_json)
     folder, before = path.parent, tokenizer.to_str()
-    config, model_type = _tokenizer_config(folder), _merged(folder, "config.json").get("model_type")
+    config, model_type = (
+        _tokenizer_config(folder),
+        _merged_json(folder, "config.json").get("model_type"),
+    )
     with about(folder / "tokenizer_config.json", "tokenizer config"):
         config.apply(tokenizer, model_type)
     if (after := tokenizer.to_str()) != before:
         tokenizer_json = after
-    return Text(tokenizer_json, read_text_spec(folder, tokenizer_json))
+    return Text(tokenizer_json, _text_spec(folder, config, tokenizer), tokenizer)
 
 
-def read_text_spec(folder: Path, tokenizer_json: str) -> TextSpec:
-    config, tokenizer = _tokenizer_config(folder), Tokenizer.from_str(tokenizer_json)
-    # As in transformers, config.json has a say in sampling only if it stands alone.
+def complete_text(given: Text, folder: Path) -> Text:
+    """Returns the user's tokenizer, with the settings that it lacks taken from a checkpoint."""
+    tokenizer = given.parsed or Tokenizer.from_str(given.tokenizer_json)
+    return given.completed_by(_text_spec(folder, _tokenizer_config(folder), tokenizer))
+
+
+def _text_spec(folder: Path, config: TokenizerConfig, tokenizer: Tokenizer) -> TextSpec:
+    # As in transformers, config.json sets sampling only if there is no generation_config.json.
     path = folder / "generation_config.json"
     path = path if path.exists() else folder / "config.json"
-    settings = _merged(folder, path.name)
-    ends = _merged(folder, "config.json", "generation_config.json").get("eos_token_id", [])
+    settings = _merged_json(folder, path.name)
+    eos_ids = _merged_json(folder, "config.json", "generation_config.json").get("eos_token_id", [])
     with about(path, "generation config"):
         sampling = sampling_defaults(settings, "remove that key")
-        stops = set(msgspec.convert(ends if isinstance(ends, list) else [ends], list[int]))
+        stops = set(msgspec.convert(eos_ids if isinstance(eos_ids, list) else [eos_ids], list[int]))
     added = tokenizer.get_added_tokens_decoder()
     stops |= end_token_ids({id: token.content for id, token in added.items()})
     if (eos := tokenizer.token_to_id(config.named_tokens.get("eos_token", ""))) is not None:
@@ -64,22 +72,22 @@ def read_text_spec(folder: Path, tokenizer_json: str) -> TextSpec:
     return TextSpec(template, config.named_tokens, tuple(sorted(stops)), sampling)
 
 
-def _merged(folder: Path, *names: str) -> dict[str, Any]:
-    """The keys that are set in those files that exist. A later file wins."""
+def _merged_json(folder: Path, *names: str) -> dict[str, Any]:
+    """Returns the keys that are not null in those files that exist. A later file wins."""
     files = [read_json(folder / name) for name in names if (folder / name).exists()]
     return {key: value for file in files for key, value in file.items() if value is not None}
 
 
 def _tokenizer_config(folder: Path) -> TokenizerConfig:
-    fields = _merged(folder, "special_tokens_map.json", "tokenizer_config.json")
-    if template := _merged(folder, "chat_template.json").get("chat_template"):
+    fields = _merged_json(folder, "special_tokens_map.json", "tokenizer_config.json")
+    if template := _merged_json(folder, "chat_template.json").get("chat_template"):
         fields["chat_template"] = template
     with reading(folder / "tokenizer_config.json", "tokenizer config"):
         return TokenizerConfig.parse(fields)
 
 
 def _templates(folder: Path, config: TokenizerConfig) -> dict[str, str]:
-    """By name. A template in a file of its own replaces all those of the config."""
+    """Returns the templates by name. A chat_template.jinja replaces all those of the config."""
     given = config.chat_template or {}
     if isinstance(given, list):
         given = {each.name: each.template for each in given}

@@ -1,4 +1,4 @@
-"""Holding an answer to a JSON schema or to tool calls, with llguidance."""
+"""Constrained decoding: llguidance masks the tokens that would break a schema or a tool call."""
 
 import json
 import re
@@ -17,22 +17,22 @@ from spmd.text.dialects import CALL_MARKERS, Dialect, Thinking
 from spmd.text.tokenizer import Tokenizer
 
 Schema = Mapping[str, Any]
-# Given a free hand with white space, a small model may never stop writing it.
-LAYOUT = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
-# llguidance recurses through a schema, and takes time by the square of its properties.
-MAX_OBJECTS, MAX_PATTERN = 2000, 1000
-STACK_BYTES = 256 << 20  # untouched, it takes no memory
+# If white space is left free, a small model may never stop writing it.
+JSON_LAYOUT = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+# llguidance recurses through a schema, and its time is quadratic in the number of properties.
+MAX_OBJECTS, MAX_PATTERN_LENGTH = 2000, 1000
+STACK_BYTES = 256 << 20  # for that recursion; pages that are not touched cost no memory
 ANY_TEXT = r"(.|\n)*"
 
 
 class Tool(NamedTuple):
     name: str
     parameters: Schema
-    is_strict: bool  # if not, keywords that cannot be enforced are passed over
+    is_strict: bool  # if not, keywords that cannot be enforced are ignored
 
 
-class Form(NamedTuple):
-    """What an answer may be: after any reasoning, its text or else calls."""
+class OutputFormat(NamedTuple):
+    """What the model may write: optional reasoning, and then text or tool calls."""
 
     thinking: Thinking | None = None
     schema: Schema | None = None  # of the text
@@ -43,32 +43,35 @@ class Form(NamedTuple):
 
 
 class Grammar:
-    """Follows one answer."""
+    """The state of one sequence in a compiled grammar."""
 
-    def __init__(self, start: LLMatcher, stop_ids: Sequence[int], only_stop: bytes) -> None:
-        """`start` is never changed, and `only_stop` is the mask that ends an answer."""
-        self._start, self._stop_ids, self._only_stop = start, stop_ids, only_stop
+    def __init__(self, start: LLMatcher, stop_ids: Sequence[int], stop_mask: bytes) -> None:
+        """`start` is shared and never changed. `stop_mask` allows only the stop tokens."""
+        self._start, self._stop_ids, self._stop_mask = start, stop_ids, stop_mask
         self.problem: str | None = None
 
-    def another(self) -> "Grammar":
-        """For one more answer of the same form."""
-        return Grammar(self._start, self._stop_ids, self._only_stop)
+    def copy(self) -> "Grammar":
+        """Returns the same grammar in its initial state, for another sequence."""
+        return Grammar(self._start, self._stop_ids, self._stop_mask)
 
     @cached_property
     def _matcher(self) -> LLMatcher:
         return self._start.deep_copy()
 
     def allowed(self, draft: list[int]) -> bytes | None:
-        """A compressed bit for each token that may follow. None after a draft that cannot stand."""
+        """Returns the compressed bitmask of the tokens that may follow `draft`.
+
+        Returns None if the draft itself breaks the grammar or contains a stop token.
+        """
         matcher = self._matcher
         if any(token in self._stop_ids for token in draft):
             return None
-        if draft:  # a guess that is too much for the parser must not spoil the answer
+        if draft:  # on a copy, since a draft that exceeds the parser's limits would break it
             matcher = matcher.deep_copy()
             if matcher.try_consume_tokens(draft) < len(draft):
                 return None
         mask = matcher.compute_bitmask()
-        return zlib.compress(self._only_stop if matcher.is_error() else mask, 1)
+        return zlib.compress(self._stop_mask if matcher.is_error() else mask, 1)
 
     def accept(self, token: int) -> None:
         if token not in self._stop_ids:
@@ -77,48 +80,51 @@ class Grammar:
             self.problem = "the schema is too complex to follow; simplify it"
 
 
-class Grammars:
+class GrammarCompiler:
     def __init__(self, tokenizer: Tokenizer, stop_ids: Sequence[int]) -> None:
         self._tokenizer, self._stop_ids = tokenizer, stop_ids
         try:
-            self._words = LLTokenizer(tokenizer.json, tokenizer.size, list(stop_ids) or None)
+            self._ll_tokenizer = LLTokenizer(tokenizer.json, tokenizer.size, list(stop_ids) or None)
         except ValueError as error:
             raise UserError(f"this tokenizer allows no schemas or logprobs: {error}") from None
         self._matcher = lru_cache(8)(self._compile)
         is_stop = np.isin(np.arange(tokenizer.size), stop_ids)
-        self._only_stop = np.packbits(is_stop, bitorder="little").tobytes()
+        self._stop_mask = np.packbits(is_stop, bitorder="little").tobytes()
 
     def token_bytes(self, token: int) -> bytes:
-        return self._words.decode_bytes([token])
+        return self._ll_tokenizer.decode_bytes([token])
 
-    def start(self, form: Form) -> Grammar:
+    def start(self, output: OutputFormat) -> Grammar:
         if not self._stop_ids:
             raise UserError("this model has no stop token, so it cannot follow a schema")
-        _check_size([form.schema, *(tool.parameters for tool in form.tools)])
-        return Grammar(self._matcher(self._lark(form)), self._stop_ids, self._only_stop)
+        _check_size([output.schema, *(tool.parameters for tool in output.tools)])
+        return Grammar(self._matcher(self._lark(output)), self._stop_ids, self._stop_mask)
 
     def _compile(self, lark: str) -> LLMatcher:
         limits = LLParserLimits(verbose_errors=False)
         threading.stack_size(STACK_BYTES)  # of the threads that start from here on
-        with ThreadPoolExecutor(1) as deep:
-            matcher = deep.submit(LLMatcher, self._words, lark, log_level=0, limits=limits).result()
+        with ThreadPoolExecutor(1) as pool:
+            matcher = pool.submit(
+                LLMatcher, self._ll_tokenizer, lark, log_level=0, limits=limits
+            ).result()
         matcher.compute_bitmask()
         if matcher.is_error():
             raise UserError(f"the schema cannot be enforced: {matcher.get_error()[:300]}")
         return matcher
 
-    def _lark(self, form: Form) -> str:
-        answers, rules = ["calls"] * bool(form.tools), []
-        if form.dialect and form.tools:
-            rules += self._call_rules(form, form.dialect)
-        if form.schema is not None and not form.must_call:
-            answers.append("content")
-            rules.append(f"content: {_json(form.schema, is_strict=True)}")
-        elif form.dialect and not form.must_call:
-            answers.append("TEXT calls?" if self._special(form.dialect.opener) else "TEXT")
-            rules.append(f"TEXT: /(.|\\n)+/ & ~/{self._not_text(form, form.dialect)}/")
-        start = f"({' | '.join(answers)})"
-        if thinking := form.thinking:
+    def _lark(self, output: OutputFormat) -> str:
+        """Returns the grammar in llguidance's Lark syntax."""
+        alternatives, rules = ["calls"] * bool(output.tools), []
+        if output.dialect and output.tools:
+            rules += self._call_rules(output, output.dialect)
+        if output.schema is not None and not output.must_call:
+            alternatives.append("content")
+            rules.append(f"content: {_json(output.schema, is_strict=True)}")
+        elif output.dialect and not output.must_call:
+            alternatives.append("TEXT calls?" if self._special(output.dialect.opener) else "TEXT")
+            rules.append(f"TEXT: /(.|\\n)+/ & ~/{self._not_text(output, output.dialect)}/")
+        start = f"({' | '.join(alternatives)})"
+        if thinking := output.thinking:
             opener, closer = (self._literal(each, thinking[:2]) for each in thinking[:2])
             if self._special(thinking.closer):
                 text = f"/{ANY_TEXT}/ & ~/{ANY_TEXT}{_escape(thinking.closer)}{ANY_TEXT}/"
@@ -129,29 +135,29 @@ class Grammars:
             start = f"{thought} {start}" if thinking.is_open else f"({opener} {thought})? {start}"
         return "\n".join([f"start: {start}", *rules])
 
-    def _not_text(self, form: Form, dialect: Dialect) -> str:
-        """What the parser would take for a call, or for reasoning."""
+    def _not_text(self, output: OutputFormat, dialect: Dialect) -> str:
+        """Returns a regex for text that `AnswerParser` would take for a call or for reasoning."""
         calls = "<\\|?tool_call\\|?>|\\[TOOL_CALLS\\]"
         pattern = f"{ANY_TEXT}({calls})" if dialect.opener else r"\s*\{"
-        thought = rf"|\s*{_escape(form.thinking.opener)}" if form.thinking else ""
+        thought = rf"|\s*{_escape(output.thinking.opener)}" if output.thinking else ""
         return f"({pattern}{thought}){ANY_TEXT}"
 
-    def _call_rules(self, form: Form, dialect: Dialect) -> list[str]:
+    def _call_rules(self, output: OutputFormat, dialect: Dialect) -> list[str]:
         def literal(text: str) -> str:
             return self._literal(text, CALL_MARKERS)
 
-        is_single = form.one_call or dialect.between is None
+        is_single = output.one_call or dialect.between is None
         more = "" if is_single else f"({literal(dialect.between or '')} call)*"
         choices = " | ".join(
             f"{literal(tool.name + dialect.middle)} arguments_{n}"
-            for n, tool in enumerate(form.tools)
+            for n, tool in enumerate(output.tools)
         )
         return [
             f"calls: {literal(dialect.start)} call {more} {literal(dialect.end)}",
             f"call: {literal(dialect.head)} ({choices}) {literal(dialect.tail)}",
             *(
                 f"arguments_{n}: {_json({'type': 'object', **tool.parameters}, tool.is_strict)}"
-                for n, tool in enumerate(form.tools)
+                for n, tool in enumerate(output.tools)
             ),
         ]
 
@@ -162,24 +168,28 @@ class Grammars:
         )
 
     def _special(self, marker: str) -> str | None:
-        """How the grammar names it, if it is a token that no text can match."""
+        """Returns the grammar's name for a marker that is a special token, and otherwise None."""
         token = self._tokenizer.id_of(marker)
-        return f"<[{token}]>" if token is not None and self._words.is_special_token(token) else None
+        return (
+            f"<[{token}]>"
+            if token is not None and self._ll_tokenizer.is_special_token(token)
+            else None
+        )
 
 
-def _check_size(left: list[Any]) -> None:
+def _check_size(pending: list[Any]) -> None:
     objects = 0
-    while left:
-        if isinstance(value := left.pop(), list):
-            left += value
+    while pending:
+        if isinstance(value := pending.pop(), list):
+            pending += value
         elif isinstance(value, dict | bool):  # `true` is a schema too
             objects, value = objects + 1, value if isinstance(value, dict) else {}
-            left += value.values()
+            pending += value.values()
             objects += _undeclared_names(value)
             named = value.get("patternProperties")
             patterns = [value.get("pattern"), *(named if isinstance(named, dict) else ())]
-            if any(isinstance(each, str) and len(each) > MAX_PATTERN for each in patterns):
-                raise UserError(f"a schema's pattern may have {MAX_PATTERN} characters")
+            if any(isinstance(each, str) and len(each) > MAX_PATTERN_LENGTH for each in patterns):
+                raise UserError(f"a schema's pattern may have {MAX_PATTERN_LENGTH} characters")
             if objects > MAX_OBJECTS:
                 raise UserError(
                     f"schemas that are enforced may have {MAX_OBJECTS} objects and names in all"
@@ -187,7 +197,7 @@ def _check_size(left: list[Any]) -> None:
 
 
 def _undeclared_names(schema: Schema) -> int:
-    """A name that is only in `required` costs as much as a property does."""
+    """Counts the names that are only in `required`. Each costs as much as a property."""
     required, properties = schema.get("required"), schema.get("properties")
     declared = properties if isinstance(properties, dict) else {}
     names = required if isinstance(required, list) else ()
@@ -195,7 +205,7 @@ def _undeclared_names(schema: Schema) -> int:
 
 
 def _json(schema: Schema, is_strict: bool) -> str:
-    options = LAYOUT | {"lenient": not is_strict, "coerce_one_of": not is_strict}
+    options = JSON_LAYOUT | {"lenient": not is_strict, "coerce_one_of": not is_strict}
     return "%json " + json.dumps({**schema, "x-guidance": options})
 
 

@@ -1,7 +1,16 @@
-"""What can be asked of a row of logits that is split over ranks.
+"""What the engine can request from a row of logits: a sample, an NLL, or the row itself.
 
-Each rank shortlists a few candidates from its part. Some questions then need the probability
-above certain logits, which each rank weighs too. No answer depends on how the row is split.
+The LM head is split by vocabulary, so each rank holds one slice of the row. Gathering the whole
+row would cost 600 kB a token with a vocabulary of 150,000, so a request takes these steps:
+
+1. `shortlist`: each rank picks the few tokens of its slice that can affect the result, and sends
+   their ids and logits to the sampling rank.
+2. `mass_query`: top-p, logprobs and the NLL also need sums over the whole softmax. The sampling
+   rank says which sums, each rank computes them over its slice, and the parts are added.
+3. `answer`: the sampling rank computes the result from the candidates and the sums.
+
+A token's mass is its unnormalised probability, exp((logit - max) / temperature), in fixed point.
+Integer sums are exact, so no result depends on how the row is split.
 """
 
 from typing import Any, NamedTuple
@@ -14,70 +23,75 @@ from spmd.kernels.backend import Candidates, TopKFilter
 from spmd.kernels.formats import Floats
 
 Ids = NDArray[np.intp]
-PEAK_MASS = 2.0**40  # masses are integers, so their sum does not depend on its order
-WEIGHTLESS = 28.0  # this far below the peak, a mass rounds to zero
+PEAK_MASS = 2.0**40  # the mass of the most likely token
+MAX_LOGIT_GAP = 28.0  # this far below the maximum, at temperature 1, a mass rounds to zero
 NOT_FINITE = "the model gave logits that are not finite; its activations overflow on this input"
 
 
-class Scales(NamedTuple):
-    marks: list[float]  # logits, the first of which is the largest of the whole row
+class MassQuery(NamedTuple):
+    """The sums over the softmax that a request needs from every rank."""
+
+    thresholds: list[float]  # logits, the first of which is the largest of the whole row
     temperatures: tuple[float, ...]
 
-    def weigh(self, logits: Floats) -> NDArray[np.int64]:
-        """At each temperature: the mass above each mark, and then the mass of all."""
-        found, (peak, *others) = [], np.array(self.marks, np.float32)
+    def masses(self, logits: Floats) -> NDArray[np.int64]:
+        """Returns a row for each temperature: the mass above each threshold, then the total."""
+        peak, *others = np.array(self.thresholds, np.float32)
+        sums = []
         for temperature in self.temperatures:
-            near = logits[logits >= peak - WEIGHTLESS * temperature]
-            chances = np.exp((near - peak) / np.float32(temperature))
-            masses = (chances * np.float32(PEAK_MASS)).astype(np.int64)
-            found.append(
-                [0, *(masses[np.flatnonzero(near > m)].sum() for m in others), masses.sum()]
-            )
-        return np.array(found)
+            near = logits[logits >= peak - MAX_LOGIT_GAP * temperature]
+            relative = np.exp((near - peak) / np.float32(temperature))
+            masses = (relative * np.float32(PEAK_MASS)).astype(np.int64)
+            above = [masses[np.flatnonzero(near > threshold)].sum() for threshold in others]
+            sums.append([0, *above, masses.sum()])  # nothing lies above the peak
+        return np.array(sums)
 
 
 class LogitsRequest(Struct, frozen=True, array_like=True, tag=True):
     @property
-    def weighs(self) -> bool:
-        """Whether it may need the ranks to weigh their logits."""
+    def needs_masses(self) -> bool:
+        """Whether `mass_query` may return a query. Every rank can tell without a message."""
         return False
 
     def top_k_filter(self, first_id: int) -> TopKFilter | None:
-        """How a device can make the shortlist, unless that takes the whole row."""
+        """Returns a filter that makes the shortlist on the device, or None if none can."""
         return None
 
     def shortlist(self, logits: Floats, first_id: int) -> Candidates:
+        """Returns the candidates from one rank's slice, whose first token is `first_id`."""
         raise NotImplementedError
 
-    def scales(self, candidates: Candidates) -> Scales | None:
+    def mass_query(self, candidates: Candidates) -> MassQuery | None:
+        """Returns the sums that are needed, given all ranks' candidates."""
         return None
 
     def answer(self, candidates: Candidates, masses: NDArray[np.int64] | None) -> Any:
+        """Returns the result, from all ranks' candidates and their summed masses."""
         raise NotImplementedError
 
 
 class NllRequest(LogitsRequest, frozen=True):
-    """Minus the log-probability of a token."""
+    """The negative log-likelihood of one token."""
 
     token: int
 
     @property
-    def weighs(self) -> bool:
+    def needs_masses(self) -> bool:
         return True
 
     def shortlist(self, logits: Floats, first_id: int) -> Candidates:
-        places = best_of(logits, 0).ids
+        indices = argmax_candidate(logits, 0).ids
         if 0 <= self.token - first_id < len(logits):
-            places = np.append(places, self.token - first_id)
-        return Candidates(places + first_id, logits[places])
+            indices = np.append(indices, self.token - first_id)
+        return Candidates(indices + first_id, logits[indices])
 
-    def scales(self, candidates: Candidates) -> Scales:
-        return Scales([float(candidates.logits.max())], (1.0,))
+    def mass_query(self, candidates: Candidates) -> MassQuery:
+        return MassQuery([float(candidates.logits.max())], (1.0,))
 
     def answer(self, candidates: Candidates, masses: NDArray[np.int64] | None) -> float:
         assert masses is not None
-        own = float(candidates.logits[candidates.ids == self.token][0])
-        return log_total(candidates, masses[0, -1]) - own
+        logit = float(candidates.logits[candidates.ids == self.token][0])
+        return log_sum_exp(candidates, masses[0, -1]) - logit
 
 
 class AllLogits(LogitsRequest, frozen=True):
@@ -90,12 +104,12 @@ class AllLogits(LogitsRequest, frozen=True):
         return candidates.logits.tobytes()
 
 
-def log_total(candidates: Candidates, mass: int) -> float:
-    """What turns logits into log-probabilities, from the mass of all at a temperature of 1."""
+def log_sum_exp(candidates: Candidates, mass: int) -> float:
+    """Returns the log of the softmax's denominator, given the total mass at temperature 1."""
     return float(np.log(mass / PEAK_MASS)) + float(candidates.logits.max())
 
 
-def best_of(logits: Floats, first_id: int) -> Candidates:
-    """The largest, or a NaN if there is one. A rank with no vocabulary has none."""
-    places = logits.argmax(0, keepdims=True) if len(logits) else np.arange(0)
-    return Candidates(places + first_id, logits[places])
+def argmax_candidate(logits: Floats, first_id: int) -> Candidates:
+    """Returns the largest logit, or a NaN if there is one. An empty slice gives no candidate."""
+    indices = logits.argmax(0, keepdims=True) if len(logits) else np.arange(0)
+    return Candidates(indices + first_id, logits[indices])

@@ -1,4 +1,4 @@
-"""A request's penalties and biases, kept as arrays that grow with its answer."""
+"""A request's penalties and logit biases, updated as it generates tokens."""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -13,30 +13,32 @@ class Penalties:
     def __init__(self, prompt: Sequence[int], settings: SamplingSettings, repetition: float):
         self._repetition, self._settings = repetition, settings
         self._seen = np.unique(np.array(prompt if repetition != 1 else (), np.int32))
-        self._biased = np.fromiter(settings.logit_bias, np.int32)
+        self._biased_ids = np.fromiter(settings.logit_bias, np.int32)
         self._biases = np.fromiter(settings.logit_bias.values(), np.float32)
-        self._counts: Counter[int] = Counter()  # of the answer's tokens, if they are penalised
-        self._has_counts = bool(settings.presence_penalty or settings.frequency_penalty)
+        self._counts: Counter[int] = Counter()  # of generated tokens, if they are penalised
+        self._penalises_counts = bool(settings.presence_penalty or settings.frequency_penalty)
 
     def accept(self, token: int) -> None:
-        if self._has_counts:
+        if self._penalises_counts:
             self._counts[token] += 1
         if self._repetition != 1 and token not in self._seen:
             self._seen = np.append(self._seen, np.int32(token))
 
     def adjustments(self, draft: list[int], allowed: bytes | None) -> Adjustments | None:
-        """For the token that follows the answer so far and then `draft`."""
-        if not (self._repetition != 1 or self._has_counts or len(self._biased) or allowed):
+        """Returns the changes to the logits that follow the output so far and then `draft`."""
+        if not (
+            self._repetition != 1 or self._penalises_counts or len(self._biased_ids) or allowed
+        ):
             return None
-        seen, shifted, shifts = self._seen, self._biased, self._biases
+        seen, biased_ids, biases = self._seen, self._biased_ids, self._biases
         if draft and self._repetition != 1:
             seen = np.append(seen, np.array(draft, np.int32))
-        if self._has_counts:
+        if self._penalises_counts:
             counts, settings = self._counts + Counter(draft), self._settings
-            times = np.fromiter(counts.values(), np.float64)
-            penalties = settings.presence_penalty + settings.frequency_penalty * times
-            shifted = np.append(shifted, np.fromiter(counts, np.int32))
-            shifts = np.append(shifts, -penalties.astype(np.float32))
+            occurrences = np.fromiter(counts.values(), np.float64)
+            penalties = settings.presence_penalty + settings.frequency_penalty * occurrences
+            biased_ids = np.append(biased_ids, np.fromiter(counts, np.int32))
+            biases = np.append(biases, -penalties.astype(np.float32))
         return Adjustments(
-            seen.tobytes(), self._repetition, shifted.tobytes(), shifts.tobytes(), allowed
+            seen.tobytes(), self._repetition, biased_ids.tobytes(), biases.tobytes(), allowed
         )

@@ -1,7 +1,17 @@
-"""Choosing a token by Gumbel-max, with noise keyed by seed, position and token id.
+"""Sampling a token from logits that are split over ranks, by the Gumbel-max trick.
 
-A token's noise does not depend on which other tokens are in the running, so the choice is the
-same however the vocabulary is filtered or split.
+Give each token the score `logit + temperature * noise`, with Gumbel noise. The token with the best
+score is then an exact sample from softmax(logits / temperature). That needs no normalisation and no
+sort, so each rank can find the best score in its own slice, and the best of those wins. The noise
+is a hash of the seed, the position and the token's id, so the winner is the same for any split.
+
+Top-k, top-p and min-p each remove the tokens below some logit, and the sample is the best score
+among the rest. A rank does not know that cutoff, since it depends on the other slices. So it sends
+every token that would win for some cutoff: those that outscore all more likely tokens. Of n tokens,
+at most about ln(n) do. (With top-k, it simply sends its k largest logits.) The sampling rank merges
+these lists, finds the cutoff, and takes the best score above it.
+
+logits_requests.py describes the messages, and how top-p gets its sums over the whole row.
 """
 
 import struct
@@ -15,10 +25,16 @@ from numpy.typing import NDArray
 from spmd.kernels.backend import MAX_TOP_K, Candidates, TopKFilter
 from spmd.kernels.formats import Floats
 from spmd.kernels.noise import gumbel_noise
-from spmd.sampling.logits_requests import Ids, LogitsRequest, Scales, best_of, log_total
+from spmd.sampling.logits_requests import (
+    Ids,
+    LogitsRequest,
+    MassQuery,
+    argmax_candidate,
+    log_sum_exp,
+)
 
-NOISE_SPAN = 20.0  # so a token that is further behind can never win
-TOP_ENTRY = struct.Struct("<id")  # a token's id and its log-probability
+NOISE_SPAN = 20.0  # the noise's range: a token more temperatures than this behind cannot win
+TOP_LOGPROB = struct.Struct("<id")  # a token's id and its log-probability
 
 
 @dataclass(frozen=True)
@@ -37,58 +53,61 @@ class SamplingParams:
 
 
 class Adjustments(NamedTuple):
-    """Penalties, biases and a grammar's mask, which come before all else."""
+    """Penalties, biases and a grammar's mask. They apply before temperature and filters."""
 
-    repeated: bytes  # int32 ids; one that is there twice counts once
-    divisor: float
-    shifted: bytes  # int32 ids
-    shifts: bytes  # f32
-    allowed: bytes | None = None  # a bit for each token, compressed
+    repeated_ids: bytes  # int32; an id that occurs twice is penalised once
+    repetition_penalty: float
+    biased_ids: bytes  # int32; an id that occurs twice gets both biases
+    biases: bytes  # f32: logit_bias, and the presence and frequency penalties
+    allowed: bytes | None = None  # a grammar's mask: a bit for each token, compressed with zlib
 
     def apply(self, logits: Floats, first_id: int) -> None:
-        repeated, shifted = (
-            np.frombuffer(ids, np.int32) - first_id for ids in (self.repeated, self.shifted)
-        )
+        """Changes one rank's slice of the logits in place."""
+        repeated = np.frombuffer(self.repeated_ids, np.int32) - first_id
         repeated = repeated[(repeated >= 0) & (repeated < len(logits))]
-        logits[repeated] *= np.where(logits[repeated] > 0, 1 / self.divisor, self.divisor)
-        is_held = (shifted >= 0) & (shifted < len(logits))
-        np.add.at(logits, shifted[is_held], np.frombuffer(self.shifts, np.float32)[is_held])
+        penalty = self.repetition_penalty
+        logits[repeated] *= np.where(logits[repeated] > 0, 1 / penalty, penalty)
+        biased = np.frombuffer(self.biased_ids, np.int32) - first_id
+        is_local = (biased >= 0) & (biased < len(logits))
+        np.add.at(logits, biased[is_local], np.frombuffer(self.biases, np.float32)[is_local])
         if self.allowed:
             mask = np.frombuffer(zlib.decompress(self.allowed), np.uint8)
-            logits[np.unpackbits(mask, bitorder="little")[first_id:][: len(logits)] == 0] = -np.inf
+            is_allowed = np.unpackbits(mask, bitorder="little")[first_id : first_id + len(logits)]
+            logits[is_allowed == 0] = -np.inf
 
 
 class Sample(NamedTuple):
     token: int
     logprob: float | None = None
-    top: bytes = b""  # packed, since a reply may hold a million of them
+    top: bytes = b""  # the top logprobs, packed since a response may hold a million
 
     @property
     def likeliest(self) -> list[tuple[int, float]]:
-        return list(TOP_ENTRY.iter_unpack(self.top))
+        """The top logprobs as (token id, logprob), most likely first."""
+        return list(TOP_LOGPROB.iter_unpack(self.top))
 
 
 class SampleRequest(LogitsRequest, frozen=True):
-    """The question of which token comes next."""
+    """A request for the next token, and optionally for logprobs."""
 
     sampler: SamplingParams
     position: int
-    tokens: int  # ids from here on have no text
+    vocab_size: int  # the tokenizer's; higher ids are padding, and are never sampled
     adjustments: Adjustments | None = None
     logprobs: int | None = None
 
     @property
-    def weighs(self) -> bool:
-        return self._has_open_nucleus or self.logprobs is not None
+    def needs_masses(self) -> bool:
+        return self._top_p_needs_masses or self.logprobs is not None
 
     @property
-    def _has_open_nucleus(self) -> bool:
-        """Whether top-p depends on tokens that are not shortlisted."""
+    def _top_p_needs_masses(self) -> bool:
+        """Whether top-p needs sums over the whole row. After top-k, the candidates suffice."""
         return self.sampler.top_p < 1 and not self.sampler.top_k and not self.sampler.is_greedy
 
     def top_k_filter(self, first_id: int) -> TopKFilter | None:
-        sampler, ids = self.sampler, (first_id, self.tokens)
-        if self.adjustments or self.weighs:
+        sampler, ids = self.sampler, (first_id, self.vocab_size)
+        if self.adjustments or self.needs_masses:
             return None
         if sampler.is_greedy or 0 < sampler.top_k <= MAX_TOP_K:
             return TopKFilter(*ids, 1 if sampler.is_greedy else sampler.top_k, 0.0, 0, 0)
@@ -97,41 +116,47 @@ class SampleRequest(LogitsRequest, frozen=True):
         return TopKFilter(*ids, 1, sampler.temperature, sampler.seed, self.position)
 
     def shortlist(self, logits: Floats, first_id: int) -> Candidates:
-        """It changes `logits` to what is sampled from."""
-        sampler, with_text = self.sampler, max(self.tokens - first_id, 0)
-        logits[with_text:], logits = -np.inf, logits[:with_text]
+        """Returns this slice's candidates. It also adjusts `logits` in place, for the masses."""
+        sampler, valid = self.sampler, max(self.vocab_size - first_id, 0)
+        logits[valid:] = -np.inf
+        logits = logits[:valid]
         if self.adjustments:
             self.adjustments.apply(logits, first_id)
-        places, best = best_of(logits, 0)
+        indices, best = argmax_candidate(logits, 0)
         if not np.isfinite(best).any():
-            return Candidates(places + first_id, best)
+            return Candidates(indices + first_id, best)
         if sampler.top_k and not sampler.is_greedy:
-            places = _top(logits, sampler.top_k)
+            indices = _top_k_indices(logits, sampler.top_k)
         elif not sampler.is_greedy:
             near = np.flatnonzero(logits >= best[0] - NOISE_SPAN * sampler.temperature)
-            running = logits if len(near) == len(logits) else logits[near]
+            near_logits = logits if len(near) == len(logits) else logits[near]
             near += first_id
-            places = self._contenders(Candidates(near, running)).ids - first_id
+            indices = self._possible_winners(Candidates(near, near_logits)).ids - first_id
         if self.logprobs:
-            places = np.union1d(places, _top(logits, self.logprobs))
-        return Candidates(places + first_id, logits[places])
+            indices = np.union1d(indices, _top_k_indices(logits, self.logprobs))
+        return Candidates(indices + first_id, logits[indices])
 
-    def scales(self, candidates: Candidates) -> Scales | None:
-        marks = candidates.logits.max(keepdims=True)
-        if self._has_open_nucleus:
-            marks = self._contenders(candidates).logits
-        temperatures = [self.sampler.temperature] * (len(marks) > 1)
-        temperatures += [1.0] * (self.logprobs is not None)
-        return Scales(marks.tolist(), tuple(temperatures)) if temperatures else None
+    def mass_query(self, candidates: Candidates) -> MassQuery | None:
+        thresholds = candidates.logits.max(keepdims=True)
+        if self._top_p_needs_masses:
+            thresholds = self._possible_winners(candidates).logits
+        temperatures = []
+        if len(thresholds) > 1:  # a single possible winner passes any top-p
+            temperatures.append(self.sampler.temperature)
+        if self.logprobs is not None:
+            temperatures.append(1.0)
+        return MassQuery(thresholds.tolist(), tuple(temperatures)) if temperatures else None
 
     def answer(self, candidates: Candidates, masses: NDArray[np.int64] | None) -> Sample:
         token = self._choose(candidates, masses)
         if self.logprobs is None or masses is None:
             return Sample(token)
-        logprobs = candidates.logits.astype(float) - log_total(candidates, masses[-1, -1])
+        logprobs = candidates.logits.astype(float) - log_sum_exp(candidates, masses[-1, -1])
         top = np.lexsort((candidates.ids, -logprobs))[: self.logprobs]
         top = top[np.isfinite(logprobs[top])]
-        packed = b"".join(map(TOP_ENTRY.pack, candidates.ids[top].tolist(), logprobs[top].tolist()))
+        packed = b"".join(
+            map(TOP_LOGPROB.pack, candidates.ids[top].tolist(), logprobs[top].tolist())
+        )
         return Sample(token, float(logprobs[candidates.ids == token][0]), packed)
 
     def _choose(self, candidates: Candidates, masses: NDArray[np.int64] | None) -> int:
@@ -139,34 +164,37 @@ class SampleRequest(LogitsRequest, frozen=True):
         if sampler.is_greedy:
             return int(candidates.ids[candidates.logits.argmax()])
         if sampler.top_k:
-            candidates = candidates.keep(_top(candidates.logits, sampler.top_k))
-        ids, logits = self._contenders(candidates)
-        passes = np.exp((logits - np.float64(logits[0])) / sampler.temperature) >= sampler.min_p
+            candidates = candidates.keep(_top_k_indices(candidates.logits, sampler.top_k))
+        ids, logits = self._possible_winners(candidates)
+        relative_probs = np.exp((logits - np.float64(logits[0])) / sampler.temperature)
+        passes = relative_probs >= sampler.min_p
         if sampler.top_p < 1 and len(ids) > 1:
             if sampler.top_k:
-                masses = Scales(logits.tolist(), (sampler.temperature,)).weigh(candidates.logits)
+                query = MassQuery(logits.tolist(), (sampler.temperature,))
+                masses = query.masses(candidates.logits)  # top-p counts only the top k
             assert masses is not None
-            passes &= masses[0, :-1] < sampler.top_p * masses[0, -1]
+            mass_above, total = masses[0, :-1], masses[0, -1]
+            passes &= mass_above < sampler.top_p * total
         return int(ids[passes][-1])
 
-    def _contenders(self, candidates: Candidates) -> Candidates:
-        """Those that outdraw every likelier token, likeliest first. They are very few.
+    def _possible_winners(self, candidates: Candidates) -> Candidates:
+        """Returns the tokens that outscore every more likely token, most likely first.
 
-        Filters cut off the least likely tokens, so the winner is the last of these that passes.
+        Their scores rise along the list, so the sample is the last one that passes the filters.
         """
         ids, logits = candidates
-        draws = gumbel_noise(self.sampler.seed, self.position, ids)
-        draws *= np.float32(self.sampler.temperature)
-        draws += logits
-        found = [draws.argmax()]
-        left = np.flatnonzero(logits > logits[found[0]])
-        while len(left):
-            found.append(left[draws[left].argmax()])
-            left = left[logits[left] > logits[found[-1]]]
-        return candidates.keep(np.array(found[::-1]))
+        scores = gumbel_noise(self.sampler.seed, self.position, ids)
+        scores *= np.float32(self.sampler.temperature)
+        scores += logits
+        winners = [scores.argmax()]
+        likelier = np.flatnonzero(logits > logits[winners[0]])
+        while len(likelier):
+            winners.append(likelier[scores[likelier].argmax()])
+            likelier = likelier[logits[likelier] > logits[winners[-1]]]
+        return candidates.keep(np.array(winners[::-1]))
 
 
-def _top(logits: Floats, count: int) -> Ids:
-    """Where the `count` largest are, and any that tie with the last. None is impossible."""
-    least = np.partition(logits, -count)[-count] if count < len(logits) else -np.inf
-    return np.flatnonzero(logits >= least if least > -np.inf else logits > least)
+def _top_k_indices(logits: Floats, count: int) -> Ids:
+    """Returns the indices of the `count` largest logits and any ties, without those of -inf."""
+    kth = np.partition(logits, -count)[-count] if count < len(logits) else -np.inf
+    return np.flatnonzero(logits >= kth if kth > -np.inf else logits > kth)

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from spmd.config import SamplingSettings, changed
 from spmd.engine.prompts import Prompts
-from spmd.sampling.grammar import Form, Grammar, Grammars, Schema, Tool
+from spmd.sampling.grammar import Grammar, GrammarCompiler, OutputFormat, Schema, Tool
 from spmd.server import bodies
 from spmd.server.errors import ApiError
 from spmd.server.messages import (
@@ -52,8 +52,8 @@ class RequestParser:
         self._dialect = find_dialect(self._template)
 
     @cached_property
-    def _grammars(self) -> Grammars:
-        return Grammars(self._prompts.tokenizer, self._text.stop_ids)
+    def _grammars(self) -> GrammarCompiler:
+        return GrammarCompiler(self._prompts.tokenizer, self._text.stop_ids)
 
     def text(self, data: bytes) -> ParsedRequest:
         body, prompts = bodies.read_body(data, bodies.TextBody), self._prompts
@@ -71,7 +71,7 @@ class RequestParser:
         sampling, choices = self._bounded(body, default, body.logprobs, len(given) * body.n), []
         for each in given:
             ids = prompts.encode(each) if isinstance(each, str) else each
-            own = self._choices(body, ids, sampling, Form(schema=_schema(body)))
+            own = self._choices(body, ids, sampling, OutputFormat(schema=_schema(body)))
             echo = each if isinstance(each, str) else prompts.tokenizer.decode(ids)
             choices += [choice._replace(echo=echo if body.echo else "") for choice in own]
         if sum(len(choice.echo) for choice in choices) > MAX_ECHOED:
@@ -97,7 +97,7 @@ class RequestParser:
         allowed = [_tool(each) for each in functions if named in (None, each.name)]
         must_call = choice not in ("auto", "none")
         one_call = bool(named) or not body.parallel_tool_calls
-        form = Form(thinking, _schema(body), dialect, allowed, must_call, one_call)
+        form = OutputFormat(thinking, _schema(body), dialect, allowed, must_call, one_call)
         parser = partial(AnswerParser, thinking, dialect, {each.name for each in functions})
         markers = (thinking[:2] if thinking else ()) + (CALL_MARKERS if dialect else ())
         choices = self._choices(body, ids, sampling, form)
@@ -131,7 +131,7 @@ class RequestParser:
         return [] if choice == "none" else functions
 
     def _choices(
-        self, body: bodies.Body, prompt: list[int], sampling: SamplingSettings, form: Form
+        self, body: bodies.Body, prompt: list[int], sampling: SamplingSettings, form: OutputFormat
     ) -> list[ChoiceRequest]:
         self._prompts.check(prompt, sampling)
         is_strict = any(form.must_call or form.one_call or tool.is_strict for tool in form.tools)
@@ -143,7 +143,7 @@ class RequestParser:
         grammar = self._grammars.start(form) if is_held else None
         seeds = [None if sampling.seed is None else sampling.seed + n for n in range(body.n)]
         return [
-            ChoiceRequest(prompt, replace(sampling, seed=seed), grammar and grammar.another())
+            ChoiceRequest(prompt, replace(sampling, seed=seed), grammar and grammar.copy())
             for seed in seeds
         ]
 

@@ -1,6 +1,6 @@
-"""Turning tokens into text as they come, without showing half a character or a stop string."""
+"""Incremental detokenisation, which never shows half a character or a stop string."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from spmd.text.dialects import Thinking
 from spmd.text.tokenizer import Tokenizer
@@ -24,60 +24,64 @@ class TextStream:
         Special tokens give no text, unless they are among `markers`. Even so, they match a stop
         string that spells them out whole. With `thinking`, stop strings pass over the reasoning.
         """
-        stops, tags = [stop for stop in stops if stop], thinking[:2] if thinking and stops else ()
-        self._specials = tokenizer.special_ids(markers) if markers else {}
-        named = tokenizer.special_ids("\0".join([*stops, *tags])) if stops else {}
-        hidden = [id for id in named if id not in self._specials]
-        stand_ins = dict(zip(hidden, map(chr, SURROGATES), strict=False))
-        self._specials |= stand_ins
-        self._unhide = dict.fromkeys(map(ord, stand_ins.values()))
+        stops = [stop for stop in stops if stop]
+        thinking = thinking if stops else None
+        searched = [*stops, thinking.opener, thinking.closer] if thinking else stops
+        special = tokenizer.special_tokens
+        # A hidden special token reaches the stop matcher as one placeholder character.
+        hidden = [id for id in _contained_in(searched, special) if special[id] not in markers]
+        placeholders = dict(zip(hidden, map(chr, SURROGATES), strict=False))
+        visible = {id: text for id, text in special.items() if text in markers}
+        self._special_texts = visible | placeholders
+        self._drop_placeholders = dict.fromkeys(map(ord, placeholders.values()))
 
-        def as_tokens(text: str) -> str:
-            for id, stand_in in stand_ins.items():
-                text = text.replace(named[id], stand_in)
+        def with_placeholders(text: str) -> str:
+            for id, placeholder in placeholders.items():
+                text = text.replace(special[id], placeholder)
             return text
 
-        if thinking := thinking if stops else None:
-            thinking = Thinking(as_tokens(thinking.opener), as_tokens(thinking.closer), thinking[2])
-        self._stops = StopMatcher([*dict.fromkeys([*stops, *map(as_tokens, stops)])], thinking)
+        if thinking:
+            opener, closer = with_placeholders(thinking.opener), with_placeholders(thinking.closer)
+            thinking = Thinking(opener, closer, thinking.is_open)
+        spellings = dict.fromkeys([*stops, *map(with_placeholders, stops)])
+        self._stops = StopMatcher(list(spellings), thinking)
         self._tokenizer, self._window = tokenizer, list(context[-8:])
         while len(self._window) > 1 and tokenizer.decode(self._window).startswith(INCOMPLETE):
             del self._window[0]
-        self._shown = len(self._window)  # tokens of the window whose text is out already
+        self._emitted = len(self._window)  # tokens of the window whose text has been returned
 
     @property
     def stopped(self) -> bool:
         return self._stops.stopped
 
     def push(self, token: int) -> str:
-        """The text that this token completes."""
-        if token in self._specials:
-            return self._stops.feed(self._specials[token]).translate(self._unhide)
+        """Returns the new text that this token completes, which may be none."""
+        if token in self._tokenizer.special_tokens:
+            text = self._special_texts.get(token, "")
+            return text and self._stops.feed(text).translate(self._drop_placeholders)
         self._window.append(token)
-        text = self._unshown()
-        if not text and not self._tokenizer.decode([token, token]):
-            self._window.pop()  # a special token, of which a long run would slow every later one
-        is_pending = len(self._window) - self._shown < MAX_PENDING
-        if not text or (text.endswith(INCOMPLETE) and is_pending):
+        text = self._pending_text()
+        may_wait = len(self._window) - self._emitted < MAX_PENDING
+        if may_wait and (not text or text.endswith(INCOMPLETE)):
             return ""
-        self._window = self._window[self._shown :]
-        self._shown = len(self._window)
-        return self._stops.feed(text).translate(self._unhide)
+        self._window = self._window[self._emitted :]
+        self._emitted = len(self._window)
+        return self._stops.feed(text).translate(self._drop_placeholders)
 
     def finish(self) -> str:
-        """What was held back, less a character that the last token left incomplete."""
+        """Returns the text that was held back, without a last character that is incomplete."""
         if self.stopped:
             return ""
-        text = self._stops.feed(self._unshown().rstrip(INCOMPLETE), is_final=True)
-        return text.translate(self._unhide)
+        text = self._stops.feed(self._pending_text().rstrip(INCOMPLETE), is_final=True)
+        return text.translate(self._drop_placeholders)
 
-    def _unshown(self) -> str:
-        before = self._tokenizer.decode(self._window[: self._shown])
+    def _pending_text(self) -> str:
+        before = self._tokenizer.decode(self._window[: self._emitted])
         text = self._tokenizer.decode(self._window)
         if text.startswith(before):
             return text[len(before) :]
         # One stray byte makes a byte-fallback decoder reject the whole run that it joins.
-        return self._tokenizer.decode(self._window[self._shown :])
+        return self._tokenizer.decode(self._window[self._emitted :])
 
 
 class StopMatcher:
@@ -90,7 +94,7 @@ class StopMatcher:
         self._phase = "reasoning" if is_open else "start" if thinking else "answer"
 
     def feed(self, text: str, is_final: bool = False) -> str:
-        """Holds back an end that may yet become a stop string."""
+        """Returns the text that is safe to show, and holds back what may begin a stop string."""
         text, passed = self._held + text, ""
         if self._phase == "start":
             if text.lstrip().startswith(self._opener):
@@ -102,15 +106,14 @@ class StopMatcher:
                 return ""
         if self._phase == "reasoning":
             if self._closer not in text:
-                passed, self._held = (
-                    (text, "") if is_final else split_unfinished(text, [self._closer])
-                )
+                awaited = [] if is_final else [self._closer]
+                passed, self._held = split_unfinished(text, awaited)
                 return passed
-            thought, closer, text = text.partition(self._closer)
+            reasoning, closer, text = text.partition(self._closer)
             if closer in self._stops:  # the caller wants the reasoning alone
                 self.stopped = True
-                return thought
-            passed, self._phase = thought + closer, "gap"
+                return reasoning
+            passed, self._phase = reasoning + closer, "gap"
         if self._phase == "gap":  # the white space after the reasoning is no part of the answer
             passed, text = passed + text[: len(text) - len(text.lstrip())], text.lstrip()
             self._phase = "answer" if text else "gap"
@@ -121,8 +124,13 @@ class StopMatcher:
         return passed + text
 
 
+def _contained_in(texts: Sequence[str], tokens: Mapping[int, str]) -> list[int]:
+    """Returns the ids of the tokens that any of the texts spells out."""
+    return sorted({id for text in texts for id, token in tokens.items() if token in text})
+
+
 def split_unfinished(text: str, markers: Sequence[str]) -> tuple[str, str]:
-    """Splits off an end that may yet grow into one of the markers."""
+    """Returns the text in two parts, of which the second may be the start of a marker."""
     starts = range(max(len(text) - max(map(len, markers), default=0), 0), len(text))
     safe = next((i for i in starts if any(m.startswith(text[i:]) for m in markers)), len(text))
     return text[:safe], text[safe:]

@@ -18,18 +18,18 @@ def distribution(logits, sampler):
     kept = kept[: sampler.top_k or None]
     kept = kept[np.cumsum(kept) - kept < sampler.top_p * kept.sum()]
     kept = kept[kept >= sampler.min_p]
-    chances = np.zeros(len(logits))
-    chances[order[: len(kept)]] = kept / kept.sum()
-    return chances
+    probs = np.zeros(len(logits))
+    probs[order[: len(kept)]] = kept / kept.sum()
+    return probs
 
 
-def ask(question, logits, borders=()):
-    """As ranks would, whose parts of the vocabulary end at these borders."""
+def evaluate(request, logits, borders=()):
+    """Returns the result as ranks would compute it, whose slices end at these borders."""
     parts = [(logits[a:b].copy(), a) for a, b in pairwise([0, *sorted(borders), len(logits)])]
-    shortlists = [question.shortlist(*part) for part in parts]
+    shortlists = [request.shortlist(*part) for part in parts]
     joined = Candidates(*map(np.concatenate, zip(*shortlists, strict=True)))
-    scales = question.weighs and question.scales(joined)
-    return question.answer(joined, sum(scales.weigh(own) for own, _ in parts) if scales else None)
+    query = request.needs_masses and request.mass_query(joined)
+    return request.answer(joined, sum(query.masses(own) for own, _ in parts) if query else None)
 
 
 borders = st.lists(st.integers(0, 200), max_size=8)
@@ -47,12 +47,12 @@ borders = st.lists(st.integers(0, 200), max_size=8)
     ),
     borders,
 )
-def test_a_split_vocabulary_gives_the_best_draw_that_the_usual_filters_keep(sampler, borders):
+def test_a_split_vocabulary_gives_the_best_score_that_the_usual_filters_keep(sampler, borders):
     logits = np.random.default_rng(sampler.seed).standard_normal(200, np.float32) * 2
     with np.errstate(divide="ignore"):
         draws = np.log(distribution(logits[:190], sampler))
     draws += gumbel_noise(sampler.seed, 5, np.arange(190))
-    assert ask(SampleRequest(sampler, 5, 190), logits, borders).token == draws.argmax()
+    assert evaluate(SampleRequest(sampler, 5, 190), logits, borders).token == draws.argmax()
 
 
 @pytest.mark.parametrize(
@@ -61,7 +61,8 @@ def test_a_split_vocabulary_gives_the_best_draw_that_the_usual_filters_keep(samp
 def test_samples_follow_the_distribution(sampler):
     logits, draws = np.random.default_rng(0).standard_normal(12, np.float32), 8000
     counts = np.bincount(
-        [ask(SampleRequest(sampler, at, 12), logits).token for at in range(draws)], minlength=12
+        [evaluate(SampleRequest(sampler, at, 12), logits).token for at in range(draws)],
+        minlength=12,
     )
     expected = draws * distribution(logits, sampler)
     assert (np.abs(counts - expected) <= 4 * np.sqrt(expected)).all()
@@ -77,11 +78,11 @@ def test_even_flat_logits_have_few_candidates():
 
 
 @given(st.integers(0, 199), borders)
-def test_surprise_is_right_and_does_not_depend_on_the_split(token, borders):
+def test_the_nll_is_right_and_does_not_depend_on_the_split(token, borders):
     logits = np.random.default_rng(token).standard_normal(200, np.float32) * 9
     expected = np.log(np.exp(logits.astype(float)).sum()) - logits[token]
-    assert ask(NllRequest(token), logits, borders) == ask(NllRequest(token), logits)
-    assert ask(NllRequest(token), logits) == pytest.approx(expected, abs=1e-6)
+    assert evaluate(NllRequest(token), logits, borders) == evaluate(NllRequest(token), logits)
+    assert evaluate(NllRequest(token), logits) == pytest.approx(expected, abs=1e-6)
 
 
 @given(
@@ -93,17 +94,17 @@ def test_penalties_biases_and_logprobs_follow_their_definitions(sampler, borders
     repeated, shifted = np.argsort(-logits)[[0, 1, 150]], np.array([7, 199])
     ids = [np.int32(each).tobytes() for each in ([*repeated, repeated[0]], [*shifted, 7])]
     adjustments = Adjustments(ids[0], 1.5, ids[1], np.float32([10, -100, -1]).tobytes())
-    drawn = ask(SampleRequest(sampler, 3, 200, adjustments, logprobs=4), logits, borders)
+    sample = evaluate(SampleRequest(sampler, 3, 200, adjustments, logprobs=4), logits, borders)
 
     logits[repeated] = np.where(
         logits[repeated] > 0, logits[repeated] / 1.5, logits[repeated] * 1.5
     )
     logits[shifted] += [9, -100]
     expected = logits - np.log(np.exp(logits.astype(float)).sum())
-    assert drawn.token == ask(SampleRequest(sampler, 3, 200), logits).token
-    assert drawn.logprob == pytest.approx(expected[drawn.token], abs=1e-5)
+    assert sample.token == evaluate(SampleRequest(sampler, 3, 200), logits).token
+    assert sample.logprob == pytest.approx(expected[sample.token], abs=1e-5)
     likeliest = {id: expected[id] for id in np.argsort(-expected)[:4]}
-    assert dict(drawn.likeliest) == pytest.approx(likeliest, abs=1e-5)
+    assert dict(sample.likeliest) == pytest.approx(likeliest, abs=1e-5)
 
 
 def test_noise_is_gumbel_and_unrelated_between_ids_positions_and_seeds():

@@ -63,10 +63,24 @@ def test_a_stop_string_matches_a_special_token_that_it_spells_out(stop, expected
     assert streamed(PLAIN, "Done.\n<|im_start|>user: more", [stop]) == expected
 
 
-@pytest.mark.parametrize("token", ["<|im_start|>", "â"])  # the second begins a character
+# A special token, the first byte of a character, and an id that is not in the vocabulary.
+@pytest.mark.parametrize("token", [PLAIN.id_of("<|im_start|>"), PLAIN.id_of("â"), 999])
 def test_a_token_costs_the_same_after_a_long_run_of_tokens_without_text(token, monkeypatch):
     stream, lengths, decode = TextStream(PLAIN), [], PLAIN.decode
     monkeypatch.setattr(PLAIN, "decode", lambda ids: (lengths.append(len(ids)), decode(ids))[1])
     for _ in range(1000):
-        stream.push(PLAIN.id_of(token))
-    assert max(lengths) <= 2 * MAX_PENDING
+        stream.push(token)
+    assert max(lengths, default=0) <= 2 * MAX_PENDING
+
+
+def test_special_tokens_maps_ids_to_text_and_leaves_out_other_added_tokens():
+    inner = tiny.byte_tokenizer()
+    inner.add_tokens(["<tool_call>"])
+    expected = {256: "<|endoftext|>", 257: "<|im_start|>", 258: "<|im_end|>"}
+    assert Tokenizer(inner.to_str()).special_tokens == expected
+
+
+def test_special_tokens_inside_a_character_do_not_break_it():
+    first, second = PLAIN.encode("é")
+    stream, ids = TextStream(PLAIN), [first, *[257] * 2 * MAX_PENDING, second]
+    assert "".join(map(stream.push, ids)) == "é"
