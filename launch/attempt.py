@@ -1,4 +1,4 @@
-"""Running mpirun once, and telling how the job ended, even if mpirun itself never does."""
+"""Runs mpirun once, and reports how the job ended, even if mpirun itself hangs."""
 
 import math
 import os
@@ -15,9 +15,9 @@ import psutil
 
 from spmd.distributed.environment import FINISHED, LOST, STARTED
 
-GRACE_SECONDS = 3  # for mpirun, once it has cause to end
-MARKS = {"started": STARTED, "finished": FINISHED}
-COMPLAINTS = {
+GRACE_SECONDS = 3  # for mpirun to exit after a signal or a lost rank, before it is killed
+PROGRESS_MARKERS = {"started": STARTED, "finished": FINISHED}
+FAILURE_MARKERS = {
     "lost": LOST.encode(),
     "error": b"spmd: error: ",
     "traceback": b"Traceback (most recent call last)",
@@ -26,7 +26,7 @@ COMPLAINTS = {
 
 class Outcome(NamedTuple):
     status: int
-    is_loss: bool  # of a rank or a host, so that another attempt may do better
+    lost_rank: bool  # a rank or a host was lost, so a restart may succeed
 
 
 def attempt(
@@ -35,13 +35,13 @@ def attempt(
     start_seconds: float,
     stop: threading.Event,
 ) -> Outcome:
-    """Passes on what the job says, and reads it for signs of the end."""
-    # A script of the user's may run several of our commands, whose marks then mean nothing.
-    signs = COMPLAINTS | (MARKS if start_seconds < math.inf else {})
+    """Runs the job, forwards its stderr, and watches that for markers of progress and failure."""
+    # A script of the user's may run several of our commands, whose markers then mean nothing.
+    markers = FAILURE_MARKERS | (PROGRESS_MARKERS if start_seconds < math.inf else {})
     seen, tail, deadline = set[str](), b"", time.monotonic() + start_seconds
     with subprocess.Popen(command, env=variables, stderr=subprocess.PIPE, bufsize=0) as job:
         assert job.stderr
-        is_open, family = True, set[psutil.Process]()
+        is_open, descendants = True, set[psutil.Process]()
         while time.monotonic() < deadline:
             if stop.is_set() and "stopped" not in seen:
                 seen.add("stopped")
@@ -55,30 +55,33 @@ def attempt(
             is_open = bool(data := os.read(job.stderr.fileno(), 1 << 16))
             sys.stderr.buffer.write(data.replace(STARTED, b"").replace(FINISHED, b""))
             sys.stderr.flush()
-            news = {name for name, sign in signs.items() if sign in tail + data} - seen
-            seen, tail = seen | news, (tail + data)[-64:]
-            family |= _descendants(job.pid) if news else set()
-            if news == {"started"} == seen:
+            new = {name for name, marker in markers.items() if marker in tail + data} - seen
+            seen, tail = seen | new, (tail + data)[-64:]
+            descendants |= _descendants(job.pid) if new else set()
+            if new == {"started"} == seen:
                 deadline = math.inf
-            elif "lost" in news:
+            elif "lost" in new:
                 deadline = time.monotonic() + GRACE_SECONDS
-            elif "finished" in news:
+            elif "finished" in new:
                 deadline = time.monotonic() + start_seconds
         if (status := job.poll()) is None:
-            family |= _descendants(job.pid)
+            descendants |= _descendants(job.pid)
             job.kill()
-        for process in family if status != 0 else ():  # such as an ssh to an unplugged host
+        for process in descendants if status != 0 else ():  # such as an ssh to an unplugged host
             with suppress(psutil.Error):
                 process.kill()
     if "finished" in seen:
-        return Outcome(0, False)  # at worst, the leave-taking went wrong
+        return Outcome(0, False)  # the work is done, even if MPI's shutdown then failed
     if status is None and not seen:
         print(f"spmd: the ranks did not start in {start_seconds:g} s (--timeout)", file=sys.stderr)
     # Once a command has started, it reports its own failures.
     has_failed = "error" in seen or ("traceback" in seen and "started" not in seen)
-    is_mistake = has_failed and "lost" not in seen
-    status = 1 if status is None else 128 - status if status < 0 else status
-    return Outcome(status, bool(status) and not is_mistake and "stopped" not in seen)
+    is_own_failure = has_failed and "lost" not in seen
+    if status is None:
+        status = 1
+    elif status < 0:  # killed by a signal, which a shell reports as 128 plus its number
+        status = 128 - status
+    return Outcome(status, bool(status) and not is_own_failure and "stopped" not in seen)
 
 
 def _descendants(pid: int) -> set[psutil.Process]:

@@ -35,13 +35,26 @@ def _parser() -> _Parser:
         allow_abbrev=False,
     )
     add = parser.add_argument
-    add("--hostfile", type=Path, metavar="FILE", help="default: the Slurm allocation, or this host")
+    add(
+        "--hostfile",
+        type=Path,
+        metavar="FILE",
+        help="the hosts; default: the Slurm allocation, or this host",
+    )
     add("-np", "-n", "--np", type=int, metavar="N", help="ranks; default: one for each slot")
-    add("--restarts", type=int, default=0, metavar="N", help="go on after so many lost ranks")
-    add("--interface", metavar="NAME", help="or a subnet; default: the best that all hosts are on")
+    add("--restarts", type=int, default=0, metavar="N", help="restarts after a rank is lost")
+    add(
+        "--interface",
+        metavar="NAME",
+        help="a network interface or a subnet; default: the best that all hosts share",
+    )
     add("--ssh", metavar="COMMAND", help="how to reach a host, such as 'ssh -p 8022'")
     add("--dry-run", action="store_true", help="print the mpirun line, and contact no host")
-    add("command", nargs=argparse.REMAINDER, help="infer, serve, plan, ... or a script; its flags")
+    add(
+        "command",
+        nargs=argparse.REMAINDER,
+        help="infer, serve, plan, ... or a script, followed by its own flags",
+    )
     return parser
 
 

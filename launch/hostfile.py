@@ -58,7 +58,7 @@ def allocated_hosts() -> Slots | None:
 
 
 def fill_slots(slots: Slots, ranks: int) -> Slots:
-    """Spreads the ranks over the hosts, since a host's cores and memory are shared anyway."""
-    turns = sorted((turn, n) for n, count in enumerate(slots.values()) for turn in range(count))
-    taken = Counter(n for _, n in turns[:ranks])
+    """Returns each host's number of ranks, round-robin, as a host's ranks share its cores."""
+    places = sorted((slot, n) for n, count in enumerate(slots.values()) for slot in range(count))
+    taken = Counter(n for _, n in places[:ranks])
     return {host: taken[n] for n, host in enumerate(slots) if taken[n]}

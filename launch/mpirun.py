@@ -12,8 +12,8 @@ from spmd.errors import UserError
 from spmd.launch.hostfile import Slots
 
 ALLOW_ROOT = {"OMPI_ALLOW_RUN_AS_ROOT": "1", "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": "1"}
-PASSED = "SPMD_", "HF_", "PYTHONPATH", "LD_LIBRARY_PATH", "MPI4PY_"
-SECRETS = "KEY", "TOKEN"
+FORWARDED_PREFIXES = "SPMD_", "HF_", "PYTHONPATH", "LD_LIBRARY_PATH", "MPI4PY_"
+SECRET_SUFFIXES = "KEY", "TOKEN"
 
 
 class Placement(NamedTuple):
@@ -24,7 +24,7 @@ class Placement(NamedTuple):
 
 
 def environment() -> dict[str, str]:
-    """This process's environment, with this Python's own mpirun first in PATH."""
+    """Returns this process's environment, with this Python's own mpirun first in PATH."""
     path = os.pathsep.join([str(Path(sys.executable).parent), os.environ.get("PATH", "")])
     return {**os.environ, "PATH": path, **(ALLOW_ROOT if os.geteuid() == 0 else {})}
 
@@ -40,23 +40,23 @@ def local_command(ranks: int, *python_arguments: str) -> list[str]:
 
 
 def _runs_on_loopback(mpirun: str) -> bool:
-    """Some versions refuse to start with only loopback, and 5.0.10 is one of them."""
+    """Returns whether mpirun starts with only loopback. Some versions, such as 5.0.10, do not."""
     command = [mpirun, "--mca", "oob_tcp_if_include", "lo", "-np", "1", "true"]
     done = subprocess.run(command, env=environment(), stdin=subprocess.DEVNULL, capture_output=True)
     return done.returncode == 0
 
 
 def options(placement: Placement, variables: Iterable[str]) -> list[str]:
-    """Up to the program. Variables are passed by name, so their values show nowhere."""
+    """Returns the command line up to the program. Variables go by name, so no value shows."""
     mpirun, (slots, network, ssh, is_root_local) = find_mpirun(), placement
     hosts = ",".join(f"{host}:{count}" for host, count in slots.items())
-    words = [mpirun, "-np", str(sum(slots.values()))]
+    argv = [mpirun, "-np", str(sum(slots.values()))]
     if "HYDRA" in subprocess.run([mpirun, "--version"], capture_output=True, text=True).stdout:
-        words += ["-hosts", hosts, "-bind-to", "none"]  # it passes on every variable
-        words += ["-iface", network] if network and "/" not in network else []
-        return words + (["-launcher-exec", ssh] if ssh else [])
+        argv += ["-hosts", hosts, "-bind-to", "none"]  # it passes on every variable
+        argv += ["-iface", network] if network and "/" not in network else []
+        return argv + (["-launcher-exec", ssh] if ssh else [])
     # Ranks share out their host's cores themselves.
-    words += ["--host", hosts, "--bind-to", "none"] + ["--allow-run-as-root"] * (os.geteuid() == 0)
+    argv += ["--host", hosts, "--bind-to", "none"] + ["--allow-run-as-root"] * (os.geteuid() == 0)
     settings = {"btl_tcp_if_include": network, "oob_tcp_if_include": network, "plm_rsh_agent": ssh}
     # In an allocation, mpirun may start daemons on nodes that get no rank.
     is_alone = len(slots) == 1 and is_root_local and "SLURM_JOB_NODELIST" not in os.environ
@@ -65,7 +65,7 @@ def options(placement: Placement, variables: Iterable[str]) -> list[str]:
     if len(slots) > 2:  # or each host would need ssh to the next
         settings["plm_rsh_no_tree_spawn"] = "1"
     for name, value in settings.items():
-        words += ["--mca", name, value] if value and f"OMPI_MCA_{name}" not in os.environ else []
-    for name in sorted(name for name in variables if name.startswith(PASSED)):
-        words += [] if is_root_local and name.endswith(SECRETS) else ["-x", name]
-    return words
+        argv += ["--mca", name, value] if value and f"OMPI_MCA_{name}" not in os.environ else []
+    for name in sorted(name for name in variables if name.startswith(FORWARDED_PREFIXES)):
+        argv += [] if is_root_local and name.endswith(SECRET_SUFFIXES) else ["-x", name]
+    return argv

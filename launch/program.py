@@ -12,14 +12,14 @@ from spmd.config import RankSettings
 from spmd.errors import UserError
 
 COMMANDS = "infer", "serve", "plan", "doctor", "bench", "perplexity"
-MPIRUNS = re.compile(r":|(.*=)?--?\w*mca")  # even after the program's name
+MPIRUN_ARGUMENT = re.compile(r":|(.*=)?--?\w*mca")  # mpirun takes these even after the program
 SECRET = re.compile(r"--[\w-]*(key|token|secret|password)", re.IGNORECASE)
 
 
 class Program(NamedTuple):
-    words: list[str]
+    argv: list[str]
     variables: dict[str, str]  # in place of flags whose values nobody should see
-    is_ours: bool
+    is_spmd_command: bool
     timeout: float
 
 
@@ -28,34 +28,34 @@ def read_program(given: Sequence[str]) -> Program:
         raise UserError(f"name a command: {', '.join(COMMANDS)}, or a script")
     first, *rest = given
     if first.removeprefix("spmd.") in COMMANDS:
-        words = [sys.executable, "-m", f"spmd.{first.removeprefix('spmd.')}", *rest]
+        argv = [sys.executable, "-m", f"spmd.{first.removeprefix('spmd.')}", *rest]
     elif first in ("python", "python3"):
-        words = [sys.executable, *rest]
+        argv = [sys.executable, *rest]
     elif first.endswith(".py"):
-        words = [sys.executable, first, *rest]
+        argv = [sys.executable, first, *rest]
     elif shutil.which(first):
-        words = list(given)
+        argv = list(given)
     else:
         raise UserError(f"{first} is not {', '.join(COMMANDS)}, a script or a program")
-    is_ours = words[1:2] == ["-m"] and words[2:3] in ([f"spmd.{name}"] for name in COMMANDS)
-    words = _attach_values(words) if is_ours else words
-    if taken := next(filter(MPIRUNS.fullmatch, words), None):
+    is_spmd_command = argv[1:2] == ["-m"] and argv[2:3] in ([f"spmd.{name}"] for name in COMMANDS)
+    argv = _attach_values(argv) if is_spmd_command else argv
+    if taken := next(filter(MPIRUN_ARGUMENT.fullmatch, argv), None):
         raise UserError(f"mpirun would take {taken!r:.40} for its own; put that text in a file")
-    if not is_ours:
-        return Program(words, {}, False, RankSettings.timeout)
+    if not is_spmd_command:
+        return Program(argv, {}, False, RankSettings.timeout)
 
-    flags = dict(word.partition("=")[::2] for word in words)
+    flags = dict(word.partition("=")[::2] for word in argv)
     variables = {"SPMD_API_KEY": flags["--api-key"]} if "--api-key" in flags else {}
     try:
         timeout = float(flags.get("--timeout") or os.environ.get("SPMD_TIMEOUT", ""))
     except ValueError:  # the command will say so, if there is one
         timeout = RankSettings.timeout
-    return Program([w for w in words if not w.startswith("--api-key=")], variables, True, timeout)
+    return Program([w for w in argv if not w.startswith("--api-key=")], variables, True, timeout)
 
 
-def _attach_values(words: list[str]) -> list[str]:
-    """Those that we must find, and free text, which may be a lone colon."""
-    joined, rest = [], iter(words)
+def _attach_values(argv: list[str]) -> list[str]:
+    """Joins flags to their values with `=`: those that we read, and text that may be a colon."""
+    joined, rest = [], iter(argv)
     for word in rest:
         is_wanted = word in ("--api-key", "--timeout", "--prompt", "--system", "--stop")
         joined.append(
@@ -64,13 +64,13 @@ def _attach_values(words: list[str]) -> list[str]:
     return joined
 
 
-def shown(words: Sequence[str]) -> str:
-    """As a shell would take it, less any keys."""
-    safe = list(words)
-    for n, word in enumerate(words):
+def redacted(argv: Sequence[str]) -> str:
+    """Returns the command line, quoted for a shell, with the values of secret flags masked."""
+    safe = list(argv)
+    for n, word in enumerate(argv):
         flag, equals, _ = word.partition("=")
         if SECRET.fullmatch(flag) and equals:
             safe[n] = f"{flag}=***"
         elif SECRET.fullmatch(flag) and flag != "--no-api-key":
-            safe[n + 1 : n + 2] = ["***"] * len(words[n + 1 : n + 2])
+            safe[n + 1 : n + 2] = ["***"] * len(argv[n + 1 : n + 2])
     return shlex.join(safe)

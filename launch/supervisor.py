@@ -11,12 +11,12 @@ from spmd.distributed.environment import JOB_VARIABLE
 from spmd.errors import UserError
 from spmd.launch import mpirun
 from spmd.launch.attempt import attempt
-from spmd.launch.errands import Look
+from spmd.launch.host_tasks import HostInfo
 from spmd.launch.hostfile import Slots, fill_slots
-from spmd.launch.program import Program, shown
+from spmd.launch.program import Program, redacted
 from spmd.launch.remote import Remote
 
-START_SECONDS = 15  # beyond twice the timeout, for every rank to have joined
+START_SECONDS = 15  # all ranks must start within this, plus twice the timeout
 
 
 @dataclass
@@ -30,41 +30,43 @@ class Supervisor:
     _stop: threading.Event = field(default_factory=threading.Event)
 
     def dry_run(self) -> None:
-        print(shown(self._command(fill_slots(self.slots, self.ranks), self.interface)))
+        print(redacted(self._command(fill_slots(self.slots, self.ranks), self.interface)))
 
     def run(self, restarts: int) -> int:
         """Returns the exit status."""
         hosts, program = fill_slots(self.slots, self.ranks), self.program
-        looks, network = self._connect(self.remote.look(hosts), may_leave_out=False)
+        infos, network = self._connect(self.remote.probe(hosts), may_leave_out=False)
         for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1):
             if signal.getsignal(number) != signal.SIG_IGN:  # as under nohup
                 signal.signal(number, lambda *_: self._stop.set())
-        seconds = 2 * program.timeout + START_SECONDS if program.is_ours else math.inf
-        for left in range(restarts, -1, -1):
-            hosts, job = fill_slots({h: self.slots[h] for h in looks}, self.ranks), uuid4().hex
+        seconds = 2 * program.timeout + START_SECONDS if program.is_spmd_command else math.inf
+        for restarts_left in range(restarts, -1, -1):
+            hosts, job = fill_slots({h: self.slots[h] for h in infos}, self.ranks), uuid4().hex
             command = self._command(hosts, network)
-            _say(shown(command))
-            status, is_loss = attempt(command, self._variables(job), seconds, self._stop)
-            if is_loss and not left:
+            _say(redacted(command))
+            status, lost_rank = attempt(command, self._variables(job), seconds, self._stop)
+            if lost_rank and not restarts_left:
                 _say(f"spmd: the job was cut short, with status {status}; see --restarts")
-            if not (is_loss and left):
-                self.remote.sweep(hosts if status else (), job)
+            if not (lost_rank and restarts_left):
+                self.remote.kill_job(hosts if status else (), job)
                 break
-            found = self.remote.look(self.slots)
-            self.remote.sweep([host for host in hosts if isinstance(found[host], Look)], job)
+            found = self.remote.probe(self.slots)
+            self.remote.kill_job([host for host in hosts if isinstance(found[host], HostInfo)], job)
             if self._stop.is_set():
                 break
-            looks, network = self._connect(found, may_leave_out=True)
-            _say(f"spmd: restart {restarts - left + 1} of {restarts}, on {', '.join(looks)}")
+            infos, network = self._connect(found, may_leave_out=True)
+            _say(
+                f"spmd: restart {restarts - restarts_left + 1} of {restarts}, on {', '.join(infos)}"
+            )
         return status
 
     def _connect(
-        self, found: dict[str, Look | str], may_leave_out: bool
-    ) -> tuple[dict[str, Look], str | None]:
-        """The hosts that can take part, and the network between them."""
-        looks = _insist(found, may_leave_out)
-        network, troubles = self.remote.choose_network(looks, self.interface)
-        return _insist({**looks, **troubles}, may_leave_out), network
+        self, found: dict[str, HostInfo | str], may_leave_out: bool
+    ) -> tuple[dict[str, HostInfo], str | None]:
+        """Returns the hosts that can take part, and the network between them."""
+        infos = _usable_hosts(found, may_leave_out)
+        network, problems = self.remote.choose_network(infos, self.interface)
+        return _usable_hosts({**infos, **problems}, may_leave_out), network
 
     def _variables(self, job: str) -> dict[str, str]:
         return mpirun.environment() | self.program.variables | {JOB_VARIABLE: job}
@@ -73,19 +75,20 @@ class Supervisor:
         placement = mpirun.Placement(
             hosts, network, self.ssh, self.remote.is_local(next(iter(hosts)))
         )
-        return mpirun.options(placement, self._variables(job="")) + self.program.words
+        return mpirun.options(placement, self._variables(job="")) + self.program.argv
 
 
-def _insist(found: dict[str, Look | str], may_leave_out: bool) -> dict[str, Look]:
-    looks = {host: each for host, each in found.items() if isinstance(each, Look)}
-    troubles = [each for each in found.values() if isinstance(each, str)]
-    if troubles and not (may_leave_out and looks):
+def _usable_hosts(found: dict[str, HostInfo | str], may_leave_out: bool) -> dict[str, HostInfo]:
+    """Returns the hosts that have no problem. Unless `may_leave_out`, any problem is an error."""
+    infos = {host: each for host, each in found.items() if isinstance(each, HostInfo)}
+    problems = [each for each in found.values() if isinstance(each, str)]
+    if problems and not (may_leave_out and infos):
         raise UserError(
-            troubles[0] + f" ({len(troubles)} hosts are in trouble)" * (len(troubles) > 1)
+            problems[0] + f" ({len(problems)} hosts are in trouble)" * (len(problems) > 1)
         )
-    for each in troubles:
+    for each in problems:
         _say(f"spmd: leaving a host out: {each}")
-    return looks
+    return infos
 
 
 def _say(line: str) -> None:

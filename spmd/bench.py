@@ -46,11 +46,11 @@ def bench_model(
     prefill
         Tokens in the prompt.
     decode
-        Tokens decoded one at a time.
+        Tokens to decode for each sequence.
     depth
-        Tokens already in the cache.
+        Tokens already in the KV cache.
     sequences
-        So many are decoded at once.
+        Sequences decoded at once.
     repeats
         Runs to take the median of.
     json
@@ -77,8 +77,8 @@ def bench_model(
 
     with job(model.rank.timeout) as world:
         tokens = model.cache_tokens or cache_needed(prefill, decode, depth, sequences)
-        plain = replace(model, draft="none", cache_tokens=max(tokens, model.context or 0))
-        lead(world, plain, work, Workload(sequences=sequences, requests=sequences))
+        settings = replace(model, draft="none", cache_tokens=max(tokens, model.context or 0))
+        lead(world, settings, work, Workload(sequences=sequences, requests=sequences))
 
 
 @app.command(name="collectives")
@@ -92,7 +92,7 @@ def bench_collectives(
     baseline: Path | None = None,
     json: bool = False,
 ) -> None:
-    """Time the links between hosts and every collective algorithm, and tune afresh.
+    """Time the links between hosts and every collective algorithm, and redo the tuning.
 
     ```
     mpirun -np 8 --hostfile hosts python -m spmd.bench collectives --json > good.json
@@ -102,13 +102,13 @@ def bench_collectives(
     Parameters
     ----------
     op
-        May be repeated. Default: all.
+        The collective to time. May be repeated. Default: all.
     smallest
-        The first size, as f32, such as 4K. Each next one is four times as large.
+        The smallest message, in bytes of f32, such as 4K. Sizes go up by a factor of four.
     largest
-        The last size, up to 256M.
+        The largest message, up to 256M.
     wire
-        The format of sums. auto is q8 between hosts, and f32 within one.
+        The format in which partial sums are sent. auto is q8 between hosts, and f32 within one.
     repeats
         Rounds to take the median of.
     baseline

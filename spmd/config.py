@@ -1,4 +1,4 @@
-"""What a user can choose. Light to import, since `--help` is built from these."""
+"""The settings behind the flags. It is quick to import, since `--help` is built from it."""
 
 import json
 import os
@@ -16,7 +16,7 @@ from spmd.errors import UserError
 from spmd.parallel.config import ParallelConfig
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
-BATCH, MAX_BATCH = 32, 128  # sequences at once
+DEFAULT_BATCH, MAX_BATCH = 32, 128  # sequences at once
 MAX_STOPS = 64
 MAX_STOP_TOKENS = 1024
 S = TypeVar("S")
@@ -37,26 +37,26 @@ Biases = Annotated[dict[int, float], Parameter(converter=_biases, accepts_keys=F
 @dataclass(frozen=True, kw_only=True)
 class RepackSettings:
     quant: Quant | None = None
-    """The weight format. Default: by the model's size; a .gguf or .m file keeps its own."""
+    """The weight format. Default: chosen by the model's size; a .gguf or .m file keeps its own."""
     tokenizer: str | None = None
-    """A .t file, tokenizer.json or hub id, in place of the source's own."""
+    """Use this tokenizer in place of the model's: a .t file, a tokenizer.json or a hub id."""
     rope_theta: Annotated[float | None, Parameter(validator=Number(gt=1, lt=1e15))] = None
-    """The rope base, for a file that lacks it."""
+    """The RoPE base frequency, for a model file that does not give it."""
 
 
 @Parameter(name="*", group="Each rank")
 @dataclass(frozen=True, kw_only=True)
 class RankSettings:
     device: str = "auto"
-    """auto (a GPU where it measures faster), cpu, opencl or opencl:N; or one for each rank."""
+    """cpu, opencl, opencl:N, or auto (a GPU if it is faster). A list gives one for each rank."""
     threads: Annotated[int | None, Parameter(validator=Number(gte=1, lte=1024))] = None
-    """Default: this host's usable cores, shared among its ranks."""
+    """CPU threads per rank. Default: the host's usable cores, divided among its ranks."""
     kernels: Kernels | None = None
-    """The instruction set. Default: the fastest that the processor has."""
+    """The instruction set of the CPU kernels. Default: the fastest that the processor has."""
     timeout: Annotated[
         float, Parameter(env_var="SPMD_TIMEOUT", validator=Number(gte=1, lte=1e6))
     ] = 30
-    """Seconds of silence after which a rank counts as lost. A busy rank is not silent."""
+    """Seconds without a heartbeat after which a rank counts as lost. Busy ranks send them too."""
 
     def device_of(self, rank: int, ranks: int) -> str:
         names = self.device.lower().replace(",", " ").split()
@@ -73,15 +73,15 @@ class ModelSettings(RepackSettings):
     model: Annotated[str, Parameter(env_var="SPMD_MODEL")] = DEFAULT_MODEL
     """A .h5 file; or a hub id, checkpoint folder, .gguf or .m, repacked once into $SPMD_CACHE."""
     context: Count = None
-    """Tokens per sequence. Default: the model's, cut to what memory holds."""
+    """The context length in tokens. Default: the model's, reduced to fit in memory."""
     cache_tokens: Count = None
-    """The KV cache that all sequences share. Default: the context, or more for many at once."""
+    """Tokens in the KV cache, which all sequences share. Default: --context, more for a batch."""
     cache_type: Literal["f16", "q8"] = "f16"
-    """q8 halves the KV cache, and is faster at long contexts, for a little accuracy."""
+    """The KV cache's format. q8 halves it and is faster at long contexts, but is less accurate."""
     max_step_tokens: Annotated[int | None, Parameter(validator=Number(gte=1))] = None
-    """The most rows in a step, up to 256. Default: as many as keep streams flowing."""
+    """The most tokens in a forward pass, up to 256. Default: as many as do not stall streams."""
     draft: str = "auto"
-    """How tokens are guessed ahead: auto or ngram (from the context), none, or a small model."""
+    """Speculative decoding: auto or ngram (prompt lookup), none, or a small draft model."""
     trace: Path | None = None
     """Write every rank's ops and waits to this file, for Perfetto."""
     rank: RankSettings = RankSettings()
@@ -89,7 +89,7 @@ class ModelSettings(RepackSettings):
 
     @property
     def demands(self) -> dict[str, Any]:
-        """The fields of a `Workload` that these flags settle."""
+        """The fields of a `Workload` that these flags set."""
         tokens = {"context": self.context, "cache_tokens": self.cache_tokens}
         return tokens | {"quantises_cache": self.cache_type == "q8"}
 
@@ -102,35 +102,35 @@ class ModelSettings(RepackSettings):
 @dataclass(frozen=True, kw_only=True)
 class SamplingSettings:
     max_tokens: Count = None
-    """The longest answer. Default: until the model stops or the context is full."""
+    """The most tokens to generate. Default: until the model stops or the context is full."""
     ignore_eos: bool = False
-    """Go on past the model's stop tokens."""
+    """Keep generating past the model's stop tokens."""
     stop: Annotated[tuple[str, ...], Parameter(allow_leading_hyphen=True, json_list=False)] = ()
     """End the answer before this text. May be repeated."""
     stop_token_ids: tuple[int, ...] = ()
     """End the answer at this token, as at the model's own stop tokens. May be repeated."""
     temperature: Annotated[float | None, Parameter(validator=Number(gte=0, lte=1000))] = None
-    """0 is greedy. Default: the model's, or 0.7."""
+    """The sampling temperature; 0 is greedy. Default: the model's, or 0.7."""
     top_k: Annotated[int | None, Parameter(validator=Number(gte=0))] = None
-    """Keep the K likeliest tokens; 0 keeps all. Default: the model's."""
+    """Sample from the K most likely tokens; 0 keeps all. Default: the model's."""
     top_p: Annotated[float | None, Parameter(validator=Number(gt=0, lte=1))] = None
-    """Keep the likeliest tokens that add up to this probability. Default: the model's."""
+    """Sample from the most likely tokens that add up to this probability. Default: the model's."""
     min_p: Annotated[float | None, Parameter(validator=Number(gte=0, lte=1))] = None
-    """Drop tokens less likely than this fraction of the likeliest. Default: the model's."""
+    """Drop tokens below this fraction of the top token's probability. Default: the model's."""
     seed: int | None = None
     """The same seed gives the same answer. Default: a new one each time."""
     presence_penalty: Penalty = 0.0
-    """Taken from the logit of each token that the answer has already."""
+    """Subtracted from the logit of each token that has been generated already."""
     frequency_penalty: Penalty = 0.0
-    """The same, for each time that the answer has it."""
+    """Subtracted from a token's logit once for each time that it has been generated."""
     repetition_penalty: Annotated[float | None, Parameter(validator=Number(gte=0.01, lte=100))] = (
         None
     )
-    """Divides the logit of each token in the prompt or the answer. Default: the model's."""
+    """Above 1, makes tokens of the prompt and the answer less likely. Default: the model's."""
     logit_bias: Biases = field(default_factory=dict)
     """Added to tokens' logits: a JSON object from token ids to numbers from -100 to 100."""
     logprobs: Annotated[int | None, Parameter(validator=Number(gte=0, lte=20))] = None
-    """Report each token's log-probability, and so many of the likeliest in its place."""
+    """Report each token's log-probability, and those of this many top tokens."""
 
     def check(self) -> None:
         if not all(-100 <= bias <= 100 for bias in self.logit_bias.values()):
@@ -142,21 +142,21 @@ class SamplingSettings:
 
 
 def changed(settings: S, changes: Mapping[str, Any]) -> S:
-    """A dataclass with some fields replaced, each held to its type and to its flag's range."""
+    """Returns a copy with some fields replaced, each checked against its flag's type and range."""
     import msgspec  # slow to import
 
-    kinds, checked = _field_types(cast(Any, type(settings))), {}
+    types, checked = _field_types(cast(Any, type(settings))), {}
     for name, value in changes.items():
-        if name not in kinds:
+        if name not in types:
             raise UserError(f"there is no option {name!r:.60}")
         if value is None:
             continue
         try:
             plain = msgspec.to_builtins(value, str_keys=True, enc_hook=os.fspath)
-            checked[name] = msgspec.convert(plain, kinds[name], str_keys=True, dec_hook=_path)
-            for flag in getattr(kinds[name], "__metadata__", ()):
+            checked[name] = msgspec.convert(plain, types[name], str_keys=True, dec_hook=_path)
+            for flag in getattr(types[name], "__metadata__", ()):
                 for validator in flag.validator:
-                    validator(kinds[name], checked[name])
+                    validator(types[name], checked[name])
         except (msgspec.ValidationError, ValueError, TypeError, RecursionError) as error:
             raise UserError(f"{name}: {error}") from None
     return replace(settings, **checked)  # type: ignore[type-var]

@@ -32,7 +32,7 @@ def doctor(
     list_cache
         List what each host has in $SPMD_CACHE, in place of the checks.
     clear_cache
-        First delete the shards that it was sent, the models that it repacked, or everything.
+        Delete each host's cached shards, its repacked models or everything, and list the rest.
     json
         Print one JSON object in place of text.
     """

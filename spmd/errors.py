@@ -15,21 +15,21 @@ class TooLongError(UserError):
 
 @contextmanager
 def reading(path: Path, what: str, *errors: type[Exception]) -> Iterator[None]:
-    """Reports a parser's complaints as a problem with the file."""
-    complaints: tuple[type[Exception], ...] = (OSError, ValueError, RecursionError, *errors)
+    """Turns an error in reading or parsing the file into a UserError that names it."""
+    caught: tuple[type[Exception], ...] = (OSError, ValueError, RecursionError, *errors)
     try:
         yield
     except FileNotFoundError:
         raise UserError(f"{path} does not exist") from None
     except PermissionError:
         raise UserError(f"{path} is not readable by this user") from None
-    except complaints as error:
+    except caught as error:
         raise UserError(f"{path} is not a valid {what}: {error}") from error
 
 
 @contextmanager
 def about(path: Path, what: str) -> Iterator[None]:
-    """As `reading`, around code whose own refusals do not know the file's name."""
+    """As `reading`, and also puts the file's name before the message of any UserError."""
     with reading(path, what):
         try:
             yield

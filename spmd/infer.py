@@ -14,7 +14,7 @@ def infer(
     model: ModelSettings = ModelSettings(),
     prompts: PromptSettings = PromptSettings(),
     sampling: SamplingSettings = SamplingSettings(),
-    files: BatchSettings = BatchSettings(),
+    batch: BatchSettings = BatchSettings(),
     json: bool = False,
     stats: bool = False,
 ) -> None:
@@ -40,19 +40,19 @@ def infer(
     with job(model.rank.timeout) as world:
         with world.together():
             prompt = prompts.read() if world.is_root else None
-            files.check(has_prompt=prompt is not None)
+            batch.check(has_prompt=prompt is not None)
             sampling.check()
             variables = template_variables(prompts.template_arg)
         defaults = GenerationRequest(
             system=prompts.system, raw=prompts.raw, template_args=variables, sampling=sampling
         )
-        if files.input:
-            from spmd.cli.batch_run import answer_file
+        if batch.input:
+            from spmd.cli.batch_run import run_batch
 
-            answer_file(world, model, files, defaults, json)
+            run_batch(world, model, batch, defaults, json)
         else:
             conversation = Conversation(defaults, json, stats)
-            lead(world, model, lambda runner: conversation.hold(runner, prompt))
+            lead(world, model, lambda runner: conversation.run(runner, prompt))
 
 
 if __name__ == "__main__":

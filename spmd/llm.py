@@ -8,7 +8,7 @@ from dataclasses import replace
 from types import TracebackType
 from typing import Any, NamedTuple, Self, overload
 
-from spmd.config import BATCH, MAX_BATCH, ModelSettings, changed
+from spmd.config import DEFAULT_BATCH, MAX_BATCH, ModelSettings, changed
 from spmd.distributed.messages import decode
 from spmd.distributed.watchdog import Watchdog
 from spmd.distributed.world import World, printable
@@ -23,10 +23,10 @@ from spmd.text.tokenizer import Message
 
 
 class _Output(NamedTuple):
-    """What rank 0 tells the others of a call."""
+    """The result of a call, which rank 0 broadcasts to the other ranks."""
 
     completions: Sequence[Completion] = ()
-    text: str | None = None  # of a stream, until it ends
+    text: str | None = None  # the next piece of a stream; None ends it
     error: str | None = None
 
 
@@ -36,21 +36,21 @@ class LLM:
     Options are the commands' flags, with underscores. Only rank 0's prompts are read.
     """
 
-    def __init__(self, model: object, *, batch: int = BATCH, **options: Any) -> None:
+    def __init__(self, model: object, *, batch: int = DEFAULT_BATCH, **options: Any) -> None:
         self._world = World()
         self.rank, self.size = self._world.rank, self._world.size
         if self.size > 1:
             _abort_on_uncaught_exceptions(self._world)
-        settings, mistake = ModelSettings(), None
+        settings, invalid = ModelSettings(), None
         try:
             settings = _settings({"model": str(model), **options})
         except UserError as error:
-            mistake = error
+            invalid = error
         self._watchdog = Watchdog(self._world, settings.rank.timeout)
         try:
             with self._world.together():
-                if mistake:
-                    raise mistake
+                if invalid:
+                    raise invalid
                 if batch not in range(1, MAX_BATCH + 1):
                     raise UserError(f"batch must be from 1 to {MAX_BATCH}")
             check_agreement(self._world, "spmd.LLM", {"settings": settings, "batch": batch})
@@ -76,23 +76,23 @@ class LLM:
         return self._complete([{"prompt": prompt, **options} for prompt in prompts or ()])
 
     def chat(self, messages: Sequence[Message], **options: Any) -> Completion:
-        """The next message. Earlier turns are still in the cache."""
+        """Returns the assistant's next message. Earlier turns are reused from the prefix cache."""
         return self._complete([{"messages": messages, **options}])[0]
 
     def stream(self, prompt: str | Sequence[Message], **options: Any) -> Iterator[str]:
-        """The answer to a prompt or to messages, as it comes. Leaving the loop cancels it."""
+        """Yields the answer's text as it is generated. Leaving the loop cancels the request."""
         if self._engine is None:
-            while (text := self._hear().text) is not None:
+            while (text := self._receive().text) is not None:
                 yield text
             return
         fields = {"prompt" if isinstance(prompt, str) else "messages": prompt, **options}
-        with self._added(self._engine, [fields]) as (request,):
-            shown = 0  # other calls, made while this one waits, move the request on too
-            while not request.completion or shown < len(request.texts):
-                if shown == len(request.texts):
+        with self._submitted(self._engine, [fields]) as (request,):
+            yielded = 0  # other calls that step the engine also advance this request
+            while not request.completion or yielded < len(request.texts):
+                if yielded == len(request.texts):
                     self._check_open()
                     _step(self._engine, request)
-                text, shown = "".join(request.texts[shown:]), len(request.texts)
+                text, yielded = "".join(request.texts[yielded:]), len(request.texts)
                 if text:
                     self._runner.tell(_Output(text=text))
                     yield text
@@ -112,13 +112,13 @@ class LLM:
         return self
 
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
-        if not kind or self.size == 1:  # the other ranks may know nothing of an exception
+        if not kind or self.size == 1:  # closing would hang if only this rank has raised
             self.close()
 
-    def _complete(self, asked: list[dict[str, Any]]) -> list[Completion]:
+    def _complete(self, inputs: list[dict[str, Any]]) -> list[Completion]:
         if self._engine is None:
-            return list(self._hear().completions)
-        with self._added(self._engine, asked) as requests:
+            return list(self._receive().completions)
+        with self._submitted(self._engine, inputs) as requests:
             for request in requests:
                 while not request.completion:
                     _step(self._engine, request)
@@ -127,12 +127,13 @@ class LLM:
             return completions
 
     @contextmanager
-    def _added(self, engine: Engine, asked: list[dict[str, Any]]) -> Iterator[list[Request]]:
+    def _submitted(self, engine: Engine, inputs: list[dict[str, Any]]) -> Iterator[list[Request]]:
+        """Adds requests to the engine, cancels them on exit, and broadcasts any UserError."""
         self._check_open()
         requests = []
         try:
             with self._watchdog.attending():
-                for fields in asked:
+                for fields in inputs:
                     requests.append(GenerationRequest().changed(fields).add_to(engine))
                 yield requests
         except UserError as error:
@@ -142,15 +143,16 @@ class LLM:
             for request in requests:
                 engine.cancel(request)
 
-    def _hear(self) -> _Output:
+    def _receive(self) -> _Output:
+        """Runs rank 0's steps on this rank, and returns the result that it then broadcasts."""
         self._check_open()
         with self._watchdog.attending():
-            told = self._runner.listen()
-        if not isinstance(told, Told):
+            message = self._runner.listen()
+        if not isinstance(message, Told):
             self._watchdog.stop()
             self._is_open = False
             raise UserError("rank 0 has closed the model; every rank must make the same calls")
-        if (output := decode(bytes(told.value), _Output)).error:
+        if (output := decode(bytes(message.value), _Output)).error:
             raise UserError(output.error)
         return output
 
@@ -176,7 +178,7 @@ def _settings(options: dict[str, Any]) -> ModelSettings:
 
 
 def _abort_on_uncaught_exceptions(world: World) -> None:
-    """Otherwise the other ranks would wait for this one for ever."""
+    """Makes a crash on this rank end the job, or the other ranks would wait for ever."""
     show = sys.excepthook
 
     def hook(kind: type[BaseException], error: BaseException, where: TracebackType | None) -> None:

@@ -13,7 +13,7 @@ app = command("python -m spmd.plan")
 def plan(
     *,
     model: ModelSettings = ModelSettings(),
-    elsewhere: DescribedCluster = DescribedCluster(),
+    described: DescribedCluster = DescribedCluster(),
     remeasure: bool = False,
     tensors: bool = False,
     chart: Path | None = None,
@@ -32,11 +32,11 @@ def plan(
     Parameters
     ----------
     remeasure
-        Measure the ranks and links again, in place of the figures that were kept.
+        Measure the ranks and links again, and ignore the cached measurements.
     tensors
         Also list the shape of each rank's part of each tensor.
     chart
-        Draw tokens/s against the number of ranks, as a .png, .svg or .pdf file.
+        Plot tokens/s against the number of ranks, as a .png, .svg or .pdf file.
     save
         Write the plan, for --plan FILE.
     json
@@ -54,7 +54,7 @@ def plan(
 
     with job(model.rank.timeout) as world:
         with world.together():
-            cluster, header, draft = elsewhere.cluster_or_none(), None, None
+            cluster, header, draft = described.cluster_or_none(), None, None
             if world.is_root:
                 header = outline(model.model, model.quant, model.tokenizer, model.rope_theta)
                 if model.has_draft_model:

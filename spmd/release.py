@@ -1,4 +1,4 @@
-"""Which spmd this is."""
+"""Identifies the installed version of spmd."""
 
 import os
 from importlib.metadata import version
@@ -8,7 +8,7 @@ import xxhash
 
 
 def exact_release() -> str:
-    """With a digest of the code, since checkouts of different commits can carry one version."""
+    """Returns the version and a digest of the code, since different commits share a version."""
     digest = xxhash.xxh3_64()
     for folder, folders, names in os.walk(Path(__file__).parent, followlinks=True):
         folders.sort()

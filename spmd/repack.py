@@ -11,7 +11,7 @@ from spmd.errors import UserError
 from spmd.io.output_file import check_replaceable
 
 # HDF5's signature and then our header, which even a model that is cut short still has.
-MODEL_MARK = rb'\A\x89HDF.*\{"spec":\{"'
+MODEL_SIGNATURE = rb'\A\x89HDF.*\{"spec":\{"'
 
 app = command("spmd-repack")
 app.usage = "Usage: spmd-repack SOURCE OUT.h5 [OPTIONS] | --info FILE | --verify FILE"
@@ -64,10 +64,10 @@ def _convert(source: str, out: Path, settings: RepackSettings) -> None:
     from spmd.io.repack import repack
     from spmd.io.sources.opening import open_source
 
-    # A slip of the hand must not replace a folder or one of the source's own files.
+    # A mistyped name must not replace a folder or one of the source's own files.
     if out.exists() and (out.suffix.lower() != ".h5" or not out.is_file()):
         raise UserError(f"{out} exists and is not a .h5 file; choose another name")
-    check_replaceable(out, MODEL_MARK, "model")
+    check_replaceable(out, MODEL_SIGNATURE, "model")
     repack(open_source(source, settings.tokenizer, settings.rope_theta), out, settings.quant)
     print(f"Wrote {out} ({out.stat().st_size / 1e6:.0f} MB).", file=sys.stderr)
 

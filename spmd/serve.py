@@ -25,7 +25,7 @@ def serve(
     Parameters
     ----------
     json
-        Once it is ready, print its address as a JSON object.
+        Print the server's address as a JSON object, once it is ready.
     """
     from spmd.cli.job import job
     from spmd.cli.serving import serve_model

@@ -6,14 +6,14 @@ NUMBER = r"(\d{1,15}(?:\.\d*)?) *"
 
 
 def parse_size(text: str) -> int:
-    """In bytes. K, M, G and T are powers of 1024, with or without a B or iB."""
+    """Returns bytes. K, M, G and T are powers of 1024, with or without a B or iB."""
     if not (match := re.fullmatch(NUMBER + "([kmgt]?)i?b?", text.strip().lower())):
         raise ValueError(f"{text!r} is not a size such as 512M or 8G.")
     return int(float(match[1]) * 1024 ** "_kmgt".index(match[2] or "_"))
 
 
 def parse_link(text: str) -> float:
-    """In bits per second."""
+    """Returns bits per second."""
     match = re.fullmatch(NUMBER + "([kmg])(?:bit(?:/s)?|bps|be)?", text.strip().lower())
     if not match or not float(match[1]):
         raise ValueError(f"{text!r} is not a link speed such as 100mbit or 2.5gbit.")

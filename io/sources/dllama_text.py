@@ -7,19 +7,19 @@ from spmd.io.sources.cursor import Cursor, items, opened
 from spmd.io.sources.dllama_model import read_pairs
 from spmd.io.sources.generation import end_token_ids
 from spmd.io.sources.source import Text
+from spmd.text.pre_tokenizer import PRE_TOKENIZERS, PreTokenizer
 from spmd.text.spec import SamplingDefaults, TextSpec
-from spmd.text.splitting import SPLITTINGS, Splitting
 from spmd.text.vocabulary import Vocabulary, looks_special
 
 MAGIC, OLD_MAGIC = 0x567124, 0x567123
-VERSION, SIZE, LONGEST, BOS, EOS, PAD, CHAT_EOS, TEMPLATE_BYTES, SKIP, EOS_COUNT, ADD_BOS = range(
-    11
-)
+# The header's keys.
+VERSION, SIZE, LONGEST, BOS, EOS, PAD = range(6)
+CHAT_EOS, TEMPLATE_BYTES, SKIP, EOS_COUNT, ADD_BOS = range(6, 11)
 ALL_BYTES = [bytes([byte]) for byte in range(256)]
 # GPT-2's alphabet: a printable byte is its own letter, and the others are numbered from 256.
 _UNPRINTABLE = [*range(33), *range(127, 161), 173]
 ALPHABET = {byte: 256 + n for n, byte in enumerate(_UNPRINTABLE)}
-# Added tokens that tell a family's vocabulary. The first match wins, as many borrow <|im_start|>.
+# Added tokens that identify a family. The first match wins, as many also have <|im_start|>.
 FAMILY_TOKENS = {
     "llama-bpe": {"<|begin_of_text|>", "<|start_header_id|>", "<|reserved_special_token_9|>"},
     "tekken": {"[INST]"},
@@ -33,35 +33,39 @@ def read_dllama_text(path: Path) -> Text:
         header = _read_header(cursor)
         cursor.take(header.get(SKIP, 0))
         template = cursor.take(header.get(TEMPLATE_BYTES, 0)).decode() or None
-        ends = [header[key] for key in (EOS, CHAT_EOS) if header.get(key, -1) >= 0]
-        ends += cursor.numbers("i", header.get(EOS_COUNT, 0))
+        eos_ids = [header[key] for key in (EOS, CHAT_EOS) if header.get(key, -1) >= 0]
+        eos_ids += cursor.numbers("i", header.get(EOS_COUNT, 0))
         scores, tokens = [], []
         for _ in items(header.get(SIZE, -1)):
             scores.append(cursor.number("f"))
             tokens.append(cursor.take(cursor.number("I")))
         bos = header.get(BOS, -1)
-        if cursor.position != cursor.size or not all(0 <= id < len(tokens) for id in (bos, *ends)):
+        if cursor.position != cursor.size or not all(
+            0 <= id < len(tokens) for id in (bos, *eos_ids)
+        ):
             raise ValueError("its header does not match its tokens")
 
-        first = bos if header.get(ADD_BOS, 1) else None
+        added_bos = bos if header.get(ADD_BOS, 1) else None
         start = next((n for n in range(len(tokens)) if tokens[n : n + 2] == ALL_BYTES[:2]), 0)
         # Tekken has the bytes in order too, but only SentencePiece repeats some as pieces.
         if tokens[start : start + 256] == ALL_BYTES and sum(len(t) == 1 for t in tokens) > 256:
-            vocabulary = _sentencepiece(tokens, start, first)
+            vocabulary = _sentencepiece(tokens, start, added_bos)
             tokenizer_json = vocabulary.sentencepiece(
                 scores, vocabulary.usual_prepend_scheme(template)
             )
         else:
-            vocabulary = _byte_level(tokens, bos, ends, first)
-            splitting = _splitting(path, vocabulary)
-            tokenizer_json = vocabulary.byte_level(vocabulary.merges_by_score(scores), splitting)
-        ids = dict(zip(("bos_token", "eos_token"), (bos, *ends), strict=False))
+            vocabulary = _byte_level(tokens, bos, eos_ids, added_bos)
+            pre_tokenizer = _pre_tokenizer(path, vocabulary)
+            tokenizer_json = vocabulary.byte_level(
+                vocabulary.merges_by_score(scores), pre_tokenizer
+            )
+        ids = dict(zip(("bos_token", "eos_token"), (bos, *eos_ids), strict=False))
         named = {name: vocabulary.pieces[id] for name, id in ids.items()}
-        stop_ids = tuple(sorted({*ends, *end_token_ids(vocabulary.added_tokens)}))
+        stop_ids = tuple(sorted({*eos_ids, *end_token_ids(vocabulary.added_tokens)}))
         return Text(tokenizer_json, TextSpec(template, named, stop_ids, SamplingDefaults()))
 
 
-def _splitting(path: Path, vocabulary: Vocabulary) -> Splitting:
+def _pre_tokenizer(path: Path, vocabulary: Vocabulary) -> PreTokenizer:
     added = set(vocabulary.added_tokens.values())
     family = next((name for name, marks in FAMILY_TOKENS.items() if marks & added), None)
     # Of these families, only Llama 3 keeps digits together.
@@ -71,7 +75,7 @@ def _splitting(path: Path, vocabulary: Vocabulary) -> Splitting:
             f"{path} has no rule for splitting text, and its vocabulary is of no known family; "
             "give the model's hub id or tokenizer.json as --tokenizer"
         )
-    return SPLITTINGS[family]
+    return PRE_TOKENIZERS[family]
 
 
 def _read_header(cursor: Cursor) -> dict[int, int]:
@@ -93,14 +97,21 @@ def _sentencepiece(tokens: list[bytes], first_byte: int, bos: int | None) -> Voc
     return Vocabulary(pieces, range(first_byte), (), bos)
 
 
-def _byte_level(tokens: list[bytes], bos: int, ends: list[int], first: int | None) -> Vocabulary:
+def _byte_level(
+    tokens: list[bytes], bos: int, eos_ids: list[int], added_bos: int | None
+) -> Vocabulary:
     """Added tokens are not marked. They run from BOS to the end, or else precede the bytes."""
     first_byte = next((id for id, token in enumerate(tokens) if len(token) == 1), 0)
     last_byte = max((id for id, token in enumerate(tokens) if len(token) == 1), default=0)
-    whole = {*range(first_byte), *(range(bos, len(tokens)) if bos > last_byte else ()), bos, *ends}
+    added = {
+        *range(first_byte),
+        *(range(bos, len(tokens)) if bos > last_byte else ()),
+        bos,
+        *eos_ids,
+    }
     pieces = [
-        token.decode() if id in whole else token.decode("latin-1").translate(ALPHABET)
+        token.decode() if id in added else token.decode("latin-1").translate(ALPHABET)
         for id, token in enumerate(tokens)
     ]
-    special = {id for id in whole if id < first_byte or looks_special(pieces[id])} | {bos, *ends}
-    return Vocabulary(pieces, special, whole - special, first)
+    special = {id for id in added if id < first_byte or looks_special(pieces[id])} | {bos, *eos_ids}
+    return Vocabulary(pieces, special, added - special, added_bos)

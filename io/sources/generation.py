@@ -68,7 +68,7 @@ class _Sampling(Struct):
 
 
 def sampling_defaults(settings: Mapping[str, Any], fix: str) -> SamplingDefaults:
-    """From the keys of a generation_config.json. `fix` ends the message of a refusal."""
+    """Returns the defaults that a generation config sets. `fix` ends any error's message."""
     for name, neutral in NEUTRAL_SETTINGS.items():
         if settings.get(name) not in (None, *neutral):
             raise UserError(f"the setting {name}={settings[name]!r:.40} is not supported; {fix}")
@@ -82,7 +82,10 @@ def sampling_defaults(settings: Mapping[str, Any], fix: str) -> SamplingDefaults
 
 
 def end_token_ids(added_tokens: Mapping[int, str]) -> set[int]:
-    """Those that end a turn or a file. In an ordinary token, such as Qwen's </s>, it is text."""
+    """Returns the ids of the added tokens that end a turn or a file.
+
+    Only added tokens count: Qwen has </s> as an ordinary token, and there it is text.
+    """
     ends = TURN_ENDS | FILE_ENDS
     if "<|return|>" in added_tokens.values():  # then <|end|> only closes a part of the answer
         ends -= {"<|end|>"}

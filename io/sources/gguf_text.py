@@ -12,8 +12,8 @@ from spmd.errors import UserError
 from spmd.io.sources.generation import end_token_ids, sampling_defaults
 from spmd.io.sources.gguf_header import Metadata, keys_under
 from spmd.io.sources.source import Text
+from spmd.text.pre_tokenizer import PRE_TOKENIZERS, PreTokenizer
 from spmd.text.spec import SamplingDefaults, TextSpec
-from spmd.text.splitting import SPLITTINGS, Splitting
 from spmd.text.template import join_templates
 from spmd.text.vocabulary import PrependScheme, Vocabulary, looks_special
 
@@ -26,8 +26,8 @@ MUST_BE_OFF = (
     "precompiled_charsmap",
     "dna_auto_tags",
 )
-# Those that change no prompt and no answer. A prompt is to be continued, so it never gets an EOS.
-HARMLESS = (
+# Keys that affect no prompt and no output. A prompt is to be continued, so it never gets an EOS.
+IGNORED_KEYS = (
     *(
         f"add_{name}_token"
         for name in ("eos", "sep", "seperator", "unknown", "padding", "mask", "cls")
@@ -38,7 +38,7 @@ Id = Annotated[int, Meta(ge=0)] | None
 
 
 class _Keys(Struct):
-    """Those under `tokenizer.ggml.`"""
+    """The keys under `tokenizer.ggml.` that are read."""
 
     model: str
     tokens: list[str]
@@ -66,7 +66,7 @@ class _Keys(Struct):
     )
 
     @property
-    def ends(self) -> set[int]:
+    def stop_ids(self) -> set[int]:
         turns = (self.eos_token_id, self.eot_token_id, self.eom_token_id, *self.eos_token_ids)
         files = (self.fim_pad_token_id, self.fim_rep_token_id, self.fim_sep_token_id)
         return {id for id in (*turns, *files) if id is not None}
@@ -86,7 +86,7 @@ class _Keys(Struct):
 
 
 def gguf_text(metadata: Metadata, given: Text | None = None) -> Text:
-    """`given` is the user's tokenizer, which takes the place of the file's."""
+    """Returns the file's tokenizer and text settings. A `given` tokenizer replaces the file's."""
     fields, template = keys_under(metadata, "tokenizer.ggml."), _template(metadata)
     if "tokens" not in fields:
         if given:
@@ -94,7 +94,7 @@ def gguf_text(metadata: Metadata, given: Text | None = None) -> Text:
         raise UserError("it holds no tokenizer; give one with --tokenizer")
     keys = msgspec.convert(fields, _Keys)
     vocabulary = _vocabulary(keys)
-    stops = keys.ends | end_token_ids(vocabulary.added_tokens)
+    stops = keys.stop_ids | end_token_ids(vocabulary.added_tokens)
     spec = TextSpec(template, keys.named_tokens, tuple(sorted(stops)), _sampling(metadata))
     if given:
         return given.completed_by(spec)
@@ -111,7 +111,7 @@ def _is_granite_3_1_or_later(metadata: Metadata) -> bool:
 
 
 def _check_keys(fields: Metadata) -> None:
-    known = {*_Keys.__struct_encode_fields__, *HARMLESS}
+    known = {*_Keys.__struct_encode_fields__, *IGNORED_KEYS}
     for key, value in fields.items():
         is_off = key in MUST_BE_OFF and not value
         if not (key in known or is_off or key.endswith(("_token_id", "_token_ids"))):
@@ -127,7 +127,7 @@ def _template(metadata: Metadata) -> str | None:
 
 def _sampling(metadata: Metadata) -> SamplingDefaults:
     def as_written(value: Any) -> Any:
-        """The 0.6 of a generation config is 0.60000002 as an f32."""
+        """Undoes f32 rounding, which turns a generation config's 0.6 into 0.60000002."""
         return float(str(np.float32(value))) if isinstance(value, float) else value
 
     given = keys_under(metadata, "general.sampling.")
@@ -141,9 +141,9 @@ def _vocabulary(keys: _Keys) -> Vocabulary:
     kinds = keys.token_type or [TokenType.NORMAL] * len(keys.tokens)
     if len(kinds) != len(keys.tokens):
         raise ValueError(f"it has {len(kinds)} token types for {len(keys.tokens)} tokens")
-    # Fillers for the embedding's spare rows are left out, so that they are never sampled.
+    # Padding tokens for the embedding's spare rows are left out, so that they are never sampled.
     count = max((id + 1 for id, kind in enumerate(kinds) if kind != TokenType.UNUSED), default=0)
-    named = {id for id in (keys.bos_token_id, *keys.ends) if id is not None}
+    named = {id for id in (keys.bos_token_id, *keys.stop_ids) if id is not None}
     if any(id >= count for id in named):
         raise ValueError("a special token's id is outside the vocabulary")
 
@@ -151,7 +151,7 @@ def _vocabulary(keys: _Keys) -> Vocabulary:
         return {id for id, kind in enumerate(kinds) if kind in wanted}
 
     special = of_type(TokenType.CONTROL, TokenType.UNKNOWN)
-    special |= {id for id in named if keys.tokens[id].startswith("<")}  # often mistyped
+    special |= {id for id in named if keys.tokens[id].startswith("<")}  # often not marked CONTROL
     added = of_type(TokenType.USER_DEFINED)
     # Older converters gave added tokens the wrong type, or that of ordinary ones.
     special |= {id for id in added if looks_special(keys.tokens[id])}
@@ -163,12 +163,14 @@ def _vocabulary(keys: _Keys) -> Vocabulary:
 
 
 def _tokenizer_json(keys: _Keys, vocabulary: Vocabulary, template: str | None) -> str:
-    splitting = Splitting(adds_bos=True) if keys.model == "llama" else _splitting(keys)
-    if not (splitting.adds_bos if keys.add_bos_token is None else keys.add_bos_token):
+    pre_tokenizer = PreTokenizer(adds_bos=True) if keys.model == "llama" else _pre_tokenizer(keys)
+    if not (pre_tokenizer.adds_bos if keys.add_bos_token is None else keys.add_bos_token):
         vocabulary = replace(vocabulary, bos=None)
     if keys.model == "llama":
         return vocabulary.sentencepiece(keys.scores, _prepend_scheme(keys, vocabulary, template))
-    return vocabulary.byte_level([merge.partition(" ")[::2] for merge in keys.merges], splitting)
+    return vocabulary.byte_level(
+        [merge.partition(" ")[::2] for merge in keys.merges], pre_tokenizer
+    )
 
 
 def _prepend_scheme(keys: _Keys, vocabulary: Vocabulary, template: str | None) -> PrependScheme:
@@ -181,16 +183,16 @@ def _prepend_scheme(keys: _Keys, vocabulary: Vocabulary, template: str | None) -
     return keys.prepend_scheme or vocabulary.usual_prepend_scheme(template)
 
 
-def _splitting(keys: _Keys) -> Splitting:
+def _pre_tokenizer(keys: _Keys) -> PreTokenizer:
     if keys.model != "gpt2":
         problem = f"tokenizer model {keys.model!r:.40} is not supported"
     elif keys.pre is None:
         problem = "it names no pre-tokenizer, and a guess would change token ids"
-    elif keys.pre not in SPLITTINGS:
+    elif keys.pre not in PRE_TOKENIZERS:
         problem = f"pre-tokenizer {keys.pre!r:.40} is not supported"
     elif keys.add_space_prefix or keys.prepend_scheme not in (None, "never"):
         problem = "add_space_prefix is not supported in a byte-level tokenizer"
     else:
-        splitting = SPLITTINGS[keys.pre]
-        return splitting if keys.nfc is None else splitting._replace(composes=keys.nfc)
+        pre_tokenizer = PRE_TOKENIZERS[keys.pre]
+        return pre_tokenizer if keys.nfc is None else pre_tokenizer._replace(nfc=keys.nfc)
     raise UserError(f"{problem}; {TOKENIZER_FIX}")

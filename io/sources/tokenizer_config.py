@@ -9,7 +9,7 @@ from tokenizers import AddedToken, Regex, Tokenizer, pre_tokenizers
 
 from spmd.errors import UserError
 from spmd.io.sources.generation import end_token_ids
-from spmd.text.splitting import TEKKEN
+from spmd.text.pre_tokenizer import TEKKEN
 from spmd.text.vocabulary import looks_special, set_bos, set_prepend_scheme
 
 
@@ -53,11 +53,12 @@ class TokenizerConfig(Struct):
         return config
 
     def apply(self, tokenizer: Tokenizer, model_type: object) -> None:
+        """Makes the changes to `tokenizer` that transformers makes on loading it."""
         if self.split_special_tokens:
             raise UserError("split_special_tokens=True is not supported; remove that key")
         self._add_tokens(tokenizer)
         self._set_prefix_space(tokenizer)
-        # Where tokenizer.json has a post-processor, transformers and llama.cpp both believe that.
+        # Where tokenizer.json has a post-processor, transformers and llama.cpp both follow it.
         bos = tokenizer.token_to_id(self.named_tokens.get("bos_token", ""))
         if self.add_bos_token and bos is not None and tokenizer.post_processor is None:
             set_bos(tokenizer, bos)

@@ -1,1 +1,1 @@
-"""A file of requests in, a file of results out, and nothing lost if the job is killed."""
+"""Offline batch jobs: a JSONL file of requests in, one of results out, resumable after a kill."""

@@ -1,4 +1,4 @@
-"""Working through a file of requests. Rank 0 has the files, and deals lines to the replicas."""
+"""Runs a file of requests. Rank 0 reads and writes the files, and sends lines to the replicas."""
 
 import logging
 import time
@@ -24,7 +24,7 @@ from spmd.io.output_file import check_distinct
 from spmd.io.resolve import replaced_content_ids
 
 log = logging.getLogger(__name__)
-BACKLOG = 2  # times what a replica runs at once, so that it has work while rank 0 is in a step
+QUEUE_FACTOR = 2  # a replica holds this many batches, so it has work while rank 0 is in a step
 
 Result = dict[str, Any]
 
@@ -38,7 +38,7 @@ class BatchJob:
         defaults: GenerationRequest,
         trace: Path | None = None,
     ) -> None:
-        """On rank 0, before the model loads."""
+        """Checks and locks the files. It runs on rank 0, before the model loads."""
         self._requests, self._defaults = RequestsFile(input, part), defaults
         self._job_file = JobFile(output)
         beside = f"{self._job_file.path}, which goes with --output,"
@@ -52,7 +52,7 @@ class BatchJob:
         return len(self._requests.ids)
 
     def run(self, runner: Runner) -> dict[str, float]:
-        """Returns a summary."""
+        """Answers the requests that have no result yet, and returns the summary for --json."""
         results, started = self._results, time.perf_counter()
         try:
             job = self._job(runner.manifest.content_id)
@@ -60,10 +60,12 @@ class BatchJob:
             results.begin(job)
             runner.world.shutdown.hooks.append(self._save)
             resumed = results.done & self._requests.ids
-            earlier, tokens = len(resumed), 0
+            resumed_count, tokens = len(resumed), 0
             lines = (line for line in self._requests if line.id not in resumed)
-            with tqdm(desc="Answering", total=len(self), initial=earlier, unit=" requests") as bar:
-                for result in _deal(lines, runner, Replica(runner, self._defaults)):
+            with tqdm(
+                desc="Answering", total=len(self), initial=resumed_count, unit=" requests"
+            ) as bar:
+                for result in _distribute(lines, runner, Replica(runner, self._defaults)):
                     results.write(result)
                     tokens += len(result.get("token_ids", ()))
                     bar.update()
@@ -73,7 +75,7 @@ class BatchJob:
         finally:
             runner.mailbox.post(runner.leaders[1:], Topic.WORK, None)
         errors = len(results.failed & self._requests.ids)
-        counts = {"requests": len(self), "resumed": earlier, "errors": errors}
+        counts = {"requests": len(self), "resumed": resumed_count, "errors": errors}
         seconds = time.perf_counter() - started
         return counts | {"tokens": tokens, "seconds": seconds, "replicas": len(runner.leaders)}
 
@@ -83,8 +85,10 @@ class BatchJob:
         log.info("\nSaved %d of %d results; the same command goes on from there.", done, len(self))
 
     def _job(self, model: str) -> Job:
-        now, usual = (_flat(ask) for ask in (self._defaults, GenerationRequest()))
-        settings = {name: value for name, value in now.items() if value != usual[name]}
+        given, builtin = (
+            _flat_settings(request) for request in (self._defaults, GenerationRequest())
+        )
+        settings = {name: value for name, value in given.items() if value != builtin[name]}
         requests = self._requests
         return Job(input=requests.digest, part=requests.part, model=model, settings=settings)
 
@@ -95,7 +99,7 @@ class Replica:
     def __init__(self, runner: Runner, defaults: GenerationRequest) -> None:
         self._engine, self._defaults = Engine(runner), defaults
         self._lines: dict[Request, Line] = {}
-        self._refused: list[Result] = []
+        self._rejected: list[Result] = []
 
     def add(self, line: Line) -> None:
         try:
@@ -103,10 +107,10 @@ class Replica:
                 raise UserError(line.problem)
             self._lines[self._defaults.changed(line.fields).add_to(self._engine)] = line
         except UserError as error:
-            self._refused.append(_failure(line, str(error)))
+            self._rejected.append(_failure(line, str(error)))
 
     def step(self) -> list[Result]:
-        results, self._refused = self._refused, []
+        results, self._rejected = self._rejected, []
         for request in self._engine.step():
             if request.error:
                 results.append(_failure(self._lines.pop(request), request.error))
@@ -118,10 +122,10 @@ class Replica:
         return results
 
     def serve(self) -> None:
-        """On the leader of a replica other than rank 0's, until rank 0 is done."""
+        """Answers rank 0's lines until there are no more. Other replicas' leaders run this."""
         mailbox = self._engine.runner.mailbox
         while True:
-            while not (self._lines or self._refused) or mailbox.has(0, Topic.WORK):
+            while not (self._lines or self._rejected) or mailbox.has(0, Topic.WORK):
                 if (line := mailbox.take(0, Topic.WORK, bytes | None)) is None:
                     return
                 self.add(msgspec.json.decode(line, type=Line))
@@ -133,11 +137,11 @@ def _failure(line: Line, problem: str) -> Result:
     return {"id": line.id, "error": f"line {line.number}: {problem}", "line": line.number}
 
 
-def _deal(lines: Iterator[Line], runner: Runner, own: Replica) -> Iterator[Result]:
-    """Each line goes to the replica that has the fewest."""
+def _distribute(lines: Iterator[Line], runner: Runner, own: Replica) -> Iterator[Result]:
+    """Sends each line to the least loaded replica, and yields results as they finish."""
     mailbox, others, loads = runner.mailbox, runner.leaders[1:], dict.fromkeys(runner.leaders, 0)
     while True:
-        while min(loads.values()) < BACKLOG * runner.sequences and (line := next(lines, None)):
+        while min(loads.values()) < QUEUE_FACTOR * runner.sequences and (line := next(lines, None)):
             leader = min(loads, key=loads.__getitem__)
             loads[leader] += 1
             if leader == 0:
@@ -158,7 +162,7 @@ def _deal(lines: Iterator[Line], runner: Runner, own: Replica) -> Iterator[Resul
                 yield msgspec.json.decode(mailbox.take(rank, Topic.WORK, bytes), type=Result)
 
 
-def _flat(ask: GenerationRequest) -> dict[str, Any]:
-    """As it reads back from JSON."""
-    fields: dict[str, Any] = msgspec.json.decode(msgspec.json.encode(asdict(ask)))
+def _flat_settings(request: GenerationRequest) -> dict[str, Any]:
+    """Returns the request's settings in one dict, as they would read back from JSON."""
+    fields: dict[str, Any] = msgspec.json.decode(msgspec.json.encode(asdict(request)))
     return {**fields.pop("sampling"), **fields}

@@ -1,4 +1,4 @@
-"""The file beside the results that says what they are of. docs/batches.md specifies it."""
+"""The `.job` file, which records the job that wrote the results. docs/batches.md specifies it."""
 
 import os
 from collections.abc import Collection

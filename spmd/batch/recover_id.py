@@ -9,7 +9,7 @@ STRING = rb""""(?:[^"\\]|\\.)*+"|'[^'\\]*+'"""  # single quotes come from printi
 ID = rb"""(?:"id"|'id'|\bid)\s*+:\s*+(?P<id>%s|-?\d++(?=[\s,}]))""" % STRING
 TOKEN = re.compile(rb'%s|%s|(?P<open>[\[{])|(?P<close>[\]}])|(?P<unclosed>".*)' % (ID, STRING))
 LAST_ID = re.compile(rb",\s*+%s\s*+\}\Z" % ID)
-MAX_TAIL_BYTES = 1024  # which are searched for an id that ends the line
+MAX_TAIL_BYTES = 1024  # how far back to search for an id that ends the line
 
 
 def recover_id(line: bytes) -> str | int | None:
@@ -19,7 +19,7 @@ def recover_id(line: bytes) -> str | int | None:
         depth += bool(token["open"]) - bool(token["close"])
         if token["id"] and depth == 1:
             return _decode(token["id"])
-        # A stray quote has turned the strings inside out, but the end of the line is still plain.
+        # After a stray quote, strings cannot be told from the rest. The line's end still can.
         if token["unclosed"] and (last := LAST_ID.search(line[-MAX_TAIL_BYTES:])):
             return _decode(last["id"])
     return None

@@ -24,7 +24,7 @@ class Line(NamedTuple):
 
 
 class RequestsFile:
-    """It is read once to check it, and again as the job goes, so its size costs little memory."""
+    """The file is read once to check it and again as the job runs, so it is never in memory."""
 
     def __init__(self, path: Path, part: str | None) -> None:
         self.path, self.part = path, _parse_part(part)
@@ -32,33 +32,34 @@ class RequestsFile:
         self.ids = set[Id]()
         # Version 1 of a job gave every unreadable line its default id, so results may bear that.
         self.former_ids = dict[Id, Id]()
-        self._numbers, unreadable = dict[Id, int](), list[tuple[bool, Line, Id]]()
+        self._line_numbers, unreadable = dict[Id, int](), list[tuple[bool, Line, Id]]()
         with reading(path, "file of requests"):
-            self._state = _state(path)
+            self._size_and_mtime = _size_and_mtime(path)
             if not path.is_file():
                 raise UserError(f"{path} is not a plain file, which a job needs to go on from")
-            for is_ours, text, line in self._lines():
+            for in_part, text, line in self._lines():
                 self._digest.update(text + b"\n")
                 if line.problem and (own_id := recover_id(text)) is not None:
-                    unreadable.append((is_ours, line, own_id))
+                    unreadable.append((in_part, line, own_id))
                 else:
-                    self._claim(line, is_ours)
-        # A recovered id yields to any other line that has it, or may need it as a default.
+                    self._claim(line, in_part)
+        # A recovered id is used only if no other line has it, or may need it as its default.
         defaults = {line.id for _, line, _ in unreadable}
         self._recovered = dict[int, Id]()
-        for is_ours, line, own_id in unreadable:
-            if own_id not in self._numbers and own_id not in defaults:
-                if line.id not in self._numbers:
+        for in_part, line, own_id in unreadable:
+            if own_id not in self._line_numbers and own_id not in defaults:
+                if line.id not in self._line_numbers:
                     self.former_ids[line.id] = own_id
                 self._recovered[line.number] = own_id
-            self._claim(self._with_own_id(line), is_ours)
-        self._numbers.clear()
+            self._claim(self._with_own_id(line), in_part)
+        self._line_numbers.clear()
 
-    def _claim(self, line: Line, is_ours: bool) -> None:
-        if (other := self._numbers.setdefault(line.id, line.number)) != line.number:
+    def _claim(self, line: Line, in_part: bool) -> None:
+        """Records a line's id, and refuses one that another line has."""
+        if (other := self._line_numbers.setdefault(line.id, line.number)) != line.number:
             first, second = sorted((other, line.number))
             raise UserError(f"{self.path}: lines {first} and {second} have the id {line.id!r:.80}")
-        if is_ours:
+        if in_part:
             self.ids.add(line.id)
 
     def _with_own_id(self, line: Line) -> Line:
@@ -66,17 +67,18 @@ class RequestsFile:
 
     @property
     def digest(self) -> str:
-        """Blank lines, line ends and a BOM make no difference to it."""
+        """A hash of the requests, which ignores blank lines, line endings and a BOM."""
         return self._digest.hexdigest()
 
     def __iter__(self) -> Iterator[Line]:
-        for is_ours, _, line in self._lines():
-            if _state(self.path) != self._state:
+        for in_part, _, line in self._lines():
+            if _size_and_mtime(self.path) != self._size_and_mtime:
                 raise UserError(f"{self.path} has changed while the job ran")
-            if is_ours:
+            if in_part:
                 yield self._with_own_id(line)
 
     def _lines(self) -> Iterator[tuple[bool, bytes, Line]]:
+        """Yields for each request: whether it belongs to this --part, its text, and its fields."""
         index, parts = self.part
         with self.path.open("rb") as file:
             if file.peek(2).startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
@@ -104,12 +106,12 @@ def _parse(text: bytes, number: int, default_id: str) -> Line:
 
 
 def _parse_part(text: str | None) -> tuple[int, int]:
-    """Parts 0 and N are the same, so job arrays may count from either 0 or 1."""
+    """Returns (I, N). Parts 0 and N are the same, so job arrays may count from 0 or from 1."""
     match = re.fullmatch(r"\s*(\d{1,9})\s*/\s*(\d{1,9})\s*", "0/1" if text is None else text)
     if not match or not int(match[2]) or int(match[1]) > int(match[2]):
         raise UserError(f"--part {text} is not of the form I/N, with I up to N")
     return int(match[1]) % int(match[2]), int(match[2])
 
 
-def _state(path: Path) -> tuple[int, int]:
+def _size_and_mtime(path: Path) -> tuple[int, int]:
     return (status := path.stat()).st_size, status.st_mtime_ns

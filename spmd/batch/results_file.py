@@ -19,7 +19,7 @@ from spmd.io.output_file import writing_to
 from spmd.kernels.runtime.caching import locked
 
 SYNC_SECONDS = 1.0
-SETTLE_SECONDS = 0.2  # without a change, after which another program is taken to have saved
+SETTLE_SECONDS = 0.2  # another program has finished saving if the file is still for this long
 MAX_SETTLE_WAITS = 5
 RESULT_START = b'{"id":'
 
@@ -30,19 +30,20 @@ class _Written(msgspec.Struct):
 
 
 class ResultsFile:
-    """Every result also goes into a backup with no name, which no other program can change.
+    """Appends results to the output file, and to an unlinked backup that nothing else can change.
 
-    If the file is replaced, cut or removed, it gets what it lacks from there. Edits are kept.
+    If the output is replaced, truncated or removed, the missing results are restored from the
+    backup. Edits are kept.
     """
 
     def __init__(self, path: Path, former_ids: Mapping[Id, Id]) -> None:
-        """Locks it, and changes nothing in it yet."""
+        """Opens and locks the file, and changes nothing in it yet."""
         self.path, self._former_ids = path, former_ids
         self.done, self.failed = set[Id](), set[Id]()  # the ids in the file, and those of errors
         self._synced, self._size = time.monotonic(), 0
         self._damaged_line: int | None = None
-        self._mutex = threading.RLock()  # a signal's farewell saves from another thread
-        self._lock_beside: ExitStack | None = None  # only where the file cannot be locked
+        self._mutex = threading.RLock()  # the shutdown hook saves from another thread
+        self._lock_file: ExitStack | None = None  # only where the file cannot be locked
         with writing_to(path):
             self._file = self._open_locked()
             self._backup = tempfile.TemporaryFile(dir=path.resolve().parent)  # noqa: SIM115
@@ -61,7 +62,7 @@ class ResultsFile:
         line = msgspec.json.encode(result) + b"\n"
         with self._mutex, writing_to(self.path):
             self._backup.write(line)
-            if self._is_as_we_left_it():
+            if self._is_unchanged():
                 self._append(line, _Written(result["id"], result.get("error")))
                 self._file.flush()
             else:
@@ -74,7 +75,7 @@ class ResultsFile:
         """Reads the file back and completes it, so that `done` is what it holds on disk."""
         with self._mutex, writing_to(self.path):
             self._sync()  # first, since a job that is being killed may get no further
-            if not self._is_as_we_left_it():
+            if not self._is_unchanged():
                 self._wait_for_other_writer()
             self._restore()
             self._sync()
@@ -87,8 +88,8 @@ class ResultsFile:
         with self._mutex:
             self._file.close()
             self._backup.close()
-            if self._lock_beside:
-                self._lock_beside.close()
+            if self._lock_file:
+                self._lock_file.close()
 
     def _open_locked(self) -> BinaryIO:
         if self.path.exists() and not self.path.is_file():
@@ -109,22 +110,23 @@ class ResultsFile:
         except BlockingIOError:
             raise
         except OSError:  # this file system has no locks
-            if not self._lock_beside:
+            if not self._lock_file:
                 stack = ExitStack()
                 stack.enter_context(locked(self.path.resolve(), wait=False))
-                self._lock_beside = stack
+                self._lock_file = stack
 
-    def _is_as_we_left_it(self) -> bool:
-        return self._is_named() and os.fstat(self._file.fileno()).st_size == self._size
+    def _is_unchanged(self) -> bool:
+        return self._is_at_path() and os.fstat(self._file.fileno()).st_size == self._size
 
-    def _is_named(self) -> bool:
+    def _is_at_path(self) -> bool:
+        """Returns whether the path still names the file that we have open."""
         try:
             return os.path.samestat(self.path.stat(), os.fstat(self._file.fileno()))
         except OSError:  # it is gone, or on NFS its handle is stale
             return False
 
     def _wait_for_other_writer(self) -> None:
-        """An editor empties or removes a file before it writes the new text."""
+        """Waits until the file stops changing, as an editor may empty it before writing it."""
 
         def changed_at() -> int | None:
             return self.path.stat().st_ctime_ns if self.path.exists() else None
@@ -136,12 +138,13 @@ class ResultsFile:
                 return
 
     def _reopen(self) -> None:
-        if not self._is_named():
+        if not self._is_at_path():
             self.path.parent.mkdir(parents=True, exist_ok=True)
             earlier, self._file = self._file, self._open_locked()
             earlier.close()
 
     def _restore(self) -> None:
+        """Appends the backup's results that the file lacks."""
         self._reopen()
         if not (job_file := JobFile(self.path)).path.exists():
             job_file.write(self._job)
@@ -189,7 +192,7 @@ class ResultsFile:
             self.failed.add(written.id)
 
     def _sync(self) -> None:
-        if self._is_named():
+        if self._is_at_path():
             os.fsync(self._file.fileno())
         self._synced = time.monotonic()
 

@@ -7,7 +7,7 @@ from typing import Annotated
 from cyclopts import Parameter
 from cyclopts.validators import Number
 
-from spmd.config import BATCH, MAX_BATCH
+from spmd.config import DEFAULT_BATCH, MAX_BATCH
 from spmd.errors import UserError
 
 
@@ -15,11 +15,11 @@ from spmd.errors import UserError
 @dataclass(frozen=True, kw_only=True)
 class BatchSettings:
     input: Path | None = None
-    """A JSON object a line, with a "prompt" or "messages". Other flags give the defaults."""
+    """A JSONL file of requests, each with a "prompt" or "messages". Flags give the defaults."""
     output: Path | None = None
-    """Gets a result a line. The same command goes on where it was stopped."""
-    batch: Annotated[int, Parameter(validator=Number(gte=1, lte=MAX_BATCH))] = BATCH
-    """Requests that each copy of the model works on at once."""
+    """The JSONL file for the results. Run the same command again to resume a stopped job."""
+    batch: Annotated[int, Parameter(validator=Number(gte=1, lte=MAX_BATCH))] = DEFAULT_BATCH
+    """The most requests that each replica runs at once."""
     replicas: str = "auto"
     """Copies of the model, each on its own ranks. auto makes several where that is faster."""
     part: str | None = None
@@ -30,11 +30,11 @@ class BatchSettings:
             raise UserError("--input and --output go together")
         if self.input and has_prompt:
             raise UserError("give --input or a prompt, not both")
-        if not self.input and (self.part or self.copies not in (None, 1)):
+        if not self.input and (self.part or self.replica_count not in (None, 1)):
             raise UserError("--part and --replicas are for --input")
 
     @property
-    def copies(self) -> int | None:
+    def replica_count(self) -> int | None:
         if self.replicas.lower() == "auto":
             return None
         if not self.replicas.isdecimal() or not int(self.replicas[:9]) > 0:

@@ -1,4 +1,4 @@
-"""`spmd.infer --input`, on every rank."""
+"""Runs `spmd.infer --input`. Every rank calls it."""
 
 import json
 
@@ -14,7 +14,7 @@ from spmd.executor.runner import Runner
 from spmd.planner.workload import Workload
 
 
-def answer_file(
+def run_batch(
     world: World,
     model: ModelSettings,
     flags: BatchSettings,
@@ -34,14 +34,14 @@ def answer_file(
         summary = job.run(runner)
         if as_json:
             print(json.dumps(summary), flush=True)
-        earlier = f", {summary['resumed']} of them from before" * bool(summary["resumed"])
+        resumed = f", {summary['resumed']} of them from before" * bool(summary["resumed"])
         rate = f"{summary['tokens'] / summary['seconds']:.1f} tokens/s"
         if summary["errors"]:
             raise UserError(
                 f"{summary['errors']} of {len(job)} requests failed, and the others are answered; "
                 f'see the lines of {flags.output} that have an "error"'
             )
-        say(f"{flags.output} has all {len(job)} results{earlier}. {rate}.")
+        say(f"{flags.output} has all {len(job)} results{resumed}. {rate}.")
 
     workload = Workload(sequences=min(flags.batch, requests), requests=requests)
-    lead(world, model, work, workload, flags.copies)
+    lead(world, model, work, workload, flags.replica_count)

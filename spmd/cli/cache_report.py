@@ -10,15 +10,15 @@ from spmd.distributed.world import World, printable
 from spmd.io.cache_folder import cache_folder
 from spmd.io.shard_file import shards_folder
 
-SMALL = "kernels", "devices", "speeds", "links", "tuning", "verified"
-SUFFIXES = ".o", ".clbin", ".json"  # of our files among them
+SMALL_KINDS = "kernels", "devices", "speeds", "links", "tuning", "verified"
+SUFFIXES = ".o", ".clbin", ".json"  # of the files that spmd writes in those folders
 
 
 def report_cache(world: World, cleared: str | None, as_json: bool) -> None:
-    """All ranks call this together. It lists what is left."""
-    is_first = world.neighbours.rank == 0
+    """Deletes the files of kind `cleared`, and lists the rest. All ranks call this together."""
+    is_host_leader = world.neighbours.rank == 0
     with world.together():
-        for kind, files in _entries() if is_first else ():
+        for kind, files in _entries() if is_host_leader else ():
             if cleared in (kind, "all"):
                 for file in files:
                     file.unlink(missing_ok=True)
@@ -30,7 +30,7 @@ def report_cache(world: World, cleared: str | None, as_json: bool) -> None:
                 "bytes": size,
                 "path": printable(str(_name(kind, files))),
             }
-            for kind, files in (_entries() if is_first else ())
+            for kind, files in (_entries() if is_host_leader else ())
             if (size := sum(file.stat().st_blocks * 512 for file in files if file.exists()))
         ]
     entries = [entry for each in world.collect(own, list[dict[str, Any]]) for entry in each]
@@ -44,7 +44,8 @@ def report_cache(world: World, cleared: str | None, as_json: bool) -> None:
 def _entries() -> list[tuple[str, list[Path]]]:
     shards, models = shards_folder().glob("*.shard"), cache_folder("models").glob("*.h5")
     small = {
-        kind: [f for f in cache_folder(kind).glob("*") if f.suffix in SUFFIXES] for kind in SMALL
+        kind: [f for f in cache_folder(kind).glob("*") if f.suffix in SUFFIXES]
+        for kind in SMALL_KINDS
     }
     return [
         *(("models", [path]) for path in sorted(models)),
@@ -54,4 +55,4 @@ def _entries() -> list[tuple[str, list[Path]]]:
 
 
 def _name(kind: str, files: list[Path]) -> Path:
-    return cache_folder(kind) if kind in SMALL else files[0]
+    return cache_folder(kind) if kind in SMALL_KINDS else files[0]

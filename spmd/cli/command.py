@@ -1,4 +1,4 @@
-"""Parsing a command line so that help and mistakes are printed once, however many ranks run."""
+"""Parses a command line so that help and errors are printed once, however many ranks run."""
 
 import gc
 import logging
@@ -18,11 +18,11 @@ INTERRUPTED = "\nspmd: interrupted\n"
 
 @dataclass
 class Invocation:
-    """What this process was asked to do, which `job` compares between the ranks."""
+    """This process's parsed command line, which `job` compares between the ranks."""
 
     command: str = "a script"
     settings: dict[str, object] = field(default_factory=dict)
-    mistake: str | None = None
+    usage_error: str | None = None
 
 
 invocation = Invocation()
@@ -44,18 +44,18 @@ def execute(app: cyclopts.App) -> None:
     logger = logging.getLogger("spmd")
     logger.addHandler(logging.StreamHandler())
     logger.setLevel(logging.INFO)
-    # The other ranks leave quietly and with success, or mpirun might kill rank 0 before it speaks.
-    speaks = not launch_rank()
+    # The other ranks exit silently with status 0, or mpirun might kill rank 0 before it prints.
+    is_root = not launch_rank()
     try:
         function, arguments, _ = app.parse_args(exit_on_error=False, print_error=False)
     except cyclopts.CycloptsError as error:
-        _refuse(f"{error} See --help.", speaks)
-    if not _only_prints(app, function):
+        _exit_with_usage_error(f"{error} See --help.", is_root)
+    if not _is_help_or_version(app, function):
         arguments.apply_defaults()
         subcommand = app.parse_commands()[0]
         invocation.command = " ".join([app.name[0].removeprefix("python -m "), *subcommand])
         invocation.settings = dict(arguments.arguments)
-    if speaks or not _only_prints(app, function):
+    if is_root or not _is_help_or_version(app, function):
         try:
             function(*arguments.args, **arguments.kwargs)
         except KeyboardInterrupt:
@@ -63,17 +63,17 @@ def execute(app: cyclopts.App) -> None:
             sys.exit(130)
 
 
-def _refuse(mistake: str, speaks: bool) -> NoReturn:
-    if (launch_size() or 1) > 1:  # the mistake may be this rank's alone, and the others would wait
+def _exit_with_usage_error(usage_error: str, is_root: bool) -> NoReturn:
+    if (launch_size() or 1) > 1:  # only this rank may have the error, so the others must be told
         from spmd.cli.job import job
 
-        invocation.mistake = mistake
+        invocation.usage_error = usage_error
         with suppress(SystemExit), job():
             pass
         sys.exit(2)
-    if speaks:
-        print_error(mistake)
-    sys.exit(2 if speaks else 0)
+    if is_root:
+        print_error(usage_error)
+    sys.exit(2 if is_root else 0)
 
 
 def print_error(message: str) -> None:
@@ -81,7 +81,7 @@ def print_error(message: str) -> None:
     sys.stderr.flush()
 
 
-def _only_prints(app: cyclopts.App, function: Callable[..., object]) -> bool:
+def _is_help_or_version(app: cyclopts.App, function: Callable[..., object]) -> bool:
     return getattr(function, "__name__", "") in (
         app.help_print.__name__,
         app.version_print.__name__,

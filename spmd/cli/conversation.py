@@ -1,4 +1,4 @@
-"""The terminal side of `spmd.infer`: prompts in, answers out."""
+"""The interactive part of `spmd.infer`: it reads prompts, and prints answers as they come."""
 
 import json
 from collections.abc import Callable, Iterable, Iterator
@@ -22,7 +22,8 @@ class Conversation:
     as_json: bool
     stats: bool
 
-    def hold(self, runner: Runner, prompt: str | None) -> None:
+    def run(self, runner: Runner, prompt: str | None) -> None:
+        """Answers `prompt`, or without one, chats on standard input."""
         engine = Engine(runner)
         if not self.defaults.raw:
             _ = engine.prompts.template  # fails before anything is typed
@@ -37,10 +38,10 @@ class Conversation:
         for turn in turns:
             messages.append({"role": "user", "content": turn})
             if self.defaults.raw:
-                ask = replace(self.defaults, prompt=turn)
+                request = replace(self.defaults, prompt=turn)
             else:
-                ask = replace(self.defaults, messages=messages)
-            completion = self._answer(engine, ask.add_to(engine))
+                request = replace(self.defaults, messages=messages)
+            completion = self._answer(engine, request.add_to(engine))
             messages.append({"role": "assistant", "content": completion.text})
             self._finish(runner, completion, runner.report())
 
@@ -48,21 +49,21 @@ class Conversation:
         worker, shown = engine.runner.worker, 0
         before = worker.total
         while not request.completion:
-            pieces = engine.step().get(request)
+            tokens = engine.step().get(request)
             if request.error:
                 raise UserError(request.error)
-            if not pieces:
+            if not tokens:
                 continue
-            cost, before = worker.total.since(before).per(len(pieces)), worker.total
+            cost, before = worker.total.since(before).per(len(tokens)), worker.total
             if not shown:
                 engine.runner.report()  # so that the next one covers decoding alone
-            for piece in pieces:
+            for token in tokens:
                 shown += 1
                 if self.stats:
                     via = f"  via {', '.join(worker.paths)}" if worker.paths else ""
-                    say(f"token {shown:4}  {describe_cost(cost)}{via}  {piece.text!r}")
+                    say(f"token {shown:4}  {describe_cost(cost)}{via}  {token.text!r}")
                 elif not self.as_json:
-                    print(piece.text, end="", flush=True)
+                    print(token.text, end="", flush=True)
         return request.completion
 
     def _finish(self, runner: Runner, done: Completion, reports: list[RankReport]) -> None:
@@ -73,7 +74,7 @@ class Conversation:
                 for info, report, cost in zip(runner.ranks, reports, costs, strict=True)
             ]
             print(json.dumps(vars(done) | {"ranks": ranks}), flush=True)
-        else:  # with --stats the text has waited, so as not to be cut up by those lines
+        else:  # --stats held the text back, so that its lines would not break it up
             print(done.text if self.stats else "", flush=True)
         if len(done.prompt_token_ids) + len(done.token_ids) == runner.context:
             say(f"The context of {runner.context} tokens is full.")
@@ -83,14 +84,14 @@ class Conversation:
             for stage in runner.plan.stages:
                 for line in runner.ranks[stage.ranks[0]].paths:
                     say(line)
-            guessed = f"; {done.drafted_tokens} of {len(done.token_ids)} tokens were guessed"
+            drafted = f"; {done.drafted_tokens} of {len(done.token_ids)} tokens were guessed"
             rates = f"prefill {done.prefill_tok_s:.1f}, decode {done.decode_tok_s:.1f}"
-            say(f"tokens/s: {rates}{guessed * runner.speculates}")
+            say(f"tokens/s: {rates}{drafted * runner.speculates}")
 
 
 @contextmanager
 def _line_reader(shutdown: Shutdown) -> Iterator[Callable[[], str]]:
-    """Gives a function that reads a line of standard input. Afterwards a terminal is as it was."""
+    """Yields a function that reads a line of standard input, and restores a terminal on exit."""
     if terminal := Terminal.find():
         shutdown.hooks.insert(0, lambda _: terminal.restore())
         try:

@@ -1,4 +1,4 @@
-"""The flags that describe machines which are not here."""
+"""The flags that describe a cluster to `spmd.plan`, so that it can plan without running on it."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,17 +13,17 @@ if TYPE_CHECKING:
     from spmd.topology.cluster import Cluster
 
 
-@Parameter(name="*", group="Machines that are not here")
+@Parameter(name="*", group="A described cluster")
 @dataclass(frozen=True, kw_only=True)
 class DescribedCluster:
     ranks: Annotated[int | None, Parameter(validator=Number(gte=1, lte=1024))] = None
-    """So many modest boards, with a rank on each."""
+    """Plan for this many single-board computers, with one rank on each."""
     link: str | None = None
-    """Their links, such as 100mbit or 2.5gbit. Default: 1gbit."""
+    """The speed of their network, such as 100mbit or 2.5gbit. Default: 1gbit."""
     memory: str | None = None
-    """What spmd may use on each, such as 8G. Default: enough."""
+    """The memory that spmd may use on each, such as 8G. Default: enough."""
     cluster: Path | None = None
-    """A TOML file that describes them, as those in hostfiles/ do."""
+    """A TOML file that describes the machines. There are examples in hostfiles/."""
 
     def cluster_or_none(self) -> "Cluster | None":
         from spmd.topology.cluster_file import Machines, build_cluster, read_cluster

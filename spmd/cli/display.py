@@ -32,15 +32,15 @@ def print_ranks(runner: Runner) -> None:
     say(f"{name}: {quant}, context {runner.context}, {copies}{runner.plan.describe()}")
     rows = [
         (
-            n,
-            r.host,
-            r.device,
-            r.threads,
-            r.kernels,
-            describe_layers(r.layers),
-            round(r.mapped_bytes / 1e6),
+            rank,
+            info.host,
+            info.device,
+            info.threads,
+            info.kernels,
+            describe_layers(info.layers),
+            round(info.mapped_bytes / 1e6),
         )
-        for n, r in enumerate(runner.ranks)
+        for rank, info in enumerate(runner.ranks)
     ]
     print_table(("rank", "host", "device", "threads", "kernels", "layers", "MB"), rows, sys.stderr)
 

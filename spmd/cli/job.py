@@ -25,11 +25,12 @@ from spmd.executor.agreement import check_agreement
 from spmd.executor.runner import Runner
 from spmd.planner.workload import Workload
 
-ORDERLY_SECONDS = 5
+GRACEFUL_EXIT_SECONDS = 5
 
 
 @contextmanager
 def job(timeout: float = RankSettings.timeout) -> Iterator[World]:
+    """Yields the ranks' `World`, with a watchdog and signal handling, and reports any error."""
     world = World()
     _check_launcher(world)
     if world.is_root:
@@ -39,31 +40,31 @@ def job(timeout: float = RankSettings.timeout) -> Iterator[World]:
     if world.is_root:
         tell_launcher(STARTED)
 
-    def part() -> None:
+    def finish() -> None:
         world.barrier()
         watchdog.stop()
-        if world.size > 1:  # MPI's own leave-taking would wait for a lost rank for ever
-            signal.alarm(math.ceil(timeout) + ORDERLY_SECONDS)
+        if world.size > 1:  # MPI_Finalize would wait for a lost rank for ever
+            signal.alarm(math.ceil(timeout) + GRACEFUL_EXIT_SECONDS)
 
     try:
         with world.together():
-            if invocation.mistake:
-                raise UserError(invocation.mistake)
+            if invocation.usage_error:
+                raise UserError(invocation.usage_error)
         check_agreement(world, invocation.command, invocation.settings)
         yield world
-        part()
+        finish()
         if world.is_root:
             tell_launcher(FINISHED)
     except JobError as error:
-        _debug()
+        _print_traceback_if_debugging()
         if world.is_root and not isinstance(error.__cause__, BrokenPipeError):
             print_error(str(error))
-        part()  # mpirun kills all ranks once one has failed
+        finish()  # mpirun kills all ranks once one has failed
         sys.exit(1)
     except BrokenPipeError:  # whoever read our output has seen enough
         world.abort()
     except Exception as error:
-        _debug()
+        _print_traceback_if_debugging()
         is_own = world.size > 1 and not isinstance(error, MPI.Exception)
         print_error(f"{world.label}: {describe(error)}" if is_own else describe(error))
         world.shutdown.run_hooks("it has failed")
@@ -78,9 +79,9 @@ def lead(
     replicas: int | None = 1,
     stops_on_signal: bool = False,
 ) -> None:
-    """Loads the model on every rank, and has the leader of each copy do `work` with it.
+    """Loads the model on every rank. Each replica's leader calls `work`, and the rest follow.
 
-    If it stops on a signal, a farewell of its own makes `work` return.
+    With `stops_on_signal`, the caller must add a shutdown hook that makes `work` return.
     """
     runner = Runner(world, settings, workload, replicas)
     world.shutdown.is_orderly = stops_on_signal
@@ -94,7 +95,7 @@ def lead(
 
 
 def _check_launcher(world: World) -> None:
-    """Another MPI's launcher starts processes that each think themselves alone."""
+    """Exits if another MPI's launcher started us, as each process would then run alone."""
     if world.size == 1 and (started := launch_size() or 1) > 1:
         if launch_rank():
             sys.exit(0)
@@ -109,8 +110,8 @@ def _check_launcher(world: World) -> None:
 
 
 def _exit_on_signals(world: World) -> None:
-    """A thread does it, since Python's own handlers wait for a step or an MPI call to return."""
-    ours, signals = socket.socketpair()
+    """Handles signals in a thread, as Python's handlers wait for a step or an MPI call to end."""
+    wakeups, signals = socket.socketpair()
     signals.setblocking(False)
     signal.set_wakeup_fd(signals.detach())
     # mpirun passes Ctrl-C on as SIGTERM, and Slurm's warnings are usually SIGUSR1.
@@ -118,9 +119,9 @@ def _exit_on_signals(world: World) -> None:
         signal.signal(number, lambda *_: None)
 
     def watch() -> None:
-        number = ours.recv(1)[0]
+        number = wakeups.recv(1)[0]
         world.shutdown.run_hooks("it was told to")
-        time.sleep(ORDERLY_SECONDS * world.shutdown.is_orderly)
+        time.sleep(GRACEFUL_EXIT_SECONDS * world.shutdown.is_orderly)
         if not world.is_root:
             time.sleep(0.2)  # mpirun kills the rest as soon as one rank is gone
         elif not world.is_aborting():
@@ -130,6 +131,6 @@ def _exit_on_signals(world: World) -> None:
     threading.Thread(target=watch, daemon=True).start()
 
 
-def _debug() -> None:
+def _print_traceback_if_debugging() -> None:
     if os.environ.get("SPMD_DEBUG"):
         traceback.print_exc()

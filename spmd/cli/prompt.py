@@ -1,4 +1,4 @@
-"""The flags that say what to answer."""
+"""The flags that give the prompt."""
 
 import json
 from collections.abc import Sequence
@@ -29,7 +29,7 @@ class PromptSettings:
     """KEY=VALUE for the chat template, such as enable_thinking=false. May be repeated."""
 
     def read(self) -> str | None:
-        """The single prompt, or None for a chat."""
+        """Returns the single prompt, or None for a chat."""
         if self.prompt is not None and self.prompt_file:
             raise UserError("give --prompt or --prompt-file, not both")
         if self.raw and (self.system is not None or self.template_arg):

@@ -1,4 +1,4 @@
-"""`spmd.serve`, on every rank."""
+"""Runs `spmd.serve`. Every rank calls it, and rank 0 has the HTTP server."""
 
 import json
 from pathlib import Path
@@ -25,7 +25,7 @@ def serve_model(
         sampling.check()
         kwargs = template_variables(server.template_arg)
         if world.is_root:
-            from spmd.server.api import Api  # the other ranks can do without their memory
+            from spmd.server.api import Api  # imported here, to save the other ranks' memory
             from spmd.server.listener import Listener
             from spmd.server.request_parser import RequestParser
 
@@ -34,13 +34,13 @@ def serve_model(
 
     def work(runner: Runner) -> None:
         engine, name = Engine(runner), Path(model.model).name.removesuffix(".h5")
-        orders = RequestParser(engine.prompts, runner.manifest.header.text, sampling, kwargs)
-        listener.api = api = Api(engine, orders, name, server.queue, listener.loop)
-        world.shutdown.hooks.append(lambda _: api.bridge.stop())
+        parser = RequestParser(engine.prompts, runner.manifest.header.text, sampling, kwargs)
+        listener.api = api = Api(engine, parser, name, server.queue, listener.loop)
+        world.shutdown.hooks.append(lambda _: api.async_engine.stop())
         say(f"Serving {name} at {listener.url}")
         if as_json:
             print(json.dumps({"url": listener.url, "model": name}), flush=True)
-        api.bridge.run()
+        api.async_engine.run()
 
     workload = Workload(sequences=server.batch, is_server=True)
     lead(world, model, work, workload, stops_on_signal=True)

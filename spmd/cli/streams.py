@@ -10,7 +10,10 @@ OUTPUT_OPTIONS = ("output", "xml", "merge-stderr")
 
 
 def bypass_mpirun() -> None:
-    """Writes straight to mpirun's terminal or pipe, if it is on this host and has no own plans."""
+    """Points stdout and stderr straight at mpirun's own terminal or pipe.
+
+    It does nothing if mpirun is on another host, or has options that tag or redirect output.
+    """
     if not (starter := find_starter()) or not starter.is_mpirun:
         return
     options = [word for word in starter.options if word.startswith("-")]
@@ -22,7 +25,7 @@ def bypass_mpirun() -> None:
                 Path(f"/proc/{pid}/fd/{stream}")
                 for pid in (os.getpid(), starter.child.pid, starter.process.pid)
             )
-            # A wrapper may have sent our output elsewhere.
+            # A wrapper may have redirected our output.
             reaches_mpirun = own.samefile(given) and (own.is_fifo() or os.isatty(stream))
             # A file needs no streaming, and two writers would overwrite each other in it.
             if reaches_mpirun and not target.is_file():

@@ -21,7 +21,7 @@ from spmd.distributed.mpirun_process import find_starter
 
 MAX_CANONICAL_BYTES = 4095
 POLL_SECONDS = 0.2
-LOCAL_FLAGS, KEYS = 3, 6  # places in the list that termios.tcgetattr returns
+LOCAL_FLAGS, CONTROL_CHARS = 3, 6  # places in the list that termios.tcgetattr returns
 
 
 class Terminal:
@@ -30,7 +30,7 @@ class Terminal:
         self._descriptor, self._group = descriptor, os.getpgid(reader)
         self._restorer: subprocess.Popen[bytes] | None = None
         self._mutex, self._is_closed = threading.Lock(), False
-        self._keys = termios.tcgetattr(descriptor)[KEYS]
+        self._keys = termios.tcgetattr(descriptor)[CONTROL_CHARS]
         self._was_typed_ahead = bool(select.select([0], [], [], 0)[0])
         self._characters = self._read_characters()
         self._unechoed = list[str]()
@@ -57,7 +57,7 @@ class Terminal:
                 return
             self._restorer = self._restorer or self._start_restorer()
             mode[LOCAL_FLAGS] &= ~(termios.ICANON | termios.ECHO)
-            mode[KEYS][termios.VMIN], mode[KEYS][termios.VTIME] = 1, 0
+            mode[CONTROL_CHARS][termios.VMIN], mode[CONTROL_CHARS][termios.VTIME] = 1, 0
             # mpirun gives each rank a process group of its own, which this signal would stop.
             mask = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTTOU])
             try:
@@ -66,7 +66,7 @@ class Terminal:
                 signal.pthread_sigmask(signal.SIG_SETMASK, mask)
 
     def restore(self) -> None:
-        """Any thread may call it, and more than once."""
+        """Restores the terminal's mode. Any thread may call it, and more than once."""
         with self._mutex:
             if self._restorer and not self._is_closed:
                 self._restorer.communicate()
@@ -88,7 +88,7 @@ class Terminal:
                 self._erase(line, 0)
             else:
                 line.append(character)
-                self._unechoed.append(_shown(character))
+                self._unechoed.append(_echo_form(character))
                 if character == "\n":
                     break
         self._echo()
@@ -112,7 +112,7 @@ class Terminal:
         return character.isascii() and character.encode() == self._keys[key]
 
     def _erase(self, line: list[str], start: int) -> None:
-        columns = sum(map(_columns, "".join(map(_shown, line[start:]))))
+        columns = sum(map(_columns, "".join(map(_echo_form, line[start:]))))
         self._unechoed.append("\b \b" * columns)
         del line[start:]
 
@@ -139,11 +139,10 @@ class Terminal:
         )
 
 
-def _shown(character: str) -> str:
+def _echo_form(character: str) -> str:
     """Returns a control character as ^X, so that an arrow key does not move the cursor."""
-    return (
-        f"^{chr(ord(character) + 64)}" if character < " " and character not in "\t\n" else character
-    )
+    is_control = character < " " and character not in "\t\n"
+    return f"^{chr(ord(character) + 64)}" if is_control else character
 
 
 def _columns(character: str) -> int:

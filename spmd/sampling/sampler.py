@@ -8,7 +8,7 @@ is a hash of the seed, the position and the token's id, so the winner is the sam
 Top-k, top-p and min-p each remove the tokens below some logit, and the sample is the best score
 among the rest. A rank does not know that cutoff, since it depends on the other slices. So it sends
 every token that would win for some cutoff: those that outscore all more likely tokens. Of n tokens,
-at most about ln(n) do. (With top-k, it simply sends its k largest logits.) The sampling rank merges
+about ln(n) do, or fewer. (With top-k, it sends its k largest logits.) The sampling rank merges
 these lists, finds the cutoff, and takes the best score above it.
 
 logits_requests.py describes the messages, and how top-p gets its sums over the whole row.

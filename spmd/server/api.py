@@ -1,4 +1,4 @@
-"""The handlers of a server whose model is loaded."""
+"""The HTTP handlers: they parse requests, and stream the engine's output back."""
 
 import asyncio
 import time
@@ -20,9 +20,9 @@ from spmd.server.request_parser import ParsedRequest, RequestParser
 from spmd.server.responses import ResponseBuilder
 
 T = TypeVar("T")
-QUIET_SECONDS = 15  # after which a stream gets a comment, so that proxies keep it open
+KEEP_ALIVE_SECONDS = 15  # a silent stream gets a comment this often, so that proxies keep it open
 LARGE_BODY_BYTES = 16 << 10
-LARGE_REPLY_BYTES = 16 << 10
+LARGE_RESPONSE_BYTES = 16 << 10
 STREAM_HEADERS = {
     "Content-Type": "text/event-stream",
     "Cache-Control": "no-cache",
@@ -40,25 +40,26 @@ class Api:
     def __init__(
         self,
         engine: Engine,
-        orders: RequestParser,
+        parser: RequestParser,
         name: str,
         queue: int,
         loop: asyncio.AbstractEventLoop,
     ) -> None:
-        self._metrics, self._orders, self._name = Metrics(engine), orders, name
-        self.bridge = AsyncEngine(engine, self._metrics, loop)
-        self._tokenizer, self._room = engine.prompts.tokenizer, engine.runner.sequences + queue
+        self._metrics, self._parser, self._name = Metrics(engine), parser, name
+        self.async_engine = AsyncEngine(engine, self._metrics, loop)
+        self._tokenizer, self._capacity = engine.prompts.tokenizer, engine.runner.sequences + queue
         self._model = {"id": name, "object": "model", "created": int(time.time())}
         self._model |= {"owned_by": "spmd", "max_model_len": engine.runner.context}
-        # Large bodies are slow and take much memory, so few go at once, and small ones pass them.
-        self._small_bodies, self._large_bodies = ThreadPoolExecutor(8), ThreadPoolExecutor(2)
-        self._preparing = 0
-        self._tickets: set[RequestState] = set()
+        # Large bodies take much time and memory. They get few threads, and hold up no small ones.
+        self._small_body_pool, self._large_body_pool = ThreadPoolExecutor(8), ThreadPoolExecutor(2)
+        self._parsing = 0
+        self._states: set[RequestState] = set()
 
-    def fail_all(self, problem: ApiError) -> None:
-        for ticket in self._tickets:
-            ticket.problem = problem
-            ticket.changed.set()
+    def fail_all(self, error: ApiError) -> None:
+        """Ends every request that is under way with this error."""
+        for state in self._states:
+            state.error = error
+            state.changed.set()
 
     async def health(self, _: web.Request) -> web.StreamResponse:
         return json_response({"status": "ok"})
@@ -72,7 +73,7 @@ class Api:
         return json_response(self._model)
 
     async def metrics(self, _: web.Request) -> web.StreamResponse:
-        await self.bridge.refresh_metrics()
+        await self.async_engine.refresh_metrics()
         text = generate_latest(self._metrics.registry)
         return web.Response(body=text, headers={"Content-Type": CONTENT_TYPE_LATEST})
 
@@ -81,7 +82,7 @@ class Api:
             body = read_body(data, TokenizeBody)
             return self._tokenizer.encode(body.content, body.add_special)
 
-        return json_response({"tokens": await self._prepare(tokens, request)})
+        return json_response({"tokens": await self._parse_in_thread(tokens, request)})
 
     async def detokenize(self, request: web.Request) -> web.StreamResponse:
         def text(data: bytes) -> str:
@@ -90,87 +91,92 @@ class Api:
                 raise ApiError(f"this model's tokens are below {self._tokenizer.size}", "tokens")
             return self._tokenizer.decode(tokens, keeps_special=True)
 
-        return json_response({"content": await self._prepare(text, request)})
+        return json_response({"content": await self._parse_in_thread(text, request)})
 
     async def chat(self, request: web.Request) -> web.StreamResponse:
-        return await self._answer(self._orders.chat, request)
+        return await self._generate(self._parser.chat, request)
 
     async def complete(self, request: web.Request) -> web.StreamResponse:
-        return await self._answer(self._orders.text, request)
+        return await self._generate(self._parser.text, request)
 
-    async def _prepare(self, work: Callable[[bytes], T], request: web.Request) -> T:
+    async def _parse_in_thread(self, parse: Callable[[bytes], T], request: web.Request) -> T:
         data = await request.read()
-        self._check_room(self._preparing + 1)
-        self._preparing += 1
+        self._check_capacity(self._parsing + 1)
+        self._parsing += 1
         try:
-            pool = self._large_bodies if len(data) > LARGE_BODY_BYTES else self._small_bodies
-            return await asyncio.wrap_future(pool.submit(work, data))
+            pool = self._large_body_pool if len(data) > LARGE_BODY_BYTES else self._small_body_pool
+            return await asyncio.wrap_future(pool.submit(parse, data))
         finally:
-            self._preparing -= 1
+            self._parsing -= 1
 
-    def _check_room(self, wanted: int) -> None:
-        if wanted > self._room:
-            message = f"the server takes {self._room} answers at once, and is full; try again soon"
+    def _check_capacity(self, wanted: int) -> None:
+        if wanted > self._capacity:
+            message = (
+                f"the server takes {self._capacity} answers at once, and is full; try again soon"
+            )
             raise ApiError(message, None, 429, "queue_full")
 
-    async def _answer(
+    async def _generate(
         self, read: Callable[[bytes], ParsedRequest], request: web.Request
     ) -> web.StreamResponse:
-        order = await self._prepare(read, request)
-        if len(order.choices) > self._room:
-            raise ApiError(f"this server takes {self._room} choices at once", "n")
-        self._check_room(self.bridge.load + len(order.choices))
-        ticket, reply = RequestState(order), ResponseBuilder(order, self._name)
-        self._tickets.add(ticket)
-        self.bridge.submit(ticket)
+        parsed = await self._parse_in_thread(read, request)
+        if len(parsed.choices) > self._capacity:
+            raise ApiError(f"this server takes {self._capacity} choices at once", "n")
+        self._check_capacity(self.async_engine.load + len(parsed.choices))
+        state, builder = RequestState(parsed), ResponseBuilder(parsed, self._name)
+        self._states.add(state)
+        self.async_engine.submit(state)
         try:  # if the client leaves, this task is cancelled
-            if order.body.stream:
-                return await _stream(ticket, reply, request)
-            return await _render(lambda news: json_response(reply.whole(news)), await _news(ticket))
+            if parsed.body.stream:
+                return await _stream(state, builder, request)
+            outputs = await _next_outputs(state)
+            return await _render(lambda final: json_response(builder.response(final)), outputs)
         finally:
-            self._tickets.discard(ticket)
-            self.bridge.withdraw(ticket)
+            self._states.discard(state)
+            self.async_engine.abort(state)
 
 
-async def _news(ticket: RequestState) -> dict[int, RequestOutput]:
-    """Unless it is streamed, that comes only once every choice has finished."""
-    await ticket.changed.wait()
-    ticket.changed.clear()
-    if ticket.problem:
-        raise ticket.problem
-    return ticket.take()
+async def _next_outputs(state: RequestState) -> dict[int, RequestOutput]:
+    """Waits for new output, by choice. Without streaming, it comes when all choices are done."""
+    await state.changed.wait()
+    state.changed.clear()
+    if state.error:
+        raise state.error
+    return state.take()
 
 
 async def _render(
-    write: Callable[[dict[int, RequestOutput]], T], news: dict[int, RequestOutput]
+    write: Callable[[dict[int, RequestOutput]], T], outputs: dict[int, RequestOutput]
 ) -> T:
-    """A large reply is written on another thread, so that the event loop goes on serving."""
-    size = sum(len(each.text) + 1000 * len(each.pieces) for each in news.values())
-    return await asyncio.to_thread(write, news) if size > LARGE_REPLY_BYTES else write(news)
+    """Returns `write(outputs)`. Large ones run in a thread, so as not to block the event loop."""
+    size = sum(len(each.text) + 1000 * len(each.tokens) for each in outputs.values())
+    return (
+        await asyncio.to_thread(write, outputs) if size > LARGE_RESPONSE_BYTES else write(outputs)
+    )
 
 
 async def _stream(
-    ticket: RequestState, reply: ResponseBuilder, request: web.Request
+    state: RequestState, builder: ResponseBuilder, request: web.Request
 ) -> web.StreamResponse:
-    """Headers wait for the first token, so that a failure until then has a status to retry on."""
+    """Sends server-sent events. Headers wait for a token, so early errors get an HTTP status."""
 
-    def events(news: dict[int, RequestOutput]) -> bytes:
-        return b"".join(map(_event, reply.chunks(news)))
+    def events(outputs: dict[int, RequestOutput]) -> bytes:
+        return b"".join(map(_event, builder.chunks(outputs)))
 
     response = web.StreamResponse(headers=STREAM_HEADERS)
     with suppress(ConnectionError):
         try:
-            while not reply.is_done:
-                data, due = b"", time.monotonic() + QUIET_SECONDS
+            while not builder.is_done:
+                data, deadline = b"", time.monotonic() + KEEP_ALIVE_SECONDS
                 while not data:  # a tool call gives nothing until it is whole
                     try:
-                        async with asyncio.timeout(due - time.monotonic()):
-                            news = await _news(ticket)
-                        data = await _render(events, news)
+                        async with asyncio.timeout(deadline - time.monotonic()):
+                            outputs = await _next_outputs(state)
+                        data = await _render(events, outputs)
                     except TimeoutError:
                         data = b": waiting\n\n"
                 await response.prepare(request)
-                await response.write(data + b"data: [DONE]\n\n" * reply.is_done)
+                await response.write(data + b"data: [DONE]\n\n" * builder.is_done)
         except ApiError as error:
             if not response.prepared:
                 raise

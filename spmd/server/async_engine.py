@@ -1,4 +1,4 @@
-"""Between the server's event loop and the engine's thread. Neither ever waits for the other."""
+"""Connects the server's event loop to the engine's thread, so that neither blocks the other."""
 
 import asyncio
 import threading
@@ -16,76 +16,78 @@ from spmd.server.errors import ApiError
 from spmd.server.metrics import Metrics
 from spmd.server.request_parser import ParsedRequest
 
-REPORT_SECONDS = 0.25  # between two reports from the ranks, and the longest wait for one
+REPORT_SECONDS = 0.25  # the least time between the ranks' reports, and the longest wait for one
 
 
-class Finish(NamedTuple):
+class FinishInfo(NamedTuple):
     reason: str
     prompt_tokens: int
     cached_tokens: int
-    answer_tokens: int
+    completion_tokens: int
 
 
 @dataclass
 class RequestOutput:
-    """What one choice has generated since its handler last looked."""
+    """What one choice has generated since the handler last took its output."""
 
     text: bytearray = field(default_factory=bytearray)  # UTF-8, which grows in place
-    pieces: list[TokenOutput] = field(default_factory=list)  # only if logprobs are wanted
-    finish: Finish | None = None
+    tokens: list[TokenOutput] = field(default_factory=list)  # only if logprobs are wanted
+    finish: FinishInfo | None = None
 
 
 class RequestState:
-    """An order under way. The engine's thread adds news, and the request's handler takes it."""
+    """An HTTP request under way. The engine's thread adds output, and the handler takes it."""
 
-    def __init__(self, order: ParsedRequest) -> None:
-        self.order, self.arrived = order, time.perf_counter()
+    def __init__(self, parsed: ParsedRequest) -> None:
+        self.parsed, self.arrived = parsed, time.perf_counter()
         self.changed = asyncio.Event()
-        self.problem: ApiError | None = None
-        self.unfinished = len(order.choices)
-        self._news: dict[int, RequestOutput] = {}  # by choice
+        self.error: ApiError | None = None
+        self.unfinished = len(parsed.choices)
+        self._outputs: dict[int, RequestOutput] = {}  # by choice
         self._lock = threading.Lock()
 
-    def add(self, choice: int, pieces: list[TokenOutput], finish: Finish | None) -> None:
+    def add(self, choice: int, tokens: list[TokenOutput], finish: FinishInfo | None) -> None:
         with self._lock:
-            news = self._news.setdefault(choice, RequestOutput())
-            news.text += "".join(piece.text for piece in pieces).encode()
-            news.pieces += pieces if self.order.token_bytes else ()
-            news.finish = finish
+            output = self._outputs.setdefault(choice, RequestOutput())
+            output.text += "".join(token.text for token in tokens).encode()
+            if self.parsed.token_bytes:
+                output.tokens += tokens
+            output.finish = finish
             self.unfinished -= finish is not None
 
     def take(self) -> dict[int, RequestOutput]:
         with self._lock:
-            news, self._news = self._news, {}
-        return dict(sorted(news.items()))
+            outputs, self._outputs = self._outputs, {}
+        return dict(sorted(outputs.items()))
 
 
 class AsyncEngine:
     def __init__(self, engine: Engine, metrics: Metrics, loop: asyncio.AbstractEventLoop) -> None:
         self._engine, self._metrics, self._loop = engine, metrics, loop
         self._tasks: SimpleQueue[Callable[[], None] | None] = SimpleQueue()
-        self._requests: dict[
-            RequestState, dict[Request, int]
-        ] = {}  # those unfinished, and their choices
-        self._submitted = self._ended = 0  # choices; each is counted by one thread alone
-        self._reported, self._report_asked = asyncio.Event(), 0.0
+        # Each HTTP request's unfinished engine requests, with the index of the choice of each.
+        self._requests: dict[RequestState, dict[Request, int]] = {}
+        # Counts of choices. Each has only one thread that writes it, so they need no lock.
+        self._submitted = self._ended = 0
+        self._reported, self._report_requested = asyncio.Event(), 0.0
 
     @property
     def load(self) -> int:
-        """Choices that run or wait."""
+        """The number of choices that are running or waiting."""
         return self._submitted - self._ended
 
-    def submit(self, ticket: RequestState) -> None:
-        self._submitted += len(ticket.order.choices)
-        self._tasks.put(partial(self._add, ticket))
+    def submit(self, state: RequestState) -> None:
+        self._submitted += len(state.parsed.choices)
+        self._tasks.put(partial(self._add, state))
 
-    def withdraw(self, ticket: RequestState) -> None:
-        self._tasks.put(partial(self._cancel, ticket))
+    def abort(self, state: RequestState) -> None:
+        """Cancels the choices that are unfinished, and forgets the request."""
+        self._tasks.put(partial(self._cancel, state))
 
     async def refresh_metrics(self) -> None:
-        """During a long step, the last report will do."""
-        if time.monotonic() > self._report_asked + REPORT_SECONDS:
-            self._report_asked = time.monotonic()
+        """Fetches the ranks' counters. If a long step delays them, the earlier values stay."""
+        if time.monotonic() > self._report_requested + REPORT_SECONDS:
+            self._report_requested = time.monotonic()
             self._reported.clear()
             self._tasks.put(self._report)
         with suppress(TimeoutError):
@@ -95,7 +97,7 @@ class AsyncEngine:
         self._tasks.put(None)
 
     def run(self) -> None:
-        """On the engine's thread, until `stop`."""
+        """Steps the engine and runs submitted tasks between the steps, until `stop` is called."""
         engine = self._engine
         while True:
             while not (engine.is_busy and self._tasks.empty()):
@@ -104,55 +106,56 @@ class AsyncEngine:
                 if not (task := self._tasks.get()):
                     return
                 task()
-            self._spread(engine.step())
+            self._publish(engine.step())
 
-    def _add(self, ticket: RequestState) -> None:
-        order = ticket.order
+    def _add(self, state: RequestState) -> None:
+        parsed = state.parsed
         options = RequestOptions(
-            is_raw=not order.parser,
-            markers=order.markers,
-            is_streamed=order.body.stream,
-            group=ticket,
-            cache_salt=order.body.owner,
+            is_raw=not parsed.parser,
+            markers=parsed.markers,
+            is_streamed=parsed.body.stream,
+            group=state,
+            cache_salt=parsed.body.cache_namespace,
             collects_logprobs=False,
         )
-        self._requests[ticket] = {
+        self._requests[state] = {
             self._engine.add(prompt, sampling, options._replace(grammar=grammar)): n
-            for n, (prompt, sampling, grammar, _) in enumerate(order.choices)
+            for n, (prompt, sampling, grammar, _) in enumerate(parsed.choices)
         }
 
-    def _cancel(self, ticket: RequestState) -> None:
-        for request in self._requests.pop(ticket):
+    def _cancel(self, state: RequestState) -> None:
+        for request in self._requests.pop(state):
             self._engine.cancel(request)
             self._ended += 1
 
-    def _spread(self, progress: dict[Request, list[TokenOutput]]) -> None:
-        due = set()
-        for request, pieces in progress.items():
-            ticket, finish = request.group, None
-            assert isinstance(ticket, RequestState)
-            if request.error:  # its handler withdraws it, with its other choices
-                ticket.problem = ApiError(request.error, status=500, code="model_error")
-                due.add(ticket)
+    def _publish(self, progress: dict[Request, list[TokenOutput]]) -> None:
+        """Hands one step's tokens to their requests, and wakes the handlers that have work."""
+        to_wake = set()
+        for request, tokens in progress.items():
+            state, finish = request.group, None
+            assert isinstance(state, RequestState)
+            if request.error:  # the handler then aborts the other choices
+                state.error = ApiError(request.error, status=500, code="model_error")
+                to_wake.add(state)
                 continue
-            self._metrics.count(request, len(pieces), ticket.arrived)
-            choice = self._requests[ticket][request]
+            self._metrics.record_tokens(request, len(tokens), state.arrived)
+            choice = self._requests[state][request]
             if done := request.completion:
                 counts = len(done.prompt_token_ids), done.cached_tokens, len(done.token_ids)
-                finish = Finish(done.finish_reason, *counts)
-                del self._requests[ticket][request]
+                finish = FinishInfo(done.finish_reason, *counts)
+                del self._requests[state][request]
                 self._ended += 1
-            ticket.add(choice, pieces, finish)
-            if ticket.order.body.stream or not ticket.unfinished:
-                due.add(ticket)
-        if due:
-            self._loop.call_soon_threadsafe(_wake, due)
+            state.add(choice, tokens, finish)
+            if state.parsed.body.stream or not state.unfinished:
+                to_wake.add(state)
+        if to_wake:
+            self._loop.call_soon_threadsafe(_wake, to_wake)
 
     def _report(self) -> None:
-        self._metrics.note_ranks(self._engine.runner.report())
+        self._metrics.record_ranks(self._engine.runner.report())
         self._loop.call_soon_threadsafe(self._reported.set)
 
 
-def _wake(tickets: set[RequestState]) -> None:
-    for ticket in tickets:
-        ticket.changed.set()
+def _wake(states: set[RequestState]) -> None:
+    for state in states:
+        state.changed.set()

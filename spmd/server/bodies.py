@@ -9,13 +9,13 @@ from msgspec import Meta, Struct
 from spmd.server.errors import ApiError
 from spmd.server.settings import MAX_CHOICES, MAX_MESSAGES, MAX_SCHEMA_BYTES, MAX_TOKENIZED
 
-# These change no answer.
+# Fields that are accepted and ignored, since they do not affect the output.
 IGNORED = {
     *("model", "metadata", "store", "service_tier", "prediction"),
     *("prompt_cache_key", "prompt_cache_retention", "cache_prompt", "id_slot", "keep_alive"),
     *("timings_per_token", "return_progress", "mirostat_tau", "mirostat_eta", "repeat_last_n"),
 }
-# Nor do these, at this value.
+# Unsupported fields, which are accepted only at the value that turns them off.
 NEUTRAL = {
     **dict.fromkeys(["best_of", "typical_p", "tfs_z", "repeat_penalty", "length_penalty"], 1),
     **dict.fromkeys(["mirostat", "top_a", "dry_multiplier", "xtc_probability", "min_tokens"], 0),
@@ -72,8 +72,8 @@ class Body(Sampling, kw_only=True):
     cache_salt: Any = None
 
     @property
-    def owner(self) -> bytes:
-        """Requests share cached pages only where this is equal."""
+    def cache_namespace(self) -> bytes:
+        """Requests share the prefix cache only if this is equal."""
         return msgspec.json.encode([self.user, self.safety_identifier, self.cache_salt])
 
 
@@ -142,7 +142,7 @@ B = TypeVar("B", bound=Struct)
 
 
 def read_body(data: bytes, kind: type[B]) -> B:
-    """A field that is null counts as left out."""
+    """Returns the validated body, or raises ApiError. A null field counts as left out."""
     try:
         fields = msgspec.json.decode(data.decode("utf-8-sig"), type=dict[str, Any])
         fields = {name: value for name, value in fields.items() if value is not None}
@@ -155,7 +155,7 @@ def read_body(data: bytes, kind: type[B]) -> B:
             raise ApiError(f"schemas may have {MAX_SCHEMA_BYTES} bytes in all", schemas[0])
         return msgspec.convert(fields, kind)
     except msgspec.ValidationError as error:
-        place = re.search(r"`\$\.(\w+)|field `(\w+)`$", str(error))
-        raise ApiError(str(error)[:300], place and (place[1] or place[2])) from None
+        field = re.search(r"`\$\.(\w+)|field `(\w+)`$", str(error))
+        raise ApiError(str(error)[:300], field and (field[1] or field[2])) from None
     except (ValueError, RecursionError, msgspec.DecodeError) as error:
         raise ApiError(f"the body is not valid JSON: {error}") from None

@@ -1,4 +1,4 @@
-"""Who may call the server."""
+"""Access control: the address to listen on, the API key, CORS and the Host header."""
 
 import hmac
 import ipaddress
@@ -12,10 +12,11 @@ from spmd.errors import UserError
 from spmd.server.errors import ApiError
 from spmd.server.settings import ServerSettings
 
-PUBLIC = {"/", "/page.js", "/page.css", "/health", "/v1/health"}
+PUBLIC_PATHS = {"/", "/page.js", "/page.css", "/health", "/v1/health"}
 
 
 def listen(settings: ServerSettings) -> socket.socket:
+    """Returns a listening socket. An address other than loopback needs a key or --no-api-key."""
     key, where = settings.api_key, f"{settings.host}:{settings.port}"
     if key is not None and not (key.strip() and key.isascii()):
         raise UserError("the API key is empty, or is not ASCII")
@@ -46,10 +47,10 @@ class Guard:
         origin, host = request.headers.get("Origin", "").lower(), request.host.lower()
         if origin and not self._allows(origin) and origin.partition("://")[2] != host:
             raise ApiError("pages of that origin may not call; see --allow-origin", status=403)
-        # A page can point its own name at 127.0.0.1, and so seem to be of our origin.
-        if self._checks_host and not self._is_ours(host):
+        # DNS rebinding: a page can point its own name at 127.0.0.1, and so pass as our origin.
+        if self._checks_host and not self._is_own_host(host):
             raise ApiError("to be called by that host name, the server needs a key", status=403)
-        if self._key and request.path not in PUBLIC and request.method != "OPTIONS":
+        if self._key and request.path not in PUBLIC_PATHS and request.method != "OPTIONS":
             given = request.headers.get("Authorization", "").partition(" ")[2].strip()
             if not hmac.compare_digest(given.encode(errors="replace"), self._key):
                 raise ApiError("the API key is wrong or missing", None, 401, "invalid_api_key")
@@ -69,7 +70,7 @@ class Guard:
     def _allows(self, origin: str) -> bool:
         return bool({origin, "*"} & self._origins)
 
-    def _is_ours(self, host: str) -> bool:
+    def _is_own_host(self, host: str) -> bool:
         name = host[1:].partition("]")[0] if host.startswith("[") else host.partition(":")[0]
         with suppress(ValueError):
             return bool(ipaddress.ip_address(name))

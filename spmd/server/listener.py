@@ -1,4 +1,4 @@
-"""The HTTP server's thread. It answers from the start, with 503 until there is a model."""
+"""The HTTP server's thread. It listens from the start, and gives 503 until the model is loaded."""
 
 import asyncio
 import logging
@@ -26,27 +26,27 @@ ROUTES: list[tuple[str, str, Method]] = [
     ("GET", "/health", Api.health),
     ("GET", "/metrics", Api.metrics),
 ]
-PAGE = {
+PAGE_FILES = {
     "/": ("page.html", "html"),
     "/page.js": ("page.js", "javascript"),
     "/page.css": ("page.css", "css"),
 }
-CLOSING_SECONDS = 0.3
+SHUTDOWN_SECONDS = 0.3
 
 
 class Listener:
     def __init__(self, settings: ServerSettings) -> None:
         self._socket, self._guard = listen(settings), Guard(settings)
         self.api: Api | None = None
-        self._absence = "the model is still loading"
+        self._unavailable_reason = "the model is still loading"
         self.loop = asyncio.new_event_loop()
-        # Its reports of malformed requests would quote them.
-        logging.getLogger("aiohttp.server").addFilter(_is_our_fault)
+        # aiohttp would log the text of malformed requests, which may be private.
+        logging.getLogger("aiohttp.server").addFilter(_is_server_error)
         self._runner = web.AppRunner(
             self._application(),
             access_log=None,
             handler_cancellation=True,
-            shutdown_timeout=CLOSING_SECONDS,
+            shutdown_timeout=SHUTDOWN_SECONDS,
         )
         threading.Thread(target=self.loop.run_forever, daemon=True).start()
         asyncio.run_coroutine_threadsafe(self._start(), self.loop).result()
@@ -57,7 +57,7 @@ class Listener:
         return f"http://[{address}]:{port}" if ":" in address else f"http://{address}:{port}"
 
     def close(self, reason: str) -> None:
-        """From any thread. Requests under way get an error that clients retry."""
+        """Stops serving, from any thread. Requests under way get a 503, which clients retry."""
         asyncio.run_coroutine_threadsafe(self._close(reason), self.loop).result()
 
     async def _start(self) -> None:
@@ -65,14 +65,18 @@ class Listener:
         await web.SockSite(self._runner, self._socket, backlog=1024).start()
 
     async def _close(self, reason: str) -> None:
-        api, self.api, self._absence = self.api, None, f"the server is stopping: {reason}"
+        api, self.api, self._unavailable_reason = (
+            self.api,
+            None,
+            f"the server is stopping: {reason}",
+        )
         if api:
             api.fail_all(self._unavailable())
             await asyncio.sleep(0.02)
             await self._runner.cleanup()
 
     def _unavailable(self) -> ApiError:
-        return ApiError(f"{self._absence}; try again soon", None, 503, "unavailable")
+        return ApiError(f"{self._unavailable_reason}; try again soon", None, 503, "unavailable")
 
     def _application(self) -> web.Application:
         @web.middleware
@@ -85,7 +89,7 @@ class Listener:
                     return web.Response(status=204)
                 return await handler(request)
             except (UserError, web.HTTPException, web.RequestPayloadError, RecursionError) as error:
-                return _refusal(error)
+                return _error_response(error)
 
         async def add_headers(request: web.Request, response: web.StreamResponse) -> None:
             response.headers.update(self._guard.headers(request))
@@ -95,7 +99,7 @@ class Listener:
         for verb, path, method in ROUTES:
             for prefix in ("/v1", ""):
                 application.router.add_route(verb, prefix + path, self._handler(method))
-        for path in PAGE:
+        for path in PAGE_FILES:
             application.router.add_get(path, _page)
         return application
 
@@ -109,12 +113,12 @@ class Listener:
 
 
 async def _page(request: web.Request) -> web.StreamResponse:
-    name, kind = PAGE[request.path]
+    name, kind = PAGE_FILES[request.path]
     text = (files("spmd.server") / "page" / name).read_text(encoding="utf-8")
     return web.Response(text=text, content_type=f"text/{kind}")
 
 
-def _refusal(error: Exception) -> web.Response:
+def _error_response(error: Exception) -> web.Response:
     if isinstance(error, web.HTTPRequestEntityTooLarge):
         error = ApiError(f"a body may have {MAX_BODY_BYTES} bytes", status=413)
     elif isinstance(error, web.HTTPException):
@@ -123,13 +127,13 @@ def _refusal(error: Exception) -> web.Response:
         error = ApiError(str(error), code="context_length_exceeded")
     elif isinstance(error, RecursionError):
         error = ApiError("the request is nested too deeply")
-    refusal = error if isinstance(error, ApiError) else ApiError(str(error))
-    response = json_response(refusal.body, refusal.status)
-    if refusal.status in (429, 503):
-        response.headers["Retry-After"] = "1" if refusal.status == 429 else "5"
+    api_error = error if isinstance(error, ApiError) else ApiError(str(error))
+    response = json_response(api_error.body, api_error.status)
+    if api_error.status in (429, 503):
+        response.headers["Retry-After"] = "1" if api_error.status == 429 else "5"
     return response
 
 
-def _is_our_fault(record: logging.LogRecord) -> bool:
+def _is_server_error(record: logging.LogRecord) -> bool:
     error = record.exc_info and record.exc_info[1]
     return not type(error).__module__.startswith("aiohttp")

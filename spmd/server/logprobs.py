@@ -15,36 +15,39 @@ class LogprobsWriter:
     def __init__(self, token_bytes: Callable[[int], bytes]) -> None:
         self._bytes = lru_cache(4096)(token_bytes)
 
-    def for_chat(self, pieces: list[TokenOutput]) -> dict[str, Any]:
+    def for_chat(self, tokens: list[TokenOutput]) -> dict[str, Any]:
         entries = (
-            self._entry(drawn.token, drawn.logprob)
-            | {"top_logprobs": [self._entry(*each) for each in drawn.likeliest]}
-            for drawn, *_ in pieces
+            self._entry(sample.token, sample.logprob)
+            | {"top_logprobs": [self._entry(*each) for each in sample.likeliest]}
+            for sample, *_ in tokens
         )
         return {"content": _json_array(entries)}
 
-    def for_completion(self, pieces: list[TokenOutput], offset: int) -> dict[str, Any]:
-        offsets = accumulate((len(piece.text) for piece in pieces), initial=offset)
+    def for_completion(self, tokens: list[TokenOutput], offset: int) -> dict[str, Any]:
+        offsets = accumulate((len(each.text) for each in tokens), initial=offset)
         return {
-            "tokens": [self._name(piece.drawn.token) for piece in pieces],
-            "token_logprobs": [piece.drawn.logprob for piece in pieces],
-            "top_logprobs": _json_array(self._by_name(piece.drawn) for piece in pieces),
+            "tokens": [self._name(each.drawn.token) for each in tokens],
+            "token_logprobs": [each.drawn.logprob for each in tokens],
+            "top_logprobs": _json_array(self._by_name(each.drawn) for each in tokens),
             "text_offset": list(offsets)[:-1],
         }
 
     def _entry(self, token: int, logprob: float | None) -> dict[str, Any]:
         return {"token": self._name(token), "logprob": logprob, "bytes": list(self._bytes(token))}
 
-    def _by_name(self, drawn: Sample) -> dict[str, float]:
-        """SentencePiece spells some characters twice: as a piece, and as a byte."""
+    def _by_name(self, sample: Sample) -> dict[str, float]:
+        """Returns the top logprobs by token text, or by id where two tokens have the same text.
+
+        SentencePiece has some characters twice: as a piece, and as a byte.
+        """
         found: dict[str, float] = {}
-        for token, logprob in drawn.likeliest:
+        for token, logprob in sample.likeliest:
             name = self._name(token)
             found[f"token_id:{token}" if name in found else name] = logprob
         return found
 
     def _name(self, token: int) -> str:
-        """Part of a character is written as OpenAI does, so that no two look alike."""
+        """Returns a token's text. Bytes that are not whole UTF-8 are escaped, as OpenAI does."""
         try:
             return self._bytes(token).decode()
         except UnicodeDecodeError:

@@ -1,4 +1,4 @@
-"""From OpenAI's messages to those that chat templates expect."""
+"""Converts OpenAI's messages and tools to the form that chat templates expect."""
 
 import json
 from collections.abc import Callable, Iterator
@@ -33,7 +33,7 @@ def template_message(message: bodies.Message) -> dict[str, Any]:
 def with_calls_as_text(
     message: dict[str, Any], dialect: Dialect, tokenizer: Tokenizer
 ) -> dict[str, Any]:
-    """For a template that would leave them out."""
+    """Writes a message's tool calls into its content, for a template that ignores them."""
     if "tool_calls" not in message:
         return message
     functions = [tokenizer.hide(call["function"]) for call in message["tool_calls"]]
@@ -93,12 +93,12 @@ def _text(content: str | list[bodies.ContentPart] | None) -> str:
 
 def _call(call: bodies.ToolCall) -> dict[str, Any]:
     arguments = call.function.arguments
-    with suppress(ValueError, RecursionError):  # a history from elsewhere may hold a broken call
+    with suppress(ValueError, RecursionError):  # a client's history may hold a malformed call
         arguments = json.loads(arguments or "{}") if isinstance(arguments, str) else arguments
     function = {"name": call.function.name, "arguments": arguments}
     return {"id": _short_id(call.id), "type": "function", "function": function}
 
 
 def _short_id(id: str) -> str:
-    """Mistral's templates insist on nine letters or digits."""
+    """Returns a hash of the id, since Mistral's templates insist on nine letters or digits."""
     return xxhash.xxh3_64_hexdigest(id.encode())[:9]

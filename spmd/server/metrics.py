@@ -1,4 +1,4 @@
-"""What /metrics shows."""
+"""The Prometheus metrics of /metrics."""
 
 import time
 from collections import deque
@@ -11,7 +11,7 @@ from spmd.engine.request import Request
 from spmd.executor.runner import RankReport
 
 RATE_SECONDS = 5
-WAITS = 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 25, 60, 150, 600
+LATENCY_BUCKETS = 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 25, 60, 150, 600
 RANK_COUNTERS = {
     "compute_seconds": "Time spent computing.",
     "sync_seconds": "Time spent exchanging with other ranks, and waiting for them.",
@@ -24,7 +24,7 @@ class Metrics:
     def __init__(self, engine: Engine) -> None:
         self.registry = registry = CollectorRegistry()
         self._ranks = engine.runner.ranks
-        self._recent: deque[tuple[float, int]] = deque(maxlen=4096)  # times, and tokens by then
+        self._recent: deque[tuple[float, int]] = deque(maxlen=4096)  # (time, tokens before it)
         self._tokens = 0
 
         def counter(name: str, help: str, *labels: str) -> Counter:
@@ -33,41 +33,47 @@ class Metrics:
         def gauge(name: str, help: str, *labels: str) -> Gauge:
             return Gauge(f"spmd_{name}", help, labels, registry=registry)
 
-        gauge("requests_waiting", "Answers in the queue.").set_function(lambda: engine.waiting)
-        gauge("requests_running", "Answers being worked on.").set_function(lambda: engine.running)
-        gauge("cache_use_ratio", "Of the KV cache.").set_function(lambda: engine.cache_use)
-        gauge("tokens_per_second", f"Generated in the last {RATE_SECONDS} s.").set_function(
+        gauge("requests_waiting", "Sequences in the queue.").set_function(lambda: engine.waiting)
+        gauge("requests_running", "Sequences in the batch.").set_function(lambda: engine.running)
+        gauge("cache_use_ratio", "Share of the KV cache in use.").set_function(
+            lambda: engine.cache_use
+        )
+        gauge("tokens_per_second", f"Generation rate over the last {RATE_SECONDS} s.").set_function(
             self._rate
         )
-        self._generated = counter("generated_tokens", "Tokens of answers.")
-        self._prompt = counter("prompt_tokens", "Tokens of prompts.")
-        self._cached = counter("cached_tokens", "Tokens of prompts that were in the cache.")
-        self._guessed = counter("guessed_tokens", "Tokens that took no step of their own.")
-        self._first = Histogram(
-            "spmd_time_to_first_token_seconds", "With the queue.", buckets=WAITS, registry=registry
+        self._generated = counter("generated_tokens", "Generated tokens.")
+        self._prompt = counter("prompt_tokens", "Prompt tokens.")
+        self._cached = counter("cached_tokens", "Prompt tokens found in the prefix cache.")
+        self._accepted_drafts = counter("guessed_tokens", "Draft tokens that were accepted.")
+        self._time_to_first_token = Histogram(
+            "spmd_time_to_first_token_seconds",
+            "Time to the first token, including the wait in the queue.",
+            buckets=LATENCY_BUCKETS,
+            registry=registry,
         )
         labels = "rank", "host", "device"
-        self._costs = [
+        self._rank_counters = [
             counter(f"rank_{name}", help, *labels) for name, help in RANK_COUNTERS.items()
         ]
-        self._memory = gauge("rank_memory_bytes", "Resident in the host's memory.", *labels)
-        self._host_memory = gauge("rank_host_memory_bytes", "All that its host has.", *labels)
+        self._memory = gauge("rank_memory_bytes", "The rank's resident memory.", *labels)
+        self._host_memory = gauge("rank_host_memory_bytes", "Its host's total memory.", *labels)
 
-    def count(self, request: Request, tokens: int, arrived: float) -> None:
+    def record_tokens(self, request: Request, tokens: int, arrived: float) -> None:
+        """Counts the tokens that one step gave a request. All but one were accepted drafts."""
         now, self._tokens = time.perf_counter(), self._tokens + tokens
         self._generated.inc(tokens)
-        self._guessed.inc(tokens - 1)
+        self._accepted_drafts.inc(tokens - 1)
         self._recent.append((now, self._tokens - tokens))
         if len(request.texts) == tokens:
-            self._first.observe(now - arrived)
+            self._time_to_first_token.observe(now - arrived)
             self._prompt.inc(len(request.prompt))
             self._cached.inc(request.cached or 0)
 
-    def note_ranks(self, reports: Sequence[RankReport]) -> None:
+    def record_ranks(self, reports: Sequence[RankReport]) -> None:
         for rank, (info, report) in enumerate(zip(self._ranks, reports, strict=True)):
             labels, cost = (rank, info.host, info.device), report.cost
             amounts = cost.compute_ms / 1e3, cost.sync_ms / 1e3, cost.sent_bytes, cost.recv_bytes
-            for counter, amount in zip(self._costs, amounts, strict=True):
+            for counter, amount in zip(self._rank_counters, amounts, strict=True):
                 counter.labels(*labels).inc(max(amount, 0))
             self._memory.labels(*labels).set(report.rss_bytes)
             self._host_memory.labels(*labels).set(report.host_bytes)

@@ -1,4 +1,7 @@
-"""From a request's body to what the engine is to generate. It may be slow, and needs no MPI."""
+"""Parses a request's body into prompts and sampling settings for the engine.
+
+This can be slow, so it runs in worker threads. It makes no MPI calls.
+"""
 
 from collections.abc import Callable, Mapping
 from dataclasses import replace
@@ -21,7 +24,7 @@ from spmd.text.answer_parser import AnswerParser
 from spmd.text.dialects import CALL_MARKERS, find_dialect
 from spmd.text.spec import TextSpec
 
-TEXT_TOKENS = 16  # OpenAI's default for /v1/completions
+DEFAULT_COMPLETION_TOKENS = 16  # OpenAI's default for /v1/completions
 
 
 class ChoiceRequest(NamedTuple):
@@ -56,6 +59,7 @@ class RequestParser:
         return GrammarCompiler(self._prompts.tokenizer, self._text.stop_ids)
 
     def text(self, data: bytes) -> ParsedRequest:
+        """Parses a body of /v1/completions."""
         body, prompts = bodies.read_body(data, bodies.TextBody), self._prompts
         given: list[Any] = [body.prompt] if isinstance(body.prompt, str) else body.prompt
         given = [given] if all(isinstance(each, int) for each in given) else given
@@ -67,23 +71,32 @@ class RequestParser:
             raise ApiError(
                 "echo with logprobs is not supported", "echo", code="unsupported_parameter"
             )
-        default = replace(self._sampling, max_tokens=self._sampling.max_tokens or TEXT_TOKENS)
-        sampling, choices = self._bounded(body, default, body.logprobs, len(given) * body.n), []
+        default = replace(
+            self._sampling, max_tokens=self._sampling.max_tokens or DEFAULT_COMPLETION_TOKENS
+        )
+        sampling, choices = (
+            self._limited_sampling(body, default, body.logprobs, len(given) * body.n),
+            [],
+        )
         for each in given:
             ids = prompts.encode(each) if isinstance(each, str) else each
-            own = self._choices(body, ids, sampling, OutputFormat(schema=_schema(body)))
+            variants = self._choices(body, ids, sampling, OutputFormat(schema=_schema(body)))
             echo = each if isinstance(each, str) else prompts.tokenizer.decode(ids)
-            choices += [choice._replace(echo=echo if body.echo else "") for choice in own]
+            choices += [choice._replace(echo=echo if body.echo else "") for choice in variants]
         if sum(len(choice.echo) for choice in choices) > MAX_ECHOED:
             raise ApiError(f"a request may echo {MAX_ECHOED} characters in all choices", "echo")
         return ParsedRequest(body, choices, self._token_bytes(sampling))
 
     def chat(self, data: bytes) -> ParsedRequest:
+        """Parses a body of /v1/chat/completions."""
         body, tokenizer = bodies.read_body(data, bodies.ChatBody), self._prompts.tokenizer
         if body.top_logprobs and not body.logprobs:
             raise ApiError("top_logprobs needs logprobs to be true", "top_logprobs")
         top = (body.top_logprobs or 0) if body.logprobs else None
-        sampling, functions = self._bounded(body, self._sampling, top, body.n), self._offered(body)
+        sampling, functions = (
+            self._limited_sampling(body, self._sampling, top, body.n),
+            self._offered_functions(body),
+        )
         messages = list(map(template_message, body.messages))
         if self._dialect and "tool_calls" not in self._template:
             messages = [with_calls_as_text(each, self._dialect, tokenizer) for each in messages]
@@ -97,16 +110,16 @@ class RequestParser:
         allowed = [_tool(each) for each in functions if named in (None, each.name)]
         must_call = choice not in ("auto", "none")
         one_call = bool(named) or not body.parallel_tool_calls
-        form = OutputFormat(thinking, _schema(body), dialect, allowed, must_call, one_call)
+        output = OutputFormat(thinking, _schema(body), dialect, allowed, must_call, one_call)
         parser = partial(AnswerParser, thinking, dialect, {each.name for each in functions})
         markers = (thinking[:2] if thinking else ()) + (CALL_MARKERS if dialect else ())
-        choices = self._choices(body, ids, sampling, form)
+        choices = self._choices(body, ids, sampling, output)
         return ParsedRequest(body, choices, self._token_bytes(sampling), parser, markers)
 
-    def _bounded(
+    def _limited_sampling(
         self, body: bodies.Body, defaults: SamplingSettings, logprobs: int | None, choices: int
     ) -> SamplingSettings:
-        """The request's sampling, held to what one request may make the server keep and send."""
+        """Returns the sampling settings, within the limits on a request's biases and logprobs."""
         if choices * len(body.logit_bias or ()) > MAX_BIASES:
             raise ApiError(f"a request may have {MAX_BIASES} biases in all choices", "logit_bias")
         if logprobs is None:
@@ -119,7 +132,8 @@ class RequestParser:
             raise ApiError(f"{message} {longest} or less, or lower n", "max_tokens")
         return sampling
 
-    def _offered(self, body: bodies.ChatBody) -> list[bodies.Function]:
+    def _offered_functions(self, body: bodies.ChatBody) -> list[bodies.Function]:
+        """Returns the tools that the model is told of."""
         functions, choice = [tool.function for tool in body.tools], body.tool_choice
         names = [each.name for each in functions]
         if isinstance(choice, bodies.Tool) and (name := choice.function.name) not in names:
@@ -131,16 +145,19 @@ class RequestParser:
         return [] if choice == "none" else functions
 
     def _choices(
-        self, body: bodies.Body, prompt: list[int], sampling: SamplingSettings, form: OutputFormat
+        self, body: bodies.Body, prompt: list[int], sampling: SamplingSettings, output: OutputFormat
     ) -> list[ChoiceRequest]:
+        """Returns a prompt's `n` choices, each with its own seed and grammar state."""
         self._prompts.check(prompt, sampling)
-        is_strict = any(form.must_call or form.one_call or tool.is_strict for tool in form.tools)
-        is_held = is_strict or form.schema is not None
-        if is_held and sampling.ignore_eos:
+        is_strict = any(
+            output.must_call or output.one_call or tool.is_strict for tool in output.tools
+        )
+        is_constrained = is_strict or output.schema is not None
+        if is_constrained and sampling.ignore_eos:
             raise ApiError(
                 "an answer with a schema must end, so it cannot ignore_eos", "ignore_eos"
             )
-        grammar = self._grammars.start(form) if is_held else None
+        grammar = self._grammars.start(output) if is_constrained else None
         seeds = [None if sampling.seed is None else sampling.seed + n for n in range(body.n)]
         return [
             ChoiceRequest(prompt, replace(sampling, seed=seed), grammar and grammar.copy())
@@ -159,7 +176,7 @@ def _sampling(
         fields["max_tokens"] = body.max_completion_tokens
     if isinstance(body.stop, str):
         fields["stop"] = [body.stop]
-    # How clients of llama-server and vLLM say that there is none, and OpenAI's least top_p.
+    # Clients of llama-server and vLLM send -1 for none. OpenAI allows a top_p of 0.
     for name, given, meant in (("max_tokens", -1, None), ("seed", -1, None), ("top_k", -1, 0)):
         fields[name] = meant if fields[name] == given else fields[name]
     fields["top_p"] = 1e-9 if body.top_p == 0 else body.top_p

@@ -1,10 +1,10 @@
-"""From the engine's news to OpenAI's objects. A whole reply is its chunks, joined."""
+"""Builds OpenAI's response objects from the engine's output, streamed or not."""
 
 import secrets
 import time
 from typing import Any
 
-from spmd.server.async_engine import Finish, RequestOutput
+from spmd.server.async_engine import FinishInfo, RequestOutput
 from spmd.server.errors import ApiError
 from spmd.server.logprobs import LogprobsWriter
 from spmd.server.request_parser import ParsedRequest
@@ -14,28 +14,29 @@ Json = dict[str, Any]
 
 
 class ResponseBuilder:
-    def __init__(self, order: ParsedRequest, model: str) -> None:
-        self._order, self._is_chat = order, bool(order.parser)
-        self._parsers = [order.parser() for _ in order.choices if order.parser]
-        self._offsets: dict[int, int] = {}  # of each choice that has begun: its text's length
-        self._done: dict[int, Finish] = {}
-        self._logprobs = LogprobsWriter(order.token_bytes) if order.token_bytes else None
+    def __init__(self, parsed: ParsedRequest, model: str) -> None:
+        self._parsed, self._is_chat = parsed, bool(parsed.parser)
+        self._parsers = [parsed.parser() for _ in parsed.choices if parsed.parser]
+        self._offsets: dict[int, int] = {}  # the length of each choice's text so far
+        self._done: dict[int, FinishInfo] = {}
+        self._logprobs = LogprobsWriter(parsed.token_bytes) if parsed.token_bytes else None
         id = f"{'chatcmpl' if self._is_chat else 'cmpl'}-{secrets.token_hex(12)}"
-        self._head = {"id": id, "created": int(time.time()), "model": model}
+        self._common_fields = {"id": id, "created": int(time.time()), "model": model}
 
     @property
     def is_done(self) -> bool:
-        return len(self._done) == len(self._order.choices)
+        return len(self._done) == len(self._parsed.choices)
 
-    def chunks(self, news: dict[int, RequestOutput]) -> list[Json]:
-        chunks = [self._object([choice]) for choice in self._choices(news)]
-        options = self._order.body.stream_options
+    def chunks(self, outputs: dict[int, RequestOutput]) -> list[Json]:
+        chunks = [self._object([choice]) for choice in self._choices(outputs)]
+        options = self._parsed.body.stream_options
         if self.is_done and options and options.include_usage:
             chunks.append(self._object([]) | {"usage": self._usage()})
         return chunks
 
-    def whole(self, news: dict[int, RequestOutput]) -> Json:
-        choices = self._choices(news)
+    def response(self, outputs: dict[int, RequestOutput]) -> Json:
+        """Returns the response to a request that is not streamed."""
+        choices = self._choices(outputs)
         for choice in choices if self._is_chat else ():
             choice["message"] = message = {"content": None} | choice.pop("delta")
             for call in message.get("tool_calls", ()):
@@ -47,28 +48,29 @@ class ResponseBuilder:
 
     def _object(self, choices: list[Json]) -> Json:
         kind = "chat.completion.chunk" if self._is_chat else "text_completion"
-        return {**self._head, "object": kind, "choices": choices}
+        return {**self._common_fields, "object": kind, "choices": choices}
 
-    def _choices(self, news: dict[int, RequestOutput]) -> list[Json]:
-        return [choice for n, each in news.items() if (choice := self._choice(n, each))]
+    def _choices(self, outputs: dict[int, RequestOutput]) -> list[Json]:
+        return [choice for n, each in outputs.items() if (choice := self._choice(n, each))]
 
-    def _choice(self, n: int, news: RequestOutput) -> Json | None:
-        asked, is_first, done = self._order.choices[n], n not in self._offsets, news.finish
-        if asked.grammar and asked.grammar.problem:
-            raise ApiError(asked.grammar.problem)
-        text, offset = news.text.decode(), self._offsets.get(n, len(asked.echo))
+    def _choice(self, n: int, output: RequestOutput) -> Json | None:
+        """Returns choice `n`'s part of a chunk, or None if it has nothing new to send."""
+        requested, is_first, done = self._parsed.choices[n], n not in self._offsets, output.finish
+        if requested.grammar and requested.grammar.problem:
+            raise ApiError(requested.grammar.problem)
+        text, offset = output.text.decode(), self._offsets.get(n, len(requested.echo))
         self._offsets[n] = offset + len(text)
         finish = done.reason if done else None
         if done:
             self._done[n] = done
-        pieces, logprobs = [piece for piece in news.pieces if not piece.is_stop], None
+        tokens, logprobs = [token for token in output.tokens if not token.is_stop], None
         if self._logprobs and self._is_chat:
-            logprobs = self._logprobs.for_chat(pieces)
+            logprobs = self._logprobs.for_chat(tokens)
         elif self._logprobs:
-            logprobs = self._logprobs.for_completion(pieces, offset)
+            logprobs = self._logprobs.for_completion(tokens, offset)
         choice = {"index": n, "logprobs": logprobs, "finish_reason": finish}
         if not self._is_chat:
-            choice["text"] = content = asked.echo * is_first + text
+            choice["text"] = content = requested.echo * is_first + text
             return choice if content or done or logprobs else None
         parser = self._parsers[n]
         delta = ({"role": "assistant"} if is_first else {}) | _delta(parser, text, bool(done))
@@ -77,14 +79,14 @@ class ResponseBuilder:
         return choice | {"delta": delta} if delta or done or logprobs else None
 
     def _usage(self) -> Json:
-        """A prompt counts once, however many choices it has."""
-        firsts = [done for n, done in self._done.items() if n % self._order.body.n == 0]
+        """Returns the token counts. A prompt counts once, however many choices it has."""
+        firsts = [done for n, done in self._done.items() if n % self._parsed.body.n == 0]
         prompt = sum(done.prompt_tokens for done in firsts)
-        answer = sum(done.answer_tokens for done in self._done.values())
+        completion = sum(done.completion_tokens for done in self._done.values())
         return {
             "prompt_tokens": prompt,
-            "completion_tokens": answer,
-            "total_tokens": prompt + answer,
+            "completion_tokens": completion,
+            "total_tokens": prompt + completion,
             "prompt_tokens_details": {"cached_tokens": sum(done.cached_tokens for done in firsts)},
         }
 

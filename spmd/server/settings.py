@@ -6,7 +6,7 @@ from typing import Annotated
 from cyclopts import Parameter
 from cyclopts.validators import Number
 
-from spmd.config import BATCH, MAX_BATCH
+from spmd.config import DEFAULT_BATCH, MAX_BATCH
 
 MAX_BODY_BYTES = 4 << 20
 MAX_SCHEMA_BYTES = 256 << 10  # of `tools` and `response_format` together
@@ -15,7 +15,7 @@ MAX_LOGPROBS = 1 << 20  # of one request: its choices, times their tokens, times
 MAX_BIASES = 1 << 18  # of one request: its choices times the entries of logit_bias
 MAX_ECHOED = 1 << 24  # characters, over all choices of one request
 MAX_MESSAGES = 4096
-MAX_TOKENIZED = 1 << 20  # characters, or tokens to turn back
+MAX_TOKENIZED = 1 << 20  # characters for /tokenize, or tokens for /detokenize
 
 
 @Parameter(name="*", group="Server")
@@ -24,18 +24,18 @@ class ServerSettings:
     host: str = "127.0.0.1"
     """The address to listen on. Any but loopback needs --api-key or --no-api-key."""
     port: Annotated[int, Parameter(validator=Number(gte=0, lte=65535))] = 8080
-    """0 takes any free one."""
+    """The port to listen on. 0 picks a free one."""
     api_key: Annotated[str | None, Parameter(env_var="SPMD_API_KEY")] = field(
         default=None, repr=False
     )
-    """What clients must send. Other users can see a command line, so prefer the variable."""
+    """The key that clients must send. Prefer the variable, as others can see a command line."""
     no_api_key: bool = False
     """Let anyone who can reach the address use the model."""
     allow_origin: tuple[str, ...] = ()
     """A web origin whose pages may call the server, such as http://localhost:3000, or *."""
-    batch: Annotated[int, Parameter(validator=Number(gte=1, lte=MAX_BATCH))] = BATCH
-    """Answers that are worked on at once."""
+    batch: Annotated[int, Parameter(validator=Number(gte=1, lte=MAX_BATCH))] = DEFAULT_BATCH
+    """The most sequences that are decoded at once."""
     queue: Annotated[int, Parameter(validator=Number(gte=0, lte=100_000))] = 256
-    """So many more may wait. Beyond that, a request is answered with 429."""
+    """How many more sequences may wait. Beyond that, a request gets status 429."""
     template_arg: tuple[str, ...] = ()
     """KEY=VALUE, as a default for chat_template_kwargs. May be repeated."""

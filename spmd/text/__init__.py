@@ -1,1 +1,1 @@
-"""Between text and token ids."""
+"""Tokenizers, chat templates, streaming text, and parsing reasoning and tool calls."""

@@ -1,4 +1,4 @@
-"""Sorting an answer into reasoning, content and tool calls, as it comes.
+"""A streaming parser that splits the model's output into reasoning, content and tool calls.
 
 A call is reported only once it is whole and valid, since a stream cannot take one back. All other
 text is content, and that includes a call that is malformed or cut off.
@@ -56,6 +56,7 @@ class AnswerParser:
         self._parsing = self._parse()
 
     def feed(self, text: str, is_final: bool = False) -> list[Part]:
+        """Takes the next piece of text, and returns the parts that it completes."""
         self._reader.append(text, is_final)
         next(self._parsing, None)
         parts, self._parts = self._parts, []
@@ -101,7 +102,7 @@ class AnswerParser:
         return self._reader.since(start)
 
     def _call(self, may_be_bare: bool) -> Waiting[_Call | None]:
-        """If no call starts here, it leaves the reader where the search should go on."""
+        """Returns the call that starts here, or None with the reader where the search goes on."""
         reader = self._reader
         if (yield from self._take_any(self._openers)):
             self._in_calls = self._in_list = False

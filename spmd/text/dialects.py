@@ -1,4 +1,4 @@
-"""How a model writes tool calls and reasoning, told from its chat template."""
+"""The formats in which models write tool calls and reasoning, detected from the chat template."""
 
 from typing import NamedTuple
 
@@ -6,14 +6,14 @@ THINKING = ("<think>", "</think>"), ("[THINK]", "[/THINK]")
 
 
 class Dialect(NamedTuple):
-    """Calls are written as `start`, then each as head + name + middle + arguments + tail."""
+    """A tool-call format: `start`, each call as head + name + middle + arguments + tail, `end`."""
 
-    opener: str  # what tells calls from text; if empty, an answer that starts with a brace does
+    opener: str  # the marker that begins calls; if empty, they begin with a brace at the start
     start: str
     head: str
     middle: str
     tail: str
-    between: str | None  # None if there can be only one call
+    between: str | None  # what separates calls; None if there can be only one
     end: str = ""
 
     def write(self, calls: list[tuple[str, str]]) -> str:
@@ -41,13 +41,15 @@ def find_dialect(template: str) -> Dialect | None:
 
 
 class Thinking(NamedTuple):
+    """The tags around a model's reasoning."""
+
     opener: str
     closer: str
-    is_open: bool  # whether the prompt has begun it
+    is_open: bool  # whether the prompt ends with the opener
 
 
 def find_thinking(template: str, prompt_end: str) -> Thinking | None:
-    """None if the model does not reason, or the prompt has closed its reasoning already."""
+    """Returns the reasoning tags, or None if there are none or the prompt has closed them."""
     for opener, closer in THINKING:
         if opener in template or closer in template:
             is_open, is_closed = (prompt_end.rstrip().endswith(each) for each in (opener, closer))

@@ -1,4 +1,4 @@
-"""What any text from a user must be."""
+"""The limits on any text from a user."""
 
 from spmd.errors import UserError
 

@@ -21,7 +21,7 @@ class ChatTemplate:
             trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
         )
         environment.filters["tojson"] = _to_json
-        environment.globals["raise_exception"] = _refuse
+        environment.globals["raise_exception"] = _raise_exception
         environment.globals["strftime_now"] = lambda pattern: datetime.now().strftime(pattern)
         # `generation` blocks mark the assistant's text for training, and change no output.
         source = re.sub(r"(\{%[-+]?\s*(?:end)?)generation(\s*[-+]?%\})", r"\1with\2", source)
@@ -39,12 +39,12 @@ class ChatTemplate:
     def render(self, messages: Sequence[Mapping[str, Any]], variables: Mapping[str, Any]) -> str:
         try:
             return self._template.render({**self._variables, **variables, "messages": messages})
-        except Exception as error:  # it is a program, and the messages are its input
+        except Exception as error:  # a template is a program, and can raise anything
             raise UserError(f"the model's chat template refused these messages: {error}") from error
 
 
 def join_templates(templates: Mapping[str, str]) -> str | None:
-    """One template that chooses among a model's named ones, as transformers does."""
+    """Returns one template that chooses among a model's named ones, as transformers does."""
     if "tool_use" not in templates:
         return templates.get("default")
     lacking = "{{ raise_exception('it is only for requests with tools') }}"
@@ -77,5 +77,5 @@ def _to_json(
     )
 
 
-def _refuse(message: str) -> NoReturn:
+def _raise_exception(message: str) -> NoReturn:
     raise jinja2.TemplateError(message)

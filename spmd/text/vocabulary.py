@@ -16,54 +16,61 @@ from tokenizers import (
     processors,
 )
 
-from spmd.text.splitting import Splitting
+from spmd.text.pre_tokenizer import PreTokenizer
 
 Merges = list[tuple[str, str]]
 # Where SentencePiece adds a space: at the start of the text, also after each special token, or
 # nowhere. Only "legacy" adds one where there is a space already.
 PrependScheme = Literal["first", "always", "legacy", "never"]
-LONGEST_PIECE = 1024
+MAX_PIECE_LENGTH = 1024
 
 
 @dataclass(frozen=True)
 class Vocabulary:
     pieces: Sequence[str]
-    special: Collection[int]  # never text
-    added: Collection[int]  # text, but matched whole before merging
+    special: Collection[int]  # control tokens, which decode to nothing
+    added: Collection[int]  # ordinary text, but matched whole before merging
     bos: int | None  # if texts start with it
 
-    def byte_level(self, merges: Merges, splitting: Splitting) -> str:
-        """A tokenizer.json. Pieces are in GPT-2's alphabet for bytes."""
+    def byte_level(self, merges: Merges, pre_tokenizer: PreTokenizer) -> str:
+        """Returns a byte-level BPE's tokenizer.json. Pieces are in GPT-2's alphabet for bytes."""
         steps: list[pre_tokenizers.PreTokenizer] = [
-            *(pre_tokenizers.Split(Regex(pattern), "isolated") for pattern in splitting.patterns),
+            *(
+                pre_tokenizers.Split(Regex(pattern), "isolated")
+                for pattern in pre_tokenizer.patterns
+            ),
             pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False),
         ]
-        tokenizer = self._bpe(merges, ignore_merges=splitting.whole_words)
-        if splitting.composes:
+        tokenizer = self._bpe(merges, ignore_merges=pre_tokenizer.ignore_merges)
+        if pre_tokenizer.nfc:
             tokenizer.normalizer = normalizers.NFC()
         tokenizer.pre_tokenizer = pre_tokenizers.Sequence(steps)
         tokenizer.decoder = decoders.ByteLevel()
         return self._finish(tokenizer)
 
     def sentencepiece(self, scores: Sequence[float], scheme: PrependScheme) -> str:
+        """Returns the tokenizer.json of a SentencePiece BPE, with byte fallback."""
         tokenizer = self._bpe(self.merges_by_score(scores), byte_fallback=True)
         set_prepend_scheme(tokenizer, scheme)
         return self._finish(tokenizer)
 
     def usual_prepend_scheme(self, template: str | None) -> PrependScheme:
-        """For a file that names none. Mistral's templates write their own spaces."""
+        """Returns the scheme for a file that names none. Mistral's templates write the spaces."""
         text = template or ""
         has_spaced_marker = re.search(r"""['"}] \[INST]""", text) or text.startswith("mistral-")
         return "first" if "[INST]" in self.pieces or has_spaced_marker else "legacy"
 
     @property
     def added_tokens(self) -> dict[int, str]:
-        """All that are matched whole, special or not."""
+        """The tokens that are matched whole, special or not, by id."""
         return {id: self.pieces[id] for id in (*self.special, *self.added)}
 
     def merges_by_score(self, scores: Sequence[float]) -> Merges:
-        """Every way to join two pieces into a third, the best-scoring result first."""
-        if len(scores) < len(self.pieces) or max(map(len, self.pieces), default=0) > LONGEST_PIECE:
+        """Returns every way to join two pieces into a third, the best-scoring result first."""
+        if (
+            len(scores) < len(self.pieces)
+            or max(map(len, self.pieces), default=0) > MAX_PIECE_LENGTH
+        ):
             raise ValueError("its vocabulary is damaged")
         whole = {*self.special, *self.added}
         plain = {piece: scores[id] for id, piece in enumerate(self.pieces) if id not in whole}

@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 from spmd.errors import UserError
-from spmd.launch.errands import Interface, Look
+from spmd.launch.host_tasks import HostInfo, Interface
 from spmd.launch.hostfile import allocated_hosts, fill_slots, read_hostfile
 from spmd.launch.remote import common_networks
 from support import jobs
@@ -70,7 +70,7 @@ def test_the_wired_network_that_all_hosts_are_on_is_chosen():
             Interface("wlan0", f"192.168.1.{n}", "192.168.1.0/24", True, 0),
             Interface("eth0", f"10.0.0.{n}", "10.0.0.0/24", False, 1000),
         ]
-        return Look("", ports[: 2 + is_wired])
+        return HostInfo("", ports[: 2 + is_wired])
 
     assert common_networks([host(1), host(2)]) == ["10.0.0.0/24", "192.168.1.0/24"]
     assert common_networks([host(1), host(2), host(3, is_wired=False)]) == ["192.168.1.0/24"]
@@ -115,7 +115,7 @@ def test_a_mistake_is_not_tried_again():
     [
         ("echo No route >&2; exit 255", "far does not answer (No route)"),
         ("exit 127", "far has no spmd"),
-        ("echo 'spmd-look=[\"0.0\", [], []]'", "far has spmd 0.0"),
+        ("echo 'spmd-host=[\"0.0\", [], []]'", "far has spmd 0.0"),
     ],
 )
 def test_hosts_are_checked_first(tmp_path, agent, cause):

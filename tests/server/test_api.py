@@ -35,7 +35,7 @@ TOOLS = [
 ]
 WEATHER = {"type": "function", "function": {"name": "weather"}}
 FORMAT = {"type": "json_schema", "json_schema": {"name": "trip", "schema": SCHEMA}}
-# It guesses also where that does not pay.
+# A server that speculates even where that does not pay.
 EAGER = "import runpy, spmd.engine.speculation as s; s.MARGIN = 0.1; s.RETRY_STEPS = -1; "
 EAGER += "runpy.run_module('spmd.serve', run_name='__main__')"
 

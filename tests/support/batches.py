@@ -17,7 +17,7 @@ def write_requests(folder, count, tokens=20):
 
 
 def read_results(*paths):
-    """In order of id. One that is there twice stays twice."""
+    """Returns the results sorted by id, with any duplicates."""
     lines = [line for path in paths for line in path.read_bytes().splitlines()]
     return sorted(map(json.loads, lines), key=lambda result: result["id"])
 

@@ -1,4 +1,4 @@
-"""Many clients at once, some of them rude. Every answer is checked against a quiet server's."""
+"""Many clients at once, some misbehaving. Each answer is checked against an idle server's."""
 
 import asyncio
 import random
@@ -28,7 +28,7 @@ MALFORMED = [
 ]
 
 
-def kinds(count):
+def request_bodies(count):
     return [
         {"messages": [{"role": "user", "content": f"Count from {n}. " * (1 + n % 9)}], "seed": n}
         | {"max_tokens": 1 + n % 12, **EXTRAS[n % len(EXTRAS)]}
@@ -36,7 +36,7 @@ def kinds(count):
     ]
 
 
-async def ask(client, body, stream):
+async def send(client, body, stream):
     body = {"model": "any", "messages": None, "extra_body": body, "stream": stream}
     reply = await client.chat.completions.create(**body)
     if not stream:
@@ -50,30 +50,30 @@ async def ask(client, body, stream):
 
 
 async def crowd(url, requests, clients=64):
-    """Returns how many requests came to each end."""
-    bodies, rng, ends = kinds(48), random.Random(0), Counter()
+    """Returns how many requests had each outcome."""
+    bodies, rng, outcomes = request_bodies(48), random.Random(0), Counter()
     left = iter(range(requests))
 
-    async def keep_asking(client):
+    async def keep_sending(client):
         for _ in left:
-            n, stream, fate = rng.randrange(len(bodies)), rng.random() < 0.5, rng.random()
-            if fate < 0.05:
+            n, stream, roll = rng.randrange(len(bodies)), rng.random() < 0.5, rng.random()
+            if roll < 0.05:
                 try:
-                    await ask(client, bodies[n] | rng.choice(MALFORMED), stream)
-                    ends["wrong"] += 1
+                    await send(client, bodies[n] | rng.choice(MALFORMED), stream)
+                    outcomes["wrong"] += 1
                 except openai.BadRequestError:
-                    ends["refused"] += 1
-            elif fate < 0.1:
+                    outcomes["refused"] += 1
+            elif roll < 0.1:
                 endless = bodies[0] | {"max_tokens": 3000, "ignore_eos": True}
                 with suppress(TimeoutError):
-                    await asyncio.wait_for(ask(client, endless, stream), rng.uniform(0, 0.3))
-                ends["left"] += 1
+                    await asyncio.wait_for(send(client, endless, stream), rng.uniform(0, 0.3))
+                outcomes["left"] += 1
             else:
-                ends[
-                    "right" if await ask(client, bodies[n], stream) == expected[n] else "wrong"
+                outcomes[
+                    "right" if await send(client, bodies[n], stream) == expected[n] else "wrong"
                 ] += 1
 
     async with openai.AsyncOpenAI(base_url=f"{url}/v1", api_key="unused", max_retries=0) as client:
-        expected = [await ask(client, body, stream=False) for body in bodies]
-        await asyncio.gather(*(keep_asking(client) for _ in range(clients)))
-    return ends
+        expected = [await send(client, body, stream=False) for body in bodies]
+        await asyncio.gather(*(keep_sending(client) for _ in range(clients)))
+    return outcomes

@@ -1,4 +1,7 @@
-"""What the launcher has each host do: `python -m spmd.launch.errands look|call|sweep ...`."""
+"""The tasks that the launcher runs on each host, through ssh or srun.
+
+Usage: `python -m spmd.launch.host_tasks probe | connect ADDRESS PORT | kill_job JOB`
+"""
 
 import ipaddress
 import os
@@ -15,7 +18,7 @@ import psutil
 from spmd.distributed.environment import JOB_VARIABLE
 from spmd.release import exact_release
 
-MARK = b"spmd-look="  # a login may print things of its own
+INFO_PREFIX = b"spmd-host="  # tells our line from whatever the login shell prints
 DAEMONS = "prted", "orted", "hydra_pmi_proxy"
 CONNECT_SECONDS = 2
 
@@ -28,7 +31,7 @@ class Interface(NamedTuple):
     speed: int
 
 
-class Look(NamedTuple):
+class HostInfo(NamedTuple):
     release: str
     interfaces: list[Interface]
 
@@ -50,30 +53,32 @@ def interfaces() -> list[Interface]:
     ]
 
 
-def look() -> None:
-    found = Look(exact_release(), interfaces())
-    sys.stdout.buffer.write(b"\n%b%b\n" % (MARK, msgspec.json.encode(found)))
+def probe() -> None:
+    """Prints this host's `HostInfo` as JSON."""
+    found = HostInfo(exact_release(), interfaces())
+    sys.stdout.buffer.write(b"\n%b%b\n" % (INFO_PREFIX, msgspec.json.encode(found)))
 
 
-def call(address: str, port: str) -> None:
+def connect(address: str, port: str) -> None:
     """Connects to the launcher, as MPI will have to. It fails if it cannot."""
     socket.create_connection((address, int(port)), CONNECT_SECONDS).close()
 
 
-def sweep(job: str) -> None:
+def kill_job(job: str) -> None:
     """Kills what is left of a job, such as a frozen rank, with the daemons that started it."""
-    doomed = []
+    leftovers = []
     for process in psutil.process_iter(["environ"]):
         with suppress(psutil.Error):
-            if (process.info["environ"] or {}).get(
-                JOB_VARIABLE
-            ) == job and process.pid != os.getpid():
-                doomed += [process, *(p for p in process.parents()[:1] if p.name() in DAEMONS)]
-    for process in doomed:
+            variables = process.info["environ"] or {}
+            if variables.get(JOB_VARIABLE) == job and process.pid != os.getpid():
+                leftovers += [process, *(p for p in process.parents()[:1] if p.name() in DAEMONS)]
+    for process in leftovers:
         with suppress(psutil.Error):
             process.kill()
 
 
 if __name__ == "__main__":
-    ERRANDS: dict[str, Callable[..., None]] = {"look": look, "call": call, "sweep": sweep}
-    ERRANDS[sys.argv[1]](*sys.argv[2:])
+    TASKS: dict[str, Callable[..., None]] = {
+        task.__name__: task for task in (probe, connect, kill_job)
+    }
+    TASKS[sys.argv[1]](*sys.argv[2:])

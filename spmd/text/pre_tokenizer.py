@@ -1,0 +1,39 @@
+"""Each family's pre-tokenizer, which splits text into words. GGUF and .t files omit its rules."""
+
+from typing import NamedTuple
+
+
+class PreTokenizer(NamedTuple):
+    """How a byte-level tokenizer cuts text before it merges."""
+
+    patterns: tuple[str, ...] = ()
+    ignore_merges: bool = False  # a piece that is in the vocabulary skips merging
+    nfc: bool = False  # whether text is first normalised to Unicode NFC
+    adds_bos: bool = False  # unless the file says otherwise
+
+
+_SPACES = r"\s*[\r\n]+|\s+(?!\S)|\s+"
+_WORDS = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+"
+_PUNCTUATION = r" ?[^\s\p{L}\p{N}]+[\r\n]*"
+_UPPER, _LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
+_CASED_WORDS = rf"[^\r\n\p{{L}}\p{{N}}]?{_UPPER}*{_LOWER}+|[^\r\n\p{{L}}\p{{N}}]?{_UPPER}+{_LOWER}*"
+GPT2 = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
+LLAMA3 = "|".join([_WORDS, r"\p{N}{1,3}", _PUNCTUATION, _SPACES])
+QWEN2 = "|".join([_WORDS, r"\p{N}", _PUNCTUATION, _SPACES])
+TEKKEN = "|".join([_CASED_WORDS, r"\p{N}", r" ?[^\s\p{L}\p{N}]+[\r\n/]*", _SPACES])
+
+# By the name that a GGUF file gives its pre-tokenizer.
+PRE_TOKENIZERS = {
+    name: pre_tokenizer
+    for names, pre_tokenizer in {
+        ("llama-bpe", "llama3", "llama-v3"): PreTokenizer(
+            (LLAMA3,), ignore_merges=True, adds_bos=True
+        ),
+        ("smaug-bpe", "dbrx"): PreTokenizer((LLAMA3,)),
+        ("qwen2", "deepseek-r1-qwen"): PreTokenizer((QWEN2,), nfc=True),
+        ("refact", "smollm", "starcoder"): PreTokenizer((r"\p{N}", GPT2)),
+        ("gpt-2",): PreTokenizer((GPT2,)),
+        ("tekken",): PreTokenizer((TEKKEN,), ignore_merges=True, adds_bos=True),
+    }.items()
+    for name in names
+}
