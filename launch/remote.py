@@ -52,12 +52,9 @@ class Remote:
         shared = common_networks(list(infos.values()))
         # Hosts behind a router share no network, and MPI then finds the way itself.
         preference = {network: n for n, network in enumerate(shared)}
-        interfaces = sorted(
-            self._own, key=lambda interface: preference.get(interface.network, len(preference))
-        )
-        if wanted and not (
-            interfaces := [interface for interface in interfaces if _is_named(interface, wanted)]
-        ):
+        interfaces = [each for each in self._own if not wanted or _is_named(each, wanted)]
+        interfaces.sort(key=lambda each: preference.get(each.network, len(preference)))
+        if wanted and not interfaces:
             known = ", ".join(f"{interface.name} ({interface.network})" for interface in self._own)
             raise UserError(f"--interface {wanted} is not on this host, which has {known}")
         network, failed = None, others
@@ -114,11 +111,8 @@ def _parse_probe(
 ) -> HostInfo | str:
     """Returns the host's information, or a message if its probe failed or its release differs."""
     last_error = done.stderr.decode(errors="replace").strip().rpartition("\n")[2][:200]
-    if (
-        done.returncode == 127
-        or "No module named" in last_error
-        or "Error while finding module" in last_error
-    ):
+    lacks_module = "No module named" in last_error or "Error while finding module" in last_error
+    if done.returncode == 127 or lacks_module:
         return f"{host} has no spmd in {sys.executable}, or an old one; install this release there"
     if host_tasks.INFO_PREFIX not in done.stdout:
         return f"{host} does not answer ({last_error}); try `ssh {host} true`"
@@ -149,8 +143,6 @@ def common_networks(infos: Sequence[HostInfo]) -> list[str]:
         interfaces = [each for each in own if each]
         # Every host with Docker has a bridge at the same address.
         if len({each.address for each in interfaces}) == len(infos):
-            scores[network] = (
-                min((not each.is_wireless, each.speed) for each in interfaces),
-                network,
-            )
+            slowest = min((not each.is_wireless, each.speed) for each in interfaces)
+            scores[network] = slowest, network
     return sorted(scores, key=scores.__getitem__, reverse=True)

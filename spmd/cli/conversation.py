@@ -84,7 +84,9 @@ class Conversation:
             for stage in runner.plan.stages:
                 for line in runner.ranks[stage.ranks[0]].paths:
                     say(line)
-            drafted = f"; {done.drafted_tokens} of {len(done.token_ids)} tokens were guessed"
+            drafted = (
+                f"; {done.drafted_tokens} of {len(done.token_ids)} tokens were accepted drafts"
+            )
             rates = f"prefill {done.prefill_tok_s:.1f}, decode {done.decode_tok_s:.1f}"
             say(f"tokens/s: {rates}{drafted * runner.speculates}")
 

@@ -83,10 +83,8 @@ class DistributedSampler:
     def _gather(self, local: list[Any], kind: Any) -> list[list[Any]]:
         """Returns every rank's value on the sampling rank, and an empty list on the others."""
         if self._is_sampling_rank:
-            return [
-                local,
-                *(self._mailbox.take(rank, Topic.READOUT, kind) for rank in self._others),
-            ]
+            received = [self._mailbox.take(rank, Topic.READOUT, kind) for rank in self._others]
+            return [local, *received]
         self._mailbox.post([self._sampling_rank], Topic.READOUT, local)
         return []
 

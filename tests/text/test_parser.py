@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from spmd.io.text import dialects as d
+from spmd.text import dialects as d
 from spmd.server import bodies
 from spmd.server.messages import render_leniently, template_message, template_tool
 from spmd.text.answer_parser import AnswerParser
