@@ -64,8 +64,8 @@ class PlanReport:
 
     @cached_property
     def _advice(self) -> list[str]:
-        tell = advice.remarks if self.choice.fits else advice.remedies
-        return list(tell(self.planner, self.choice))
+        advise = advice.remarks if self.choice.fits else advice.remedies
+        return list(advise(self.planner, self.choice))
 
     @cached_property
     def _scaling(self) -> dict[int, PlanChoice | None]:

@@ -1,26 +1,26 @@
-"""What speculation learns as it runs: how often guesses hold, and what a row costs."""
+"""What speculation learns as it runs: acceptance rates, and what a row costs."""
 
 from collections.abc import Sequence
 
 import numpy as np
 
 
-class Acceptance:
-    """The recent share of right guesses, for each kind of guess."""
+class AcceptanceRates:
+    """A moving average of the acceptance rate, for each kind of draft token."""
 
     def __init__(self, priors: Sequence[float], memory: int = 60) -> None:
         self.rates = list(priors)
         self._counts, self._memory = [4] * len(priors), memory
 
-    def record(self, kind: int, was_right: bool) -> None:
+    def record(self, kind: int, was_accepted: bool) -> None:
         self._counts[kind] = min(self._counts[kind] + 1, self._memory)
-        self.rates[kind] += (was_right - self.rates[kind]) / self._counts[kind]
+        self.rates[kind] += (was_accepted - self.rates[kind]) / self._counts[kind]
 
 
 class StepCost:
-    """A line through the recent steps' times against their rows."""
+    """A least-squares line of a step's time against its rows, weighted towards recent steps."""
 
-    FADE = 0.99
+    DECAY = 0.99
     # A row is taken to cost this much of a one-row step, until steps show otherwise.
     PRIOR_SLOPE, PRIOR_WEIGHT = 0.25, 6.0
 
@@ -32,12 +32,11 @@ class StepCost:
         return self.fixed + self.per_row * rows
 
     def record(self, rows: int, seconds: float) -> None:
-        seconds = min(seconds, 1.5 * self.seconds(rows) or seconds)  # a hiccup teaches nothing
-        self._sums = self._sums * self.FADE + (1, rows, rows * rows, seconds, rows * seconds)
+        seconds = min(seconds, 1.5 * self.seconds(rows) or seconds)  # outliers are clipped
+        self._sums = self._sums * self.DECAY + (1, rows, rows * rows, seconds, rows * seconds)
         count, x, xx, y, xy = self._sums.tolist()
         prior = self.PRIOR_SLOPE * y / (count + self.PRIOR_SLOPE * (x - count))
-        slope = (xy - x * y / count + self.PRIOR_WEIGHT * prior) / (
-            xx - x * x / count + self.PRIOR_WEIGHT
-        )
+        covariance, variance = xy - x * y / count, xx - x * x / count
+        slope = (covariance + self.PRIOR_WEIGHT * prior) / (variance + self.PRIOR_WEIGHT)
         self.per_row = min(max(slope, 0.02 * y / x), y / x)
         self.fixed = (y - self.per_row * x) / count

@@ -21,18 +21,18 @@ class Speed(NamedTuple):
 
 
 def cache_needed(prefill: int, decode: int, depth: int, sequences: int) -> int:
-    """Each sequence decodes on while the later ones' prompts are read."""
+    """Returns the tokens of cache for a run. Sequences decode while later ones still prefill."""
     return sequences * (depth + decode + sequences * depth // STEP_ROWS + 3 * PAGE) + prefill
 
 
 def measure(engine: Engine, prefill: int, decode: int, depth: int, repeats: int) -> Speed:
-    """The median of `repeats` runs, after a warm-up. Both tests start `depth` tokens in."""
+    """Returns the median of `repeats` runs, after a warm-up. Both tests start `depth` tokens in."""
     runner, rng = engine.runner, np.random.default_rng(0)
     sequences, needed = runner.sequences, depth + max(prefill, decode + 1) + 1
     if needed > runner.context:
         raise UserError(f"this test needs {needed} tokens, but the context is {runner.context}")
 
-    def noise(count: int) -> list[int]:
+    def random_tokens(count: int) -> list[int]:
         tokens: list[int] = rng.integers(engine.prompts.tokenizer.size, size=count).tolist()
         return tokens
 
@@ -44,7 +44,7 @@ def measure(engine: Engine, prefill: int, decode: int, depth: int, repeats: int)
 
     def decode_rate() -> tuple[float, list[Cost]]:
         endless = SamplingSettings(temperature=0, ignore_eos=True)
-        requests = [engine.add(past + noise(1), endless) for past in pasts]
+        requests = [engine.add(prefix + random_tokens(1), endless) for prefix in prefixes]
         while any(len(each.tokens) == len(each.prompt) for each in requests):
             engine.step()
         runner.report()
@@ -56,8 +56,10 @@ def measure(engine: Engine, prefill: int, decode: int, depth: int, repeats: int)
             engine.cancel(request)
         return rate, [report.cost.per(tokens) for report in runner.report()]
 
-    pasts = [noise(depth) for _ in range(sequences)]  # the prefix cache keeps them between runs
-    prefill_rate(pasts[0] + noise(min(prefill, 32)))
-    prefills = [prefill_rate(pasts[0] + noise(prefill)) for _ in range(repeats)]
+    prefixes = [
+        random_tokens(depth) for _ in range(sequences)
+    ]  # the prefix cache keeps them between runs
+    prefill_rate(prefixes[0] + random_tokens(min(prefill, 32)))
+    prefills = [prefill_rate(prefixes[0] + random_tokens(prefill)) for _ in range(repeats)]
     rate, costs = sorted(decode_rate() for _ in range(repeats))[repeats // 2]
     return Speed(statistics.median(prefills), rate, costs)

@@ -97,7 +97,7 @@ class DraftModel:
 
 def _sample(request: Request, draft: list[int], logits: Floats) -> tuple[int, float]:
     """Samples with the target model's noise, so that similar logits give the same token."""
-    sampling = request.draw(draft)
+    sampling = request.sample_request(draft)
     sampling = structs.replace(
         sampling, sampler=replace(sampling.sampler, top_p=1.0), logprobs=None
     )

@@ -22,26 +22,27 @@ from spmd.sampling.sampler import Sample
 from spmd.text.stream import TextStream
 
 
-class _Flight(NamedTuple):
-    """A step whose answers are still to be collected."""
+class _StepInFlight(NamedTuple):
+    """A step that has been submitted, and whose samples are still to be collected."""
 
-    turns: list[ScheduledSequence[Request]]
+    scheduled: list[ScheduledSequence[Request]]
     drafts: dict[Request, Draft]
     drafting_s: float
     started: float
 
 
 class Engine:
-    """It runs on the rank that leads a copy of the model."""
+    """Schedules requests, runs steps and returns their output, on the leader of a replica."""
 
     def __init__(self, runner: Runner) -> None:
         self.runner, self.prompts = runner, Prompts(runner.manifest, runner.context)
-        self._stages, self._open = len(runner.plan.stages), set[Request]()
+        self._stages, self._unfinished = len(runner.plan.stages), set[Request]()
         self._budget = PrefillBudget()
         self._step_rows = min(runner.max_step_tokens or STEP_ROWS, STEP_ROWS)
-        self._start_afresh()
+        self._reset()
 
-    def _start_afresh(self) -> None:
+    def _reset(self) -> None:
+        """Empties the KV cache, and queues every unfinished request again."""
         runner, self._speculator = self.runner, None
         if runner.speculates:
             draft = runner.draft
@@ -49,15 +50,15 @@ class Engine:
             self._speculator = Speculator(model)
         cache, spare = KVCacheManager(runner.pools), MAX_DRAFT * runner.speculates
         self._scheduler = Scheduler[Request](cache, runner.sequences, self._stages, spare)
-        self._flights: deque[_Flight] = deque()
-        runner.discard_answers()
-        for request in self._open:
+        self._in_flight: deque[_StepInFlight] = deque()
+        runner.discard_results()
+        for request in self._unfinished:
             request.tables, request.computed, request.is_awaited = [], 0, False
             self._scheduler.add(request)
 
     @property
     def is_busy(self) -> bool:
-        return bool(self._open)
+        return bool(self._unfinished)
 
     @property
     def waiting(self) -> int:
@@ -78,88 +79,95 @@ class Engine:
         options: RequestOptions = RequestOptions(),
     ) -> Request:
         self.prompts.check(prompt, settings)
-        tokenizer, room = self.prompts.tokenizer, self.runner.context - len(prompt)
-        limit, text = min(settings.max_tokens or room, room), self.runner.manifest.header.text
-        context, thinking = (
-            (prompt, None) if options.is_raw else ((), self.prompts.thinking(prompt))
-        )
+        tokenizer, text = self.prompts.tokenizer, self.runner.manifest.header.text
+        room = self.runner.context - len(prompt)
+        limit = min(settings.max_tokens or room, room)
+        context = prompt if options.is_raw else ()
+        thinking = None if options.is_raw else self.prompts.thinking(prompt)
         stream = TextStream(tokenizer, settings.stop, context, options.markers, thinking)
         request = Request(prompt, settings, limit, tokenizer.size, text, stream, options)
-        self._open.add(request)
+        self._unfinished.add(request)
         self._scheduler.add(request)
         return request
 
     def cancel(self, request: Request) -> None:
-        """It takes part in no further step, and gives no further text."""
-        self._open.discard(request)
+        """Removes a request from all further steps, and drops its output that is under way."""
+        self._unfinished.discard(request)
         self._scheduler.remove(request)
 
     def step(self) -> dict[Request, list[TokenOutput]]:
-        """A request that has ended has its `completion`, or else its `error`."""
+        """Runs a step, and returns the new tokens of each request.
+
+        A request that has ended has its `completion`, or else its `error`.
+        """
         try:
             return self._step()
-        except KeyboardInterrupt:  # a notebook goes on, and pages may be listed but not written
-            self._start_afresh()
+        except KeyboardInterrupt:
+            # A notebook carries on after this, and the prefix cache may list unwritten pages.
+            self._reset()
             raise
 
     def _step(self) -> dict[Request, list[TokenOutput]]:
-        while len(self._flights) < self._stages and (turns := self._schedule()):
-            self._launch(turns)
-        if not self._flights:
+        while len(self._in_flight) < self._stages and (scheduled := self._schedule()):
+            self._submit(scheduled)
+        if not self._in_flight:
             return {}
-        flight, answers = self._flights.popleft(), deque(self.runner.collect())
-        seconds, progress = time.perf_counter() - flight.started, {}
-        for request, draft in flight.drafts.items():
-            drawn = [answers.popleft() for _ in range(1 + draft.sent)]
-            if request in self._open:
-                progress[request] = self._accept(request, draft, drawn)
-        prefill_rows = sum(t.stop - t.start for t in flight.turns if t.stop - t.start > 1)
+        step, samples = self._in_flight.popleft(), deque(self.runner.collect())
+        seconds, outputs = time.perf_counter() - step.started, {}
+        for request, draft in step.drafts.items():
+            own = [samples.popleft() for _ in range(1 + draft.sent)]
+            if request in self._unfinished:
+                outputs[request] = self._accept(request, draft, own)
+        prefill_rows = sum(each.rows for each in step.scheduled if each.rows > 1)
         self._budget.record(prefill_rows, seconds)
-        if self._speculator and any(progress.values()) and not prefill_rows:
-            rows = sum(1 + draft.sent for draft in flight.drafts.values())
-            tokens = sum(map(len, progress.values()))
-            self._speculator.time(len(flight.drafts), rows, tokens, seconds, flight.drafting_s)
-        return progress
+        if self._speculator and any(outputs.values()) and not prefill_rows:
+            rows = sum(1 + draft.sent for draft in step.drafts.values())
+            tokens = sum(map(len, outputs.values()))
+            self._speculator.record_step(len(step.drafts), rows, tokens, seconds, step.drafting_s)
+        return outputs
 
     def _schedule(self) -> list[ScheduledSequence[Request]]:
-        is_watched = any(each.is_streamed and each.texts for each in self._scheduler.running)
-        is_timed = is_watched and not self.runner.max_step_tokens
-        max_prefill = self._budget.rows if is_timed else STEP_ROWS
+        is_streaming = any(each.is_streamed and each.texts for each in self._scheduler.running)
+        limits_time = is_streaming and not self.runner.max_step_tokens
+        max_prefill = self._budget.rows if limits_time else STEP_ROWS
         return self._scheduler.schedule(self._step_rows, max_prefill)
 
-    def _launch(self, turns: list[ScheduledSequence[Request]]) -> None:
-        began, drafts = time.perf_counter(), {t.sequence: Draft() for t in turns if t.is_last}
+    def _submit(self, scheduled: list[ScheduledSequence[Request]]) -> None:
+        began = time.perf_counter()
+        drafts = {each.sequence: Draft() for each in scheduled if each.is_last}
         if self._speculator:
-            decoding = [t.sequence for t in turns if t.is_last and t.stop - t.start == 1]
-            rows = self._step_rows - sum(turn.stop - turn.start for turn in turns)
-            rows = min(rows, output_rows(self.runner.sequences) - len(drafts))
-            drafts |= zip(decoding, self._speculator.propose(decoding, rows), strict=True)
-        batch, questions = [], []
-        for request, start, stop, page_tables, is_last in turns:
-            guesses = drafts[request].tokens[: drafts[request].sent] if is_last else []
-            outputs = len(guesses) + is_last
-            batch.append(Segment(request.tokens[start:stop] + guesses, start, page_tables, outputs))
-            questions += [request.draw(guesses[:n]) for n in range(outputs)]
+            decoding = [each.sequence for each in scheduled if each.is_last and each.rows == 1]
+            spare_rows = self._step_rows - sum(each.rows for each in scheduled)
+            spare_outputs = output_rows(self.runner.sequences) - len(drafts)
+            proposed = self._speculator.propose(decoding, min(spare_rows, spare_outputs))
+            drafts |= zip(decoding, proposed, strict=True)
+        batch, logits_requests = [], []
+        for request, start, stop, page_tables, is_last in scheduled:
+            draft = drafts[request].tokens[: drafts[request].sent] if is_last else []
+            outputs = len(draft) + is_last
+            batch.append(Segment(request.tokens[start:stop] + draft, start, page_tables, outputs))
+            logits_requests += [request.sample_request(draft[:n]) for n in range(outputs)]
         started = time.perf_counter()
-        self.runner.submit(Step(batch, questions))
-        self._flights.append(_Flight(turns, drafts, started - began, started))
+        self.runner.submit(Step(batch, logits_requests))
+        self._in_flight.append(_StepInFlight(scheduled, drafts, started - began, started))
 
     def _accept(
         self, request: Request, draft: Draft, rows: list[Sample | None]
     ) -> list[TokenOutput]:
-        # A failed row fails the request only once no guess stands before it.
-        drawn = [each for each in takewhile(bool, rows) if each]
-        if not drawn:
+        """Appends the draft tokens that the target model sampled too, and the token after them."""
+        # Logits that are not finite fail the request only if no draft token comes before them.
+        samples = [each for each in takewhile(bool, rows) if each]
+        if not samples:
             request.error = NOT_FINITE
             self.cancel(request)
             return []
-        sent = len(drawn) - 1
-        right = next((n for n in range(sent) if drawn[n].token != draft.tokens[n]), sent)
-        pieces = request.accept(drawn[: right + 1])
-        tokens = [piece.drawn.token for piece in pieces]
+        checked = len(samples) - 1
+        rejected = (n for n in range(checked) if samples[n].token != draft.tokens[n])
+        outputs = request.accept(samples[: next(rejected, checked) + 1])
+        tokens = [sample.token for sample in samples[: len(outputs)]]
         self._scheduler.extend(request, tokens)
         if self._speculator:
             self._speculator.learn(draft, tokens)
         if request.completion:
             self.cancel(request)
-        return pieces
+        return outputs

@@ -23,7 +23,7 @@ class GenerationRequest:
     sampling: SamplingSettings = SamplingSettings()
 
     def changed(self, fields: Mapping[str, Any]) -> "GenerationRequest":
-        """With some of its own fields, or of its sampling's, replaced and checked."""
+        """Returns a checked copy with some of its fields, or of its sampling's, replaced."""
         own = {k: v for k, v in fields.items() if k in vars(self) and k != "sampling"}
         rest = {k: v for k, v in fields.items() if k not in own}
         if isinstance(rest.get("stop"), str):

@@ -1,4 +1,4 @@
-"""From what users write to token ids that the model has room for."""
+"""Tokenising prompts and chats, and refusing those that do not fit the context."""
 
 from collections.abc import Mapping, Sequence
 from functools import cached_property
@@ -43,13 +43,13 @@ class Prompts:
             raise self._too_long(f"{len(prompt)} tokens")
         self._spec.check_tokens(prompt)
         for name in ("logit_bias", "stop_token_ids"):
-            if strays := [
+            if unknown := [
                 id for id in getattr(settings, name) if not 0 <= id < self.tokenizer.size
             ]:
-                raise UserError(f"{name} names token {strays[0]}, which this model does not have")
+                raise UserError(f"{name} names token {unknown[0]}, which this model does not have")
 
     def thinking(self, prompt: list[int]) -> Thinking | None:
-        """How the answer to a chat prompt would mark its reasoning, if it can have any."""
+        """Returns how the answer to a chat prompt would mark its reasoning, if it can have any."""
         ending = self.tokenizer.decode(prompt[-16:], keeps_special=True)
         return find_thinking(self._text.chat_template or "", ending)
 
@@ -60,7 +60,7 @@ class Prompts:
         return ChatTemplate(self._text.chat_template, self._text.named_tokens)
 
     def _check_text(self, text: str) -> None:
-        """Refuses one that is far too long, without the cost of tokenising all of it."""
+        """Refuses a text that is far too long, without the cost of tokenising all of it."""
         check_text(text)
         if len(text) > 8 * self.context:
             starts = range(0, len(text), SLICE_CHARACTERS)
@@ -70,8 +70,8 @@ class Prompts:
                 raise self._too_long(f"more than {self.context} tokens")
 
     def _too_long(self, length: str) -> UserError:
-        context, most = self.context, self._spec.context
-        fix = f"raise --context (up to {most})" if context < most else "split it"
+        context, limit = self.context, self._spec.context
+        fix = f"raise --context (up to {limit})" if context < limit else "split it"
         return TooLongError(
             f"the prompt has {length}, and the context of {context} tokens must hold it "
             f"and the answer; shorten it or {fix}"

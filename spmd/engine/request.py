@@ -21,15 +21,15 @@ if TYPE_CHECKING:
 
 
 class RequestOptions(NamedTuple):
-    """What a caller may say of a request, beside its sampling."""
+    """A request's settings other than its sampling."""
 
     is_raw: bool = False  # whether the answer continues plain text, with no chat template
     grammar: "Grammar | None" = None
     markers: tuple[str, ...] = ()  # special tokens that are to show in the text
-    is_streamed: bool = False  # whether somebody is reading along
-    group: Hashable = None  # requests of one group count as one when the batch is shared out
+    is_streamed: bool = False  # whether a client reads each token as it comes
+    group: Hashable = None  # requests of one group share one client's part of the batch
     cache_salt: bytes = b""
-    collects_logprobs: bool = True  # into its completion; each piece has its own in any case
+    collects_logprobs: bool = True  # into its completion; a TokenOutput always has its own
 
 
 class TokenOutput(NamedTuple):
@@ -46,7 +46,7 @@ class Completion:
     token_ids: list[int]  # with the stop token, if one ended the answer
     prompt_token_ids: list[int]
     cached_tokens: int
-    drafted_tokens: int  # that were guessed, and so took no step of their own
+    drafted_tokens: int  # accepted draft tokens, which took no step of their own
     finish_reason: Literal["stop", "length"]
     prefill_tok_s: float
     decode_tok_s: float
@@ -76,7 +76,7 @@ class Request(Sequence):
         chosen = defaults | {name: value for name, value in given.items() if value is not None}
         self._repetition_penalty = chosen.pop("repetition_penalty")
         chosen |= {"seed": chosen["seed"] % 2**64, "top_k": min(chosen["top_k"], vocabulary)}
-        self._sampler = SamplingParams(**chosen)
+        self._params = SamplingParams(**chosen)
         self._stream, self._grammar = stream, options.grammar
         self._stop_ids = {*settings.stop_token_ids, *(() if settings.ignore_eos else text.stop_ids)}
         self.texts: list[str] = []  # of each token so far
@@ -85,48 +85,48 @@ class Request(Sequence):
 
     @cached_property
     def _penalties(self) -> Penalties:
-        """Made when it first runs, since many requests may be waiting."""
+        """Built only when the request first runs, since many may be waiting."""
         return Penalties(self.prompt, self._settings, self._repetition_penalty)
 
-    def draw(self, draft: list[int]) -> SampleRequest:
-        """The question of what follows its tokens and then `draft`."""
+    def sample_request(self, draft: list[int]) -> SampleRequest:
+        """Returns how to sample the token that follows its own tokens and then `draft`."""
         position, logprobs = len(self.tokens) + len(draft), self._settings.logprobs
         allowed = self._grammar.allowed(draft) if self._grammar else None
         adjustments = self._penalties.adjustments(draft, allowed)
-        return SampleRequest(self._sampler, position, self._vocabulary, adjustments, logprobs)
+        return SampleRequest(self._params, position, self._vocabulary, adjustments, logprobs)
 
-    def accept(self, drawn: list[Sample]) -> list[TokenOutput]:
-        """Takes tokens until the answer ends."""
-        now, pieces = time.perf_counter(), list[TokenOutput]()
+    def accept(self, samples: list[Sample]) -> list[TokenOutput]:
+        """Returns an output for each sample, up to the one that ends the answer."""
+        now, outputs = time.perf_counter(), list[TokenOutput]()
         if not self.texts:
             self._first_at = now
-        for each in drawn:
+        for each in samples:
             is_stop = each.token in self._stop_ids
             text = "" if is_stop else self._stream.push(each.token)
-            self._note(each)
-            self._drafted += bool(pieces)
+            self._record(each)
+            self._drafted += bool(outputs)
             is_last = len(self.prompt) + len(self.texts) + 1 == self.end
             is_done = is_stop or self._stream.stopped or is_last
             self.texts.append(text + (self._stream.finish() if is_done else ""))
-            pieces.append(TokenOutput(each, self.texts[-1], is_stop))
+            outputs.append(TokenOutput(each, self.texts[-1], is_stop))
             if is_done:
-                self._complete(pieces, is_stop or self._stream.stopped, now)
+                self._complete(outputs, is_stop or self._stream.stopped, now)
                 break
-        return pieces
+        return outputs
 
-    def _note(self, drawn: Sample) -> None:
-        self._penalties.accept(drawn.token)
+    def _record(self, sample: Sample) -> None:
+        self._penalties.accept(sample.token)
         if self._grammar:
-            self._grammar.accept(drawn.token)
+            self._grammar.accept(sample.token)
         if self._logprobs is not None:
-            top = [{"id": id, "logprob": logprob} for id, logprob in drawn.likeliest]
-            self._logprobs.append({"id": drawn.token, "logprob": drawn.logprob, "top": top})
+            top = [{"id": id, "logprob": logprob} for id, logprob in sample.likeliest]
+            self._logprobs.append({"id": sample.token, "logprob": sample.logprob, "top": top})
 
     def _complete(self, last: list[TokenOutput], has_stopped: bool, now: float) -> None:
         cached = self.cached or 0
         self.completion = Completion(
             text="".join(self.texts),
-            token_ids=self.tokens[len(self.prompt) :] + [piece.drawn.token for piece in last],
+            token_ids=self.tokens[len(self.prompt) :] + [output.drawn.token for output in last],
             prompt_token_ids=self.prompt,
             cached_tokens=cached,
             drafted_tokens=self._drafted,

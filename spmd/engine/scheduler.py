@@ -2,7 +2,7 @@
 
 Sequences that are decoding come first, and prompts fill the rest of the step. The sequences of one
 client's request form a group, and groups share the batch equally. When pages run out, the newest
-sequence of the largest group is preempted and computed again later, so the oldest always gets on.
+sequence of the largest group is preempted and computed again later, so the oldest always advances.
 """
 
 import itertools
@@ -28,6 +28,10 @@ class ScheduledSequence(NamedTuple, Generic[S]):
     stop: int
     page_tables: list[list[int]]
     is_last: bool  # whether it reaches the sequence's end, and so gives a token
+
+    @property
+    def rows(self) -> int:
+        return self.stop - self.start
 
 
 class Scheduler(Generic[S]):
@@ -59,7 +63,7 @@ class Scheduler(Generic[S]):
     def schedule(
         self, max_rows: int = STEP_ROWS, max_prefill: int = STEP_ROWS
     ) -> list[ScheduledSequence[S]]:
-        """In a pipeline, a step takes its part of the work, so that every stage has one."""
+        """Returns the next step. In a pipeline it leaves work over, so that every stage has one."""
         decoding = [each for each in self.running if each.uncomputed <= 1]
         for sequence in list(self.running):
             if sequence.uncomputed:

@@ -3,7 +3,9 @@
 from spmd.parallel.plan import STEP_ROWS
 
 STREAM_GAP_SECONDS = 0.5
-DECODE_STEPS = 3  # where decoding alone is slow, a step with prefill may take as long as so many
+DECODE_STEPS = (
+    3  # where decoding alone is slow, a step with prefill may last this many of its steps
+)
 MIN_PREFILL_ROWS = 8
 
 

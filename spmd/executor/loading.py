@@ -42,8 +42,8 @@ class RankSummary(NamedTuple):
     kernels: str
     threads: int
     mapped_bytes: int = 0
-    layers: tuple[float, float] = (0, 0)  # from one up to the other; an idle rank has none
-    paths: tuple[str, ...] = ()  # what tuning chose
+    layers: tuple[float, float] = (0, 0)  # start and stop; x.5 is after a layer's attention
+    paths: tuple[str, ...] = ()  # the collective algorithms that tuning chose
 
 
 class LoadedDraft(NamedTuple):
@@ -77,15 +77,16 @@ def load(
     topology = discover(world, settings.rank, parallel.exact, traces=bool(settings.trace))
     found, found_draft = open_models(world, settings)
     header = found.manifest.header
-    is_frugal = world.any(not found.local)  # hosts that are sent their shards are sent little else
+    # Where shards must be sent over the network, measuring and tuning send as little as they can.
+    ships_shards = world.any(not found.local)
     draft_header = found_draft.manifest.header if found_draft else None
     workload = workload._replace(draft=draft_header, **settings.demands)
     settle_devices(world, topology, header, parallel, workload)
     if world.size > 1 and parallel.named_plan == "auto":
-        topology.measure(header, is_frugal=is_frugal)
+        topology.measure(header, is_frugal=ships_shards)
     decision = _decide(world, header, topology.cluster, parallel, workload, replicas)
 
-    plan, shard, device = decision.plans[decision.copy_of(world.rank)], None, topology.device
+    plan, shard, device = decision.plans[decision.replica_of(world.rank)], None, topology.device
     for stage in plan.stages:
         if world.rank in stage.ranks:
             is_heterogeneous = topology.cluster.is_heterogeneous(stage.ranks)
@@ -94,15 +95,15 @@ def load(
     pools, capacity = _size_cache(header, decision, workload)
     threads = topology.everyone[world.rank].threads
     info = RankSummary(world.host, device.backend.name, device.backend.kernels, threads)
-    leads = world.rank in decision.leaders
-    wanted = ranges_of(found.layout, parts, leads and not found.local)
+    is_leader = world.rank in decision.leaders
+    wanted = ranges_of(found.layout, parts, is_leader and not found.local)
     model, draft = obtain(world, *found, wanted), None
     if found_draft:
         whole = Shard.whole(found_draft.manifest.header)
-        draft_parts = whole.parts() if leads else []
+        draft_parts = whole.parts() if is_leader else []
         wanted = ranges_of(found_draft.layout, draft_parts, False)
         draft = obtain(world, *found_draft, wanted)
-    files = [each.file for each in (model, draft if leads else None) if each]
+    files = [each.file for each in (model, draft if is_leader else None) if each]
     recorder = Recorder(world, settings.trace) if settings.trace else None
     worker = Worker(world, mailbox, recorder, files)
     communicator = _join_stage(world, shard, parts, topology, parallel)
@@ -116,7 +117,7 @@ def load(
         if model and shard and communicator:
             weights = _weights(model, parts, device)
             executable = device.backend.bind(communicator.program, weights, capacity, communicator)
-        if draft and leads:
+        if draft and is_leader:
             program, weights = build_program(whole), _weights(draft, draft_parts, device)
             draft_pools, draft_capacity = _size_cache(draft.header, decision, workload)
             bound = device.backend.bind(program, weights, draft_capacity, beside=executable)
@@ -125,8 +126,8 @@ def load(
         for file in files:
             file.check()
     if shard and communicator and executable:
-        communicator.tune(is_frugal)
-        worker.take_on(
+        communicator.tune(ships_shards)
+        worker.set_shard(
             executable,
             communicator,
             DistributedSampler(mailbox, shard) if shard.has_logits else None,
@@ -157,6 +158,7 @@ def _decide(
     workload: Workload,
     replicas: int | None,
 ) -> Decision:
+    """Plans on rank 0, and returns its decision on every rank."""
     decision = None
     with world.together():
         if world.is_root:
@@ -186,6 +188,7 @@ def _join_stage(
     topology: Topology,
     parallel: ParallelConfig,
 ) -> MpiCommunicator | None:
+    """Returns the communicator of this rank's stage, or None on an idle rank."""
     everyone = world.fatal_copy()
     if not shard:
         world.fatal_copy(world.rank)

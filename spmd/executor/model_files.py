@@ -22,39 +22,39 @@ class _Tokenizer(msgspec.Struct):
     model: _Vocabulary
 
 
-class Found(NamedTuple):
+class LocatedModel(NamedTuple):
     manifest: Manifest  # of the file that rank 0 has open
     local: ModelFile | None  # the same content, if this rank found it at the same path
 
     @property
     def layout(self) -> Manifest:
-        """The offsets that this rank reads at. Another release may have placed them otherwise."""
+        """The manifest whose offsets this rank reads at, which another release may have moved."""
         return self.local or self.manifest
 
 
-def open_models(world: World, settings: ModelSettings) -> tuple[Found, Found | None]:
+def open_models(world: World, settings: ModelSettings) -> tuple[LocatedModel, LocatedModel | None]:
     """Returns the model and its draft. All ranks call this together."""
     opened: list[ModelFile] = []
     with world.together():
         if world.is_root:
             bound = os.sched_getaffinity(0)
             os.sched_setaffinity(0, host.granted_cpus())  # a repack may use the idle ranks' cores
-            opened.append(_model(settings))
+            opened.append(_open_target(settings))
             if settings.has_draft_model:
-                opened.append(_draft(settings.draft, opened[0]))
+                opened.append(_open_draft(settings.draft, opened[0]))
             os.sched_setaffinity(0, bound)
     manifests = world.share([each.manifest for each in opened], list[Manifest])
     files = opened if world.is_root else [each.open_if_here() for each in manifests]
-    model, *draft = map(Found, manifests, files)
+    model, *draft = map(LocatedModel, manifests, files)
     return model, draft[0] if draft else None
 
 
 def draft_quant(name: str) -> str | None:
-    """A draft cannot spoil the text, so a checkpoint may as well be made small and quick."""
+    """Returns the quant that a draft's source is repacked to. A draft cannot change the text."""
     return None if Path(name).expanduser().is_file() else "q4"
 
 
-def _model(settings: ModelSettings) -> ModelFile:
+def _open_target(settings: ModelSettings) -> ModelFile:
     path = resolve(settings.model, settings.quant, settings.tokenizer, settings.rope_theta)
     manifest, is_given = ModelFile.read(path), path == Path(settings.model).expanduser()
     if is_given:
@@ -62,7 +62,7 @@ def _model(settings: ModelSettings) -> ModelFile:
     return manifest
 
 
-def _draft(name: str, target: ModelFile) -> ModelFile:
+def _open_draft(name: str, target: ModelFile) -> ModelFile:
     try:
         draft = ModelFile.read(resolve(name, draft_quant(name)))
     except UserError as error:

@@ -1,4 +1,4 @@
-"""A model loaded on every rank. In each copy of it, one rank orders steps and the others follow."""
+"""A model loaded on every rank. In each replica, the leader sends steps and the others run them."""
 
 from collections import deque
 from collections.abc import Iterator, Sequence
@@ -13,7 +13,7 @@ from spmd.distributed.messages import encode
 from spmd.distributed.world import World
 from spmd.errors import UserError
 from spmd.executor.loading import load
-from spmd.executor.worker import Answers, Cost, Step
+from spmd.executor.worker import Cost, Step, StepResults
 from spmd.kernels.backend import Segment
 from spmd.kernels.formats import Floats
 from spmd.planner.workload import Workload
@@ -28,12 +28,12 @@ class RankReport(NamedTuple):
 
 
 class Told(Struct, array_like=True, tag=True):
-    """A value for a user's script, which knows its type."""
+    """A value that the leader broadcasts to a user's script, which knows its type."""
 
     value: Raw
 
 
-Order = Step | Told | Literal["report", "stop"]
+Command = Step | Told | Literal["report", "stop"]
 
 
 class Runner:
@@ -47,14 +47,14 @@ class Runner:
         self.context = decision.context
         self.sequences, self.speculates = workload.sequences, settings.draft.lower() != "none"
         self.max_step_tokens = settings.max_step_tokens
-        self.leaders, copy = decision.leaders, decision.copy_of(world.rank)
-        self.plan, self._leader = decision.plans[copy], decision.leaders[copy]
-        self._crew = decision.crews[copy][1:]
+        self.leaders, replica = decision.leaders, decision.replica_of(world.rank)
+        self.plan, self._leader = decision.plans[replica], decision.leaders[replica]
+        self._followers = decision.replica_ranks[replica][1:]
         self._working = [rank for rank in self.plan.ranks if rank != self._leader]
-        self._chair = self.plan.stages[-1].ranks[0]  # who has the answers
-        self._answers: deque[list[Any] | None] = deque()  # None where the chair will send them
+        self._sampling_rank = self.plan.stages[-1].ranks[0]
+        self._results: deque[list[Any] | None] = deque()  # None until the sampling rank sends them
         self._reported = Cost()
-        # They end each step with the leader, so they are waiting for the next.
+        # These ranks end each step together with the leader, so they are waiting for the next.
         self._own_stage = next((s.ranks for s in self.plan.stages if world.rank in s.ranks), ())
         self._watch_steps()
 
@@ -67,7 +67,7 @@ class Runner:
 
     @contextmanager
     def leading(self) -> Iterator[None]:
-        """On a leader, around its orders."""
+        """Goes around a leader's work, and stops the followers when that ends."""
         problem = None
         try:
             yield
@@ -76,44 +76,44 @@ class Runner:
         self.stop(problem)
 
     def stop(self, problem: UserError | None = None) -> None:
-        self.mailbox.post(self._crew, Topic.ORDER, "stop")
-        self.discard_answers()
+        self.mailbox.post(self._followers, Topic.ORDER, "stop")
+        self.discard_results()
         self._close(problem)
 
     def follow(self) -> None:
-        """On the other ranks: does what the leader orders, until it stops."""
+        """Runs the leader's steps on another rank, until the leader stops."""
         while self.listen():
             pass
 
     def listen(self) -> Told | None:
-        """Follows until the leader tells something, or stops."""
-        while (order := self.mailbox.take(self._leader, Topic.ORDER, Order)) != "stop":
-            if isinstance(order, Told):
+        """Runs the leader's steps until it broadcasts a value, which is returned, or stops."""
+        while (command := self.mailbox.take(self._leader, Topic.ORDER, Command)) != "stop":
+            if isinstance(command, Told):
                 self.mailbox.flush()
-                return order
-            if order == "report":
+                return command
+            if command == "report":
                 self._report()
                 continue
             with self._progress:
-                answers = self.worker.run(order)
-            if answers is not None:
-                self.mailbox.post([self._leader], Topic.ANSWER, answers)
+                results = self.worker.run(command)
+            if results is not None:
+                self.mailbox.post([self._leader], Topic.ANSWER, results)
         self._close()
         return None
 
     def tell(self, value: object) -> None:
-        """Hands a value to all who listen. Their scripts may then make no MPI call for long."""
-        while None in self._answers:
-            self._answers[self._answers.index(None)] = self._take_answers()
-        self.mailbox.post(self._crew, Topic.ORDER, Told(Raw(encode(value))))
+        """Broadcasts a value to the followers, whose scripts may then leave MPI alone for long."""
+        while None in self._results:
+            self._results[self._results.index(None)] = self._receive_results()
+        self.mailbox.post(self._followers, Topic.ORDER, Told(Raw(encode(value))))
         self.mailbox.flush()
 
     def submit(self, step: Step) -> None:
         """Runs the leader's part. In a pipeline, later stages go on while the next is begun."""
         with self._progress:
             self.mailbox.post(self._working, Topic.ORDER, step, ready=self._own_stage)
-            answers = self.worker.run(step)
-        self._answers.append(answers if step.questions else [])
+            results = self.worker.run(step)
+        self._results.append(results if step.logits_requests else [])
 
     def run_draft(self, batch: Sequence[Segment]) -> Floats:
         """Returns the draft model's logits. The watchdog sees its steps like any other."""
@@ -122,21 +122,21 @@ class Runner:
             return self.draft.executable.run(batch)
 
     def collect(self) -> list[Any]:
-        """The answers of the oldest step that has not been collected."""
-        answers = self._answers.popleft()
-        return self._take_answers() if answers is None else answers
+        """Returns the results of the oldest step that has not been collected."""
+        results = self._results.popleft()
+        return self._receive_results() if results is None else results
 
-    def _take_answers(self) -> list[Any]:
+    def _receive_results(self) -> list[Any]:
         with self._progress:
-            return self.mailbox.take(self._chair, Topic.ANSWER, Answers)
+            return self.mailbox.take(self._sampling_rank, Topic.ANSWER, StepResults)
 
-    def discard_answers(self) -> None:
-        while self._answers:
+    def discard_results(self) -> None:
+        while self._results:
             self.collect()
 
     def report(self) -> list[RankReport]:
-        """Of a job with one copy."""
-        self.mailbox.post(self._crew, Topic.ORDER, "report")
+        """Returns each rank's memory use and costs. The job must have one replica."""
+        self.mailbox.post(self._followers, Topic.ORDER, "report")
         return self._report()
 
     def _report(self) -> list[RankReport]:
@@ -146,7 +146,7 @@ class Runner:
             return self.world.collect(own, RankReport)
 
     def _close(self, problem: UserError | None = None) -> None:
-        # After a problem, some may never be taken; the job then ends without them.
+        # After a problem, some messages may never be received; the job then ends without them.
         if not self.world.any(problem is not None):
             self.mailbox.flush()
         self.mailbox.close()

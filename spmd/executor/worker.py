@@ -18,15 +18,13 @@ from spmd.sampling.distributed_sampler import DistributedSampler
 from spmd.sampling.logits_requests import AllLogits, NllRequest
 from spmd.sampling.sampler import Sample, SampleRequest
 
-SPEAKING_SECONDS = 1  # that a failing rank leaves to a lower one, so that the user gets one message
-Answers = list[Sample | float | bytes | None]
+REPORT_DELAY_SECONDS = 1  # a failing rank lets a lower one go first, so the user gets one message
+StepResults = list[Sample | float | bytes | None]
 
 
 class Step(Struct, array_like=True, tag=True):
     batch: Sequence[Segment]
-    questions: Sequence[
-        SampleRequest | NllRequest | AllLogits
-    ]  # one for each row whose logits are wanted
+    logits_requests: Sequence[SampleRequest | NllRequest | AllLogits]  # one for each output row
 
 
 class Cost(NamedTuple):
@@ -44,14 +42,14 @@ class Cost(NamedTuple):
         return Cost(*(each / max(tokens, 1) for each in self))
 
 
-class _Share(NamedTuple):
+class _LoadedShard(NamedTuple):
     executable: Executable
     communicator: MpiCommunicator
-    readout: DistributedSampler | None
+    sampler: DistributedSampler | None
 
 
 class Worker:
-    """It is idle unless it takes on a shard."""
+    """Runs one rank's part of each step. A rank that is given no shard is idle."""
 
     def __init__(
         self, world: World, mailbox: Mailbox, recorder: Recorder | None, files: Sequence[OpenFile]
@@ -59,43 +57,42 @@ class Worker:
         """`files` hold the weights that this rank uses."""
         self._world, self._files = world, files
         self._mailbox, self._recorder = mailbox, recorder
-        self._share: _Share | None = None
+        self._shard: _LoadedShard | None = None
         self._compute = self._sync = 0.0  # seconds, so far
 
-    def take_on(
+    def set_shard(
         self,
         executable: Executable,
         communicator: MpiCommunicator,
-        readout: DistributedSampler | None,
+        sampler: DistributedSampler | None,
     ) -> None:
-        self._share = _Share(executable, communicator, readout)
+        self._shard = _LoadedShard(executable, communicator, sampler)
 
     @property
     def executable(self) -> Executable | None:
-        return self._share.executable if self._share else None
+        return self._shard.executable if self._shard else None
 
     def run(self, step: Step) -> list[Any] | None:
-        """The answers, if this is the rank that gets them."""
+        """Runs a step. On the sampling rank, returns the result of each logits request."""
         self._check_files()  # a pipeline's stage passes its result on before the step returns
-        if not self._share:
+        if not self._shard:
             return None
-        executable, _, readout = self._share
+        (executable, _, sampler), requests = self._shard, step.logits_requests
         started, waited = time.monotonic_ns(), self._mailbox.waited
-        top_k_filters = readout.top_k_filters(step.questions) if readout else []
-        logits = (
-            executable.run_filtered(step.batch, top_k_filters)
-            if top_k_filters
-            else executable.run(step.batch)
-        )
+        top_k_filters = sampler.top_k_filters(requests) if sampler else []
+        if top_k_filters:
+            logits = executable.run_filtered(step.batch, top_k_filters)
+        else:
+            logits = executable.run(step.batch)
         self._check_files()
-        answers = readout.answer(step.questions, logits) if readout and step.questions else None
+        results = sampler.answer(requests, logits) if sampler and requests else None
         timeline, ended = executable.timeline, time.monotonic_ns()
         sync = float((timeline.clock[1:] - timeline.clock[:-1]) @ timeline.is_sync) / 1e9
         self._compute += (ended - started) / 1e9 - sync - (self._mailbox.waited - waited)
         self._sync += sync
         if self._recorder:
             self._recorder.add(step.batch, timeline, started, ended)
-        return answers
+        return results
 
     def _check_files(self) -> None:
         """Ends a job whose weights have changed. A single rank raises the error instead."""
@@ -108,7 +105,7 @@ class Worker:
                 world.shutdown.run_hooks(reason)
                 raise
             # The others may be inside the step, where no exception can reach them.
-            time.sleep(SPEAKING_SECONDS * min(world.rank, 2))
+            time.sleep(REPORT_DELAY_SECONDS * min(world.rank, 2))
             where = "" if world.is_root else f"{world.label}: "
             with suppress(OSError, ValueError):
                 print(f"\nspmd: error: {where}{error}", file=sys.stderr, flush=True)
@@ -118,20 +115,20 @@ class Worker:
 
     @property
     def total(self) -> Cost:
-        carriers: list[Mailbox | MpiCommunicator]
-        carriers = [self._mailbox, self._share.communicator] if self._share else [self._mailbox]
-        sent, received = sum(c.sent for c in carriers), sum(c.received for c in carriers)
+        channels: list[Mailbox | MpiCommunicator]
+        channels = [self._mailbox, self._shard.communicator] if self._shard else [self._mailbox]
+        sent, received = sum(c.sent for c in channels), sum(c.received for c in channels)
         return Cost(self._compute * 1e3, (self._sync + self._mailbox.waited) * 1e3, sent, received)
 
     @property
     def paths(self) -> list[str]:
         """How the latest step's collectives travelled."""
-        return self._share.communicator.paths if self._share else []
+        return self._shard.communicator.paths if self._shard else []
 
     def close(self) -> None:
         """All ranks call this together."""
-        if self._share:
-            self._share.communicator.close()
-            self._share.executable.close()
+        if self._shard:
+            self._shard.communicator.close()
+            self._shard.executable.close()
         if self._recorder:
             self._recorder.write()

@@ -16,6 +16,7 @@ MAX_HOSTS = 128  # that are worth suggesting
 
 
 def bottleneck(choice: PlanChoice) -> str:
+    """Returns a sentence on what limits the plan's decode speed."""
     forecast = choice.forecast
     cluster, plan = forecast.cluster, forecast.plan
     if not choice.fits:
@@ -33,10 +34,8 @@ def bottleneck(choice: PlanChoice) -> str:
     if len(plan.stages) > 1:
         return f"Memory bandwidth: stages take turns on a token, so one at a time reads, at {rate}."
     if times[rank] > 1.25 * times[plan.ranks].mean():
-        ratio, host = (
-            times[rank] / times[plan.ranks].mean(),
-            cluster.hosts[cluster.ranks[rank].host],
-        )
+        ratio = times[rank] / times[plan.ranks].mean()
+        host = cluster.hosts[cluster.ranks[rank].host]
         return f"Rank {rank} on {host.name}: it computes {ratio:.1f} times as long as the average."
     return f"Memory bandwidth: reading weights at {rate} is {1 - network:.0%} of a token's time."
 
@@ -44,7 +43,7 @@ def bottleneck(choice: PlanChoice) -> str:
 def remarks(
     planner: Planner, choice: PlanChoice, numbers: Sequence[int] | None = None
 ) -> Iterator[str]:
-    """What a user would not expect of a plan that fits. `numbers` are its ranks' in the job."""
+    """Yields what may surprise a user about a plan. `numbers` maps its ranks to the job's."""
     forecast, spec = choice.forecast, planner.header.spec
     usual = spec.default_context
     if spec.safe_context and (planner.workload.context or 0) > usual:
@@ -60,7 +59,11 @@ def remarks(
     idle = sorted(set(range(len(planner.cluster.ranks))) - set(forecast.plan.ranks))
     idle = [numbers[rank] for rank in idle] if numbers else idle
     if idle and planner.parallel.named_plan == "auto" and not planner.parallel.shares:
-        who = f"Rank {idle[0]} is" if len(idle) == 1 else f"Ranks {_some(list(map(str, idle)))} are"
+        who = (
+            f"Rank {idle[0]} is"
+            if len(idle) == 1
+            else f"Ranks {_abbreviate(list(map(str, idle)))} are"
+        )
         yield f"{who} left idle, since using more would be no faster; --plan tensor uses all."
 
 
@@ -69,29 +72,22 @@ def refusal(choice: PlanChoice, remedies: Iterable[str]) -> str:
 
 
 def remedies(planner: Planner, choice: PlanChoice) -> Iterator[str]:
+    """Yields the changes that would make a refused model fit."""
     from spmd.io.outline import with_quant  # slow to import, and most starts fit
 
-    header, cluster, parallel, workload = (
-        planner.header,
-        planner.cluster,
-        planner.parallel,
-        planner.workload,
-    )
+    header, cluster = planner.header, planner.cluster
+    parallel, workload = planner.parallel, planner.workload
     free = replace(parallel, plan="auto", shares=None, stages=None)
     if free != parallel and Planner(planner.cost_model, cluster, free, workload).would_fit():
         yield "It would fit with --plan auto, and no --shares or --stages."
     if (planner.asked_tokens or 0) > MIN_CONTEXT:
-        shorter = Planner(
-            planner.cost_model,
-            cluster,
-            parallel,
-            workload._replace(context=None, cache_tokens=None),
-        ).choose()
+        any_context = workload._replace(context=None, cache_tokens=None)
+        shorter = Planner(planner.cost_model, cluster, parallel, any_context).choose()
         if shorter.fits:
             flag = "--cache-tokens" if workload.cache_tokens else "--context"
             yield f"It would fit with {flag} {shorter.context}."
-    rounded = workload._replace(quantises_cache=True)
-    if not workload.quantises_cache and Planner(header, cluster, parallel, rounded).would_fit():
+    q8_cache = workload._replace(quantises_cache=True)
+    if not workload.quantises_cache and Planner(header, cluster, parallel, q8_cache).would_fit():
         yield "It would fit with --cache-type q8."
     for quant in SMALLER_QUANTS:
         smaller = with_quant(header.spec, quant)
@@ -126,9 +122,9 @@ def _shortfalls(choice: PlanChoice) -> str:
         f"{megabytes(max(short[n], 1e6))} short"
         for n in np.flatnonzero(short > 0).tolist()
     ]
-    return f"with a context of {choice.context}, {_some(lines)}"
+    return f"with a context of {choice.context}, {_abbreviate(lines)}"
 
 
-def _some(items: list[str]) -> str:
+def _abbreviate(items: list[str]) -> str:
     rest = f" and {len(items) - MAX_NAMED} more" if len(items) > MAX_NAMED else ""
     return ", ".join(items[:MAX_NAMED]) + rest

@@ -1,4 +1,4 @@
-"""The ways to group a cluster's ranks that are worth a look, with rough figures for each."""
+"""The groupings of a cluster's ranks into stages, with quick bounds on memory and time."""
 
 from collections.abc import Iterator
 from functools import cache
@@ -30,30 +30,32 @@ class Candidates:
         self._kv_heads = cost_model.max_kv_heads
         self.shares = self._unlimited_shares()
         self._by_merit = self._sort_by_merit()
-        self._room, self.least_seconds = cache(self._count_room), cache(self._least_seconds)
+        self._room, self.min_seconds = cache(self._count_room), cache(self._min_seconds)
 
     def counts(self) -> list[int]:
-        """Of ranks that work: every small one, and then ever larger strides."""
+        """Returns the numbers of working ranks to try: every small one, then ever fewer."""
         total, least = len(self._by_merit), self._parallel.stages or 1
         dense = range(1, 17 if total <= 16 else 9)
         sparse = (n << shift for shift in range(2, total.bit_length()) for n in (3, 4))
         return sorted({n for n in (*dense, *sparse, total) if least <= n <= total})
 
     def groupings(self, count: int) -> Iterator[Groups]:
-        """Of the best `count` ranks. The simplest come first."""
+        """Yields ways to group the best `count` ranks into stages, the simplest first."""
         ranks, parallel = sorted(self._by_merit[:count]), self._parallel
-        most = min(count, self._spec.sublayer_count)
+        max_stages = min(count, self._spec.sublayer_count)
         if parallel.stages or parallel.named_plan != "auto":
             stages = parallel.stages or (count if parallel.named_plan == "pipeline" else 1)
-            yield even_groups(ranks, min(stages, most))
+            yield even_groups(ranks, min(stages, max_stages))
             return
         ranks.sort(key=self._hosts.__getitem__)
         by_host = tuple(tuple(own) for _, own in groupby(ranks, self._hosts.__getitem__))
-        even = [even_groups(ranks, n) for n in (1, 2, 3, 4, 8, 16, 32, most) if n <= most]
-        yield from sorted(dict.fromkeys([by_host] * (len(by_host) <= most) + even), key=len)
+        even = [
+            even_groups(ranks, n) for n in (1, 2, 3, 4, 8, 16, 32, max_stages) if n <= max_stages
+        ]
+        yield from sorted(dict.fromkeys([by_host] * (len(by_host) <= max_stages) + even), key=len)
 
     def spare(self, groups: Groups, context: int) -> float:
-        """Bytes left over at the most, in all. Ranks beyond the KV heads repeat them."""
+        """Returns an upper bound on the free bytes. Ranks beyond the KV heads replicate them."""
         empty, full = self._loads(0), self._loads(context, self._sequences)
         kv_bytes = (full.held.sum() - empty.held.sum()) * max(len(groups[0]) / self._kv_heads, 1)
         return float(self._room(groups) - (empty.held.sum() - empty.table_twice) - kv_bytes)
@@ -67,22 +69,20 @@ class Candidates:
             if n
         )
 
-    def _least_seconds(self, groups: Groups) -> float:
-        """For a token, if shares could be cut as finely as wanted."""
+    def _min_seconds(self, groups: Groups) -> float:
+        """Returns a token's time if shares could be cut as finely as wanted."""
         seconds, total = 0.0, self.shares[np.concatenate(groups)].sum()
         for group in map(list, groups):
             hosts = set(self._hosts[group].tolist())
             link = min(self._cluster.typical_links[host] for host in hosts)
-            syncs = (
-                self._spec.sublayer_count * sum_between(len(hosts), link, self._spec.hidden).seconds
-            )
-            seconds += (
-                self.shares[group].sum() / total * (self._read / self._speeds[group].sum() + syncs)
-            )
+            all_reduce = sum_between(len(hosts), link, self._spec.hidden).seconds
+            reading = self._read / self._speeds[group].sum()
+            whole_model = reading + self._spec.sublayer_count * all_reduce
+            seconds += self.shares[group].sum() / total * whole_model
         return seconds
 
     def _unlimited_shares(self) -> Array:
-        """Each rank's, if memory is no limit."""
+        """Returns each rank's share if memory were no limit."""
         given = self._parallel.read_shares(len(self._hosts))
         if given or self._parallel.named_plan != "auto":
             return np.array(given or [1.0] * len(self._hosts))
@@ -93,7 +93,7 @@ class Candidates:
         return rounded
 
     def _sort_by_merit(self) -> list[int]:
-        """Ranks that have cores of their own, then fast ones with good links, then roomy ones."""
+        """Sorts ranks by having cores of their own, then by speed and links, then by memory."""
         cluster, merits = self._cluster, {}
         share_seconds = self._read / self._speeds.max() / len(cluster.ranks)
         syncs = np.array([link.seconds(2 * self._spec.hidden) for link in cluster.typical_links])
@@ -107,7 +107,7 @@ class Candidates:
 
 
 def fill(wanted: Array, limits: Array) -> Array:
-    """Shares in the wanted proportions, but each within its limit, a fraction of the whole."""
+    """Returns shares in the wanted proportions, each capped at its fraction in `limits`."""
     low, high = 0.0, 1 / wanted[wanted > 0].min()
     for _ in range(24):
         middle = (low + high) / 2

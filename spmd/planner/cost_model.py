@@ -51,7 +51,7 @@ class CostModel:
     def stage(
         self, plan: Plan, stage: Stage, is_heterogeneous: bool
     ) -> list[tuple[int, int, SublayerWork]]:
-        """Each kind of sublayer in the stage: the first of its kind, their count, and its work."""
+        """Returns the first index, the count and the work of each kind of sublayer in a stage."""
         counts = Counter(self._kinds[stage.first_sublayer : stage.last_sublayer + 1])
         counts[EMBEDDING] = stage.first_sublayer == 0
         options = stage.shares, plan.exact, plan.whole_experts, is_heterogeneous
@@ -73,7 +73,7 @@ class CostModel:
 
     @cached_property
     def _caches(self) -> dict[int, ops.Cache]:
-        """Of each kind of sublayer that has one, on a rank that holds all of it."""
+        """The KV cache of each kind of sublayer that has one, when it is not split."""
         every = ((index, op) for index in set(self._kinds) for op in self._unsplit(index).program)
         return {index: op.cache for index, op in every if isinstance(op, ops.Attend)}
 
@@ -87,6 +87,7 @@ class CostModel:
         }
 
     def _loads(self, context: int, sequences: int = 1) -> Loads:
+        """Returns the bytes that each sublayer holds and reads, with `context` tokens cached."""
         spec, table = self.header.spec, Work(*self._unsplit(EMBEDDING).work[0]).weight_bytes
         work = Work(*np.array([self._unsplit(kind).work[0] for kind in self._kinds]).T)
         windows = [self.window(kind) for kind in self._kinds]
@@ -98,7 +99,7 @@ class CostModel:
         return Loads(held, read, table * spec.lm_head.tied, frozenset(shapes))
 
     def _kind(self, index: int) -> object:
-        """What is equal for sublayers that cost the same."""
+        """Returns a key that is equal for sublayers that cost the same."""
         header, tensors = self.header, self.header.sublayer_tensors(index)
         stored = ((header.layouts[each.name], header.formats.get(each.name)) for each in tensors)
         return header.spec.sublayer(index), *stored
@@ -144,7 +145,7 @@ class CostModel:
 
 
 def _part_size(shard: Shard, axis: Axis) -> tuple[int, int]:
-    """How many units of an axis a rank holds, and under how many super-scales they lie."""
+    """Returns how many units of an axis a rank holds, and how many super-blocks they touch."""
     held, width = shard.units(axis), BLOCK * SUPER_TILES
-    supers = -(-held.stop * axis.unit // width) - held.start * axis.unit // width
-    return len(held), supers if axis.unit >= BLOCK else 0
+    super_blocks = -(-held.stop * axis.unit // width) - held.start * axis.unit // width
+    return len(held), super_blocks if axis.unit >= BLOCK else 0

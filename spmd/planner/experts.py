@@ -7,7 +7,7 @@ import numpy as np
 
 from spmd.parallel.shard import divide
 
-# What a rank spends on an expert beside its matrices, as so many more columns of it.
+# What a rank spends on an expert beside its matrices, counted in columns of the expert.
 # `benchmarks/expert_splits.py` measures this.
 OVERHEAD_COLUMNS = 16
 
@@ -21,7 +21,7 @@ class ExpertShape(NamedTuple):
 
 @cache
 def busiest_columns(shape: ExpertShape, shares: tuple[float, ...], whole_experts: bool) -> float:
-    """The work of the rank that a token waits for, over its share, in columns of experts."""
+    """Returns the mean work of a token's busiest rank, in expert columns, divided by its share."""
     if whole_experts:
         held = [len(each) for each in divide(shape.experts, shares)]
         chosen = np.random.default_rng(0).multivariate_hypergeometric(held, shape.active, 64)
@@ -34,7 +34,7 @@ def busiest_columns(shape: ExpertShape, shares: tuple[float, ...], whole_experts
 
 
 def imbalance(shape: ExpertShape, shares: tuple[float, ...]) -> float:
-    """How much longer a token waits for whole experts than if they fell evenly on the ranks."""
+    """Returns how much longer a token waits for whole experts than if they were spread evenly."""
     return busiest_columns(shape, shares, True) / (shape.active * (shape.width + OVERHEAD_COLUMNS))
 
 

@@ -37,7 +37,7 @@ Array = NDArray[np.float64]
 
 
 class RankForecast(NamedTuple):
-    """Each field has a value for every rank. Times and traffic are for a decoded token."""
+    """Each array has a value for every rank. Times and traffic are for a decoded token."""
 
     weight_bytes: Array
     other_bytes: Array
@@ -63,9 +63,9 @@ class Forecast:
         return workload.seconds(self.decode_s, self.prefill_s)
 
     def memory(self, context: int) -> Array:
-        return self.movable(context) + self.ranks.other_bytes + self.ranks.process_bytes
+        return self.sharded_bytes(context) + self.ranks.other_bytes + self.ranks.process_bytes
 
-    def movable(self, context: int) -> Array:
+    def sharded_bytes(self, context: int) -> Array:
         """Returns each rank's bytes that grow and shrink with its share."""
         return self.ranks.weight_bytes + self.kv_bytes(context)
 
@@ -78,9 +78,9 @@ class Forecast:
         return total
 
     def shortfalls(self, context: int) -> Array:
-        """For each of the cluster's pools. Negative ones are room to spare."""
+        """Returns the bytes that each memory pool lacks. A negative value is room to spare."""
         cluster, hosts = self.cluster, [rank.host for rank in self.cluster.ranks]
-        used = cluster.by_pool(self.movable(context) + self.ranks.other_bytes)
+        used = cluster.by_pool(self.sharded_bytes(context) + self.ranks.other_bytes)
         used += np.bincount(hosts, self.ranks.process_bytes, len(used))
         return used - [pool.memory for pool in cluster.pools]
 
@@ -116,15 +116,15 @@ class Forecaster:
         crowding = {host: max(n / cluster.hosts[host].cores, 1) for host, n in threads.items()}
         rows, count = chunk_rows(PROMPT, len(plan.stages)), len(plan.stages)
         times = np.array([self._stage(plan, stage, crowding, rows, ranks) for stage in plan.stages])
-        for n, stage in enumerate(plan.stages):  # to the next stage, or the answer to rank 0
-            takers = plan.stages[n + 1].ranks if n + 1 < count else ()
-            hosts = {cluster.ranks[rank].host for rank in (stage.ranks[0], *(takers or [0]))}
+        for n, stage in enumerate(plan.stages):  # to the next stage, or the sample to rank 0
+            receivers = plan.stages[n + 1].ranks if n + 1 < count else ()
+            hosts = {cluster.ranks[rank].host for rank in (stage.ranks[0], *(receivers or [0]))}
             link, row_bytes = cluster.slowest_link(list(hosts)), 4 * self._spec.hidden
-            each = row_bytes * -(-len(takers) // len(stage.ranks))
-            times[n] += np.array([1, 1, 0]) * link.seconds(each) + [0, 0, link.seconds(rows * each)]
+            each = row_bytes * -(-len(receivers) // len(stage.ranks))
+            times[n] += link.seconds(each), link.seconds(each), link.seconds(rows * each)
             ranks.sync_s[list(stage.ranks)] += link.seconds(each) * (count > 1)
-            ranks.sent_bytes[list(stage.ranks)] += row_bytes * len(takers) / len(stage.ranks)
-            ranks.recv_bytes[list(takers)] += row_bytes
+            ranks.sent_bytes[list(stage.ranks)] += row_bytes * len(receivers) / len(stage.ranks)
+            ranks.recv_bytes[list(receivers)] += row_bytes
         decode, network, chunk = times.sum(axis=0).tolist()
         prefill = chunk + (PROMPT / rows - 1) * times[:, 2].max()
         decode += STEP_SECONDS
@@ -138,9 +138,8 @@ class Forecaster:
         crowd = np.array([crowding[rank.host] for rank in own])
         *speeds, stalled = np.array([rank.speeds for rank in own]).T
         # While one rank is stalled, those that it syncs with stand still too.
-        read, rate, float_rate = (
-            speeds * np.prod(1 - stalled, keepdims=True) / (1 - stalled) / crowd
-        )
+        others_running = np.prod(1 - stalled, keepdims=True) / (1 - stalled)
+        read, rate, float_rate = speeds * others_running / crowd
         wire = self._parallel.wire_for(self._cost_model.header.is_quantised, plan.exact)
         is_flat = self._parallel.is_flat(len({rank.host for rank in own}))
         fabric, switching = Fabric(self._cluster, members, wire, is_flat), crowd.max() - 1
@@ -148,37 +147,37 @@ class Forecaster:
         buffers = len(SHARED_BUFFERS) + on_gpu * ATTENTION_PARTS * shares / shares.sum()
         ranks.other_bytes[members] += STEP_ROWS * 4 * self._spec.hidden * buffers
         sublayers = self._cost_model.stage(plan, stage, self._cluster.is_heterogeneous(members))
-        compute = sync = busy = chunk = moving = staging = 0.0
+        compute = sync = busy = chunk = chunk_sync = staging = 0.0
         for sublayer, count, priced in sublayers:
             work, is_logits = Work(*priced.work.T), sublayer == self._spec.sublayer_count - 1
             window = self._cost_model.window(sublayer)
             read_bytes = work.read_bytes + work.kv_bytes * min(window or DEPTH, DEPTH)
             token = read_bytes / read + work.calls * CALL_SECONDS
             float_ops = work.other_ops + work.attention_ops * _mean_attended(window)
-            many = rows * (work.matmul_ops / rate + float_ops / float_rate)
-            many += work.weight_bytes * (sublayer >= 0) / read
+            prefill = rows * (work.matmul_ops / rate + float_ops / float_rate)
+            prefill += work.weight_bytes * (sublayer >= 0) / read
             compute += count * token.max()
-            chunk += count * (token * rows / PROMPT if is_logits else many).max()
+            chunk += count * (token * rows / PROMPT if is_logits else prefill).max()
             ranks.weight_bytes[members] += count * work.weight_bytes
             ranks.kv_bytes_per_token[window][members] += count * work.kv_bytes
-            ranks.other_bytes[members] += work.row_bytes * (
-                self._workload.outputs if is_logits else STEP_ROWS
-            )
+            max_rows = self._workload.outputs if is_logits else STEP_ROWS
+            ranks.other_bytes[members] += work.row_bytes * max_rows
             ranks.compute_s[members] += count * token
             for op in priced.collectives:
                 one, bulk = fabric.price(op, 1), fabric.price(op, rows)
                 sync += count * (one.seconds + switching * CROWDED_SECONDS)
-                busy, moving = busy + count * one.busy, moving + count * bulk.seconds
+                busy, chunk_sync = busy + count * one.busy, chunk_sync + count * bulk.seconds
                 staging = max(staging, STEP_ROWS * float(one.received.max()))
                 ranks.sent_bytes[members] += count * one.sent
                 ranks.recv_bytes[members] += count * one.received
         sync = max(sync, busy - compute)
         ranks.sync_s[members] += sync
         ranks.process_bytes[members] += 2 * staging + TUNING_BYTES * bool(busy)
-        waits = moving * fabric.link.waiting
+        waits = chunk_sync * fabric.link.waiting
         waits *= len(plan.stages) == 1 and not on_gpu.any()
-        hidden = max(HIDDEN * min(waits, chunk) - compute, 0)  # it takes a second pass
-        return compute + sync, sync, chunk + moving - hidden
+        # Overlapping sync with compute splits the rows, which reads the weights a second time.
+        hidden = max(HIDDEN * min(waits, chunk) - compute, 0)
+        return compute + sync, sync, chunk + chunk_sync - hidden
 
 
 def _mean_attended(window: int | None) -> float:

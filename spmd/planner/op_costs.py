@@ -5,19 +5,21 @@ from typing import NamedTuple, assert_never
 
 from spmd.kernels import ops
 
-OPS_PER_VALUE = 16  # what rounding, copying or normalising an activation costs, in float operations
+OPS_PER_VALUE = (
+    16  # what quantising, copying or normalising an activation costs, in float operations
+)
 ATTENTION_COST = 1.4  # of one of its operations, beside a matmul's
 EXPERT_COST = 1.4  # of reading a byte of experts, which lie in scattered pieces
 
 
 class Work(NamedTuple):
     weight_bytes: float = 0
-    kv_bytes: float = 0  # for each token of context
+    kv_bytes: float = 0  # for each token in the cache
     row_bytes: float = 0  # of activations, for each row of a step
     read_bytes: float = 0  # by a step of one row
     matmul_ops: float = 0  # for each row
     other_ops: float = 0
-    attention_ops: float = 0  # for each row and each position before it
+    attention_ops: float = 0  # for each row and each position that it attends to
     calls: float = 0
 
 

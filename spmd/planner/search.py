@@ -1,4 +1,4 @@
-"""Choosing a plan. Rough figures rank the candidates, and forecasts decide among the best."""
+"""Choosing a plan. Quick bounds rank the candidates, and forecasts decide among the best."""
 
 from functools import cache
 from typing import NamedTuple
@@ -20,8 +20,8 @@ AMPLE_CONTEXT = 32768  # by default, no speed is given up for a longer one
 CONTEXT_WORTH = 0.3  # below that, twice the context is worth 2 ** 0.3 times the time
 MIN_CONTEXT = 512
 TIE = 1.02  # among plans this close to the fastest, the simplest wins
-EFFORT = 400  # how many ranks the candidates that get a forecast may have in all
-REFITS = 3
+MAX_FORECAST_RANKS = 400  # summed over the candidates that get a forecast
+MAX_REFITS = 3  # how often shares are adjusted to fit memory
 
 
 class PlanChoice(NamedTuple):
@@ -56,8 +56,8 @@ class Planner:
         if asked and asked > trained:
             raise UserError(f"--context {asked} is more than the model's limit of {trained}")
         self.asked_tokens = asked = workload.cache_tokens or asked  # of cache
-        # A host's ranks keep one plan for every job, so that a request has one answer there.
-        self._aim = workload if len(cluster.hosts) > 1 else Workload()
+        # A host's ranks keep one plan for every job, so that a request always gives the same text.
+        self._objective = workload if len(cluster.hosts) > 1 else Workload()
         usual = self.header.spec.default_context
         ample, least = asked or min(usual, AMPLE_CONTEXT), asked or min(usual, MIN_CONTEXT)
         self._contexts = sorted({max(ample >> n, least) for n in (0, 1, 2, 3, 5, 7)}, reverse=True)
@@ -66,13 +66,13 @@ class Planner:
         self._fit, self.choose = cache(self._fit_memory), cache(self._choose)
 
     def _choose(self) -> PlanChoice:
-        """The best trade of speed against context. If nothing fits, the nearest miss."""
+        """Returns the best trade of speed against context, or the nearest miss if nothing fits."""
         if self.parallel.plan_file:
             plan = read_plan(self.parallel, self.header.spec, len(self.cluster.ranks))
             return self._with_context(self._forecast(plan))
         counts = self._candidates.counts()
         is_free = self.parallel.named_plan == "auto" and not self.parallel.shares
-        if choice := self._best(counts if is_free else counts[-1:], EFFORT):
+        if choice := self._best(counts if is_free else counts[-1:], MAX_FORECAST_RANKS):
             return choice
         groupings, least = list(self._candidates.groupings(counts[-1])), self._contexts[-1]
         leanest = sorted(groupings, key=lambda groups: -self._candidates.spare(groups, least))
@@ -89,9 +89,13 @@ class Planner:
         chosen = self.choose()
         known = {len(chosen.forecast.plan.ranks): chosen} if chosen.fits else {}
         counts = sorted({*self._candidates.counts(), *known})
-        return {count: known.get(count) or self._best([count], EFFORT // 16) for count in counts}
+        return {
+            count: known.get(count) or self._best([count], MAX_FORECAST_RANKS // 16)
+            for count in counts
+        }
 
-    def _best(self, counts: list[int], effort: int) -> PlanChoice | None:
+    def _best(self, counts: list[int], budget: int) -> PlanChoice | None:
+        """Returns the fastest plan that fits on any of these numbers of ranks, if there is one."""
         candidates, ample = self._candidates, self._contexts[0]
         options = [
             (groups, context, (ample / context) ** CONTEXT_WORTH)
@@ -100,30 +104,29 @@ class Planner:
             for context in [c for c in self._contexts if candidates.spare(groups, c) > 0][:2]
         ]
         scores, spent = dict[int, float](), 0
-        hopes = [
-            candidates.least_seconds(groups) / self._aim.at_once * penalty
+        bounds = [
+            candidates.min_seconds(groups) / self._objective.concurrency * penalty
             for groups, _, penalty in options
         ]
-        for n in np.argsort(hopes, kind="stable").tolist():
-            if spent > effort * (1 if scores else 2) or hopes[n] > min(
-                scores.values(), default=1e9
-            ):
+        for n in np.argsort(bounds, kind="stable").tolist():
+            is_over_budget = spent > budget * (1 if scores else 2)
+            if is_over_budget or bounds[n] > min(scores.values(), default=1e9):
                 break
             groups, context, penalty = options[n]
             choice, spent = self._fit(groups, context), spent + sum(map(len, groups))
             if choice.fits:
-                scores[n] = choice.forecast.seconds(self._aim) * penalty
+                scores[n] = choice.forecast.seconds(self._objective) * penalty
         if not scores:
             return None
-        groups, context, _ = options[
-            min(n for n in scores if scores[n] <= TIE * min(scores.values()))
-        ]
+        simplest = min(n for n in scores if scores[n] <= TIE * min(scores.values()))
+        groups, context, _ = options[simplest]
         choice = self._with_context(self._fit(groups, context).forecast)
         # Stages are balanced for the context that they will really have.
         again = self._fit(groups, choice.context) if len(groups) > 1 else choice
         return again if again.fits else choice
 
     def _with_context(self, forecast: Forecast) -> PlanChoice:
+        """Pairs a forecast with the context that was asked for, or else the longest that fits."""
         usual, longest = self.header.spec.default_context, forecast.longest_context
         if self.asked_tokens or longest >= usual:
             return PlanChoice(forecast, self.asked_tokens or usual)
@@ -142,9 +145,9 @@ class Planner:
             plan = lay_out(loads, groups, shares.tolist(), parallel.exact, parallel.experts)
             tried.append(PlanChoice(forecast := self._forecast(plan), context))
             over = forecast.shortfalls(context)
-            used = self.cluster.by_pool(forecast.movable(context))
+            used = self.cluster.by_pool(forecast.sharded_bytes(context))
             has_room = over[used > 0].sum() < 0
-            if tried[-1].fits or parallel.shares or not has_room or len(tried) > REFITS:
+            if tried[-1].fits or parallel.shares or not has_room or len(tried) > MAX_REFITS:
                 return min(tried, key=lambda choice: choice.shortfall)
             # Shares come in whole heads and blocks, so each try leaves a wider margin.
             scale = (1 - over / np.maximum(used, 1))[homes].min(axis=0).clip(1e-3, 1e3)

@@ -8,13 +8,13 @@ from numpy.typing import NDArray
 
 from spmd.planner.experts import ExpertShape
 
-POWER = 16
+POWER = 16  # of a stage's load, in the sum that is minimised
 TIME_SLACK = 1.05  # times are known less well than bytes
 MERGE_BYTES = 800  # for each of a tokenizer's merges
 
 
 class Loads(NamedTuple):
-    """Bytes for each block, with the context full."""
+    """Bytes for each sublayer, with the context full."""
 
     held: NDArray[np.float64]
     read: NDArray[np.float64]  # for a token, and so a measure of its time
@@ -23,18 +23,18 @@ class Loads(NamedTuple):
 
 
 def tokenizer_bytes(vocabulary: int) -> int:
-    """SentencePiece, Llama 3 and Tekken have two merges for each token, and others one."""
-    return (
-        MERGE_BYTES * vocabulary * (1 + (vocabulary <= 32768 or 128_000 <= vocabulary <= 131_072))
-    )
+    """Estimates a tokenizer's memory from its size, which tells how many merges it has."""
+    # SentencePiece, Llama 3 and Tekken have two merges for each token, and others one.
+    has_two = vocabulary <= 32768 or 128_000 <= vocabulary <= 131_072
+    return MERGE_BYTES * vocabulary * (2 if has_two else 1)
 
 
 def cut_stages(loads: Loads, shares: Sequence[float]) -> list[range]:
-    """Gives each stage a block at least, and as nearly as can be its share of bytes and of time."""
+    """Returns each stage's sublayers: at least one, and close to its share of bytes and of time."""
     if len(shares) == 1:
         return [range(len(loads.held))]
     held, read = (np.cumsum([0, *each]) / each.sum() for each in (loads.held, loads.read))
-    # [first block, one past the last]
+    # [first sublayer, one past the last]
     spans = np.maximum(held - held[:, None], (read - read[:, None]) / TIME_SLACK)
     # A high power minimises the worst stage first, and then evens out the others.
     costs = np.where(np.tri(len(spans), dtype=bool), np.inf, spans**POWER)

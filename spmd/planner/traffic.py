@@ -21,7 +21,7 @@ class Traffic(NamedTuple):
 
 
 class Fabric:
-    """How the ranks of one stage are connected."""
+    """The links between the ranks of one stage."""
 
     def __init__(self, cluster: Cluster, ranks: Sequence[int], wire: str, is_flat: bool) -> None:
         hosts = [cluster.ranks[rank].host for rank in ranks]
@@ -30,10 +30,11 @@ class Fabric:
         counts, firsts = Counter(places), {place: n for n, place in reversed([*enumerate(places)])}
         self._peers = len(counts)
         self._wire = wire if self._peers > 1 else "f32"
-        self._has_company = np.array([counts[place] > 1 for place in places])
-        self._speaks = np.array([firsts[place] == n for n, place in enumerate(places)])
+        self._shares_host = np.array([counts[place] > 1 for place in places])
+        self._is_host_leader = np.array([firsts[place] == n for n, place in enumerate(places)])
 
     def price(self, op: ops.Op, rows: int) -> Traffic:
+        """Returns the time and the bytes of one collective on so many rows."""
         assert isinstance(op, ops.AllReduce | ops.AllGather)
         wire, others, rows = wire_of(op, self._wire), self._peers - 1, rows * op.x.slots
         if isinstance(op, ops.AllGather):
@@ -44,6 +45,6 @@ class Fabric:
         else:
             seconds, load, _ = sum_between(self._peers, self.link, wire.size(rows * op.x.width))
             local = 4.0 * rows * op.x.width
-            sent = received = self._speaks * load + self._has_company * local
-        within = self._has_company.any() * WITHIN_HOST.seconds(local) * (1 + bool(others))
+            sent = received = self._is_host_leader * load + self._shares_host * local
+        within = self._shares_host.any() * WITHIN_HOST.seconds(local) * (1 + bool(others))
         return Traffic(within + seconds, load / self.link.bytes_per_s, sent, received)

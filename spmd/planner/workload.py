@@ -1,4 +1,4 @@
-"""What a job will ask of the model."""
+"""The load that a job is planned for: its context, its sequences and its cache."""
 
 from typing import NamedTuple
 
@@ -29,7 +29,7 @@ class Workload(NamedTuple):
             raise UserError(f"--cache-tokens {tokens} cannot hold a --context of {context}")
 
     @property
-    def at_once(self) -> int:
+    def concurrency(self) -> int:
         return min(self.sequences, self.requests)
 
     @property
@@ -43,13 +43,13 @@ class Workload(NamedTuple):
         return RESERVED_TOKENS if self.is_server and not self.cache_tokens else 0
 
     def default_cache_tokens(self, context: int, room: float) -> int:
-        """The KV cache for all its sequences, where memory has `room` for so many tokens."""
+        """Returns the cache size for all its sequences, if memory has `room` for so many tokens."""
         if self.is_server:
             room = context + (room - context) * SPARE_MEMORY_USED
         each = min(TOKENS_PER_CLIENT if self.is_server else TOKENS_PER_SEQUENCE, context)
         return int(max(context, min(room, self.sequences * each))) + self.reserved_tokens
 
     def seconds(self, decode_s: float, prefill_s: float) -> float:
-        """For each token of an answer, with its part of the prompt."""
-        rows = PROMPT_PER_ANSWER + 1 - 1 / self.at_once
-        return decode_s / self.at_once + rows * prefill_s
+        """Returns the time for one generated token, with its part of the prompt's prefill."""
+        rows = PROMPT_PER_ANSWER + 1 - 1 / self.concurrency
+        return decode_s / self.concurrency + rows * prefill_s

@@ -36,23 +36,27 @@ def test_the_example(model_file):
 
 
 def test_sampled_speculation_keeps_the_distribution(model_file, monkeypatch):
-    """Third tokens, guessed by another model, against odds worked out without sampling."""
+    """Third tokens, drafted by another model, against probabilities worked out without sampling."""
     monkeypatch.setattr(speculation, "MARGIN", 0)
     monkeypatch.setattr(speculation, "RETRY_STEPS", -1)
-    allowed, draws = {10: 60, 20: 60, 30: 60}, 1500
+    allowed, samples = {10: 60, 20: 60, 30: 60}, 1500
     asked = {"raw": True, "temperature": 1, "logit_bias": allowed}
     with spmd.LLM(model_file("llama"), draft=str(model_file("qwen3")), batch=4) as llm:
-        found = llm.generate(["ab"] * draws, max_tokens=4, logprobs=3, **asked)
-    assert sum(each.drafted_tokens for each in found) > draws / 4
-    odds = {
+        found = llm.generate(["ab"] * samples, max_tokens=4, logprobs=3, **asked)
+    assert sum(each.drafted_tokens for each in found) > samples / 4
+    probability = {
         (*each.token_ids[:n], top["id"]): np.exp(top["logprob"])
         for each in found
         for n in range(3)
         for top in each.logprobs[n]["top"]
     }
     counts = Counter(tuple(each.token_ids[:3]) for each in found)
-    expected = {p: draws * odds[p[:1]] * odds[p[:2]] * odds[p] for p in odds if len(p) == 3}
-    assert sum(expected.values()) == pytest.approx(draws, rel=0.02)
+    expected = {
+        p: samples * probability[p[:1]] * probability[p[:2]] * probability[p]
+        for p in probability
+        if len(p) == 3
+    }
+    assert sum(expected.values()) == pytest.approx(samples, rel=0.02)
     # Chi-square has 26 degrees of freedom at most, and passes 75 about once in a million times.
     assert sum((counts[path] - mean) ** 2 / max(mean, 5) for path, mean in expected.items()) < 75
 

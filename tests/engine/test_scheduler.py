@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from spmd.engine.acceptance import StepCost
 from spmd.engine.kv_cache_manager import KVCacheManager
-from spmd.engine.ngram import Lookup
+from spmd.engine.ngram import NgramProposer
 from spmd.engine.scheduler import Scheduler
 from spmd.engine.sequence import Sequence
 from spmd.engine.step_budget import PrefillBudget
@@ -184,7 +184,7 @@ def test_a_short_request_runs_at_once_beside_any_other(
         scheduler.add(Sequence([0 if alike else n] * length, group="large"))
 
     def step():
-        ended = [turn.sequence for turn in scheduler.schedule() if turn.is_last]
+        ended = [each.sequence for each in scheduler.schedule() if each.is_last]
         for sequence in ended:
             scheduler.extend(sequence, [id(sequence) % 1000])
         return ended
@@ -203,8 +203,8 @@ def test_small_steps_are_shared_too(max_rows, stages):
     for step in range(47):
         if step == 40:
             scheduler.add(short)
-        for turn in scheduler.schedule(max_rows):
-            scheduler.extend(turn.sequence, [0] * turn.is_last)
+        for each in scheduler.schedule(max_rows):
+            scheduler.extend(each.sequence, [0] * each.is_last)
     assert short.tokens.count(0) >= 3
 
 
@@ -214,9 +214,9 @@ def test_a_long_prompt_gets_on_among_endless_short_ones():
     for step in range(1, 33):
         for n in range(3):
             scheduler.add(Sequence([step, n] * 50))
-        for turn in scheduler.schedule():
-            if turn.is_last and turn.sequence is not long:
-                scheduler.remove(turn.sequence)
+        for each in scheduler.schedule():
+            if each.is_last and each.sequence is not long:
+                scheduler.remove(each.sequence)
     assert long.is_awaited
 
 
@@ -239,15 +239,15 @@ def test_a_pipeline_gets_a_step_for_every_stage():
     scheduler = make_scheduler(100, 32, stages=4)
     for n in range(8):
         scheduler.add(Sequence([n]))
-    for turn in scheduler.schedule():
-        scheduler.extend(turn.sequence, [0])
+    for each in scheduler.schedule():
+        scheduler.extend(each.sequence, [0])
     assert [len(scheduler.schedule()) for _ in range(5)] == [2, 2, 2, 2, 0]
 
 
 def test_lookup_prefers_the_longest_ending_and_follows_a_loop():
-    assert Lookup().guess([1, 2, 3, 7, 8, 9, 2, 3, 5, 1, 2, 3], 2) == ([7, 8], 3)
-    assert Lookup().guess([1, 2, 1, 2], 5) == ([1, 2, 1, 2, 1], 2)
-    assert Lookup().guess([1, 2, 3], 5) == ([], 0)
+    assert NgramProposer().propose([1, 2, 3, 7, 8, 9, 2, 3, 5, 1, 2, 3], 2) == ([7, 8], 3)
+    assert NgramProposer().propose([1, 2, 1, 2], 5) == ([1, 2, 1, 2, 1], 2)
+    assert NgramProposer().propose([1, 2, 3], 5) == ([], 0)
 
 
 def test_the_cost_of_a_row_is_learnt_despite_hiccups():

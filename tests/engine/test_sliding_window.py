@@ -40,7 +40,7 @@ def test_freeing_pages_changes_no_token_or_logprob(model_file, monkeypatch, name
         # The reference keeps every page, and starts each prompt with an empty cache.
         llm._runner.pools = [PoolSize(None, pool.pages) for pool in llm._runner.pools]
         for prompt in PROMPTS:
-            llm._engine._start_afresh()
+            llm._engine._reset()
             expected += generate(llm, [prompt])
 
     with spmd.LLM(model, draft="none", batch=1, **OPTIONS) as llm:

@@ -6,7 +6,7 @@ import sys
 import spmd
 from spmd.engine import speculation
 
-speculation.MARGIN, speculation.RETRY_STEPS = 0.5, -1  # guess also where it does not pay
+speculation.MARGIN, speculation.RETRY_STEPS = 0.5, -1  # draft also where it does not pay
 
 model, draft, options = sys.argv[1], sys.argv[2], json.loads(sys.argv[3])
 SHARED = "Repeat this list: " + ", ".join(map(str, range(12)))
