@@ -10,7 +10,13 @@ from support import jobs, tiny
 from support.backends import first_device
 from support.jobs import thorough
 
-MODELS = [("llama3", "q4"), ("qwen3-moe", "q4"), ("mixtral", "f16"), ("deci-odd", "q8_0")]
+MODELS = [
+    ("llama3", "q4"),
+    ("qwen3-moe", "q4"),
+    ("mixtral", "f16"),
+    ("deci-odd", "q8_0"),
+    ("olmo2", "q4"),
+]
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
