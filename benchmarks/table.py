@@ -22,7 +22,7 @@ from commands import output
 from contest import AVX2_KERNELS, CORES, DECODE, PEERS, Contest, Rates
 
 from spmd.io.model_file import Manifest
-from spmd.planner.stages import block_loads
+from spmd.planner.cost_model import CostModel
 
 Section = Literal["formats", "avx2", "models", "lengths", "sequences", "interfaces", "start"]
 HERE, SMOLLM2 = Path(__file__).parent, "HuggingFaceTB/SmolLM2-{}-Instruct"
@@ -78,7 +78,7 @@ def race(label: str, game: Contest, prefill: int = 512, depth: int = 0, ranks: i
 
     turns = [turn(prefill), *(turn(1) for _ in range(0 if depth else TURNS - 1))]
     _, peer, _, ours, most = np.median(turns, axis=0)
-    size = block_loads(Manifest.read(game.model).header)(depth + DECODE // 2).read.sum()
+    size = CostModel(Manifest.read(game.model).header).loads(depth + DECODE // 2).read.sum()
     share = f"{ours * size / most:.0%} of {most / 1e9:.0f} GB/s"
     show(label, (turns[0][0], peer), (turns[0][2], ours), share)
 

@@ -12,7 +12,7 @@ from support import batches, jobs, tiny
 
 FOLDER = Path(__file__).with_name("2f13395")
 MODELS = sorted(FOLDER.glob("*.h5"))
-MIXTURE = FOLDER / "mixture-q4.h5"
+MOE = FOLDER / "mixture-q4.h5"
 
 
 def test_the_models_cover_every_released_weight_format():
@@ -32,7 +32,7 @@ def test_models_give_their_logits(ranks):
 
 def test_a_saved_plan_runs():
     flags = "--prompt", "Hello", "--max-tokens", 12, "--seed", 1, "--ignore-eos"
-    (answer,) = jobs.infer(MIXTURE, *flags, "--plan", FOLDER / "plan.json", ranks=3)
+    (answer,) = jobs.infer(MOE, *flags, "--plan", FOLDER / "plan.json", ranks=3)
     expected = json.loads((FOLDER / "plan-answer.json").read_text())
     assert answer["token_ids"] == expected["token_ids"]
     assert [rank["layers"] for rank in answer["ranks"]] == expected["layers"]
@@ -42,7 +42,16 @@ def test_a_half_done_job_resumes(tmp_path):
     for name in ("half.jsonl", "half.jsonl.job"):
         shutil.copy(FOLDER / name, tmp_path)
     files = "--input", FOLDER / "in.jsonl", "--output", tmp_path / "half.jsonl"
-    command = jobs.python("-m", "spmd.infer", "--model", MIXTURE, *files, "--top-k", 20, "--json")
+    command = jobs.python("-m", "spmd.infer", "--model", MOE, *files, "--top-k", 20, "--json")
     assert json.loads(jobs.run(command).stdout)["resumed"] == 4
     expected = batches.read_results(FOLDER / "whole.jsonl")
     assert batches.read_results(tmp_path / "half.jsonl") == expected
+
+
+def test_a_script_catches_mistakes_by_the_name_in_the_manual():
+    script = """import spmd
+try:
+    spmd.LLM("/no/such/model.h5")
+except spmd.io.errors.UserError as error:
+    print(error)"""
+    assert "model.h5" in jobs.run(jobs.python("-c", script)).stdout
