@@ -1,4 +1,4 @@
-"""What a backend takes and gives: it binds a Program once, then runs it on batch after batch."""
+"""The interface of a backend: it binds a Program once, then runs it on batch after batch."""
 
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple, Protocol
@@ -7,6 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from spmd.kernels.communicator import Communicator
+from spmd.kernels.errors import BackendError as BackendError
 from spmd.kernels.formats import Floats, Matrix
 from spmd.kernels.ops import Buffer, Op, Program
 
@@ -15,10 +16,6 @@ MAX_TOP_K = 128
 MAX_F16 = 65504.0  # a head with a larger key or value is cached with a power-of-two scale
 
 Weights = Mapping[str, Matrix | Floats]
-
-
-class BackendError(Exception):
-    """A limit or a failure of a device. Its message names the cause and the fix."""
 
 
 class Segment(NamedTuple):
@@ -33,6 +30,8 @@ class Segment(NamedTuple):
 
 
 class Capacity(NamedTuple):
+    """The limits that a bound program's memory is sized for."""
+
     rows: int  # tokens in a step
     pages: tuple[int, ...]  # in each group of caches
     outputs: int  # rows of logits in a step
@@ -40,17 +39,19 @@ class Capacity(NamedTuple):
 
 
 class TopKFilter(NamedTuple):
-    """Which of a row's logits are wanted: the `best` draws of logit + temperature * noise."""
+    """Asks for the `k` tokens of a row with the highest logit + temperature * Gumbel noise."""
 
     first_id: int  # of the row's first column
     stop_id: int  # ids from here on are left out
-    best: int  # up to MAX_SIFTED
+    k: int  # up to MAX_TOP_K
     temperature: float
     seed: int
     position: int
 
 
 class Candidates(NamedTuple):
+    """Some of a row's tokens, with their logits."""
+
     ids: NDArray[np.intp]
     logits: Floats
 
@@ -72,12 +73,12 @@ class Executable(Protocol):
     def write(self, buffer: Buffer, values: Floats) -> None: ...
 
     def run(self, batch: Sequence[Segment]) -> Floats:
-        """The program's result buffer, valid until the next step."""
+        """Runs one step. Returns the program's result buffer, which is valid until the next."""
 
     def run_filtered(
         self, batch: Sequence[Segment], top_k_filters: Sequence[TopKFilter]
     ) -> Floats | list[Candidates]:
-        """As `run`, but in place of each row it may give candidates that include those wanted."""
+        """Like `run`, but it may return only candidates that include each row's top k."""
 
     def close(self) -> None: ...
 
@@ -101,7 +102,11 @@ class Backend(Protocol):
         communicator: Communicator | None = None,
         beside: Executable | None = None,
     ) -> Executable:
-        """`beside` is one that it has bound already, and that takes turns with this one."""
+        """Allocates a program's memory and loads its kernels.
+
+        `beside` is an executable of this backend that never runs at the same time as the new one,
+        so the two may share threads.
+        """
 
 
 def pages_for(tokens: int) -> int:

@@ -1,4 +1,4 @@
-"""What a backend needs from whoever carries its collectives."""
+"""The interface through which a backend runs its collectives."""
 
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, Protocol
@@ -25,17 +25,17 @@ class Channel(Protocol):
     ) -> Transfer: ...
 
     def prepare(self, counts: Sequence[int]) -> None:
-        """Called before each step, with its count of each kind of `ops.Rows`."""
+        """Is called before each step, with the step's count of each kind of `ops.Rows`."""
 
 
 class Communicator(Protocol):
     @property
     def channels(self) -> Sequence[Channel]:
-        """A second one lets half of a step's rows travel while the other half is computed."""
+        """One or two. With two, one micro-batch is sent while the other is computed."""
 
     @property
     def kernels(self) -> Sequence[Kernel]:
-        """What the transfers will call, so that all can be compiled in one go."""
+        """The kernels that transfers call, so that all can be compiled together."""
 
     def overlaps(self, rows: int) -> bool:
         """Whether a step of this many rows should use both channels. All ranks must agree."""

@@ -15,7 +15,7 @@ def noise_salts(seed: int, position: int) -> NDArray[np.uint32]:
 
 
 def gumbel_noise(seed: int, position: int, ids: NDArray[np.intp]) -> Floats:
-    """In 32 bits and in place, since it may be for a whole vocabulary."""
+    """Returns the noise of each id. It works in place, since `ids` may be a whole vocabulary."""
     bits, spare = ids.astype(np.uint32), np.empty(len(ids), np.uint32)
     for salt, (multiplier, shift) in zip(noise_salts(seed, position), HASH_ROUNDS, strict=True):
         bits += salt

@@ -25,7 +25,7 @@ class Buffer:
     name: str
     width: int
     rows: Rows = Rows.TOKENS
-    slots: int = 1  # in a mixture, each row has one for each of its experts
+    slots: int = 1  # in an MoE layer, each row has one for each of its experts
 
     @property
     def row_bytes(self) -> int:
@@ -50,7 +50,7 @@ class Cache:
 
 @dataclass(frozen=True)
 class Embed:
-    """Each token's row of `table`, which starts at `first_token`; zeros for other tokens."""
+    """Looks up each token in `table`, which starts at `first_token`. Other tokens get zeros."""
 
     table: str
     first_token: int
@@ -60,7 +60,7 @@ class Embed:
 
 @dataclass(frozen=True)
 class Clear:
-    """Zeros: what a rank with an empty share adds to a sum."""
+    """Fills `out` with zeros, which is what a rank with an empty shard adds to an all-reduce."""
 
     out: Buffer
 
@@ -89,8 +89,10 @@ class AddNorm:
 
 @dataclass(frozen=True)
 class SumSquares:
-    """Cuts `x` into runs of `width` columns, and writes the sum of squares of some of those runs
-    into the columns of `out` from `first_column` on."""
+    """Cuts each row of `x` into runs of `width` columns, and sums the squares of some `runs`.
+
+    The sums go into the columns of `out` from `first_column` on.
+    """
 
     x: Buffer
     width: int
@@ -138,7 +140,7 @@ class GatedMatmul:
 class Route:
     """Picks each row's `active` best-scoring experts. It may overwrite `scores`.
 
-    The first columns of `ids` get their numbers, as floats, and those of `weights` their softmax.
+    The first columns of `ids` get the experts' ids as floats, and those of `weights` their softmax.
     """
 
     scores: Buffer
@@ -201,7 +203,7 @@ class HeadNorm:
 
 @dataclass(frozen=True)
 class Rope:
-    """Turns each head's pairs (i, i + head_width / 2) by its position.
+    """Rotates each head's pairs (i, i + head_width / 2) by its position.
 
     Queries at a position p are also scaled by 1 + query_beta * log(1 + p // query_period).
     """
@@ -250,7 +252,7 @@ class AllReduce:
     """Replaces `x` by its sum over the ranks of the stage."""
 
     x: Buffer
-    is_precise: bool = False  # whether it must travel unrounded
+    is_precise: bool = False  # whether it must be sent as f32, whatever the wire format
 
 
 @dataclass(frozen=True)
@@ -260,7 +262,7 @@ class AllGather:
     x: Buffer
     widths: tuple[int, ...]
     out: Buffer
-    is_quantised: bool = False  # only integer matmuls read `out`, so their rounding loses nothing
+    is_quantised: bool = False  # it may be sent as int8, since only integer matmuls read `out`
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,4 @@
-"""Rounding float weights into a weight format, with each block's scale found by search."""
+"""Quantising float weights, with each block's scale found by search."""
 
 import threading
 from typing import Any
@@ -38,15 +38,18 @@ class Quantizer:
         panels: int = 1,
         importance: Floats | None = None,
     ) -> Matrix:
-        """`importance` weighs each column's error. Raises FloatingPointError for huge weights."""
+        """Returns the weights in a format. Raises FloatingPointError if they are too large for it.
+
+        `importance` weighs each column's error.
+        """
         if importance is None:
             importance = np.ones(weights.shape[1], np.float32)
         with np.errstate(over="raise"):
             if isinstance(format, FloatFormat):
                 return Matrix.pack(format, weights, panels)
-            return Matrix.pack(format, self._round(weights, format, importance), panels)
+            return Matrix.pack(format, self._quantise(weights, format, importance), panels)
 
-    def _round(self, weights: Floats, format: IntegerFormat, importance: Floats) -> Codes:
+    def _quantise(self, weights: Floats, format: IntegerFormat, importance: Floats) -> Codes:
         assert not format.has_minimum and format.scales == 1, "we only read these from GGUF"
         blocks = np.ascontiguousarray(weights).reshape(len(weights), -1, BLOCK)
         best = np.empty((*blocks.shape[:2], 1), np.float32)

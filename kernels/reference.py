@@ -119,8 +119,8 @@ class Reference:
             if norm:
                 heads = self._norm(heads, norm_weight, norm.epsilon, norm.size)
             a, b = np.split(heads, 2, axis=-1)
-            turned = np.concatenate([a * cos - b * sin, b * cos + a * sin], axis=-1)
-            return turned.reshape(x.shape).astype(np.float32)
+            rotated = np.concatenate([a * cos - b * sin, b * cos + a * sin], axis=-1)
+            return rotated.reshape(x.shape).astype(np.float32)
 
         inputs = [self.buffers[each] for each in (op.queries, op.keys, op.values)]
         for n, bias in enumerate(op.biases or ()):
@@ -132,11 +132,10 @@ class Reference:
         if op.cache.is_quantised:
             stored = round_activations(entries, op.cache.head_width)
         else:
-            stored = _round_to_halves(entries, op.cache.head_width)
+            stored = _round_to_f16(entries, op.cache.head_width)
         for (segment, at), entry in zip(self._rows, stored, strict=True):
-            self._slots[op.cache][_slot(op.cache, segment, at)] = entry.reshape(
-                2, op.cache.heads, -1
-            )
+            slot = _slot(op.cache, segment, at)
+            self._slots[op.cache][slot] = entry.reshape(2, op.cache.heads, -1)
 
     def _attend(self, op: ops.Attend, row: int) -> Floats:
         segment, position = self._rows[row]
@@ -147,19 +146,19 @@ class Reference:
         keys, values = np.stack(seen, axis=1)[:, :, heads]
         scores = np.einsum("hd,thd->ht", queries, keys) * op.scale
         weights = np.exp(scores - scores.max(-1, keepdims=True))
-        mixed: Floats = np.einsum("ht,thd->hd", weights / weights.sum(-1, keepdims=True), values)
-        return mixed.ravel()
+        out: Floats = np.einsum("ht,thd->hd", weights / weights.sum(-1, keepdims=True), values)
+        return out.ravel()
 
 
 def round_activations(x: Floats, block: int = BLOCK) -> Floats:
-    """What integer weights are multiplied by: int8 steps, with a scale for each block."""
+    """Returns `x` as integer matmuls see it: quantised to int8, with a scale for each block."""
     blocks = x.reshape(-1, block)
     scales = np.maximum(np.abs(blocks).max(-1, keepdims=True), 1e-30) / 127
-    rounded: Floats = np.rint(blocks / scales) * scales
-    return rounded.reshape(x.shape)
+    quantised: Floats = np.rint(blocks / scales) * scales
+    return quantised.reshape(x.shape)
 
 
-def _round_to_halves(x: Floats, head_width: int) -> Floats:
+def _round_to_f16(x: Floats, head_width: int) -> Floats:
     """Rounds to f16, under a power-of-two scale for each head that would overflow it."""
     heads = x.reshape(-1, head_width)
     peaks = np.abs(heads).max(-1, keepdims=True).astype(np.float64)
@@ -171,9 +170,9 @@ def _round_to_halves(x: Floats, head_width: int) -> Floats:
 def _route(op: ops.Route, scores: Floats) -> tuple[Floats, Floats]:
     scores = scores[:, : op.experts]
     chosen = np.argsort(-scores, kind="stable")[:, : op.active]
-    chances = np.exp(scores - scores.max(-1, keepdims=True))
-    own = np.take_along_axis(chances, chosen, axis=1)
-    own /= np.sum(own if op.renormalise else chances, -1, keepdims=True)
+    exponentials = np.exp(scores - scores.max(-1, keepdims=True))
+    own = np.take_along_axis(exponentials, chosen, axis=1)
+    own /= np.sum(own if op.renormalise else exponentials, -1, keepdims=True)
     ids, weights = np.zeros((2, len(scores), op.ids.width), np.float32)
     ids[:, : op.active] = chosen
     weights[:, : op.active] = np.where(np.isfinite(scores).all(-1, keepdims=True), own, np.nan)

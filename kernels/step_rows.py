@@ -15,7 +15,7 @@ class StepRows:
     def __init__(self, capacity: Capacity, ropes: Sequence[Rope]) -> None:
         self._capacity = capacity
         self.tokens, self.positions, self.output_rows = np.zeros((3, capacity.rows), np.int64)
-        # For each group of caches: each row's page * PAGE + place, and each segment's pages.
+        # For each group of caches: each row's cache slot, and each segment's page table.
         self.slots = np.zeros((len(capacity.pages), capacity.rows), np.int64)
         self.page_tables: list[list[NDArray[np.int64]]] = []
         # For each rope, a row has its cosines, its sines, and a vector of its queries' scale.
@@ -25,7 +25,7 @@ class StepRows:
         self._ropes = [(rope, np.array(rope.frequencies), self.rope_starts[rope]) for rope in ropes]
 
     def fill(self, batch: Sequence[Segment]) -> tuple[int, int]:
-        """Returns the count of each kind of `ops.Rows`.
+        """Fills the arrays, and returns the count of each kind of `ops.Rows`.
 
         Kernels check nothing, so a batch that would reach outside their memory stops here.
         """

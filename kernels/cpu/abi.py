@@ -5,24 +5,13 @@ from typing import NamedTuple
 from spmd.kernels.formats import BLOCK
 from spmd.kernels.runtime.abi import BytePtr, FloatPtr, LongPtr
 
-
-class TileCode(NamedTuple):
-    """A weight format as kernel constants."""
-
-    tile_bytes: int
-    float_kind: int  # or 0 for integer codes
-    bits: int
-    has_minimum: int
-    has_supers: int
-    scales: int
-
-
-F16, BF16, SINGLE, BYTE = 1, 2, 3, 4  # float kinds
+INT8 = 4  # an element type of the KV cache, beside the float types of formats.py
 MIN_SCRATCH_BYTES = 1 << 22  # untouched, it takes no memory
 
-# 32 activations as int8, and an f32 scale. Then for each run of quads, the sums that it starts
-# from (`dot.sums_of_zeros`); or, for weights with a minimum, an f32 of minus their sum.
-ROUNDED_BYTES = BLOCK + 12
+# A quantised block is 32 activations as int8, their f32 scale, and two more words. For weights with
+# a zero point, those are what each run of dot products starts from (`dot.zero_point_sums`). For
+# weights with a minimum, the first is minus the sum of the activations, as an f32.
+QUANTISED_BYTES = BLOCK + 12
 
 
 class Group(NamedTuple):
@@ -36,27 +25,28 @@ class Group(NamedTuple):
 class MatmulArgs(NamedTuple):
     group_count: LongPtr
     groups: BytePtr
-    x: BytePtr  # rounded blocks for integer weights, else floats
+    x: BytePtr  # quantised blocks for integer weights, else floats
     out: FloatPtr
     weights: BytePtr
     supers: BytePtr
     supers_strip_step: int
     supers_column_step: int
-    skew: int
+    super_offset: int  # see `formats.Matrix`
     panels: int
     panel_step: int  # in bytes
-    run_tiles: int
+    run_tiles: int  # in one strip of one panel
     strips: int  # of one expert
     experts: int
-    turn_strips: int  # of one expert, stored before the next one's turn
+    interleave_strips: int  # consecutive strips of one expert, before the next expert's
 
 
-class RoundArgs(NamedTuple):
+class QuantiseArgs(NamedTuple):
     rows: LongPtr
     x: FloatPtr
     out: BytePtr
     width: int
     bits: int  # of the weights' codes, or 0 if they have a minimum
+    zero: int
     scales: int
 
 
@@ -193,7 +183,7 @@ EXPONENTS_START = 64  # a cache line for the flag that comes before a KV cache's
 
 class RopeStoreArgs(NamedTuple):
     rows: LongPtr
-    slots: LongPtr  # each row's page * PAGE + place in the page
+    slots: LongPtr  # each row's page * PAGE + offset in the page
     rotations: FloatPtr  # each row's cosines, its sines, and then its queries' scale
     rotations_width: int
     queries: FloatPtr
@@ -222,18 +212,18 @@ class Span(NamedTuple):
     rows: int
     position: int
     pages: LongPtr
-    part: int  # the one part of their context that it attends to, or -1 for all
+    part: int  # the one partition of their context to attend to, or -1 for all
 
 
 SPAN_ROWS = 24
 SCORE_CHUNK = 128  # positions scored between two updates of the running softmax
-PART = 512  # positions with a softmax of their own, so that threads can share a long context
-MAX_SPLIT_ROWS = 16  # a step with more has enough tasks as it is
-SOFTMAX_FLOATS = 32  # beside a query's result: two vectors, of its peak and of its total
+PART = 512  # positions in a partition, which has its own softmax so that threads can share it
+MAX_SPLIT_ROWS = 16  # a step with more rows has enough tasks without splitting the context
+SOFTMAX_FLOATS = 32  # before a query's result: a vector of its maximum score, and one of its sum
 
 
 class AttendArgs(NamedTuple):
-    span_count: LongPtr  # or, for joining parts, how many rows were split: all or none
+    span_count: LongPtr  # for `join_parts`, the number of rows that were split: all or none
     spans: BytePtr
     positions: LongPtr
     parts: FloatPtr  # [part, MAX_SPLIT_ROWS, query head, softmax and result]
@@ -251,5 +241,5 @@ class AttendArgs(NamedTuple):
 
 
 def attend_scratch_bytes(group: int, head_width: int) -> int:
-    """Per query: itself, a chunk of scores, and softmaxes of a part and of the whole."""
+    """Returns the room for each query, its chunk of scores, and two running softmaxes."""
     return 4 * SPAN_ROWS * group * (head_width + SCORE_CHUNK + 2 * (SOFTMAX_FLOATS + head_width))

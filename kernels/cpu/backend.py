@@ -1,4 +1,4 @@
-"""This processor, as a `Backend`."""
+"""The CPU as a `Backend`."""
 
 from dataclasses import dataclass
 

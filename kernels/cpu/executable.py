@@ -1,4 +1,4 @@
-"""A Program bound to this processor."""
+"""A Program bound to the CPU."""
 
 from collections.abc import Sequence
 
@@ -6,12 +6,12 @@ import numpy as np
 
 from spmd.kernels import ops
 from spmd.kernels.backend import Capacity, Segment, TopKFilter, Weights
+from spmd.kernels.calls import call_table, empty_timeline
 from spmd.kernels.communicator import Channel, Communicator
 from spmd.kernels.cpu.lowering import Lowering
-from spmd.kernels.cpu.overlap import halves, interleave
+from spmd.kernels.cpu.overlap import interleave, split_batch
 from spmd.kernels.cpu.workspace import Workspace, allocate_cache
 from spmd.kernels.formats import Floats
-from spmd.kernels.runtime.calls import call_table, empty_timeline
 from spmd.kernels.runtime.compiler import Compiler
 from spmd.kernels.runtime.pool import FOLLOW, LEAD, Pool
 
@@ -32,11 +32,11 @@ class CpuExecutable:
         caches = {
             cache: allocate_cache(cache, capacity.pages[cache.group]) for cache in program.caches
         }
-        self._lanes = [
-            _Lane(program, Workspace(program, weights, capacity, caches), channel)
+        self._micro_batches = [
+            _MicroBatch(program, Workspace(program, weights, capacity, caches), channel)
             for channel in (communicator.channels if communicator else [None])
         ]
-        whole, *second = (lane.lowering.calls for lane in self._lanes)
+        whole, *second = (each.lowering.calls for each in self._micro_batches)
         steps = [whole, *(list(interleave(whole, calls)) for calls in second)]
         kernels = [
             LEAD,
@@ -47,25 +47,27 @@ class CpuExecutable:
         addresses = compiler.load(kernels)
         self._tables = [call_table(calls, addresses) for calls in steps]
         self._timelines = list(map(empty_timeline, steps))
-        self.timeline, scratch_bytes = self._timelines[0], self._lanes[0].lowering.scratch_bytes
+        self.timeline = self._timelines[0]
+        scratch_bytes = self._micro_batches[0].lowering.scratch_bytes
         if beside and beside._pool.scratch_bytes >= scratch_bytes:
             self._pool: Pool = beside._pool
         else:
             self._pool = Pool(addresses, threads, scratch_bytes)
 
     def write(self, buffer: ops.Buffer, values: Floats) -> None:
-        self._lanes[0].workspace.memory(buffer)[: len(values)] = values
+        self._micro_batches[0].workspace.memory(buffer)[: len(values)] = values
 
     def run(self, batch: Sequence[Segment]) -> Floats:
         rows = sum(len(segment.tokens) for segment in batch)
-        is_halved = bool(self._communicator and self._communicator.overlaps(rows))
-        for lane, part in zip(self._lanes, halves(batch) if is_halved else [batch], strict=False):
-            lane.fill(part)
-        self.timeline = self._timelines[is_halved]
-        self._pool.step(self._tables[is_halved], self.timeline.clock)
-        if is_halved:
-            return np.concatenate([lane.result() for lane in self._lanes])
-        return self._lanes[0].result()
+        is_split = bool(self._communicator and self._communicator.overlaps(rows))
+        parts = split_batch(batch) if is_split else [batch]
+        for micro_batch, part in zip(self._micro_batches, parts, strict=False):
+            micro_batch.fill(part)
+        self.timeline = self._timelines[is_split]
+        self._pool.step(self._tables[is_split], self.timeline.clock)
+        if is_split:
+            return np.concatenate([micro_batch.result() for micro_batch in self._micro_batches])
+        return self._micro_batches[0].result()
 
     def run_filtered(self, batch: Sequence[Segment], top_k_filters: Sequence[TopKFilter]) -> Floats:
         return self.run(batch)  # the logits are in the host's memory already
@@ -74,8 +76,8 @@ class CpuExecutable:
         self._pool.close()
 
 
-class _Lane:
-    """The program lowered once, with activations and a channel of its own."""
+class _MicroBatch:
+    """The program lowered for one micro-batch, with activations and a channel of its own."""
 
     def __init__(self, program: ops.Program, workspace: Workspace, channel: Channel | None) -> None:
         self.workspace, self._channel, self._result = workspace, channel, program.result

@@ -20,7 +20,7 @@ class Inputs(StepRows):
         self.groups = np.zeros((len(Rows), len(Group._fields)), np.int64)
         self.group_counts = np.zeros(len(Rows), np.int64)
         self.counts = self.groups[:, Group._fields.index("rows")]
-        self.routed = np.zeros((len(Rows), 2), np.int64)  # slots and groups of a mixture
+        self.routed = np.zeros((len(Rows), 2), np.int64)  # slots and groups of an MoE layer
         self.every_row = np.arange(capacity.rows, dtype=np.int64)
         self.max_parts = -(-capacity.context // PART)
         max_spans = capacity.rows + MAX_SPLIT_ROWS * self.max_parts
@@ -46,6 +46,6 @@ def _spans(
         count, table = len(segment.tokens), pointer(pages)
         parts = range(-(-(segment.start + count) // PART)) if is_split else [-1]
         for done in range(0, count, SPAN_ROWS):
-            place = row + done, min(SPAN_ROWS, count - done), segment.start + done
-            yield from (Span(*place, table, part) for part in parts)
+            bounds = row + done, min(SPAN_ROWS, count - done), segment.start + done
+            yield from (Span(*bounds, table, part) for part in parts)
         row += count

@@ -1,20 +1,20 @@
-"""Turning ops into kernel calls."""
+"""Lowers ops to calls of the CPU kernels."""
 
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from spmd.kernels import ops
+from spmd.kernels.calls import ALL_ROWS, PlannedCall, transfer_calls
 from spmd.kernels.communicator import Channel
 from spmd.kernels.cpu import abi
 from spmd.kernels.cpu.workspace import Activations, Grouping, Workspace
-from spmd.kernels.formats import BLOCK, LANES, IntegerFormat, Matrix, WeightFormat
+from spmd.kernels.formats import BLOCK, F16, LANES, IntegerFormat, Matrix
 from spmd.kernels.runtime.abi import Kernel, LongPtr, pointer, record
-from spmd.kernels.runtime.calls import ALL_ROWS, Planned, transfer_calls
 
 
 class Slots(NamedTuple):
-    """A mixture works on slots: a row's copy for each of its experts, sorted by expert."""
+    """An MoE layer works on slots: a copy of a row for each of its experts, sorted by expert."""
 
     slots: LongPtr
     sources: LongPtr
@@ -25,72 +25,67 @@ def native(function: str, *constants: Any) -> Kernel:
     return Kernel(f"spmd.kernels.cpu.native.{function}", constants)
 
 
-def tile_code(format: WeightFormat) -> abi.TileCode:
-    if isinstance(format, IntegerFormat):
-        options = int(format.has_minimum), int(format.has_supers), format.scales
-        return abi.TileCode(format.tile_bytes, 0, format.bits, *options)
-    kinds = {"f16": abi.F16, "bf16": abi.BF16, "f32": abi.SINGLE}
-    return abi.TileCode(format.tile_bytes, kinds[format.name], 0, 0, 0, 1)
-
-
 class Lowering:
     def __init__(self, program: ops.Program, workspace: Workspace, channel: Channel | None) -> None:
-        self.calls: list[Planned] = []
+        self.calls: list[PlannedCall] = []
         self.scratch_bytes = abi.MIN_SCRATCH_BYTES
         self._workspace, self._inputs, self._channel = workspace, workspace.inputs, channel
-        self._rounded: abi.RoundArgs | None = None  # as long as only its matmuls have followed it
+        # The last quantisation of activations, while only matmuls of it have followed.
+        self._quantised: abi.QuantiseArgs | None = None
         self._sorted: ops.Experts | None = None  # whose slots are up to date
         for self._op in program.ops:
             self._lower(self._op)
 
     def _add(self, kernel: Kernel, args: Any, grain: int = abi.ROW_GRAIN, units: int = 1) -> None:
         """Every argument record starts with the count that its tasks are cut from."""
-        self.calls.append(Planned(self._op, kernel, record(args), args[0], grain, units))
-        self._rounded = None
+        self.calls.append(PlannedCall(self._op, kernel, record(args), args[0], grain, units))
+        self._quantised = None
 
     def _lower(self, op: ops.Op) -> None:
-        held = self._workspace.buffer
+        buffer_of = self._workspace.buffer
         match op:
             case ops.Embed():
-                self._embed(op, held(op.out))
+                self._embed(op, buffer_of(op.out))
             case ops.Clear():
-                out = held(op.out)
+                out = buffer_of(op.out)
                 self._add(native("rowwise:clear"), abi.ClearArgs(out.rows, out.at, out.width))
             case ops.Add():
-                out = held(op.out)
-                args = abi.AddArgs(out.rows, held(op.branch).at, op.branch_scale, out.at, out.width)
+                out = buffer_of(op.out)
+                args = abi.AddArgs(
+                    out.rows, buffer_of(op.branch).at, op.branch_scale, out.at, out.width
+                )
                 self._add(native("rowwise:add"), args)
             case ops.AddNorm():
-                self._add_norm(op, held(op.out))
+                self._add_norm(op, buffer_of(op.out))
             case ops.Matmul():
-                self._matmul(held(op.x), op.weight, held(op.out))
+                self._matmul(buffer_of(op.x), op.weight, buffer_of(op.out))
             case ops.GatedMatmul():
-                self._gated_matmul(op, held(op.x), held(op.out))
+                self._gated_matmul(op, buffer_of(op.x), buffer_of(op.out))
             case ops.SumSquares():
                 self._sum_squares(op)
             case ops.ShardedNorm():
-                self._sharded_norm(op, held(op.x))
+                self._sharded_norm(op, buffer_of(op.x))
             case ops.Route():
                 self._route(op)
             case ops.ExpertGatedMatmul():
-                self._expert_gated_matmul(op, held(op.x))
+                self._expert_gated_matmul(op, buffer_of(op.x))
             case ops.ExpertMatmul():
-                self._expert_matmul(op, held(op.out))
+                self._expert_matmul(op, buffer_of(op.out))
             case ops.RopeStore():
-                self._rope_store(op, held(op.queries))
+                self._rope_store(op, buffer_of(op.queries))
             case ops.Attend():
                 self._attend(op)
             case ops.Copy():
                 same_rows = op.x.rows is op.out.rows
                 sources = self._inputs.every_row if same_rows else self._inputs.output_rows
-                self._copy(held(op.x), pointer(sources), held(op.out), op.first_column)
+                self._copy(buffer_of(op.x), pointer(sources), buffer_of(op.out), op.first_column)
             case _:
-                self._transfer(op, held(op.x).rows)
+                self._transfer(op, buffer_of(op.x).rows)
 
     def _transfer(self, op: ops.Collective, rows: LongPtr) -> None:
-        assert self._channel, "a program with collectives needs a link"
+        assert self._channel, "a program with collectives needs a communicator"
         self.calls += transfer_calls(op, rows, self._channel, self._workspace.memory)
-        self._rounded = None
+        self._quantised = None
 
     def _embed(self, op: ops.Embed, out: Activations) -> None:
         table = self._workspace.matrix(op.table, out.width)
@@ -107,7 +102,7 @@ class Lowering:
             out=out.at,
             width=out.width,
         )
-        self._add(native("rowwise:embed", tile_code(table.format)), args)
+        self._add(native("rowwise:embed", table.format.constants), args)
 
     def _add_norm(self, op: ops.AddNorm, out: Activations) -> None:
         args = abi.AddNormArgs(
@@ -132,10 +127,9 @@ class Lowering:
     def _matmul(self, x: Activations, weight: str, out: Activations, interleave: int = 0) -> None:
         grouping, strips = x.grouping, out.width // LANES
         matrix = self._workspace.matrix(weight, x.width, out.width * grouping.experts)
-        rounded = (
-            self._round(x, matrix.format) if isinstance(matrix.format, IntegerFormat) else None
-        )
-        source: Any = rounded.out if rounded else x.at
+        format = matrix.format
+        quantised = self._quantise(x, format) if isinstance(format, IntegerFormat) else None
+        source: Any = quantised.out if quantised else x.at
         args = abi.MatmulArgs(
             grouping.group_count,
             grouping.groups,
@@ -143,28 +137,28 @@ class Lowering:
             out.at,
             pointer(matrix.data),
             *_supers(matrix),
-            skew=matrix.skew,
+            super_offset=matrix.super_offset,
             panels=len(matrix.data),
             panel_step=matrix.data.strides[0],
             run_tiles=matrix.panel_width // BLOCK,
             strips=strips,
             experts=grouping.experts,
-            turn_strips=interleave // LANES or strips,
+            interleave_strips=interleave // LANES or strips,
         )
-        module = "integer_matmul" if rounded else "float_matmul"
-        self._add(native(f"{module}:matmul", tile_code(matrix.format)), args, grain=1, units=strips)
-        self._rounded = rounded
+        module = "integer_matmul" if quantised else "float_matmul"
+        self._add(native(f"{module}:matmul", format.constants), args, grain=1, units=strips)
+        self._quantised = quantised
 
-    def _round(self, x: Activations, format: IntegerFormat) -> abi.RoundArgs:
-        """Matmuls that follow each other on one input share its rounding, and need no barrier."""
-        shape = (x.grouping.max_rows, x.width // BLOCK, abi.ROUNDED_BYTES)
-        out = pointer(self._workspace.array("rounded", shape, np.uint8))
+    def _quantise(self, x: Activations, format: IntegerFormat) -> abi.QuantiseArgs:
+        """Quantises `x`. Consecutive matmuls of one input share that, and need no barrier."""
+        shape = (x.grouping.max_rows, x.width // BLOCK, abi.QUANTISED_BYTES)
+        out = pointer(self._workspace.array("quantised", shape, np.uint8))
         bits = 0 if format.has_minimum else format.bits
-        args = abi.RoundArgs(x.rows, x.at, out, x.width, bits, format.scales)
-        if args == self._rounded:
+        args = abi.QuantiseArgs(x.rows, x.at, out, x.width, bits, format.zero, format.scales)
+        if args == self._quantised:
             self.calls[-1] = self.calls[-1]._replace(overlaps=True)
         else:
-            self._add(native("rowwise:round_blocks"), args)
+            self._add(native("rowwise:quantise_blocks"), args)
         return args
 
     def _gated_matmul(
@@ -189,13 +183,16 @@ class Lowering:
         self._sorted = None
 
     def _sort(self, experts: ops.Experts) -> Slots:
-        """The expert matmuls after one Route share their sorting."""
+        """Sorts the rows by expert, once for all the expert matmuls after a Route."""
         workspace, ids = self._workspace, self._workspace.buffer(experts.ids)
-        most, counts = ids.grouping.max_rows * experts.active, self._inputs.routed[experts.ids.rows]
-        slots, sources = map(pointer, workspace.array("slots", (2, most), np.int64))
+        max_slots = ids.grouping.max_rows * experts.active
+        counts = self._inputs.routed[experts.ids.rows]
+        slots, sources = map(pointer, workspace.array("slots", (2, max_slots), np.int64))
         shape = experts.count, len(abi.Group._fields)
         groups = pointer(workspace.array("groups", shape, np.int64))
-        grouping = Grouping(pointer(counts[0:]), most, pointer(counts[1:]), groups, experts.count)
+        grouping = Grouping(
+            pointer(counts[0:]), max_slots, pointer(counts[1:]), groups, experts.count
+        )
         args = abi.SortArgs(
             rows=ids.rows,
             ids=ids.at,
@@ -280,7 +277,7 @@ class Lowering:
             key_norm=workspace.vector(norm.keys if norm else None, width),
             epsilon=norm.epsilon if norm else 0,
         )
-        self._add(native("rope:rope_store", _cache_kind(op.cache)), args)
+        self._add(native("rope:rope_store", _cache_dtype(op.cache)), args)
 
     def _attend(self, op: ops.Attend) -> None:
         workspace, inputs, width = self._workspace, self._inputs, op.cache.head_width
@@ -303,20 +300,19 @@ class Lowering:
             scale=op.scale,
             window=op.cache.window or 1 << 30,
         )
-        self._add(native("attention:attend", _cache_kind(op.cache)), args, 1, op.cache.heads)
-        self._add(
-            native("attention:join_parts"), args._replace(span_count=pointer(inputs.split_rows)), 1
-        )
+        self._add(native("attention:attend", _cache_dtype(op.cache)), args, 1, op.cache.heads)
+        join_args = args._replace(span_count=pointer(inputs.split_rows))
+        self._add(native("attention:join_parts"), join_args, 1)
         needed = abi.attend_scratch_bytes(op.group, op.cache.head_width)
         self.scratch_bytes = max(self.scratch_bytes, needed)
 
 
-def _cache_kind(cache: ops.Cache) -> int:
-    return abi.BYTE if cache.is_quantised else abi.F16
+def _cache_dtype(cache: ops.Cache) -> int:
+    return abi.INT8 if cache.is_quantised else F16
 
 
 def _supers(matrix: Matrix) -> tuple[Any, int, int]:
-    """Their address, and the bytes from one strip's to the next and one column's to the next."""
+    """Returns the super-scales' address, and their strides between strips and along one."""
     if matrix.supers is None:
         return 0, 0, 0
     return pointer(matrix.supers), matrix.supers.strides[0], matrix.supers.strides[1]

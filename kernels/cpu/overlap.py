@@ -1,13 +1,13 @@
-"""Hiding transfers behind arithmetic: a step is cut into two halves, which take turns."""
+"""Overlapping communication with compute, by running a step as two micro-batches."""
 
 from collections.abc import Iterator, Sequence
 
 from spmd.kernels.backend import Segment
-from spmd.kernels.runtime.calls import Planned
+from spmd.kernels.calls import PlannedCall
 
 
-def halves(batch: Sequence[Segment]) -> tuple[list[Segment], list[Segment]]:
-    """The first is no shorter than the second."""
+def split_batch(batch: Sequence[Segment]) -> tuple[list[Segment], list[Segment]]:
+    """Returns two micro-batches of about equal rows. The first is no shorter than the second."""
     left = -(-sum(len(segment.tokens) for segment in batch) // 2)
     first, second = [], []
     for tokens, start, tables, outputs in batch:
@@ -20,21 +20,25 @@ def halves(batch: Sequence[Segment]) -> tuple[list[Segment], list[Segment]]:
     return first, second
 
 
-def interleave(first: Sequence[Planned], second: Sequence[Planned]) -> Iterator[Planned]:
-    """A half runs until it starts a transfer. The other then runs, and keeps the transfer moving.
+def interleave(
+    first: Sequence[PlannedCall], second: Sequence[PlannedCall]
+) -> Iterator[PlannedCall]:
+    """Yields both micro-batches' calls, switching between them whenever one starts a transfer.
 
-    The first half stays ahead, so its keys and values are cached before the second needs them.
+    The one that computes polls the other's transfer after each call. The first stays ahead, so
+    its keys and values are cached before the second needs them.
     """
     poll = None
-    for stretches in zip(_stretches(first), _stretches(second), strict=True):
-        for stretch in stretches:
-            for call in stretch:
+    for phases in zip(_phases(first), _phases(second), strict=True):
+        for phase in phases:
+            for call in phase:
                 yield call
                 if poll:
                     yield poll._replace(overlaps=call.overlaps)
-            poll = stretch[-1].poll
+            poll = phase[-1].poll
 
 
-def _stretches(calls: Sequence[Planned]) -> list[Sequence[Planned]]:
+def _phases(calls: Sequence[PlannedCall]) -> list[Sequence[PlannedCall]]:
+    """Returns the calls, cut after each one that starts a transfer."""
     ends = [n + 1 for n, call in enumerate(calls) if call.poll]
     return [calls[start:stop] for start, stop in zip([0, *ends], [*ends, len(calls)], strict=True)]

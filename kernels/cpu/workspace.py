@@ -92,5 +92,5 @@ class Workspace:
         return checked_matrix(self._weights, name, columns, rows)
 
     def vector(self, name: str | None, width: int) -> Any:
-        """Its address, or null if there is no name."""
+        """Returns the vector's address, or null if there is no name."""
         return 0 if name is None else pointer(checked_vector(self._weights, name, width))

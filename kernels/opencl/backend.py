@@ -41,10 +41,10 @@ class OpenClBackend:
         communicator: Communicator | None = None,
         beside: Executable | None = None,
     ) -> Executable:
-        own = self.compiler, self.device, self.shapes
+        target = self.compiler, self.device, self.shapes
         try:
             return OpenClExecutable(
-                program, weights, capacity, *own, communicator, self.times_kernels
+                program, weights, capacity, *target, communicator, self.times_kernels
             )
         except cl.Error as error:
             raise self.device.failure(" ".join(str(error).split())[:600]) from error

@@ -1,6 +1,6 @@
 """The compiler process: turns OpenCL C on standard input into a device's binary.
 
-It runs apart from the ranks, which so keep a compiler's memory and its crashes to themselves.
+It runs apart from the ranks, so that a compiler's memory and its crashes stay out of them.
 """
 
 import sys

@@ -10,10 +10,10 @@ import pyopencl as cl
 from numpy.typing import NDArray
 
 from spmd.kernels import ops
+from spmd.kernels.calls import ALL_ROWS, PlannedCall
 from spmd.kernels.opencl.device import Device
 from spmd.kernels.opencl.native import abi
 from spmd.kernels.runtime.abi import Kernel, pointer, record
-from spmd.kernels.runtime.calls import ALL_ROWS, Planned
 from spmd.kernels.runtime.pool import allocate
 
 MAX_COMMANDS = 1 << 18
@@ -23,22 +23,22 @@ Count = NDArray[np.int64]  # its first item is read at each step
 
 
 class Grid(NamedTuple):
-    """Work items. See `abi.LaunchArgs`."""
+    """The work items of a launch, which depend on the step's rows. See `abi.LaunchArgs`."""
 
-    across: int
+    size_x: int
     group: tuple[int, int]
-    is_grouped: bool = False  # whether `across` counts work-groups
+    is_grouped: bool = False  # whether `size_x` counts work-groups
     times: int = 1
     plus: int = 0
     per: int = 1
-    least: int = 1
-    most: int = ALL_ROWS
+    min_rows: int = 1
+    max_rows: int = ALL_ROWS
 
 
 class Commands:
     def __init__(self, device: Device, times_kernels: bool) -> None:
-        """Copies are always timed. Timing each kernel too slows a fast device down."""
-        self.calls: list[Planned] = []
+        """Copies are always timed. Timing each kernel too slows a fast device rows_to_y."""
+        self.calls: list[PlannedCall] = []
         self._device, self._times_kernels, self._kept = device, times_kernels, list[object]()
         self._events = allocate((MAX_COMMANDS, abi.EVENT_WORDS), np.int64)
         self._failure = np.zeros(1, np.int64)
@@ -50,22 +50,28 @@ class Commands:
             kind = {int: np.int32, bool: np.int32, float: np.float32}.get(type(value))
             kernel.set_arg(n, kind(value) if kind else value)
         group = self._device.fit_group(kernel, grid.group)
-        groups = grid.across if grid.is_grouped else -(-grid.across // group[0])
-        down = grid.least, grid.most, grid.times, grid.plus, grid.per
-        shape = *down, groups * group[0], *group, kernel.int_ptr
+        groups = grid.size_x if grid.is_grouped else -(-grid.size_x // group[0])
+        rows_to_y = grid.min_rows, grid.max_rows, grid.times, grid.plus, grid.per
+        shape = *rows_to_y, groups * group[0], *group, kernel.int_ptr
         event = self._next_event if self._times_kernels else 0
         driver = *self._driver("clEnqueueNDRangeKernel"), event
         self._add(op, "launch", abi.LaunchArgs(pointer(rows), *shape, *driver), rows)
         self._kept += kernel, args
 
     def copy(
-        self, op: ops.Op, way: str, buffer: cl.Buffer, host: NDArray[Any], rows: Count, size: int
+        self,
+        op: ops.Op,
+        direction: str,
+        buffer: cl.Buffer,
+        host: NDArray[Any],
+        rows: Count,
+        size: int,
     ) -> None:
-        """`way` is Read or Write, and `size` is the bytes of a row."""
+        """Adds a copy of `size` bytes for each row. `direction` is "Read" or "Write"."""
         if size:
-            places = pointer(rows), size, buffer.int_ptr, pointer(host)
-            driver = *self._driver(f"clEnqueue{way}Buffer"), self._next_event
-            self._add(op, "copy", abi.CopyArgs(*places, *driver), rows)
+            operands = pointer(rows), size, buffer.int_ptr, pointer(host)
+            driver = *self._driver(f"clEnqueue{direction}Buffer"), self._next_event
+            self._add(op, "copy", abi.CopyArgs(*operands, *driver), rows)
             self._kept += buffer, host
 
     def wait(self, op: ops.Op, rows: Count = ALWAYS) -> None:
@@ -78,7 +84,7 @@ class Commands:
         self._add(op, "read_times", args, ALWAYS)
 
     def check(self) -> None:
-        """After a step."""
+        """Raises a BackendError if the driver reported an error during the last step."""
         if code := int(self._failure[0]):
             raise self._device.failure(STATUS_NAMES.get(code, f"error {code}"))
 
@@ -99,10 +105,10 @@ class Commands:
 
     def _add(self, op: ops.Op, name: str, args: Any, rows: Count) -> None:
         kernel = Kernel(f"spmd.kernels.opencl.native.driver:{name}")
-        self.calls.append(Planned(op, kernel, record(args), pointer(rows), ALL_ROWS, 1))
+        self.calls.append(PlannedCall(op, kernel, record(args), pointer(rows), ALL_ROWS, 1))
 
 
 @cache
 def _function(name: str) -> int:
-    """From the very loader that pyopencl uses."""
+    """Returns a driver function's address, from the same ICD loader that pyopencl uses."""
     return ctypes.cast(ctypes.CDLL(cl._cl.__file__)[name], ctypes.c_void_p).value or 0

@@ -12,7 +12,8 @@ from pathlib import Path
 
 import pyopencl as cl
 
-from spmd.kernels.backend import PAGE, BackendError
+from spmd.kernels.backend import PAGE
+from spmd.kernels.errors import BackendError
 from spmd.kernels.formats import BLOCK, SUPER_TILES
 from spmd.kernels.opencl.devices import DeviceInfo
 from spmd.kernels.runtime.caching import (
@@ -51,7 +52,7 @@ class Device:
         return cl.Buffer(self.context, cl.mem_flags.READ_WRITE, max(size, 1))
 
     def kernel(self, files: str, name: str, constants: Mapping[str, object]) -> cl.Kernel:
-        """A new one, which keeps arguments of its own."""
+        """Returns a new kernel object, with arguments of its own, from the named `.cl` files."""
         every = {**CONSTANTS, "HAS_FMA": int(self.info.has_fma), **constants}
         options = ["-w", *(f"-D{key}={value}" for key, value in every.items())]
         options += ["-cl-fp32-correctly-rounded-divide-sqrt"] * self.info.divides_exactly
@@ -60,15 +61,15 @@ class Device:
         return cl.Kernel(self._program(files, tuple(options)), name)
 
     def fit_group(self, kernel: cl.Kernel, group: tuple[int, int]) -> tuple[int, int]:
-        """A kernel that needs many registers may not have as large a work-group as others."""
-        most = kernel.get_work_group_info(cl.kernel_work_group_info.WORK_GROUP_SIZE, self._device)
-        across = min(group[0], most, self._device.max_work_item_sizes[0])
-        return across, min(group[1], most // across, self._device.max_work_item_sizes[1])
+        """Returns `group`, cut down to the largest work-group that the kernel may have."""
+        limit = kernel.get_work_group_info(cl.kernel_work_group_info.WORK_GROUP_SIZE, self._device)
+        size_x = min(group[0], limit, self._device.max_work_item_sizes[0])
+        return size_x, min(group[1], limit // size_x, self._device.max_work_item_sizes[1])
 
-    def failure(self, complaint: str) -> BackendError:
+    def failure(self, reason: str) -> BackendError:
         fix = "close other programs that use it, or lower --context"
-        fix = fix if re.search("ALLOCATION|OUT_OF", complaint) else "try a newer driver"
-        return BackendError(f"{self.info.name} failed ({complaint}); {fix}, or give --device cpu")
+        fix = fix if re.search("ALLOCATION|OUT_OF", reason) else "try a newer driver"
+        return BackendError(f"{self.info.name} failed ({reason}); {fix}, or give --device cpu")
 
     def _load(self, files: str, options: tuple[str, ...]) -> cl.Program:
         source = "".join((SOURCES / f"{name}.cl").read_text() for name in f"common {files}".split())

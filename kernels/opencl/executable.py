@@ -7,15 +7,15 @@ import pyopencl as cl
 
 from spmd.kernels import ops
 from spmd.kernels.backend import Candidates, Capacity, Segment, TopKFilter, Weights
+from spmd.kernels.calls import call_table, empty_timeline
 from spmd.kernels.communicator import Communicator
 from spmd.kernels.formats import Floats
 from spmd.kernels.opencl.commands import Commands
 from spmd.kernels.opencl.device import Device
 from spmd.kernels.opencl.inputs import Inputs
-from spmd.kernels.opencl.lowering import MAX_PICKED, Lowering
+from spmd.kernels.opencl.lowering import MAX_CANDIDATES, Lowering
 from spmd.kernels.opencl.shapes import Shapes
 from spmd.kernels.opencl.workspace import Workspace
-from spmd.kernels.runtime.calls import call_table, empty_timeline
 from spmd.kernels.runtime.compiler import Compiler
 from spmd.kernels.runtime.pool import FOLLOW, LEAD, Pool
 
@@ -37,20 +37,21 @@ class OpenClExecutable:
         self._workspace = workspace = Workspace(device, weights, capacity)
         self._inputs = inputs = Inputs(device, capacity, program.ropes)
         self._commands = commands = Commands(device, times_kernels)
-        self._picked = np.zeros((capacity.outputs, 1 + MAX_PICKED, 2), np.int32)
+        self._candidates = np.zeros((capacity.outputs, 1 + MAX_CANDIDATES, 2), np.int32)
 
         lowering = Lowering(device, shapes, workspace, inputs, commands, self._channel)
         first, result, last = program.ops[0], program.result, program.ops[-1]
         commands.copy(first, "Write", inputs.buffer, inputs.words, inputs.used, 4)
         for op in program.ops:
             lowering.lower(op)
-        rows = inputs.unsifted if result.rows is ops.Rows.OUTPUTS else inputs.counts
+        rows = inputs.unfiltered if result.rows is ops.Rows.OUTPUTS else inputs.counts
         logits = workspace.buffer(result), workspace.staging(result)
         commands.copy(last, "Read", *logits, rows, result.row_bytes)
         if result.width and result.rows is ops.Rows.OUTPUTS:
-            picked = device.allocate(self._picked.nbytes, "a step's candidates")
-            lowering.run_filtered(result, picked)
-            commands.copy(last, "Read", picked, self._picked, inputs.sifted, self._picked[0].nbytes)
+            candidates = device.allocate(self._candidates.nbytes, "a step's candidates")
+            lowering.top_k_filter(result, candidates)
+            row_bytes = self._candidates[0].nbytes
+            commands.copy(last, "Read", candidates, self._candidates, inputs.filtered, row_bytes)
         commands.end(last)
 
         kernels = [LEAD, FOLLOW, *(call.kernel for call in commands.calls)]
@@ -73,16 +74,16 @@ class OpenClExecutable:
         logits = self._step(batch, top_k_filters)
         if not logits.size:
             return logits
-        picked = self._picked[: len(top_k_filters)]
-        if picked[:, 0, 0].max() > MAX_PICKED:  # a great many ties
+        candidates = self._candidates[: len(top_k_filters)]
+        if candidates[:, 0, 0].max() > MAX_CANDIDATES:  # too many ties, so all logits are read
             cl.enqueue_copy(self._queue, logits, self._workspace.buffer(self._result))
             return logits
         found = []
-        for row, top_k_filter in zip(picked, top_k_filters, strict=True):
-            columns, values = row[1 + np.argsort(row[1 : 1 + row[0, 0], 0])].T
-            found.append(
-                Candidates(columns.astype(np.intp) + top_k_filter.first_id, values.view(np.float32))
-            )
+        for row, top_k_filter in zip(candidates, top_k_filters, strict=True):
+            pairs = row[1 : 1 + row[0, 0]]  # the first entry is their number
+            columns, values = pairs[np.argsort(pairs[:, 0])].T
+            ids = columns.astype(np.intp) + top_k_filter.first_id
+            found.append(Candidates(ids, values.view(np.float32)))
         return found
 
     def close(self) -> None:

@@ -12,7 +12,7 @@ from spmd.kernels.ops import Rope, Rows
 from spmd.kernels.runtime.pool import allocate
 from spmd.kernels.step_rows import StepRows
 
-ROW_WORDS, SIEVE_WORDS = 6, 7
+ROW_WORDS, FILTER_WORDS = 6, 7
 
 
 class Inputs:
@@ -20,17 +20,17 @@ class Inputs:
         self._rows = rows = StepRows(capacity, ropes)
         self.rope_starts = rows.rope_starts
         table_words = len(capacity.pages) * pages_for(capacity.context)
-        row_words = ROW_WORDS + SIEVE_WORDS + rows.rotations.shape[1] + table_words
+        row_words = ROW_WORDS + FILTER_WORDS + rows.rotations.shape[1] + table_words
         self.words = allocate((len(Rows) + capacity.rows * row_words,), np.int32)
         self.buffer = device.allocate(self.words.nbytes, "a step's page tables")
-        # What the size of a command may be a multiple of.
+        # The counts that commands are sized by. A command whose count is 0 is skipped.
         counts = np.zeros(len(Rows) + 3, np.int64)
-        self.counts, self.used, self.sifted, self.unsifted = np.split(counts, [2, 3, 4])
+        self.counts, self.used, self.filtered, self.unfiltered = np.split(counts, [2, 3, 4])
 
     def fill(self, batch: Sequence[Segment], top_k_filters: Sequence[TopKFilter]) -> None:
-        rows, filters = self._rows, list(map(_sieve_words, top_k_filters))
+        rows, filters = self._rows, list(map(_filter_words, top_k_filters))
         count, outputs = self.counts[:] = rows.fill(batch)
-        self.sifted[0], self.unsifted[0] = len(filters), 0 if filters else outputs
+        self.filtered[0], self.unfiltered[0] = len(filters), 0 if filters else outputs
         rotations, every = rows.rotations[:count].view(np.int32), np.arange(count)
         tables = [np.stack(own, axis=1).ravel() for own in zip(*rows.page_tables, strict=True)]
         tails: list[NDArray[np.integer]] = [*tables, rotations.ravel(), *filters]
@@ -41,13 +41,15 @@ class Inputs:
             np.repeat(starts[: len(batch)], [len(segment.tokens) for segment in batch]),
             starts[len(batch)] + every * rotations.shape[1],
             rows.output_rows[:count],
-            starts[len(batch) + 1] + every * SIEVE_WORDS,
+            starts[len(batch) + 1] + every * FILTER_WORDS,
         )
         self.used[0] = starts[-1]
         self.words[: starts[-1]] = np.concatenate([self.counts, np.ravel(records, "F"), *tails])
 
 
-def _sieve_words(top_k_filter: TopKFilter) -> NDArray[np.int64]:
+def _filter_words(top_k_filter: TopKFilter) -> NDArray[np.int64]:
+    """Returns a `TopKFilter` of top_k.cl."""
     bits = np.float32(top_k_filter.temperature).view(np.int32)
     salts = noise_salts(top_k_filter.seed, top_k_filter.position).view(np.int32)
-    return np.array([top_k_filter.first_id, top_k_filter.stop_id, top_k_filter.best, bits, *salts])
+    ids = top_k_filter.first_id, top_k_filter.stop_id
+    return np.array([*ids, top_k_filter.k, bits, *salts])

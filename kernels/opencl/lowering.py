@@ -1,4 +1,4 @@
-"""Turning ops into kernel launches."""
+"""Lowers ops to launches of the OpenCL kernels."""
 
 from typing import Any, NamedTuple
 
@@ -6,21 +6,21 @@ import pyopencl as cl
 
 from spmd.kernels import ops
 from spmd.kernels.backend import MAX_TOP_K
+from spmd.kernels.calls import transfer_calls
 from spmd.kernels.communicator import Channel
 from spmd.kernels.formats import BLOCK, LANES, IntegerFormat
 from spmd.kernels.opencl.commands import Commands, Count, Grid
 from spmd.kernels.opencl.device import Device
 from spmd.kernels.opencl.inputs import Inputs
-from spmd.kernels.opencl.shapes import ATTENTION_PARTS, FEW_ROWS, Shapes
-from spmd.kernels.opencl.weights import DENSE, Layout, format_constants
+from spmd.kernels.opencl.shapes import ATTENTION_PARTS, GEMV_ROWS, Shapes
+from spmd.kernels.opencl.weights import DENSE, ExpertLayout, format_constants
 from spmd.kernels.opencl.workspace import Workspace
 from spmd.kernels.runtime.abi import pointer
-from spmd.kernels.runtime.calls import transfer_calls
 
-TEAM = 8  # see attention.cl
+MAX_HEADS = 8  # the query heads that one work-group of `attend` in attention.cl takes
 GATINGS = {"silu": 1, "gelu_tanh": 2}  # see `emit` in matmul.cl
 GELU = {"GELU_LINEAR": f"{ops.GELU_LINEAR}f", "GELU_CUBIC": f"{ops.GELU_CUBIC}f"}
-MAX_PICKED = 2 * MAX_TOP_K - 1
+MAX_CANDIDATES = 2 * MAX_TOP_K - 1
 
 
 class Slots(NamedTuple):
@@ -28,7 +28,7 @@ class Slots(NamedTuple):
 
     chosen: cl.Buffer
     order: cl.Buffer
-    bundles: cl.Buffer
+    row_groups: cl.Buffer
 
 
 class Lowering:
@@ -43,14 +43,14 @@ class Lowering:
     ) -> None:
         self._device, self._shapes, self._workspace = device, shapes, workspace
         self._inputs, self._commands, self._channel = inputs, commands, channel
-        self._step, self._held = inputs.buffer, workspace.buffer
-        self._fresh: ops.Buffer | None = None  # the buffer whose rounding is up to date
+        self._step, self._buffer = inputs.buffer, workspace.buffer
+        self._quantised: ops.Buffer | None = None  # the buffer whose quantised copy is up to date
         self._sorted: ops.Experts | None = None  # whose slots are up to date
 
     def lower(self, op: ops.Op) -> None:
-        self._op, held = op, self._held
+        self._op, held = op, self._buffer
         if not isinstance(op, ops.Matmul | ops.GatedMatmul | ops.Route | ops.ExpertGatedMatmul):
-            self._fresh = None
+            self._quantised = None
         match op:
             case ops.Embed():
                 self._embed(op)
@@ -87,68 +87,70 @@ class Lowering:
             case _:
                 self._transfer(op)
 
-    def run_filtered(self, logits: ops.Buffer, picked: cl.Buffer) -> None:
-        args = self._step, self._held(logits), logits.width, picked
-        sizes = {"BINS": 2 * MAX_TOP_K, "MAX_PICKED": MAX_PICKED}
-        self._launch("sieve sieve", self._inputs.sifted, self._groups(1), *args, **sizes)
+    def top_k_filter(self, logits: ops.Buffer, candidates: cl.Buffer) -> None:
+        args = self._step, self._buffer(logits), logits.width, candidates
+        sizes = {"BINS": 2 * MAX_TOP_K, "MAX_CANDIDATES": MAX_CANDIDATES}
+        self._launch("top_k top_k_filter", self._inputs.filtered, self._groups(1), *args, **sizes)
 
     def _rows(self, buffer: ops.Buffer) -> Count:
         return self._inputs.counts[buffer.rows :]
 
-    def _items(self, across: int, times: int = 1) -> Grid:
-        return Grid(across, (self._shapes.group, 1), times=times)
+    def _items(self, size_x: int, times: int = 1) -> Grid:
+        return Grid(size_x, (self._shapes.group, 1), times=times)
 
-    def _groups(self, across: int) -> Grid:
-        return Grid(across, (self._shapes.group, 1), is_grouped=True)
+    def _groups(self, size_x: int) -> Grid:
+        return Grid(size_x, (self._shapes.group, 1), is_grouped=True)
 
     def _launch(self, path: str, rows: Count, grid: Grid, *args: Any, **constants: object) -> None:
         """`path` is the files of a program, and then the kernel's name."""
         files, _, name = path.rpartition(" ")
         constants["DOT"] = f"DOT_{self._shapes.dot.upper()}"
-        if grid.across:
+        if grid.size_x:
             kernel = self._device.kernel(files, name, constants)
             self._commands.launch(self._op, kernel, rows, grid, args)
 
     def _by_vectors(self, path: str, out: ops.Buffer, *args: Any) -> None:
         vectors = out.width // LANES
-        self._launch(path, self._rows(out), self._items(vectors), *args, self._held(out), vectors)
+        self._launch(path, self._rows(out), self._items(vectors), *args, self._buffer(out), vectors)
 
     def _transfer(self, op: ops.Collective) -> None:
-        assert self._channel, "a program with collectives needs a link"
+        assert self._channel, "a program with collectives needs a communicator"
         commands, rows, staging = self._commands, self._rows(op.x), self._workspace.staging
         if not isinstance(op, ops.Receive):
-            commands.copy(op, "Read", self._held(op.x), staging(op.x), rows, op.x.row_bytes)
+            commands.copy(op, "Read", self._buffer(op.x), staging(op.x), rows, op.x.row_bytes)
             commands.wait(op, rows)
         commands.calls += transfer_calls(op, pointer(rows), self._channel, staging)
         if not isinstance(op, ops.Send):
             out = op.out if isinstance(op, ops.AllGather) else op.x
-            commands.copy(op, "Write", self._held(out), staging(out), rows, out.row_bytes)
+            commands.copy(op, "Write", self._buffer(out), staging(out), rows, out.row_bytes)
 
     def _embed(self, op: ops.Embed) -> None:
         table = self._workspace.matrix(op.table, op.out.width)
         grid, constants = self._items(op.out.width // BLOCK), format_constants(table.format)
-        for piece in table.pieces:
-            args = *piece, op.first_token, table.rows, float(op.scale), self._held(op.out)
+        for part in table.buffers:
+            args = *part, op.first_token, table.rows, float(op.scale), self._buffer(op.out)
             rows = self._rows(op.out)
             self._launch("tiles embed embed", rows, grid, self._step, *args, LANES=1, **constants)
 
-    def _rounding_of(self, x: ops.Buffer) -> cl.Buffer:
-        """The caller must fill it."""
-        self._fresh, size = x, 16 + BLOCK * (4 if self._shapes.dot == "float" else 1)
-        return self._workspace.scratch("rounded", x.rows, x.slots * x.width // BLOCK * size)
+    def _quantised_memory(self, x: ops.Buffer) -> cl.Buffer:
+        """Returns the memory for the quantised copy of `x`, which the caller must fill."""
+        self._quantised = x
+        size = 16 + BLOCK * (4 if self._shapes.dot == "float" else 1)  # of a `Quantised` block
+        return self._workspace.scratch("quantised", x.rows, x.slots * x.width // BLOCK * size)
 
-    def _round(self, x: ops.Buffer) -> cl.Buffer:
-        is_stale, rounded, blocks = self._fresh != x, self._rounding_of(x), x.width // BLOCK
+    def _quantise(self, x: ops.Buffer) -> cl.Buffer:
+        is_stale = self._quantised != x
+        quantised, blocks = self._quantised_memory(x), x.width // BLOCK
         if is_stale:
-            grid, args = self._items(blocks, x.slots), (self._held(x), rounded, blocks)
-            self._launch("rowwise round_blocks", self._rows(x), grid, *args)
-        return rounded
+            grid, args = self._items(blocks, x.slots), (self._buffer(x), quantised, blocks)
+            self._launch("rowwise quantise_blocks", self._rows(x), grid, *args)
+        return quantised
 
     def _add_norm(self, op: ops.AddNorm) -> None:
-        held, blocks = self._held, op.out.width // BLOCK
+        held, blocks = self._buffer, op.out.width // BLOCK
         add = held(op.residual), op.branch and held(op.branch), float(op.branch_scale)
         norm = self._workspace.vector(op.weight, op.out.width), float(op.epsilon), float(op.gain)
-        out = held(op.out), self._rounding_of(op.out), blocks, cl.LocalMemory(4 * blocks)
+        out = held(op.out), self._quantised_memory(op.out), blocks, cl.LocalMemory(4 * blocks)
         self._launch("rowwise add_norm", self._rows(op.out), self._groups(1), *add, *norm, *out)
 
     def _matmul(
@@ -156,60 +158,73 @@ class Lowering:
         x: ops.Buffer,
         weight: str,
         out: ops.Buffer,
-        layout: Layout | None = None,
+        layout: ExpertLayout | None = None,
         gating: int = 0,
     ) -> None:
-        """With a layout, it is of the experts that were sorted last."""
+        """Launches the GEMV and the GEMM kernel, of which a step's rows choose one.
+
+        With a layout, the weights are those of the experts that were sorted last.
+        """
         shapes, strips = self._shapes, out.width // LANES
         matrix = self._workspace.matrix(weight, x.width, out.width, layout or DENSE)
-        source = self._round(x) if isinstance(matrix.format, IntegerFormat) else self._held(x)
-        *_, order, bundles = self._slots if layout else (None, None)
-        routed = self._step, int(x.rows), bundles, order, out.slots // x.slots, source
-        for is_few in (True, False):
-            lanes = shapes.few_lanes if is_few else shapes.many_lanes
-            size, grid = self._bundling(is_few, out.slots, len(layout.held) if layout else 1)
-            grid = grid._replace(across=strips if is_few else out.width // lanes)
-            constants = {"IS_FEW": int(is_few), "LANES": lanes, "ROWS": size} | GELU
-            path = f"tiles products matmul {'few' if is_few else 'many'}_rows"
-            for piece in matrix.pieces:
-                args = *routed, *piece, strips, gating, self._held(out)
+        source = self._quantise(x) if isinstance(matrix.format, IntegerFormat) else self._buffer(x)
+        *_, order, row_groups = self._slots if layout else (None, None)
+        routed = self._step, int(x.rows), row_groups, order, out.slots // x.slots, source
+        for is_gemv in (True, False):
+            lanes = shapes.gemv_lanes if is_gemv else shapes.gemm_lanes
+            size, grid = self._matmul_grid(is_gemv, out.slots, len(layout.held) if layout else 1)
+            grid = grid._replace(size_x=strips if is_gemv else out.width // lanes)
+            constants = {"IS_GEMV": int(is_gemv), "LANES": lanes, "ROWS": size} | GELU
+            path = f"tiles products matmul {'gemv' if is_gemv else 'gemm'}"
+            for part in matrix.buffers:
+                args = *routed, *part, strips, gating, self._buffer(out)
                 options = constants | format_constants(matrix.format)
                 self._launch(path, self._rows(x), grid, *args, **options)
 
-    def _bundling(self, is_few: bool, slots: int, experts: int) -> tuple[int, Grid]:
-        """The rows of a bundle, and a grid with as many down as there can be bundles."""
+    def _matmul_grid(self, is_gemv: bool, slots: int, experts: int) -> tuple[int, Grid]:
+        """Returns the rows in a row group, and a grid that has room for every row group."""
         shapes = self._shapes
-        if is_few:
-            grid = Grid(1, (shapes.few_group, 1), is_grouped=True, most=shapes.few_limit)
+        if is_gemv:
+            grid = Grid(1, (shapes.gemv_group, 1), is_grouped=True, max_rows=shapes.max_gemv_rows)
         else:
-            grid = Grid(1, shapes.many_group, least=shapes.few_limit + 1)
-        size = FEW_ROWS if is_few else shapes.many_rows
-        if is_few and experts > 1:
+            grid = Grid(1, shapes.gemm_group, min_rows=shapes.max_gemv_rows + 1)
+        size = GEMV_ROWS if is_gemv else shapes.gemm_rows
+        if is_gemv and experts > 1:
             return size, grid._replace(times=slots)
         return size, grid._replace(times=slots, plus=experts * (size - 1), per=size)
 
     def _route(self, op: ops.Route) -> None:
-        scores = self._held(op.scores), op.scores.width, op.experts, op.active, op.renormalise
-        outputs = self._held(op.ids), self._held(op.weights), op.ids.width
+        scores = self._buffer(op.scores), op.scores.width, op.experts, op.active, op.renormalise
+        outputs = self._buffer(op.ids), self._buffer(op.weights), op.ids.width
         self._launch("experts route", self._rows(op.scores), self._items(1), *scores, *outputs)
         self._sorted = None
 
     def _sort(self, experts: ops.Experts) -> None:
-        """The expert matmuls after one Route share their sorting."""
+        """Sorts the slots by expert, once for all the expert matmuls after a Route."""
         if experts == self._sorted:
             return
         ids, held, active, self._sorted = experts.ids, experts.held, experts.active, experts
         sizes = zip(Slots._fields, (4, 4, 32), strict=True)
         self._slots = Slots(*(self._workspace.scratch(n, ids.rows, k * active) for n, k in sizes))
-        given = self._step, int(ids.rows), self._held(ids), ids.width, active, held.start, len(held)
-        for is_few in (True, False):
-            size, bundles = self._bundling(is_few, active, len(held))
-            grid = self._groups(1)._replace(times=0, plus=1, least=bundles.least, most=bundles.most)
+        given = (
+            self._step,
+            int(ids.rows),
+            self._buffer(ids),
+            ids.width,
+            active,
+            held.start,
+            len(held),
+        )
+        for is_gemv in (True, False):
+            size, matmul_grid = self._matmul_grid(is_gemv, active, len(held))
+            # One work-group, in the steps that run this matmul kernel.
+            grid = matmul_grid._replace(size_x=1, group=(self._shapes.group, 1), is_grouped=True)
+            grid = grid._replace(times=0, plus=1, per=1)
             args = *given, size, *self._slots, cl.LocalMemory(4 * len(held))
             self._launch("experts sort_by_expert", self._rows(ids), grid, *args)
 
     def _gated_matmul(
-        self, op: ops.GatedMatmul | ops.ExpertGatedMatmul, layout: Layout | None = None
+        self, op: ops.GatedMatmul | ops.ExpertGatedMatmul, layout: ExpertLayout | None = None
     ) -> None:
         self._matmul(op.x, op.gate, op.out, layout)
         self._matmul(op.x, op.up, op.out, layout, GATINGS[op.activation])
@@ -217,7 +232,7 @@ class Lowering:
     def _expert_gated_matmul(self, op: ops.ExpertGatedMatmul) -> None:
         if op.experts.held:
             self._sort(op.experts)
-            self._gated_matmul(op, Layout(op.experts.count, op.experts.held, op.interleave))
+            self._gated_matmul(op, ExpertLayout(op.experts.count, op.experts.held, op.interleave))
 
     def _expert_matmul(self, op: ops.ExpertMatmul) -> None:
         held, active = op.experts.held, op.experts.active
@@ -226,19 +241,19 @@ class Lowering:
             return
         self._sort(op.experts)
         results = ops.Buffer("results", op.out.width, op.out.rows, active)
-        self._matmul(op.x, op.weight, results, Layout(op.experts.count, held))
-        weights = self._held(op.weights), op.weights.width
-        args = self._held(results), self._slots.chosen, *weights, active, held.start, len(held)
+        self._matmul(op.x, op.weight, results, ExpertLayout(op.experts.count, held))
+        weights = self._buffer(op.weights), op.weights.width
+        args = self._buffer(results), self._slots.chosen, *weights, active, held.start, len(held)
         self._by_vectors("experts weighted_sum", op.out, *args)
 
     def _sum_squares(self, op: ops.SumSquares) -> None:
         runs = op.runs.start, len(op.runs), op.width // LANES
-        out = self._held(op.out), op.out.width, op.first_column
-        args = self._held(op.x), op.x.width // LANES, *runs, *out
+        out = self._buffer(op.out), op.out.width, op.first_column
+        args = self._buffer(op.x), op.x.width // LANES, *runs, *out
         self._launch("rowwise sum_squares", self._rows(op.x), self._items(len(op.runs)), *args)
 
     def _sharded_norm(self, op: ops.ShardedNorm) -> None:
-        squares = self._held(op.squares), op.squares.width, op.columns.start, len(op.columns)
+        squares = self._buffer(op.squares), op.squares.width, op.columns.start, len(op.columns)
         args = self._workspace.vector(op.weight, op.x.width), *squares, op.size, float(op.epsilon)
         self._by_vectors("rowwise sharded_norm", op.x, *args)
 
@@ -248,30 +263,34 @@ class Lowering:
         biases = map(vector, op.biases or [None] * 3, (each.width for each in buffers))
         norms = vector(norm and norm.queries, width), vector(norm and norm.keys, width)
         sizes = (norm.size, float(norm.epsilon)) if norm else (0, 0.0)
-        args = *map(self._held, buffers), *biases, *norms, *sizes
-        for piece in self._workspace.cache(op.cache):
-            queries = 0 if piece.first_head else op.queries.width // width
-            grid, heads = self._items(piece.heads + queries), (op.cache.heads, queries)
+        args = *map(self._buffer, buffers), *biases, *norms, *sizes
+        for part in self._workspace.cache(op.cache):
+            queries = 0 if part.first_head else op.queries.width // width
+            grid, heads = self._items(part.heads + queries), (op.cache.heads, queries)
             rows = self._rows(op.queries)
-            own = self._step, *piece, *heads, self._inputs.rope_starts[op.rope], *args
+            own = self._step, *part, *heads, self._inputs.rope_starts[op.rope], *args
             self._launch("attention rope_store", rows, grid, *own, **_cache_constants(op.cache))
 
     def _attend(self, op: ops.Attend) -> None:
         heads, window = op.queries.width // op.cache.head_width, op.cache.window or 1 << 30
         rows, scratch = self._rows(op.queries), self._workspace.scratch
-        mixed = scratch("parts of attention", op.out.rows, ATTENTION_PARTS * op.out.row_bytes)
+        partial = scratch("parts of attention", op.out.rows, ATTENTION_PARTS * op.out.row_bytes)
         softmaxes = scratch("softmaxes", op.out.rows, ATTENTION_PARTS * heads * 8)
-        queries = self._held(op.queries), heads, op.group, op.head_offset, float(op.scale), window
-        for piece in self._workspace.cache(op.cache):
-            grid = self._groups(ATTENTION_PARTS * piece.heads * -(-op.group // TEAM))
-            args = self._step, *piece, *queries, mixed, softmaxes
+        queries = self._buffer(op.queries), heads, op.group, op.head_offset, float(op.scale), window
+        for part in self._workspace.cache(op.cache):
+            grid = self._groups(ATTENTION_PARTS * part.heads * -(-op.group // MAX_HEADS))
+            args = self._step, *part, *queries, partial, softmaxes
             self._launch("attention attend", rows, grid, *args, **_cache_constants(op.cache))
-        parts = mixed, softmaxes, heads, op.cache.head_width, window
-        grid, out = self._items(op.out.width // BLOCK), self._held(op.out)
-        rounded = self._rounding_of(op.out)
-        joined = self._step, *parts, out, rounded
+        parts = partial, softmaxes, heads, op.cache.head_width, window
+        grid, out = self._items(op.out.width // BLOCK), self._buffer(op.out)
+        quantised = self._quantised_memory(op.out)
+        joined = self._step, *parts, out, quantised
         self._launch("attention join_parts", rows, grid, *joined, **_cache_constants(op.cache))
 
 
 def _cache_constants(cache: ops.Cache) -> dict[str, int]:
-    return {"PARTS": ATTENTION_PARTS, "TEAM": TEAM, "IS_QUANTISED": int(cache.is_quantised)}
+    return {
+        "PARTS": ATTENTION_PARTS,
+        "MAX_HEADS": MAX_HEADS,
+        "IS_QUANTISED": int(cache.is_quantised),
+    }

@@ -1,9 +1,9 @@
-"""How work is laid over a device. These change a kernel's speed, and never its result."""
+"""The launch parameters that are tuned for a device. They change speed, and never a result."""
 
 from typing import NamedTuple
 
-FEW_ROWS = 4  # in a bundle of the decode matmul
-ATTENTION_PARTS = 16  # into which the context is cut, each with a result of its own
+GEMV_ROWS = 4  # rows that one work-group of the GEMV kernel multiplies
+ATTENTION_PARTS = 16  # partitions of the context, each with a softmax of its own
 # Ways to multiply bytes, and the extension that each one needs.
 DOTS = {
     "float": None,
@@ -17,15 +17,17 @@ DOTS = {
 
 class Shapes(NamedTuple):
     dot: str = "float"
-    few_lanes: int = 4  # outputs for each work item of the decode matmul
-    few_group: int = 64
-    few_limit: int = 8  # the most rows that it is used for
-    many_lanes: int = 4  # the same for the prefill matmul
-    many_rows: int = 4
-    many_group: tuple[int, int] = (16, 4)
-    group: int = 64  # of the other kernels
+    gemv_lanes: int = 4  # outputs for each work item of the GEMV kernel
+    gemv_group: int = 64  # its work-group size
+    max_gemv_rows: int = 8  # a step with more rows uses the GEMM kernel
+    gemm_lanes: int = 4  # outputs for each work item of the GEMM kernel
+    gemm_rows: int = 4  # and rows
+    gemm_group: tuple[int, int] = (16, 4)
+    group: int = 64  # the work-group size of the other kernels
 
 
 # A processor's vectors go across one work item, and a GPU's across many.
-ON_PROCESSOR = Shapes("float", 16, 1, 4, 16, 4, (1, 16), 1)
+ON_PROCESSOR = Shapes(
+    gemv_lanes=16, gemv_group=1, max_gemv_rows=4, gemm_lanes=16, gemm_group=(1, 16), group=1
+)
 ON_GPU = Shapes()

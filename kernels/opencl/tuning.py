@@ -8,7 +8,8 @@ from typing import Any
 import numpy as np
 
 from spmd.kernels import ops
-from spmd.kernels.backend import BackendError, Capacity, Executable, Segment, Weights
+from spmd.kernels.backend import Capacity, Executable, Segment, Weights
+from spmd.kernels.errors import BackendError
 from spmd.kernels.formats import BLOCK, FORMATS, Codes, Floats, Matrix
 from spmd.kernels.opencl.devices import DeviceInfo
 from spmd.kernels.opencl.shapes import DOTS, ON_GPU, ON_PROCESSOR, Shapes
@@ -23,7 +24,10 @@ GAIN = 0.97  # a shape must be this much faster to replace another
 
 
 def tune(info: DeviceInfo, bind: Bind) -> Shapes:
-    """One field at a time. A shape that does not build, or changes any bit, is passed over."""
+    """Returns the fastest shapes, found one field at a time.
+
+    Shapes that do not build, or that change any bit of a result, are skipped.
+    """
     best = ON_GPU if info.is_gpu else ON_PROCESSOR
     small, large = _layer(CHECKED_WIDTH), _layer(TIMED_WIDTH)
     expected = _results(bind(best, *small, CAPACITY))
@@ -40,25 +44,25 @@ def tune(info: DeviceInfo, bind: Bind) -> Shapes:
 
 
 def _choices(info: DeviceInfo) -> Iterator[tuple[str, list[Any], int]]:
-    """A field, its values, and the rows to time them on."""
+    """Yields a field of `Shapes`, the values to try, and the rows to time them on."""
     if not info.is_gpu:
-        yield "few_lanes", [8], 1
+        yield "gemv_lanes", [8], 1
         return
     yield "dot", [dot for dot, needs in DOTS.items() if needs in (None, *info.extensions)], PREFILL
-    yield "few_lanes", [1, 2], 1
-    yield "few_group", [32, 128, 256], 1
-    yield "many_rows", [2, 8], PREFILL
-    yield "many_lanes", [1, 2], PREFILL
-    yield "many_group", [(64, 1), (8, 8), (32, 4), (32, 8)], PREFILL
+    yield "gemv_lanes", [1, 2], 1
+    yield "gemv_group", [32, 128, 256], 1
+    yield "gemm_rows", [2, 8], PREFILL
+    yield "gemm_lanes", [1, 2], PREFILL
+    yield "gemm_group", [(64, 1), (8, 8), (32, 4), (32, 8)], PREFILL
     yield "group", [32, 128, 256], 1
-    yield "few_limit", [4], 8
-    yield "few_limit", [16], 16
-    yield "few_limit", [32], 32
+    yield "max_gemv_rows", [4], 8
+    yield "max_gemv_rows", [16], 16
+    yield "max_gemv_rows", [32], 32
 
 
 def _layer(width: int) -> tuple[ops.Program, Weights]:
     rng, cache = np.random.default_rng(0), ops.Cache(0, width // HEAD // 4, HEAD)
-    x, normed, queries, mixed, out = (ops.Buffer(name, width) for name in "xnqmo")
+    x, normed, queries, attended, out = (ops.Buffer(name, width) for name in "xnqmo")
     keys, values = (ops.Buffer(name, width // 4) for name in "kv")
     inner = ops.Buffer("inner", 4 * width)
 
@@ -74,8 +78,8 @@ def _layer(width: int) -> tuple[ops.Program, Weights]:
         ops.AddNorm(x, None, "norm", 1e-5, normed),
         *(ops.Matmul(normed, each.name, each) for each in (queries, keys, values)),
         ops.RopeStore(queries, keys, values, cache, ROPE),
-        ops.Attend(queries, cache, 4, 0, HEAD**-0.5, mixed),
-        ops.AddNorm(x, mixed, "norm", 1e-5, normed),
+        ops.Attend(queries, cache, 4, 0, HEAD**-0.5, attended),
+        ops.AddNorm(x, attended, "norm", 1e-5, normed),
         ops.GatedMatmul(normed, "gate", "up", inner),
         ops.Matmul(inner, "down", out),
     )

@@ -1,62 +1,63 @@
-"""Weights on the device. They go there a few megabytes at a time, each strip as one run."""
+"""Uploads weights to the device, a few megabytes at a time, with each strip contiguous."""
 
 from typing import NamedTuple
 
 import numpy as np
 import pyopencl as cl
 
-from spmd.kernels.formats import BLOCK, LANES, Bytes, IntegerFormat, Matrix, WeightFormat
+from spmd.kernels.formats import BF16, BLOCK, F32, LANES, Bytes, Matrix, WeightFormat
 from spmd.kernels.opencl.device import Device
 
 UPLOAD_BYTES = 1 << 22
 
 
-class Piece(NamedTuple):
-    """As `PIECE` in tiles.cl."""
+class MatrixBuffer(NamedTuple):
+    """The strips of a matrix that are in one device buffer. See `MATRIX_BUFFER` in tiles.cl."""
 
     data: cl.Buffer
     supers: cl.Buffer | None
     first: int
     last: int
     tiles: int
-    skew: int
+    super_offset: int
 
 
 class DeviceMatrix(NamedTuple):
     format: WeightFormat
     rows: int  # of one expert
-    pieces: list[Piece]
+    buffers: list[MatrixBuffer]
 
 
-class Layout(NamedTuple):
-    """Of a matrix that stacks experts, `interleave` rows of each at a time."""
+class ExpertLayout(NamedTuple):
+    """How a matrix stacks its experts: `interleave` rows of each at a time."""
 
     experts: int = 1
     held: range = range(1)
     interleave: int = 0
 
 
-DENSE = Layout()
+DENSE = ExpertLayout()
 
 
-def upload(device: Device, name: str, matrix: Matrix, layout: Layout) -> DeviceMatrix:
-    """Only the held experts, one after another."""
-    each, tiles = matrix.rows // layout.experts, matrix.columns // BLOCK
-    stored = np.arange(matrix.rows // LANES).reshape(
-        -1, layout.experts, (layout.interleave or each) // LANES
-    )
+def upload(device: Device, name: str, matrix: Matrix, layout: ExpertLayout) -> DeviceMatrix:
+    """Copies the held experts to the device one after another, in as few buffers as it allows."""
+    expert_rows, tiles = matrix.rows // layout.experts, matrix.columns // BLOCK
+    interleave_strips = (layout.interleave or expert_rows) // LANES
+    stored = np.arange(matrix.rows // LANES).reshape(-1, layout.experts, interleave_strips)
     order = stored.swapaxes(0, 1)[layout.held.start : layout.held.stop].ravel()
-    most = max(device.info.largest_buffer // (tiles * matrix.format.tile_bytes), 1)
-    pieces = []
-    for first in range(0, len(order), most):
-        strips = order[first : first + most]
+    max_strips = max(device.info.largest_buffer // (tiles * matrix.format.tile_bytes), 1)
+    buffers = []
+    for first in range(0, len(order), max_strips):
+        strips = order[first : first + max_strips]
         data, supers = (
             None if source is None else _send(device, name, source, strips)
             for source in (matrix.data.swapaxes(0, 1), matrix.supers)
         )
         assert data
-        pieces.append(Piece(data, supers, first, first + len(strips), tiles, matrix.skew))
-    return DeviceMatrix(matrix.format, each, pieces)
+        buffers.append(
+            MatrixBuffer(data, supers, first, first + len(strips), tiles, matrix.super_offset)
+        )
+    return DeviceMatrix(matrix.format, expert_rows, buffers)
 
 
 def _send(device: Device, name: str, by_strip: Bytes, strips: np.ndarray) -> cl.Buffer:
@@ -69,13 +70,8 @@ def _send(device: Device, name: str, by_strip: Bytes, strips: np.ndarray) -> cl.
 
 
 def format_constants(format: WeightFormat) -> dict[str, object]:
-    """What tiles.cl needs to know."""
-    integer = format if isinstance(format, IntegerFormat) else IntegerFormat("", bits=0)
-    return {
-        "TILE_BYTES": format.tile_bytes,
-        "IS_BF16": int(format.name == "bf16"),
-        "BITS": integer.bits,
-        "HAS_MINIMUM": int(integer.has_minimum),
-        "HAS_SUPERS": int(integer.has_supers),
-        "SCALES": integer.scales,
-    }
+    """Returns the format's constants as macros for tiles.cl, such as BITS and PLANE0_WIDTH."""
+    fields = format.constants._asdict()
+    for n, plane in enumerate(fields.pop("planes")):
+        fields |= {f"plane{n}_{name}": value for name, value in plane._asdict().items()}
+    return {name.upper(): value for name, value in fields.items()} | {"BF16": BF16, "F32": F32}

@@ -10,12 +10,12 @@ from spmd.kernels import ops
 from spmd.kernels.backend import PAGE, Capacity, Weights, checked_matrix, checked_vector
 from spmd.kernels.formats import LANES, Floats
 from spmd.kernels.opencl.device import Device
-from spmd.kernels.opencl.weights import DENSE, DeviceMatrix, Layout, upload
+from spmd.kernels.opencl.weights import DENSE, DeviceMatrix, ExpertLayout, upload
 from spmd.kernels.runtime.pool import allocate
 
 
-class CachePiece(NamedTuple):
-    """As `CACHE` in attention.cl."""
+class CacheBuffer(NamedTuple):
+    """The heads of a layer's cache that are in one device buffer. See `CACHE` in attention.cl."""
 
     memory: cl.Buffer
     exponents: cl.Buffer
@@ -43,9 +43,9 @@ class Workspace:
         return self.scratch(buffer.name, buffer.rows, buffer.row_bytes)
 
     def matrix(
-        self, name: str, columns: int, rows: int | None = None, layout: Layout = DENSE
+        self, name: str, columns: int, rows: int | None = None, layout: ExpertLayout = DENSE
     ) -> DeviceMatrix:
-        """`rows` are of one expert. The host's copy is not kept."""
+        """Returns a matrix on the device, uploading it on first use. `rows` are of one expert."""
         if name not in self._matrices:
             matrix = checked_matrix(self._weights, name, columns, rows and rows * layout.experts)
             self._matrices[name] = upload(self._device, name, matrix, layout)
@@ -55,21 +55,21 @@ class Workspace:
         return self._device.allocate(self.max_rows(kind) * row_bytes, f"a step's {name}")
 
     def _staging(self, buffer: ops.Buffer) -> Floats:
-        """The buffer's twin on the host."""
+        """Returns the host memory that the buffer is copied to and from."""
         return allocate((self.max_rows(buffer.rows) * buffer.slots, buffer.width), np.float32)
 
-    def _cache(self, cache: ops.Cache) -> list[CachePiece]:
+    def _cache(self, cache: ops.Cache) -> list[CacheBuffer]:
         pages, group = self._capacity.pages[cache.group], (cache.group, len(self._capacity.pages))
         head_bytes = pages * PAGE * cache.bytes_per_token // cache.heads
-        most, pieces = max(self._device.info.largest_buffer // head_bytes, 1), []
-        for first in range(0, cache.heads, most):
-            heads = min(most, cache.heads - first)
+        max_heads, buffers = max(self._device.info.largest_buffer // head_bytes, 1), []
+        for first in range(0, cache.heads, max_heads):
+            heads = min(max_heads, cache.heads - first)
             memory = self._device.allocate(heads * head_bytes, "a head of the KV cache")
             size = 1 + pages * PAGE * heads * 2
             exponents = self._device.allocate(size, "the KV cache's exponents")
             cl.enqueue_copy(self._device.queue, exponents, np.zeros(size, np.uint8))
-            pieces.append(CachePiece(memory, exponents, first, heads, cache.head_width, *group))
-        return pieces
+            buffers.append(CacheBuffer(memory, exponents, first, heads, cache.head_width, *group))
+        return buffers
 
     def _vector(self, name: str | None, width: int) -> cl.Buffer | None:
         if name is None:

@@ -86,4 +86,4 @@ class PoolArgs(NamedTuple):
 
 
 STATE_WORDS = 16  # two cache lines, since processors fetch them in pairs
-UNFINISHED, STEPPING, MIN_BITE = 0, 8, 9  # words of the pool's state
+UNFINISHED, STEPPING, MIN_CHUNK = 0, 8, 9  # words of the pool's state

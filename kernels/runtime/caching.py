@@ -1,4 +1,4 @@
-"""Filling a cache that ranks which start together share."""
+"""Locks and checksummed files, for a cache that several ranks may fill at the same time."""
 
 import fcntl
 import logging
@@ -12,7 +12,7 @@ from uuid import uuid4
 
 import xxhash
 
-from spmd.kernels.backend import BackendError
+from spmd.kernels.errors import BackendError
 from spmd.kernels.runtime.directory_lock import directory_lock
 
 log = logging.getLogger(__name__)
@@ -76,7 +76,7 @@ def writing_cache(folder: Path) -> Iterator[None]:
 
 
 def write_whole(path: Path, content: bytes) -> None:
-    """A reader finds all of it or nothing, even after a power cut."""
+    """Writes a file atomically: a reader finds all of it or nothing, even after a power cut."""
     partial = path.with_suffix(f".{uuid4().hex}.partial")
     try:
         with partial.open("wb") as file:

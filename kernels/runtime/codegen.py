@@ -1,6 +1,6 @@
 """The compiler process: turns kernels into object files with numba and LLVM.
 
-It runs apart from the ranks, which so keep numba's start-up time and memory to themselves.
+It runs apart from the ranks, so that they pay for neither numba's start-up nor its memory.
 """
 
 import ctypes
@@ -71,7 +71,7 @@ def build(isa: InstructionSet, outputs: dict[Kernel, Path]) -> None:
 
 
 def _skip_numbas_machine_code() -> None:
-    """It would take time for every helper, and cannot be made of another processor's IR."""
+    """Stops numba from making machine code, which is slow and fails for another processor."""
     nowhere = ctypes.c_void_p()  # numba writes to a function's global
     JitEngine.finalize_object = lambda _: None
     JitEngine.get_function_address = lambda *_: ctypes.addressof(nowhere)

@@ -35,7 +35,7 @@ class Compiler:
         self._folder = cache_folder
 
     def load(self, kernels: Iterable[Kernel]) -> dict[Kernel, int]:
-        """The address of each kernel's machine code."""
+        """Returns the address of each kernel's machine code, and compiles those not yet cached."""
         paths = {kernel: self.object_file(kernel) for kernel in dict.fromkeys(kernels)}
         unlinked = {kernel: path for kernel, path in paths.items() if path.stem not in _linked}
         if not all(map(_link, unlinked.values())):
@@ -80,7 +80,7 @@ def _sources(module: str) -> str:
     found = importlib.util.find_spec(module)
     assert found and found.origin
     folders = [Path(found.origin).parent, KERNELS]
-    folders += (KERNELS / room / sub for room in ("runtime", "cpu") for sub in ("", "native"))
+    folders += (KERNELS / package / sub for package in ("runtime", "cpu") for sub in ("", "native"))
     files = sorted({file for folder in folders for file in folder.glob("*.py")})
     return hashlib.sha256(b"".join(file.read_bytes() for file in files)).hexdigest()
 

@@ -30,7 +30,7 @@ def arm_python(tmp_path_factory):
     ("cpu", "best"), [("cortex-a72", "neon"), ("cortex-a76", "neon-dot"), ("max", "neon-i8mm")]
 )
 def test_the_instruction_set_is_chosen_at_run_time(arm_python, cpu, best):
-    script = "from spmd.kernels.cpu import isa; print(isa.available()[0].name)"
+    script = "from spmd.kernels.runtime import isa; print(isa.available()[0].name)"
     assert jobs.run([arm_python, "-c", script], QEMU_CPU=cpu).stdout == f"{best}\n"
 
 

@@ -5,7 +5,7 @@ import subprocess
 
 import pytest
 
-from spmd.kernels.cpu.lowering import native, tile_code
+from spmd.kernels.cpu.lowering import native
 from spmd.kernels.formats import FORMATS
 from spmd.kernels.runtime import isa
 from spmd.kernels.runtime.compiler import Compiler
@@ -30,7 +30,7 @@ def test_each_instruction_set_gets_its_own_dot_product(spmd_cache, target, expec
     if not (objdump := shutil.which(f"{target.machine}-linux-gnu-objdump")):
         jobs.lacks(f"binutils for {target.machine}")
     compiler = Compiler(target, spmd_cache / "kernels")
-    kernel = native("integer_matmul:matmul", tile_code(FORMATS["q4_0"]))
+    kernel = native("integer_matmul:matmul", FORMATS["q4_0"].constants)
     compiler.compile([kernel])
     listing = subprocess.check_output([objdump, "-d", compiler.object_file(kernel)], text=True)
     assert expected in listing
@@ -45,10 +45,10 @@ def test_kernels_link_with_gigabytes_mapped_between_them(spmd_cache):
 import mmap, pathlib
 from spmd.kernels.runtime import isa
 from spmd.kernels.runtime.compiler import Compiler
-from spmd.kernels.cpu.lowering import native, tile_code
+from spmd.kernels.cpu.lowering import native
 from spmd.kernels.formats import FORMATS
 compiler = Compiler(isa.available()[0], pathlib.Path({str(spmd_cache / "kernels")!r}))
-kernels = [native("integer_matmul:matmul", tile_code(FORMATS[name])) for name in ("q4_0", "q8_0")]
+kernels = [native("integer_matmul:matmul", FORMATS[name].constants) for name in ("q4_0", "q8_0")]
 compiler.compile(kernels)
 compiler.load(kernels[:1])
 pages = [mmap.mmap(-1, 4096) for _ in range(9000)]

@@ -9,10 +9,13 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from spmd.io.cache_folder import Memo
 from spmd.io.mapping import map_parts
 from spmd.io.model_file import Manifest
-from spmd.kernels.backend import BackendError, Capacity, Segment
+from spmd.kernels.backend import Capacity, Segment
+from spmd.kernels.errors import BackendError
 from spmd.kernels.opencl import tuning
+from spmd.kernels.opencl.shapes import Shapes
 from spmd.parallel.builder import build_program
 from spmd.parallel.shard import Shard
 from support import jobs, tiny
@@ -65,6 +68,12 @@ def test_an_opencl_step_has_no_python_call_for_each_kernel(model_file):
         assert len(waits) == 1
 
 
+@pytest.mark.parametrize("stale", [{"few_lanes": 4}, ["float", 4, 64, 8, 4, 4, 64, [16, 4], 1]])
+def test_cached_shapes_with_other_fields_are_tuned_again(stale):
+    Memo("speeds", "stale shapes", object).write(stale)
+    assert Memo("speeds", "stale shapes", Shapes).read() is None
+
+
 def test_opencl_tuning_refuses_a_driver_that_computes_wrong():
     backend = backend_named("opencl")
 
@@ -80,7 +89,7 @@ def test_opencl_tuning_refuses_a_driver_that_computes_wrong():
     "chosen",
     [
         "(test_matmul and (f16 or q6_k) and not bf16) or (q4_k and (experts or embed))"
-        " or attention or add_norm or copy or sifted",
+        " or attention or add_norm or copy or top_k or cache_groups",
         jobs.thorough("not (overflow or saturates or None-False or 8-False)"),
     ],
     ids=["each kernel", "each format"],
@@ -89,7 +98,7 @@ def test_opencl_kernels_have_no_race_or_bad_access_under_oclgrind(tmp_path, chos
     if not shutil.which("oclgrind"):
         jobs.lacks("oclgrind")
     (tmp_path / "oclgrind.icd").write_text(str(OCLGRIND))
-    tests, chosen = Path(__file__).with_name("test_ops.py"), f"groups and ({chosen})"
+    tests, chosen = Path(__file__).with_name("test_ops.py"), f"opencl-groups and ({chosen})"
     options = "-s", "--tb=line", "--hypothesis-profile", "examples"
     done = jobs.run(
         jobs.python("-m", "pytest", tests, "-k", chosen, *options),

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from spmd.kernels import ops
 from spmd.kernels.backend import Capacity, Segment
-from spmd.kernels.cpu.lowering import native, tile_code
+from spmd.kernels.cpu.lowering import native
 from spmd.kernels.formats import FORMATS, IntegerFormat, Matrix
 from spmd.kernels.ops import Buffer, Rows
 from spmd.kernels.reference import Reference
@@ -38,7 +38,7 @@ def backend(request):
 
 def matmul_kernel(format):
     kind = "integer" if isinstance(format, IntegerFormat) else "float"
-    return native(f"{kind}_matmul:matmul", tile_code(format))
+    return native(f"{kind}_matmul:matmul", format.constants)
 
 
 def normal(*shape, seed=0):
@@ -102,10 +102,20 @@ def test_the_largest_codes_and_activations_do_not_overflow(backend, name):
     check(backend, steps, [ops.Matmul(x, "w", Buffer("out", 16))], weights)
 
 
+def test_a_new_format_needs_only_its_description(backend):
+    """No kernel was written for planes of 2 bits and 1."""
+    format = IntegerFormat("q3", (2, 1), has_supers=True, scales=2)
+    codes, x = random_codes(format, 32, 320), Buffer("x", 320)
+    weights = {"w": Matrix.pack(format, codes)}
+    np.testing.assert_array_equal(weights["w"].decode(), format.decode(codes))
+    steps = [(one_segment(rows), {x: normal(rows, 320)}) for rows in (1, 11)]
+    check(backend, steps, [ops.Matmul(x, "w", Buffer("out", 32))], weights)
+
+
 @pytest.mark.parametrize("name", ["q4_k", "q6_k"])
 def test_columns_may_start_anywhere_under_a_super_scale(backend, name):
     whole = matrix(FORMATS[name], 32, 640, panels=20)
-    part = Matrix(whole.format, whole.data[13:18], whole.supers[:, 1:], offset=5)
+    part = Matrix(whole.format, whole.data[13:18], whole.supers[:, 1:], super_offset=5)
     np.testing.assert_array_equal(part.decode(), whole.decode()[:, 13 * 32 : 18 * 32])
     x = Buffer("x", 160)
     steps = [(one_segment(rows), {x: normal(rows, 160)}) for rows in (1, 3)]
@@ -136,14 +146,14 @@ def moe(x, scores, out, width, count, active, renormalise, held):
     st.sampled_from([slice(None), slice(1, None), slice(2)]),
     thread_counts,
 )
-@example(rows=11, count=5, active=2, turns=2, renormalise=False, held=slice(1, None), threads=1)
-@example(rows=2, count=3, active=2, turns=7, renormalise=True, held=slice(None), threads=2)
-def test_experts(backend, name, rows, count, active, turns, renormalise, held, threads):
-    x, scores, out, width = Buffer("x", 64), Buffer("scores", 32), Buffer("out", 64), 32 * turns
+@example(rows=11, count=5, active=2, panels=2, renormalise=False, held=slice(1, None), threads=1)
+@example(rows=2, count=3, active=2, panels=7, renormalise=True, held=slice(None), threads=2)
+def test_experts(backend, name, rows, count, active, panels, renormalise, held, threads):
+    x, scores, out, width = Buffer("x", 64), Buffer("scores", 32), Buffer("out", 64), 32 * panels
     weights = {
         role: matrix(FORMATS[name], count * width, 64, seed=n) for n, role in enumerate("gu")
     }
-    weights["d"] = matrix(FORMATS[name], count * 64, width, turns)
+    weights["d"] = matrix(FORMATS[name], count * 64, width, panels)
     program = moe(x, scores, out, width, count, min(active, count), renormalise, range(count)[held])
     inputs = {x: normal(rows, 64), scores: normal(rows, 32).round(1)}  # with ties
     last = {buffer: values[-1:] for buffer, values in inputs.items()}
@@ -267,10 +277,10 @@ def test_attention(backend, heads, group, offset, width, lengths, threads, windo
     total = sum(lengths)
     data = {buffer: normal(total, buffer.width, seed=n) for n, buffer in enumerate(buffers)}
     steps = []
-    for turn, length in enumerate(lengths):
-        start = sum(lengths[:turn])
-        batch = [Segment([0], turn, [pages[0]]), Segment([0] * length, start, [pages[1]])]
-        rows = [-1 - turn % total, *range(start, start + length)]
+    for step, length in enumerate(lengths):
+        start = sum(lengths[:step])
+        batch = [Segment([0], step, [pages[0]]), Segment([0] * length, start, [pages[1]])]
+        rows = [-1 - step % total, *range(start, start + length)]
         steps.append((batch, {buffer: values[rows] for buffer, values in data.items()}))
     steps.append(([Segment([0] * total, 0, [pages[0]])], data))
     # A key that lies between two f16 values may round either way after rope.
@@ -292,6 +302,41 @@ def test_a_long_context_has_the_same_bits_in_parts(backend, window, is_quantised
     _, whole, *pieces = check(backend, steps, program, weights, 2, 2e-3 * 16**is_quantised)
     for (a, b), piece in zip(spans[2:], pieces, strict=True):
         np.testing.assert_array_equal(piece, whole[a - 300 : b - 300])
+
+
+def test_two_cache_groups_and_two_ropes_in_one_program(backend):
+    """Each layer gives what it gives alone, though its group has page tables of its own."""
+    layers, inputs, alone = [], {}, []
+    # Two sequences' tables for each group. The windowed group is smaller, and reuses a page.
+    tables = [[5, 2, 7], [1, 0, 1]], [[0, 6, 3], [2, 3, 2]]
+    spans = (0, 40), (40, 70), (70, 71)
+
+    def run(program, result, groups):
+        program, found = ops.Program(tuple(program), result), []
+        capacity = Capacity(80, tuple((8, 4)[group] for group in groups), 80, 96)
+        reference = Reference(program, {})
+        with closing(backend.bind(program, {}, capacity)) as compiled:
+            for a, b in spans:
+                batch = [Segment([0] * (b - a), a, [own[g] for g in groups]) for own in tables]
+                for buffer, values in inputs.items():
+                    reference.buffers[buffer] = rows = values[:, a:b].reshape(-1, buffer.width)
+                    compiled.write(buffer, rows)
+                found.append(compiled.run(batch).copy())
+                np.testing.assert_allclose(found[-1], reference.run(batch), 2e-3, 2e-3)
+        return np.concatenate(found)
+
+    for group, (width, window, theta) in enumerate([(64, None, 1e6), (32, 8, 1e2)]):
+        rope = ops.Rope(tuple(theta ** -np.linspace(0, 1, width // 2)), 0.3 * group, 20)
+        q, k, v, out = (Buffer(f"{name}{group}", 2 * width) for name in "qkvo")
+        inputs |= {each: normal(2, 71, 2 * width, seed=n) for n, each in enumerate((q, k, v))}
+        single, grouped = (
+            [ops.RopeStore(q, k, v, cache, rope), ops.Attend(q, cache, 1, 0, width**-0.5, out)]
+            for cache in (ops.Cache(group, 2, width, window=window, group=n) for n in (0, group))
+        )
+        alone.append((out, run(single, out, [group])))
+        layers += grouped
+    for out, expected in alone:
+        np.testing.assert_array_equal(run(layers, out, [0, 1]), expected)
 
 
 @pytest.mark.parametrize("digits", [4, 6, 30])
@@ -428,17 +473,19 @@ def test_a_batch_that_would_leave_its_memory_is_refused(backend, segment):
     st.integers(0, 2**64),
 )
 @example(sampler=SamplingParams(0.7), width=800, digits=1, seed=0)
-def test_sifted_logits_give_the_token_that_all_of_them_give(backend, sampler, width, digits, seed):
+def test_top_k_filtered_logits_give_the_token_that_all_of_them_give(
+    backend, sampler, width, digits, seed
+):
     x, out = Buffer("x", width), Buffer("logits", width, Rows.OUTPUTS)
     logits = (normal(2, width, seed=seed) * np.float32(digits)).round(digits)  # with ties
-    draws = [SampleRequest(replace(sampler, seed=seed), at, 48 + width - 3) for at in (5, 6)]
+    requests = [SampleRequest(replace(sampler, seed=seed), at, 48 + width - 3) for at in (5, 6)]
     program = ops.Program((ops.Copy(x, out),), out)
     with closing(backend.bind(program, {}, Capacity(2, (1,), 2, 32))) as compiled:
         compiled.write(x, logits)
         found = compiled.run_filtered(
-            [Segment([0, 0], 0, [[0]], 2)], [draw.top_k_filter(48) for draw in draws]
+            [Segment([0, 0], 0, [[0]], 2)], [request.top_k_filter(48) for request in requests]
         )
     assert isinstance(found, list) or backend.name == "cpu" or digits < 9
-    for draw, row, own in zip(draws, logits, found, strict=True):
-        sifted = own if isinstance(found, list) else draw.shortlist(own, 48)
-        assert draw.answer(sifted, None) == draw.answer(draw.shortlist(row, 48), None)
+    for request, row, own in zip(requests, logits, found, strict=True):
+        filtered = own if isinstance(found, list) else request.shortlist(own, 48)
+        assert request.answer(filtered, None) == request.answer(request.shortlist(row, 48), None)

@@ -1,14 +1,15 @@
 """Attention over the paged cache. The query heads of a KV head share each read of it.
 
-Softmaxes run over chunks and parts at fixed positions. So a row's bits depend neither on its span,
-nor on whether one task goes through its parts or several share them.
+As in flash decoding, the context is cut into partitions ("parts") with softmaxes of their own.
+Parts, and the chunks within them, lie at fixed positions. So a row's bits depend neither on its
+span, nor on whether one task goes through its parts or several tasks share them.
 """
 
 from typing import NamedTuple
 
 from spmd.kernels.backend import PAGE
 from spmd.kernels.cpu.abi import (
-    BYTE,
+    INT8,
     MAX_SPLIT_ROWS,
     PART,
     SCORE_CHUNK,
@@ -18,7 +19,7 @@ from spmd.kernels.cpu.abi import (
 )
 from spmd.kernels.cpu.native.cache_pages import Page, exponents_at, load_scales, page_at
 from spmd.kernels.cpu.native.float_matmul import Product, multiply
-from spmd.kernels.cpu.native.rowwise import peak_size
+from spmd.kernels.cpu.native.rowwise import abs_max
 from spmd.kernels.cpu.native.softmax import begin, copy_scaled, finish, merge, weigh
 from spmd.kernels.formats import LANES
 from spmd.kernels.runtime.abi import BytePtr, FloatPtr
@@ -31,11 +32,11 @@ KEYS, VALUES = 0, PAGE  # where each side starts among a page's scales
 read_span = reader(Span)
 
 
-class Team(NamedTuple):
+class Queries(NamedTuple):
     """A span's queries of one KV head, in scratch memory."""
 
     size: int
-    queries: FloatPtr  # [size, width]
+    scaled: FloatPtr  # [size, width], times the attention's scale
     scores: FloatPtr  # [size, SCORE_CHUNK]
     softmaxes: FloatPtr  # [size, SOFTMAX_FLOATS + width], of the part under way
 
@@ -46,18 +47,18 @@ def page_index(args: AttendArgs, span: Span, head: int, page: int) -> int:
 
 
 @inline
-def span_page(args: AttendArgs, span: Span, head: int, page: int, kind: int) -> Page:
-    return page_at(args.cache, page_index(args, span, head, page), args.head_width, kind)
+def span_page(args: AttendArgs, span: Span, head: int, page: int, dtype: int) -> Page:
+    return page_at(args.cache, page_index(args, span, head, page), args.head_width, dtype)
 
 
 @inline
 def apply_scales(
-    args: AttendArgs, index: int, side: int, scores: FloatPtr, size: int, kind: int
+    args: AttendArgs, index: int, side: int, scores: FloatPtr, size: int, dtype: int
 ) -> None:
     """Multiplies a page's scores by its keys' scales, or its weights by its values' scales."""
     for i in range(0, PAGE, LANES):
-        if kind == BYTE:
-            scales = load(page_at(args.cache, index, args.head_width, kind).scales + side + i)
+        if dtype == INT8:
+            scales = load(page_at(args.cache, index, args.head_width, dtype).scales + side + i)
         else:
             scales = load_scales(exponents_at(args.exponents, index) + side + i)
         for query in range(size):
@@ -69,98 +70,105 @@ def apply_scales(
 
 @inline
 def attend_chunk(
-    args: AttendArgs, span: Span, head: int, start: int, team: Team, kind: int
+    args: AttendArgs, span: Span, head: int, start: int, queries: Queries, dtype: int
 ) -> None:
     width, first_page = args.head_width, start // PAGE
     pages = (min(SCORE_CHUNK, span.position + span.rows - start) + PAGE - 1) // PAGE
-    step, has_scales = SOFTMAX_FLOATS + width, kind == BYTE or args.exponents[0] != 0
+    step, has_scales = SOFTMAX_FLOATS + width, dtype == INT8 or args.exponents[0] != 0
     for n in range(pages):
-        page, scores = span_page(args, span, head, first_page + n, kind), team.scores + n * PAGE
-        if kind == BYTE:
+        page, scores = span_page(args, span, head, first_page + n, dtype), queries.scores + n * PAGE
+        if dtype == INT8:
             for i in range(0, 2 * PAGE, LANES):
                 prefetch(page.scales + i)
         product = Product(
-            scores, SCORE_CHUNK, team.queries, width, page.keys, PAGE, page.values, width, False
+            scores, SCORE_CHUNK, queries.scaled, width, page.keys, PAGE, page.values, width, False
         )
-        multiply(product, team.size, PAGE, 2, kind)
+        multiply(product, queries.size, PAGE, 2, dtype)
         if has_scales:
             index = page_index(args, span, head, first_page + n)
-            apply_scales(args, index, KEYS, scores, team.size, kind)
-    for query in range(team.size):
-        last = span.position + query * span.rows // team.size + 1 - start
-        state, scores = team.softmaxes + query * step, team.scores + query * SCORE_CHUNK
+            apply_scales(args, index, KEYS, scores, queries.size, dtype)
+    for query in range(queries.size):
+        last = span.position + query * span.rows // queries.size + 1 - start
+        state, scores = queries.softmaxes + query * step, queries.scores + query * SCORE_CHUNK
         weigh(state, scores, last - args.window, last, pages * PAGE, width)
     for n in range(pages):
-        page, weights = span_page(args, span, head, first_page + n, kind), team.scores + n * PAGE
-        keys = span_page(args, span, head, first_page + n + SCORE_CHUNK // PAGE, kind).keys
+        page, weights = (
+            span_page(args, span, head, first_page + n, dtype),
+            queries.scores + n * PAGE,
+        )
+        keys = span_page(args, span, head, first_page + n + SCORE_CHUNK // PAGE, dtype).keys
         if has_scales:
             index = page_index(args, span, head, first_page + n)
-            apply_scales(args, index, VALUES, weights, team.size, kind)
-        mixed = team.softmaxes + SOFTMAX_FLOATS
-        product = Product(mixed, step, weights, SCORE_CHUNK, page.values, width, keys, PAGE, True)
-        multiply(product, team.size, width, 2, kind)
+            apply_scales(args, index, VALUES, weights, queries.size, dtype)
+        out = queries.softmaxes + SOFTMAX_FLOATS
+        product = Product(out, step, weights, SCORE_CHUNK, page.values, width, keys, PAGE, True)
+        multiply(product, queries.size, width, 2, dtype)
 
 
 @inline
 def query_number(args: AttendArgs, span: Span, heads: range, query: int) -> int:
-    """Among all of the step's."""
+    """Returns the index of one of a span's queries among all the queries of the step."""
     row, head = divmod(query, heads.stop - heads.start)
     return (span.row + row) * args.query_heads + heads.start + head
 
 
 @inline
-def part_of(args: AttendArgs, part: int, query: int) -> FloatPtr:
+def part_state(args: AttendArgs, part: int, query: int) -> FloatPtr:
     step = SOFTMAX_FLOATS + args.head_width
     return args.parts + (part * MAX_SPLIT_ROWS * args.query_heads + query) * step
 
 
 @inline
-def attend_span(args: AttendArgs, span: Span, head: int, scratch: FloatPtr, kind: int) -> None:
+def attend_span(args: AttendArgs, span: Span, head: int, scratch: FloatPtr, dtype: int) -> None:
     width, first = args.head_width, head * args.group - args.head_offset
     heads = range(max(first, 0), min(first + args.group, args.query_heads))
     size, step = span.rows * (heads.stop - heads.start), SOFTMAX_FLOATS + width
-    team = Team(size, scratch, scratch + size * width, scratch + size * (width + SCORE_CHUNK))
-    wholes = team.softmaxes + size * step
+    queries = Queries(size, scratch, scratch + size * width, scratch + size * (width + SCORE_CHUNK))
+    merged = queries.softmaxes + size * step
     for query in range(size):
         given = args.queries + query_number(args, span, heads, query) * width
         # An infinite query could score -inf everywhere, which would pass for equal weights.
-        scale = splat(args.scale) + nan_unless_finite(splat(peak_size(given, width)))
-        copy_scaled(given, scale, team.queries + query * width, width)
-        begin(wholes + query * step, width)
+        scale = splat(args.scale) + nan_unless_finite(splat(abs_max(given, width)))
+        copy_scaled(given, scale, queries.scaled + query * width, width)
+        begin(merged + query * step, width)
 
     oldest, end = max(span.position + 1 - args.window, 0), span.position + span.rows
     parts = range(oldest // PART, (end + PART - 1) // PART)
     for part in parts if span.part < 0 else range(span.part, span.part + 1):
         for query in range(size):
-            begin(team.softmaxes + query * step, width)
+            begin(queries.softmaxes + query * step, width)
         since = max(oldest - oldest % SCORE_CHUNK, part * PART)
         for start in range(since, min(end, (part + 1) * PART), SCORE_CHUNK):
-            attend_chunk(args, span, head, start, team, kind)
+            attend_chunk(args, span, head, start, queries, dtype)
         for query in range(size):
-            merge(wholes + query * step, team.softmaxes + query * step, width)
+            merge(merged + query * step, queries.softmaxes + query * step, width)
 
     for query in range(size):
         number = query_number(args, span, heads, query)
         if span.part < 0:
-            finish(wholes + query * step, args.out + number * width, width)
+            finish(merged + query * step, args.out + number * width, width)
         else:
-            copy_scaled(wholes + query * step, splat(1.0), part_of(args, span.part, number), step)
+            copy_scaled(
+                merged + query * step, splat(1.0), part_state(args, span.part, number), step
+            )
 
 
 @inline
-def attend(args: AttendArgs, first: int, last: int, scratch: BytePtr, kind: int) -> None:
+def attend(args: AttendArgs, first: int, last: int, scratch: BytePtr, dtype: int) -> None:
     """A task is one span against one head of the cache."""
     for task in range(first, last):
         head, span = divmod(task, args.span_count[0])
-        attend_span(args, read_span(args.spans + span * SPAN_BYTES), head, as_floats(scratch), kind)
+        attend_span(
+            args, read_span(args.spans + span * SPAN_BYTES), head, as_floats(scratch), dtype
+        )
 
 
 @inline
 def join_parts(args: AttendArgs, first: int, last: int, scratch: BytePtr) -> None:
-    """A task is one row."""
-    whole, width = as_floats(scratch), args.head_width
+    """Merges the softmaxes of a split context. A task is one row."""
+    merged, width = as_floats(scratch), args.head_width
     for query in range(first * args.query_heads, last * args.query_heads):
-        begin(whole, width)
+        begin(merged, width)
         for part in range(args.positions[query // args.query_heads] // PART + 1):
-            merge(whole, part_of(args, part, query), width)
-        finish(whole, args.out + query * width, width)
+            merge(merged, part_state(args, part, query), width)
+        finish(merged, args.out + query * width, width)

@@ -1,7 +1,7 @@
 """The KV cache, as [head, page]. A head's pages follow each other, as a long context reads them.
 
-A page holds its keys transposed, so that both scoring and mixing are matrix products. Its values
-come next and then, if they are bytes, the scales of the keys and of the values.
+A page holds its keys transposed, so that both Q @ K.T and P @ V are matrix products. Its values
+come next and then, if they are int8, the scales of the keys and of the values.
 
 An f16 key or value is multiplied by 2 ** exponent, where the exponent is 0 unless it would overflow
 f16. A layer's exponents lie apart from its pages, and are left alone until one of them is not 0.
@@ -13,7 +13,7 @@ enough to hide a position, whatever an earlier sequence left there.
 from typing import NamedTuple
 
 from spmd.kernels.backend import PAGE
-from spmd.kernels.cpu.abi import BYTE, EXPONENTS_START
+from spmd.kernels.cpu.abi import EXPONENTS_START, INT8
 from spmd.kernels.cpu.native.tiles import float_bytes
 from spmd.kernels.runtime.abi import BytePtr, FloatPtr
 from spmd.kernels.runtime.native.language import Floats, inline
@@ -30,9 +30,9 @@ class Page(NamedTuple):
 
 
 @inline
-def page_at(cache: BytePtr, index: int, width: int, kind: int) -> Page:
-    side = PAGE * width * float_bytes(kind)
-    keys = cache + index * 2 * (side + 4 * PAGE * (kind == BYTE))
+def page_at(cache: BytePtr, index: int, width: int, dtype: int) -> Page:
+    side = PAGE * width * float_bytes(dtype)
+    keys = cache + index * 2 * (side + 4 * PAGE * (dtype == INT8))
     return Page(keys, keys + side, as_floats(keys + 2 * side))
 
 

@@ -1,8 +1,8 @@
 """Integer dot products: the one place where instruction sets really differ.
 
 Each lane multiplies four unsigned weight codes by four signed activations. A kernel calls
-`begin_dots`, then `dot` a limited number of times, then `end_dots`, which adds them to a tally.
-A tally is exact.
+`begin_dots`, then `dot` a limited number of times, then `end_dots`, which adds them to the tile's
+accumulator. That accumulator is exact.
 """
 # mypy: disable-error-code="no-any-return"
 
@@ -44,17 +44,21 @@ SHORTS = ir.VectorType(ir.IntType(16), 2 * LANES)
 
 @inline
 def code_parts(bits: int) -> int:
-    """How many pieces a code is multiplied in: 8 bits would overflow narrow sums at once."""
+    """Returns how many parts a code is multiplied in. 8 bits would overflow 16-bit sums."""
     return 2 if NARROW and bits == 8 else 1
 
 
 @inline
 def dots_before_overflow(bits: int, has_zero: bool) -> int:
-    """How many of a tile's quads may be summed between `begin_dots` and `end_dots`.
-
-    Sums that start from `sums_of_zeros` may wrap around on the way, and end at half the size.
-    """
-    return min(128 << has_zero >> bits // code_parts(bits), QUADS) if NARROW else QUADS
+    """Returns how many of a tile's quads may be summed between `begin_dots` and `end_dots`."""
+    if not NARROW:
+        return QUADS
+    # Each quad adds two products of a code and an int8 to a 16-bit sum, so that sum is safe while
+    # the quads times the codes' magnitude is at most 128. A zero point halves the magnitude. Such
+    # a sum may wrap around on the way, but ends in range.
+    part_bits = bits // code_parts(bits)
+    headroom = 256 if has_zero else 128
+    return min(headroom >> part_bits, QUADS)
 
 
 def _by_halves(b: Builder, mnemonic: str, x: Value, y: Value) -> Value:
@@ -117,17 +121,18 @@ def _plain_dot(b: Builder, codes: Value, activations: Value) -> Value:
 
 @instruction
 def _in_low_sums(b: Builder, activations: Floats) -> Floats:
-    """Those that meet in the lower of a lane's two narrow sums."""
+    """Keeps the activations whose products go into the lower of a lane's two 16-bit sums."""
     apart = 1 if ISA.dot == "smlal" else 2
     return b.fmul(activations, FLOATS([1 - n // apart % 2 for n in range(LANES)]))
 
 
 @inline
-def sums_of_zeros(activations: Floats, zero: int) -> int:
-    """A lane of sums to start from, so that each code counts as itself less `zero`."""
+def zero_point_sums(activations: Floats, zero: int) -> int:
+    """Returns a lane of sums to start from, so that each code counts as `code - zero`."""
     whole = -zero * int(lane_sum(activations))
     low = -zero * int(lane_sum(_in_low_sums(activations)))
-    return whole - low << 16 | low & 0xFFFF if NARROW else whole
+    high = whole - low
+    return (high << 16) | (low & 0xFFFF) if NARROW else whole
 
 
 @instruction
@@ -150,41 +155,43 @@ def dot(b: Builder, sums: Ints, codes: Ints, activations: Ints) -> Ints:
 
 
 @instruction
-def _widen(b: Builder, sums: Ints, worth: Ints) -> Ints:
+def _widen(b: Builder, sums: Ints, multiplier: Ints) -> Ints:
     if ISA.dot == "vpmaddubsw":
-        return _by_halves(b, "vpmaddwd", sums, worth)
+        return _by_halves(b, "vpmaddwd", sums, multiplier)
     wide = b.sext(b.bitcast(sums, SHORTS), ir.VectorType(I32, 2 * LANES))
     total = b.add(*(lanes_of(b, wide, range(n, 2 * LANES, 2)) for n in range(2)))
-    return b.mul(total, b.ashr(worth, INTS(16)))
+    return b.mul(total, b.ashr(multiplier, INTS(16)))
 
 
-# Widening multiplies at no cost, so narrow sums are tallied as integers. Wide ones are tallied as
-# floats, which multiply faster; both stay below 2**24.
-EMPTY_TALLY = 0 if NARROW else 0x80000000  # adding -0.0 is free
-
-
-@inline
-def worth_of(times: Ints) -> Ints:
-    """Small integers, ready for `end_dots`."""
-    return times << 16 | times & splat_int(0xFFFF) if NARROW else float_bits(to_floats(times))
+# Widening multiplies at no cost, so 16-bit sums are accumulated as integers. 32-bit ones are
+# accumulated as floats, which multiply faster. Both stay below 2**24, and so are exact.
+EMPTY_ACCUMULATOR = 0 if NARROW else 0x80000000  # adding -0.0 is free
 
 
 @inline
-def end_dots(tally: Ints, sums: Ints, worth: Ints) -> Ints:
+def as_multiplier(times: Ints) -> Ints:
+    """Returns small integers in the form that `end_dots` multiplies by."""
     if NARROW:
-        return tally + _widen(sums, worth)
-    return float_bits(fma(to_floats(sums), from_bits(worth), from_bits(tally)))
+        return (times << 16) | (times & splat_int(0xFFFF))
+    return float_bits(to_floats(times))
 
 
 @inline
-def tallied(tally: Ints) -> Floats:
-    return to_floats(tally) if NARROW else from_bits(tally)
+def end_dots(accumulator: Ints, sums: Ints, multiplier: Ints) -> Ints:
+    if NARROW:
+        return accumulator + _widen(sums, multiplier)
+    return float_bits(fma(to_floats(sums), from_bits(multiplier), from_bits(accumulator)))
+
+
+@inline
+def accumulated(accumulator: Ints) -> Floats:
+    return to_floats(accumulator) if NARROW else from_bits(accumulator)
 
 
 # With PAIRS, a vector holds two quads of each of 8 weight rows: `side` 0 or 1 of the strip.
 
 
-def _either(
+def _select_lanes(
     b: Builder, side: Value, x: Value, y: Value, lanes: Callable[[int], list[int]]
 ) -> Value:
     first, second = (lanes_of(b, x, lanes(n), y) for n in range(2))
@@ -193,12 +200,14 @@ def _either(
 
 @instruction
 def pair_quads(b: Builder, even: Ints, odd: Ints, side: int) -> Ints:
-    return _either(b, side, even, odd, lambda n: [8 * n + k // 2 + k % 2 * 16 for k in range(16)])
+    return _select_lanes(
+        b, side, even, odd, lambda n: [8 * n + k // 2 + k % 2 * 16 for k in range(16)]
+    )
 
 
 @instruction
 def pair_dots(b: Builder, sums: Ints, codes: Ints, first: BytePtr, second: BytePtr) -> Ints:
-    """With two quads of each of two rows. Four lanes are two weight rows by the two rows."""
+    """Multiplies two quads of two activation rows. Four lanes are 2 weight rows by those 2."""
     if not PAIRS:
         return sums
     two = ir.VectorType(I32, 2)
@@ -209,5 +218,7 @@ def pair_dots(b: Builder, sums: Ints, codes: Ints, first: BytePtr, second: ByteP
 
 @instruction
 def unpair(b: Builder, low: Ints, high: Ints, row: int) -> Ints:
-    """One row's results, from the sums of both sides."""
-    return _either(b, row, low, high, lambda n: [k // 2 * 4 + 2 * n + k % 2 for k in range(16)])
+    """Returns one activation row's results, from the sums of both sides."""
+    return _select_lanes(
+        b, row, low, high, lambda n: [k // 2 * 4 + 2 * n + k % 2 for k in range(16)]
+    )

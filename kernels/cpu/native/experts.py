@@ -1,4 +1,4 @@
-"""Mixtures of experts: choosing each row's experts, and adding up what they return."""
+"""MoE kernels: routing, sorting rows by expert, and summing the experts' results."""
 
 from spmd.kernels.cpu.abi import Group, RouteArgs, SortArgs, WeightedSumArgs
 from spmd.kernels.cpu.native.rowwise import task_rows
@@ -23,37 +23,37 @@ GROUP_WORDS = len(Group._fields)
 
 
 @inline
-def choose(args: RouteArgs, scores: FloatPtr, ids: FloatPtr, weights: FloatPtr) -> None:
-    """A row's best experts, the first of equals winning, and their softmax. Spoils `scores`."""
+def route_row(args: RouteArgs, scores: FloatPtr, ids: FloatPtr, weights: FloatPtr) -> None:
+    """Writes a row's top experts and their softmax. Ties go to the first. Overwrites `scores`."""
     check = splat(0.0)
     for i in range(0, args.width, LANES):
         own = lanes_between(0, args.experts - i, load(scores + i), splat(0.0))
         check = check + nan_unless_finite(own)
     if lane_sum(check) != 0:  # any distinct experts will do, since their weights are NaN
-        for rank in range(args.active):
-            ids[rank], weights[rank] = rank, lane_sum(check)
+        for k in range(args.active):
+            ids[k], weights[k] = k, lane_sum(check)
         return
-    for rank in range(args.active):
+    for k in range(args.active):
         best = 0
         for expert in range(args.experts):
             if scores[expert] > scores[best]:
                 best = expert
-        ids[rank], weights[rank], scores[best] = best, scores[best], TAKEN
+        ids[k], weights[k], scores[best] = best, scores[best], TAKEN
     peak, total = splat(weights[0]), splat(0.0)
-    for rank in range(args.active):
-        weights[rank] = lane(exp(splat(weights[rank]) - peak), 0)
-        total = total + splat(weights[rank])
+    for k in range(args.active):
+        weights[k] = lane(exp(splat(weights[k]) - peak), 0)
+        total = total + splat(weights[k])
     for expert in range(0 if args.renormalise else args.experts):
         total = total + exp(splat(scores[expert]) - peak)
-    for rank in range(args.active):
-        weights[rank] = lane(splat(weights[rank]) / total, 0)
+    for k in range(args.active):
+        weights[k] = lane(splat(weights[k]) / total, 0)
 
 
 @inline
 def route(args: RouteArgs, first: int, last: int, scratch: BytePtr) -> None:
     for row in task_rows(args.rows, first, last):
         at = row * args.out_width
-        choose(args, args.scores + row * args.width, args.ids + at, args.weights + at)
+        route_row(args, args.scores + row * args.width, args.ids + at, args.weights + at)
 
 
 @inline
@@ -63,10 +63,8 @@ def sort_by_expert(args: SortArgs, first: int, last: int, scratch: BytePtr) -> N
     for expert in range(args.experts):
         next_slot[expert] = 0
     for row in range(args.rows[0]):
-        for rank in range(args.active):
-            args.slots[row * args.active + rank] = expert = int(
-                args.ids[row * args.ids_width + rank]
-            )
+        for k in range(args.active):
+            args.slots[row * args.active + k] = expert = int(args.ids[row * args.ids_width + k])
             next_slot[expert] += 1
     groups = slot = 0
     for expert in range(args.first_held, args.last_held):
@@ -90,8 +88,8 @@ def weighted_sum(args: WeightedSumArgs, first: int, last: int, scratch: BytePtr)
         slots, weights = args.slots + row * args.active, args.weights + row * args.weights_width
         for i in range(0, args.width, LANES):
             total = splat(0.0)
-            for rank in range(args.active):
-                if slots[rank] >= 0:
-                    result = load(args.x + slots[rank] * args.width + i)
-                    total = fma(splat(weights[rank]), result, total)
+            for k in range(args.active):
+                if slots[k] >= 0:
+                    result = load(args.x + slots[k] * args.width + i)
+                    total = fma(splat(weights[k]), result, total)
             store(args.out + row * args.width + i, total)

@@ -1,10 +1,11 @@
 """One tile of integer weights times a block of int8 activations from each of several rows."""
 
-from spmd.kernels.cpu.abi import TileCode
 from spmd.kernels.cpu.native.dot import (
-    EMPTY_TALLY,
+    EMPTY_ACCUMULATOR,
     PAIRS,
     SIGNED,
+    accumulated,
+    as_multiplier,
     begin_dots,
     code_parts,
     dot,
@@ -12,12 +13,10 @@ from spmd.kernels.cpu.native.dot import (
     end_dots,
     pair_dots,
     pair_quads,
-    tallied,
     unpair,
-    worth_of,
 )
 from spmd.kernels.cpu.native.tiles import bit_field, tile_factor, tile_quad
-from spmd.kernels.formats import BLOCK, LANES, QUADS
+from spmd.kernels.formats import BLOCK, LANES, QUADS, FormatConstants
 from spmd.kernels.runtime.abi import BytePtr
 from spmd.kernels.runtime.native.language import FloatsPtr, Ints, IntsPtr, inline
 from spmd.kernels.runtime.native.memory import as_floats, as_halves, as_ints, int_registers
@@ -33,50 +32,54 @@ from spmd.kernels.runtime.native.vector import (
 
 
 @inline
-def unpacked_vectors(code: TileCode) -> int:
-    return QUADS * code_parts(code.bits) + (3 if code.scales == 2 else 1 + code.has_minimum)
+def unpacked_vectors(format: FormatConstants) -> int:
+    """Returns how many vectors `unpack` writes."""
+    factors = 1 + format.scales if format.scales > 1 else 1 + format.has_minimum
+    return QUADS * code_parts(format.bits) + factors
 
 
 @inline
-def is_centred(code: TileCode) -> bool:
-    """Whether `unpack` takes the zero from the codes."""
-    return SIGNED and code.bits == 8
+def is_centred(format: FormatConstants) -> bool:
+    """Whether `unpack` subtracts the zero point, so that the codes fit signed bytes."""
+    return SIGNED and format.bits == 8
 
 
 @inline
-def unpack(tile: BytePtr, supers: BytePtr, into: IntsPtr, is_paired: bool, code: TileCode) -> None:
-    """Each part of each quad, ready for `dot`, and then the factors."""
-    parts = code_parts(code.bits)
-    width = code.bits // parts
+def unpack(
+    tile: BytePtr, supers: BytePtr, into: IntsPtr, is_paired: bool, format: FormatConstants
+) -> None:
+    """Writes each part of each quad, ready for `dot`, and then the tile's factors."""
+    parts = code_parts(format.bits)
+    width = format.bits // parts
     for part in range(parts):
         for quad in range(QUADS):
-            codes = bit_field(tile_quad(tile, quad, code), part * width, width, 0)
-            into[part * QUADS + quad] = codes ^ splat_int(0x80808080 * is_centred(code))
+            codes = bit_field(tile_quad(tile, quad, format), part * width, width, 0)
+            into[part * QUADS + quad] = codes ^ splat_int(0x80808080 * is_centred(format))
     if PAIRS and is_paired:
         for pair in range(QUADS // 2):
             even, odd = into[2 * pair], into[2 * pair + 1]
             into[2 * pair], into[2 * pair + 1] = pair_quads(even, odd, 0), pair_quads(even, odd, 1)
     factors = into + parts * QUADS
-    if code.scales == 2:  # their super-scale, and then each as an integer
+    if format.scales > 1:  # their super-scale, and then each as an integer
         factors[0] = float_bits(load_half(as_halves(supers)))
-        for scale in range(2):
-            factors[1 + scale] = worth_of(load_signed_bytes(tile + scale * LANES))
+        for scale in range(format.scales):
+            factors[1 + scale] = as_multiplier(load_signed_bytes(tile + scale * LANES))
     else:
-        for factor in range(1 + code.has_minimum):
-            factors[factor] = float_bits(tile_factor(tile, supers, factor, code))
+        for factor in range(1 + format.has_minimum):
+            factors[factor] = float_bits(tile_factor(tile, supers, factor, format))
 
 
 @inline
 def run_length(bits: int, has_zero: bool, scales: int) -> int:
-    """How many quads are summed together."""
+    """Returns how many quads are summed before their sum is widened and scaled."""
     return min(dots_before_overflow(bits, has_zero), QUADS // scales)
 
 
 @inline
-def start_of_run(block: BytePtr, first: int, run: int, code: TileCode) -> Ints:
-    """What turns a dot product with codes into one with their signed values."""
-    is_top = first // QUADS == code_parts(code.bits) - 1
-    has_zero = is_top and not (code.has_minimum or is_centred(code))
+def start_of_run(block: BytePtr, first: int, run: int, format: FormatConstants) -> Ints:
+    """Returns the sums that a run of quads starts from, which subtract the zero point."""
+    is_top = first // QUADS == code_parts(format.bits) - 1
+    has_zero = is_top and not (format.has_minimum or is_centred(format))
     return splat_int(as_ints(block + BLOCK)[1 + first % QUADS // run] if has_zero else 0)
 
 
@@ -99,7 +102,7 @@ def add_dots(
 def add_paired_dots(
     exact: IntsPtr, height: int, tile: IntsPtr, first: int, count: int, x: BytePtr, x_step: int
 ) -> None:
-    """The same, two rows at a time. A last odd one is paired with itself."""
+    """Like `add_dots`, two rows at a time. An odd last row is paired with itself."""
     sums, pairs = int_registers(), (height + 1) // 2
     for n in range(2 * pairs):
         sums[n] = splat_int(0)
@@ -122,27 +125,30 @@ def accumulate(
     x: BytePtr,
     x_step: int,
     is_paired: bool,
-    code: TileCode,
+    format: FormatConstants,
 ) -> None:
-    sums, tallies, vectors = int_registers(), int_registers(), QUADS * code_parts(code.bits)
-    run, factors = run_length(code.bits, not code.has_minimum, code.scales), tile + vectors
+    """Adds an unpacked tile times one quantised block of each of `height` rows to `totals`."""
+    sums, accumulators, vectors = int_registers(), int_registers(), QUADS * code_parts(format.bits)
+    run, factors = run_length(format.bits, not format.has_minimum, format.scales), tile + vectors
     for row in range(height):
-        tallies[row] = splat_int(EMPTY_TALLY)
+        accumulators[row] = splat_int(EMPTY_ACCUMULATOR)
     for n in range(vectors // run):
         for row in range(height):
-            sums[row] = start_of_run(x + row * x_step, n * run, run, code)
+            sums[row] = start_of_run(x + row * x_step, n * run, run, format)
         if PAIRS and is_paired:
             add_paired_dots(sums, height, tile, n * run, run, x, x_step)
         else:
             add_dots(sums, height, tile, n * run, run, x, x_step)
-        worth = (
-            factors[1 + n] if code.scales == 2 else worth_of(splat_int(1 << n * run // QUADS * 4))
-        )
+        if format.scales > 1:
+            multiplier = factors[1 + n]
+        else:
+            part = n * run // QUADS  # the second part of a code is its high 4 bits
+            multiplier = as_multiplier(splat_int(1 << (4 * part)))
         for row in range(height):
-            tallies[row] = end_dots(tallies[row], sums[row], worth)
+            accumulators[row] = end_dots(accumulators[row], sums[row], multiplier)
     for row in range(height):
         block = as_floats(x + row * x_step + BLOCK)
         factor = from_bits(factors[0]) * splat(block[0])
-        totals[row] = fma(tallied(tallies[row]), factor, totals[row])
-        if code.has_minimum:
+        totals[row] = fma(accumulated(accumulators[row]), factor, totals[row])
+        if format.has_minimum:
             totals[row] = fma(from_bits(factors[1]), splat(block[1]), totals[row])

@@ -1,9 +1,9 @@
 """What lies between the projections and attention: biases, head norms, rope and the cache."""
 
 from spmd.kernels.backend import MAX_F16, PAGE
-from spmd.kernels.cpu.abi import BYTE, RopeStoreArgs
+from spmd.kernels.cpu.abi import INT8, RopeStoreArgs
 from spmd.kernels.cpu.native.cache_pages import NOT_FINITE, exponents_at, page_at
-from spmd.kernels.cpu.native.rowwise import add_scaled, normalise, peak_size, task_rows
+from spmd.kernels.cpu.native.rowwise import abs_max, add_scaled, normalise, task_rows
 from spmd.kernels.cpu.native.tiles import float_bytes
 from spmd.kernels.formats import LANES
 from spmd.kernels.runtime.abi import BytePtr, FloatPtr
@@ -39,17 +39,17 @@ def prepare_head(args: RopeStoreArgs, head: FloatPtr, norm: FloatPtr, rotation: 
 
 
 @inline
-def store_bytes(x: FloatPtr, out: BytePtr, scale_out: FloatPtr, width: int) -> None:
-    scale = splat(peak_size(x, width)) / splat(127.0)
+def store_int8(x: FloatPtr, out: BytePtr, scale_out: FloatPtr, width: int) -> None:
+    scale = splat(abs_max(x, width)) / splat(127.0)
     for i in range(0, width, LANES):
         store_low_bytes(out + i, float_bits(load(x + i) / scale + splat(ROUNDER)))
     scale_out[0] = lane(scale, 0)
 
 
 @inline
-def store_halves(x: FloatPtr, out: BytePtr, width: int) -> int:
-    """Stores x / 2 ** exponent, and rerotation the least exponent with which that fits f16."""
-    peak, exponent = peak_size(x, width), 0
+def store_f16(x: FloatPtr, out: BytePtr, width: int) -> int:
+    """Stores x / 2 ** exponent, and returns the least exponent with which that fits f16."""
+    peak, exponent = abs_max(x, width), 0
     is_finite = peak <= LARGEST_FLOAT
     while is_finite and peak > MAX_F16:
         peak, exponent = peak / 2, exponent + 1
@@ -60,8 +60,8 @@ def store_halves(x: FloatPtr, out: BytePtr, width: int) -> int:
 
 
 @inline
-def note_exponent(exponents: BytePtr, own: BytePtr, exponent: int) -> None:
-    """The first of a layer's `exponents` says whether any has been other than 0."""
+def store_exponent(exponents: BytePtr, own: BytePtr, exponent: int) -> None:
+    """Stores an exponent. `exponents[0]` says whether any of the layer's has ever been nonzero."""
     if exponent:
         exponents[0] = 1
     if exponents[0]:
@@ -69,14 +69,12 @@ def note_exponent(exponents: BytePtr, own: BytePtr, exponent: int) -> None:
 
 
 @inline
-def rope_store(args: RopeStoreArgs, first: int, last: int, scratch: BytePtr, kind: int) -> None:
+def rope_store(args: RopeStoreArgs, first: int, last: int, scratch: BytePtr, dtype: int) -> None:
     width = args.head_width
     query_width, key_width = args.query_heads * width, args.cache_heads * width
     for row in task_rows(args.rows, first, last):
-        queries, rotation = (
-            args.queries + row * query_width,
-            args.rotations + row * args.rotations_width,
-        )
+        queries = args.queries + row * query_width
+        rotation = args.rotations + row * args.rotations_width
         keys, values = args.keys + row * key_width, args.values + row * key_width
         if args.has_biases:
             add_scaled(queries, args.query_bias, 1.0, query_width)
@@ -87,22 +85,22 @@ def rope_store(args: RopeStoreArgs, first: int, last: int, scratch: BytePtr, kin
         if rotation[width] != 1:
             for i in range(0, query_width, LANES):
                 store(queries + i, load(queries + i) * load(rotation + width))
-        page, place = divmod(args.slots[row], PAGE)
+        page, offset = divmod(args.slots[row], PAGE)
         for head in range(args.cache_heads):
             key, value = keys + head * width, values + head * width
             index = head * args.cache_pages + page
-            held = page_at(args.cache, index, width, kind)
+            cached = page_at(args.cache, index, width, dtype)
             prepare_head(args, key, args.key_norm, rotation)
-            own = held.values + place * width * float_bytes(kind)
-            if kind == BYTE:
-                store_bytes(key, scratch, held.scales + place, width)
-                store_bytes(value, own, held.scales + PAGE + place, width)
+            own = cached.values + offset * width * float_bytes(dtype)
+            if dtype == INT8:
+                store_int8(key, scratch, cached.scales + offset, width)
+                store_int8(value, own, cached.scales + PAGE + offset, width)
             else:
-                exponents = exponents_at(args.exponents, index) + place
-                note_exponent(args.exponents, exponents, store_halves(key, scratch, width))
-                note_exponent(args.exponents, exponents + PAGE, store_halves(value, own, width))
+                exponents = exponents_at(args.exponents, index) + offset
+                store_exponent(args.exponents, exponents, store_f16(key, scratch, width))
+                store_exponent(args.exponents, exponents + PAGE, store_f16(value, own, width))
             for i in range(width):
-                if kind == BYTE:
-                    held.keys[i * PAGE + place] = scratch[i]
+                if dtype == INT8:
+                    cached.keys[i * PAGE + offset] = scratch[i]
                 else:
-                    as_halves(held.keys)[i * PAGE + place] = as_halves(scratch)[i]
+                    as_halves(cached.keys)[i * PAGE + offset] = as_halves(scratch)[i]

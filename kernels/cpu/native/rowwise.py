@@ -1,7 +1,7 @@
 """The kernels that treat each row by itself. A task is ROW_GRAIN rows."""
 
 from spmd.kernels.cpu.abi import (
-    ROUNDED_BYTES,
+    QUANTISED_BYTES,
     ROW_GRAIN,
     AddArgs,
     AddNormArgs,
@@ -9,15 +9,14 @@ from spmd.kernels.cpu.abi import (
     CopyArgs,
     EmbedArgs,
     GateArgs,
-    RoundArgs,
+    QuantiseArgs,
     ShardedNormArgs,
     SumSquaresArgs,
-    TileCode,
 )
-from spmd.kernels.cpu.native.dot import code_parts, sums_of_zeros
+from spmd.kernels.cpu.native.dot import code_parts, zero_point_sums
 from spmd.kernels.cpu.native.integer_tile import run_length
 from spmd.kernels.cpu.native.tiles import load_floats, tile_factor, tile_quad
-from spmd.kernels.formats import BLOCK, LANES, QUADS, SUPER_TILES
+from spmd.kernels.formats import BLOCK, LANES, QUADS, SUPER_TILES, FormatConstants
 from spmd.kernels.ops import GELU_CUBIC, GELU_LINEAR
 from spmd.kernels.runtime.abi import BytePtr, FloatPtr, LongPtr
 from spmd.kernels.runtime.native.language import Floats, inline
@@ -55,8 +54,8 @@ def fill_zeros(out: FloatPtr, count: int) -> None:
 
 
 @inline
-def peak_size(x: FloatPtr, width: int) -> float:
-    """The largest absolute value, or NaN if any value is NaN."""
+def abs_max(x: FloatPtr, width: int) -> float:
+    """Returns the largest absolute value, or NaN if any value is NaN."""
     peak = splat(MIN_PEAK)
     for i in range(0, width, LANES):
         peak = larger_size(peak, load(x + i))
@@ -79,31 +78,33 @@ def copy(args: CopyArgs, first: int, last: int, scratch: BytePtr) -> None:
 
 
 @inline
-def tile_column(tile: BytePtr, supers: BytePtr, column: int, code: TileCode) -> Floats:
-    if code.float_kind:
-        return load_floats(tile, column * LANES, code.float_kind)
-    codes = (tile_quad(tile, column // 4, code) >> column % 4 * 8) & splat_int(0xFF)
-    scale = tile_factor(tile, supers, column * code.scales // BLOCK, code)
-    if code.has_minimum:
-        return to_floats(codes) * scale - tile_factor(tile, supers, 1, code)
-    return to_floats(codes + splat_int(-1 << code.bits - 1)) * scale
+def tile_column(tile: BytePtr, supers: BytePtr, column: int, format: FormatConstants) -> Floats:
+    if format.float_type:
+        return load_floats(tile, column * LANES, format.float_type)
+    codes = (tile_quad(tile, column // 4, format) >> (column % 4 * 8)) & splat_int(0xFF)
+    scale = tile_factor(tile, supers, column * format.scales // BLOCK, format)
+    if format.has_minimum:
+        return to_floats(codes) * scale - tile_factor(tile, supers, format.scales, format)
+    return to_floats(codes + splat_int(-format.zero)) * scale
 
 
 @inline
-def embed(args: EmbedArgs, first: int, last: int, scratch: BytePtr, code: TileCode) -> None:
+def embed(
+    args: EmbedArgs, first: int, last: int, scratch: BytePtr, format: FormatConstants
+) -> None:
     blocks = args.width // BLOCK
     for row in task_rows(args.rows, first, last):
         token, out = args.tokens[row] - args.first_token, args.out + row * args.width
         if not 0 <= token < args.token_count:
             fill_zeros(out, args.width)
             continue
-        strip, place = divmod(token, LANES)
+        strip, row_in_strip = divmod(token, LANES)
         for column in range(args.width):
-            tile = args.table + (strip * blocks + column // BLOCK) * code.tile_bytes
+            tile = args.table + (strip * blocks + column // BLOCK) * format.tile_bytes
             supers = args.supers + strip * args.supers_strip_step
             supers += column // (BLOCK * SUPER_TILES) * args.supers_column_step
-            weights = tile_column(tile, supers, column % BLOCK, code)
-            out[column] = lane(weights * splat(args.scale), place)
+            weights = tile_column(tile, supers, column % BLOCK, format)
+            out[column] = lane(weights * splat(args.scale), row_in_strip)
 
 
 @inline
@@ -188,13 +189,12 @@ def gate(args: GateArgs, first: int, last: int, scratch: BytePtr, is_gelu: int) 
 
 
 @inline
-def round_blocks(args: RoundArgs, first: int, last: int, scratch: BytePtr) -> None:
-    """Rounds activations to int8 for the integer matmul."""
+def quantise_blocks(args: QuantiseArgs, first: int, last: int, scratch: BytePtr) -> None:
+    """Quantises activations to int8 for the integer matmul. See `abi.QUANTISED_BYTES`."""
     blocks, rounder = args.width // BLOCK, splat(ROUNDER)
-    zero, run = (
-        1 << args.bits // code_parts(args.bits) >> 1,
-        run_length(args.bits, True, args.scales),
-    )
+    # If codes are multiplied in parts, the zero point is taken from the top part.
+    low_bits = args.bits - args.bits // code_parts(args.bits)
+    zero, run = args.zero >> low_bits, run_length(args.bits, True, args.scales)
     for row in task_rows(args.rows, first, last):
         for block in range(row * blocks, (row + 1) * blocks):
             low, high = load(args.x + block * BLOCK), load(args.x + block * BLOCK + LANES)
@@ -202,7 +202,7 @@ def round_blocks(args: RoundArgs, first: int, last: int, scratch: BytePtr) -> No
             peak = largest_size(larger_size(larger_size(low, high), splat(MIN_PEAK)))
             scale = splat(peak) / splat(127.0)
             low, high = low / scale + rounder, high / scale + rounder
-            out = args.out + block * ROUNDED_BYTES
+            out = args.out + block * QUANTISED_BYTES
             store_low_bytes(out, float_bits(low))
             store_low_bytes(out + LANES, float_bits(high))
             as_floats(out + BLOCK)[0] = lane(scale, 0)
@@ -210,7 +210,7 @@ def round_blocks(args: RoundArgs, first: int, last: int, scratch: BytePtr) -> No
             if args.bits == 0:
                 as_floats(out + BLOCK)[1] = -lane_sum(low + high) * lane(scale, 0)
             elif run == QUADS:
-                as_ints(out + BLOCK)[1] = sums_of_zeros(low + high, zero)
+                as_ints(out + BLOCK)[1] = zero_point_sums(low + high, zero)
             else:
-                as_ints(out + BLOCK)[1] = sums_of_zeros(low, zero)
-                as_ints(out + BLOCK)[2] = sums_of_zeros(high, zero)
+                as_ints(out + BLOCK)[1] = zero_point_sums(low, zero)
+                as_ints(out + BLOCK)[2] = zero_point_sums(high, zero)

@@ -1,4 +1,4 @@
-"""The scale that rounds a block with the least weighted squared error. A task is 16 blocks."""
+"""Finds each block's scale with the least weighted squared error. A task is 16 blocks."""
 
 from spmd.kernels.cpu.abi import ScaleSearchArgs
 from spmd.kernels.formats import BLOCK, LANES
@@ -18,7 +18,7 @@ from spmd.kernels.runtime.native.vector import (
     store,
 )
 
-TRIALS = 20  # places for a block's peak: from a little short of the codes' end to past it
+TRIALS = 20  # codes tried for a block's peak, from a little inside the codes' range to past it
 TINY = 1e-30
 SIZE = BLOCK * LANES
 
@@ -46,13 +46,13 @@ def gather(args: ScaleSearchArgs, task: int, values: FloatPtr, costs: FloatPtr) 
 
 
 @inline
-def fit(values: FloatPtr, costs: FloatPtr, reach: float, zero: int) -> tuple[Floats, Floats]:
-    """Rounds with a trial scale. Returns the best scale for those codes, and the error it saves."""
+def fit(values: FloatPtr, costs: FloatPtr, peak_code: float, zero: int) -> tuple[Floats, Floats]:
+    """Quantises with a trial scale. Returns those codes' best scale, and the error it saves."""
     low, high, rounder = splat(-zero), splat(zero - 1), splat(ROUNDER)
     cross, squares = splat(0.0), splat(TINY)
     for i in range(0, opaque(SIZE), LANES):
         x = load(values + i)
-        code = minimum(maximum(fma(x, splat(reach), rounder) - rounder, low), high)
+        code = minimum(maximum(fma(x, splat(peak_code), rounder) - rounder, low), high)
         weighted = code * load(costs + i)
         cross, squares = fma(weighted, x, cross), fma(weighted, code, squares)
     return cross / squares, cross / squares * cross
@@ -66,8 +66,8 @@ def search(args: ScaleSearchArgs, first: int, last: int, scratch: BytePtr) -> No
         best, best_saving = splat(0.0), splat(0.0)
         for trial in range(opaque(TRIALS)):
             # Codes reach one step further below zero than above, so the peak is given that end.
-            reach = -args.zero - (trial - 12) * (0.1 + args.zero / 200)
-            scale, saving = fit(values, costs, reach, args.zero)
+            peak_code = -args.zero - (trial - 12) * (0.1 + args.zero / 200)
+            scale, saving = fit(values, costs, peak_code, args.zero)
             best = if_greater(saving, best_saving, scale, best)
             best_saving = maximum(saving, best_saving)
         store(args.scales + task * LANES, best * peak)

@@ -1,4 +1,4 @@
-"""A query's running softmax: a vector of its peak, one of its total, and its weighted values."""
+"""A query's online softmax: a vector of its maximum, one of its sum, and its weighted values."""
 
 from spmd.kernels.cpu.abi import SOFTMAX_FLOATS
 from spmd.kernels.cpu.native.rowwise import fill_zeros
@@ -53,12 +53,12 @@ def weigh(
 
 @inline
 def merge(whole: FloatPtr, part: FloatPtr, width: int) -> None:
-    """A part that has seen nothing changes no bit."""
+    """Merges a part's softmax into `whole`. A part with no visible position changes no bit."""
     peak = maximum(load(whole), load(part))
-    fade, share = exp(load(whole) - peak), exp(load(part) - peak)
+    whole_scale, part_scale = exp(load(whole) - peak), exp(load(part) - peak)
     store(whole, peak)
     for i in range(LANES, SOFTMAX_FLOATS + width, LANES):
-        store(whole + i, fma(load(part + i), share, load(whole + i) * fade))
+        store(whole + i, fma(load(part + i), part_scale, load(whole + i) * whole_scale))
 
 
 @inline

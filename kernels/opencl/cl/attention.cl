@@ -36,7 +36,7 @@ INLINE float scale_of(global const uchar *side, int width) {
     return IS_QUANTISED ? *(global const float *)(side + width) : 1.0f;
 }
 
-// Rerotation the exponent. If any of x is not finite, all that is read back is NaN.
+// Returns the exponent. If any of x is not finite, all that is read back is NaN.
 INLINE int store_side(global const float16 *x, global uchar *side, int width) {
     float16 peaks = 1e-30f;
     for (int i = 0; i < width / 16; i++)
@@ -56,7 +56,7 @@ INLINE int store_side(global const float16 *x, global uchar *side, int width) {
     return exponent;
 }
 
-// In place: its bias, its norm if it has one, and its turn by position.
+// Adds a head's bias, applies its norm if it has one, and rotates it by position, in place.
 INLINE void prepare_head(
     global float16 *x, global const float16 *bias, global const float16 *norm,
     int norm_size, float epsilon, global const float *rotation, int vectors
@@ -111,45 +111,50 @@ INLINE int part_length(int seen) {
     return max((seen + PARTS * CHUNK - 1) / (PARTS * CHUNK) * CHUNK, MIN_PART);
 }
 
-// Turns scores into weights, and updates their (peak, total). Rerotation how much older ones fade.
+// Turns scores into weights, and updates their (maximum, sum). Returns the older ones' rescaling.
 INLINE float weigh(local float16 *scores, local float2 *softmax) {
     float16 peaks = softmax->x, sums = 0;
     for (int i = 0; i < CHUNK / 16; i++) peaks = fmax(peaks, scores[i]);
-    float peak = max16(peaks), fade = exp(softmax->x - peak);
+    float peak = max16(peaks), rescale = exp(softmax->x - peak);
     for (int i = 0; i < CHUNK / 16; i++) sums += scores[i] = exp(scores[i] - peak);
-    *softmax = (float2)(peak, MAD(softmax->y, fade, sum16(sums)));
-    return fade;
+    *softmax = (float2)(peak, MAD(softmax->y, rescale, sum16(sums)));
+    return rescale;
 }
 
-// A work-group for each row, part and head of the cache, which up to TEAM query heads share.
+// A work-group for each row, part and KV head, with up to MAX_HEADS of its query heads.
 kernel void attend(
     global const int *step, CACHE, global const float8 *queries, int query_heads,
-    int group, int head_offset, float scale, int window, global float8 *mixed, global float2 *softmaxes
+    int group, int head_offset, float scale, int window,
+    global float8 *partial, global float2 *softmaxes
 ) {
-    local float16 scores[TEAM * CHUNK / 16];
-    local float2 softmax[TEAM];
-    local float fades[TEAM];
+    local float16 scores[MAX_HEADS * CHUNK / 16];
+    local float2 softmax[MAX_HEADS];
+    local float rescales[MAX_HEADS];
     local int slots[CHUNK];
     local float *each = (local float *)scores;
 
-    int teams = (group + TEAM - 1) / TEAM, r = get_group_id(1), octets = width / 8;
-    int part = get_group_id(0) / (heads * teams), head = get_group_id(0) / teams % heads;
-    int base = (first_head + head) * group - head_offset, lead = base + get_group_id(0) % teams * TEAM;
-    int first = max(lead, 0), team = min(min(lead + TEAM, base + group), query_heads) - first;
+    int head_groups = (group + MAX_HEADS - 1) / MAX_HEADS;
+    int r = get_group_id(1), octets = width / 8;
+    int part = get_group_id(0) / (heads * head_groups);
+    int head = get_group_id(0) / head_groups % heads;
+    int base = (first_head + head) * group - head_offset;
+    int start_head = base + get_group_id(0) % head_groups * MAX_HEADS;
+    int first = max(start_head, 0);
+    int own_heads = min(min(start_head + MAX_HEADS, base + group), query_heads) - first;
     Row row = row_of(step, r);
     int seen = min(row.position + 1, window), length = part_length(seen);
     int start = row.position + 1 - seen + part * length;
     int stop = min(start + length, row.position + 1);
-    if (start >= stop || team <= 0) return;
+    if (start >= stop || own_heads <= 0) return;
     size_t place = ((size_t)part * get_num_groups(1) + r) * query_heads + first;
     queries += (r * query_heads + first) * octets;
-    mixed += place * octets;
+    partial += place * octets;
     bool has_exponents = exponents[0];
 
-    SHARED_LOOP(h, team) softmax[h] = (float2)(-FLT_MAX, 0);
+    SHARED_LOOP(h, own_heads) softmax[h] = (float2)(-FLT_MAX, 0);
     for (int at = start; at < stop; at += CHUNK) {
         int count = min(stop - at, CHUNK);
-        SHARED_LOOP(i, team * CHUNK) {
+        SHARED_LOOP(i, own_heads * CHUNK) {
             int h = i / CHUNK, t = i % CHUNK;
             each[i] = -INFINITY;
             if (t >= count) continue;
@@ -163,31 +168,33 @@ kernel void attend(
             if (h == 0) slots[t] = slot;
         }
         barrier(CLK_LOCAL_MEM_FENCE);
-        SHARED_LOOP(h, team) {
-            fades[h] = weigh(scores + h * CHUNK / 16, softmax + h);
-            for (int t = 0; has_exponents && t < count; t++)
-                each[h * CHUNK + t] *= power_of_two(exponents[exponent_at(slots[t], head, heads) + 1]);
+        SHARED_LOOP(h, own_heads) {
+            rescales[h] = weigh(scores + h * CHUNK / 16, softmax + h);
+            for (int t = 0; has_exponents && t < count; t++) {
+                int exponent = exponents[exponent_at(slots[t], head, heads) + 1];
+                each[h * CHUNK + t] *= power_of_two(exponent);
+            }
         }
         barrier(CLK_LOCAL_MEM_FENCE);
-        SHARED_LOOP(i, team * octets) {
+        SHARED_LOOP(i, own_heads * octets) {
             int h = i / octets;
-            float8 sums = at == start ? (float8)0 : mixed[i] * fades[h];
+            float8 sums = at == start ? (float8)0 : partial[i] * rescales[h];
             for (int t = 0; t < count; t++) {
                 global const uchar *value = cache + entry(slots[t], head, heads, width) + SIDE_BYTES;
                 float8 weight = each[h * CHUNK + t] * scale_of(value, width);
                 sums = MAD(weight, load_octet(value, i % octets), sums);
             }
-            mixed[i] = sums;
+            partial[i] = sums;
         }
         barrier(CLK_LOCAL_MEM_FENCE);
     }
-    SHARED_LOOP(h, team) softmaxes[place + h] = softmax[h];
+    SHARED_LOOP(h, own_heads) softmaxes[place + h] = softmax[h];
 }
 
-// A work item for each row and block of its result, which it also rounds.
+// A work item for each row and block of its result, which it also quantises.
 kernel void join_parts(
-    global const int *step, global const float16 *mixed, global const float2 *softmaxes,
-    int query_heads, int width, int window, global float16 *out, global Rounded *rounded
+    global const int *step, global const float16 *partial, global const float2 *softmaxes,
+    int query_heads, int width, int window, global float16 *out, global Quantised *quantised
 ) {
     int block = get_global_id(0), r = get_global_id(1), rows = get_global_size(1);
     int blocks = query_heads * width / BLOCK;
@@ -198,17 +205,18 @@ kernel void join_parts(
 
     float peak = -FLT_MAX, total = 0;
     float16 low = 0, high = 0;
-    for (int part = 0; part < parts; part++) peak = fmax(peak, softmaxes[part * rows * query_heads].x);
+    for (int part = 0; part < parts; part++)
+        peak = fmax(peak, softmaxes[part * rows * query_heads].x);
     for (int part = 0; part < parts; part++) {
         float2 softmax = softmaxes[part * rows * query_heads];
         float share = exp(softmax.x - peak);
         size_t at = 2 * (((size_t)part * rows + r) * blocks + block);
         total = MAD(softmax.y, share, total);
-        low = MAD(mixed[at], (float16)share, low);
-        high = MAD(mixed[at + 1], (float16)share, high);
+        low = MAD(partial[at], (float16)share, low);
+        high = MAD(partial[at + 1], (float16)share, high);
     }
     int at = r * blocks + block;
     out[2 * at] = low /= total;
     out[2 * at + 1] = high /= total;
-    round_block(low, high, rounded + at);
+    quantise_block(low, high, quantised + at);
 }

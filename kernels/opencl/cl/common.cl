@@ -13,14 +13,14 @@
 
 #define INLINE static inline __attribute__((always_inline))
 #define UNROLL _Pragma("unroll")
-// Deals 0 to count among the items of a work-group.
+// Divides the iterations from 0 up to `count` among the items of a work-group.
 #define SHARED_LOOP(i, count) for (int i = get_local_id(0); i < (count); i += get_local_size(0))
 
 // A step is a count for each kind of rows, then these records, then what they point to.
 typedef struct {
     int token, position;
-    int pages, rotations;  // where in the step its pages are, as [page, cache group], and its ropes
-    int source, sieve;  // of the output with this number: its row, and where its Sieve is
+    int pages, rotations;  // offsets of its pages, as [page, cache group], and its ropes
+    int source, filter;  // for the output with this index: its row, and its TopKFilter's offset
 } Row;
 
 INLINE Row row_of(global const int *step, int n) { return ((global const Row *)(step + 2))[n]; }
@@ -32,15 +32,15 @@ INLINE Row row_of(global const int *step, int n) { return ((global const Row *)(
 #define DOT_NVIDIA 4
 #define DOT_AMD 5
 
-// 32 activations as int8 steps, which is what integer weights are multiplied by.
+// A block of activations quantised to int8, which is what integer weights are multiplied by.
 typedef struct {
 #if DOT == DOT_FLOAT
     float steps[BLOCK];
 #else
     uint4 quads[2];
 #endif
-    float4 about;  // the size of a step; then the sum of the steps: of each half, and of all
-} Rounded;
+    float4 stats;  // the scale, then the sums of the first 16 values, the last 16, and all 32
+} Quantised;
 
 INLINE float sum8(float8 x) {
     float4 fours = x.lo + x.hi;
@@ -56,7 +56,7 @@ INLINE float max16(float16 x) {
     return fmax(fmax(fours.x, fours.y), fmax(fours.z, fours.w));
 }
 
-INLINE void round_block(float16 low, float16 high, global Rounded *out) {
+INLINE void quantise_block(float16 low, float16 high, global Quantised *out) {
     float scale = fmax(max16(fmax(fabs(low), fabs(high))), 1e-30f) / 127.0f;
     low = rint(low / scale);
     high = rint(high / scale);
@@ -69,5 +69,5 @@ INLINE void round_block(float16 low, float16 high, global Rounded *out) {
 #endif
     // A NaN would be lost as an integer, so the scale takes it along.
     float total = sum16(low) + sum16(high);
-    out->about = (float4)(isnan(total) ? total : scale, sum16(low), sum16(high), total);
+    out->stats = (float4)(isnan(total) ? total : scale, sum16(low), sum16(high), total);
 }

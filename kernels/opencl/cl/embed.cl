@@ -1,6 +1,7 @@
 // A work item for each row and each tile of its token. Built with one lane.
 kernel void embed(
-    global const int *step, PIECE, int first_token, int tokens, float scale, global float *out
+    global const int *step, MATRIX_BUFFER,
+    int first_token, int tokens, float scale, global float *out
 ) {
     int tile = get_global_id(0), row = get_global_id(1);
     int token = row_of(step, row).token - first_token;

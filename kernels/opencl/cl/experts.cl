@@ -1,7 +1,7 @@
-// Mixtures of experts. A slot is one of a row's `active` choices.
+// MoE kernels. A slot is one of a row's `active` experts.
 
 // A work item for each row. It picks the best experts, the first of equals winning, and gives
-// their softmax. Spoils `scores`.
+// their softmax. It overwrites `scores`.
 kernel void route(
     global float *scores, int width, int experts, int active, int renormalise,
     global float *ids, global float *weights, int out_width
@@ -30,11 +30,11 @@ kernel void route(
 }
 
 // One work-group. It sorts the slots of the `held` experts into `order`, and cuts that into
-// bundles of (expert, start, count) for the matmuls. The first entry says how many there are.
+// row groups of (expert, start, count) for the matmuls. The first entry says how many there are.
 kernel void sort_by_expert(
     global const int *step, int kind, global const float *ids, int ids_width,
     int active, int first_held, int held, int size,
-    global int *chosen, global int *order, global int4 *bundles, local int *counts
+    global int *chosen, global int *order, global int4 *row_groups, local int *counts
 ) {
     int slots = step[kind] * active;
     SHARED_LOOP(slot, slots) chosen[slot] = ids[slot / active * ids_width + slot % active];
@@ -46,11 +46,11 @@ kernel void sort_by_expert(
     }
     barrier(CLK_LOCAL_MEM_FENCE);
     SHARED_LOOP(expert, held) {
-        int start = 0, bundle = 0, count = counts[expert];
-        for (int n = 0; n < expert; n++) start += counts[n], bundle += (counts[n] + size - 1) / size;
+        int start = 0, group = 0, count = counts[expert];
+        for (int n = 0; n < expert; n++) start += counts[n], group += (counts[n] + size - 1) / size;
         for (int done = 0; done < count; done += size)
-            bundles[++bundle] = (int4)(expert, start + done, min(count - done, size), 0);
-        if (expert == held - 1) bundles[0] = (int4)bundle;
+            row_groups[++group] = (int4)(expert, start + done, min(count - done, size), 0);
+        if (expert == held - 1) row_groups[0] = (int4)group;
         for (int slot = 0; slot < slots; slot++)
             if (chosen[slot] == first_held + expert) order[start++] = slot;
     }

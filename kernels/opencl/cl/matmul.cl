@@ -1,30 +1,33 @@
-// out = x @ weights.T, for a bundle of up to ROWS rows that share an expert.
+// out = x @ weights.T, for a row group: up to ROWS rows that share an expert.
 //
-// The columns are cut into SLICES, whose sums are then added in order. With few rows, work items
-// share out the slices; with many, each goes through all of them. The bits are the same.
+// The columns are cut into SLICES, whose sums are then added in order. In `gemv`, work items
+// share out the slices; in `gemm`, each goes through all of them. The bits are the same.
 
 #define SLICES 32
 #define ITEMS (16 / LANES)  // across a strip
 
-// In a mixture, `bundles` and `order` come from `route`, and `slots` outputs share a row of x.
-#define MATMUL global const int *step, int kind, global const int4 *bundles, \
-    global const int *order, int slots, global const Input *x, PIECE, \
+// For experts, `row_groups` and `order` come from `sort_by_expert`, and `slots` outputs share a
+// row of x.
+#define MATMUL global const int *step, int kind, global const int4 *row_groups, \
+    global const int *order, int slots, global const Input *x, MATRIX_BUFFER, \
     int strips, int gating, global float *out
 
-typedef struct { int expert, start, count; } Bundle;
+typedef struct { int expert, start, count; } RowGroup;
 
-INLINE Bundle find_bundle(global const int *step, int kind, global const int4 *bundles, int n) {
-    Bundle bundle = {0, n * ROWS, min(step[kind] - n * ROWS, ROWS)};
-    if (bundles) {
-        int4 found = n < bundles[0].x ? bundles[1 + n] : (int4)0;
-        bundle.expert = found.x, bundle.start = found.y, bundle.count = found.z;
+INLINE RowGroup find_row_group(
+    global const int *step, int kind, global const int4 *row_groups, int n
+) {
+    RowGroup group = {0, n * ROWS, min(step[kind] - n * ROWS, ROWS)};
+    if (row_groups) {
+        int4 found = n < row_groups[0].x ? row_groups[1 + n] : (int4)0;
+        group.expert = found.x, group.start = found.y, group.count = found.z;
     }
-    return bundle;
+    return group;
 }
 
-// Rows past the bundle's end repeat its last, so that loops need no test.
-INLINE int slot_of(Bundle bundle, global const int *order, int r) {
-    int place = bundle.start + min(r, bundle.count - 1);
+// Rows past the group's end repeat its last, so that loops need no test.
+INLINE int slot_of(RowGroup group, global const int *order, int r) {
+    int place = group.start + min(r, group.count - 1);
     return order ? order[place] : place;
 }
 
@@ -50,20 +53,20 @@ INLINE void emit(Floats sums, int gating, global float *out) {
     }
 }
 
-#if IS_FEW
+#if IS_GEMV
 
-// A work-group for each strip and bundle.
-kernel void few_rows(MATMUL) {
+// A work-group for each strip and row group.
+kernel void gemv(MATMUL) {
     local Floats parts[ROWS][SLICES * ITEMS];
-    Bundle bundle = find_bundle(step, kind, bundles, get_group_id(1));
-    int own = get_group_id(0), strip = bundle.expert * strips + own;
-    int count = first <= strip && strip < last ? bundle.count : 0;
+    RowGroup group = find_row_group(step, kind, row_groups, get_group_id(1));
+    int own = get_group_id(0), strip = group.expert * strips + own;
+    int count = first <= strip && strip < last ? group.count : 0;
 
     SHARED_LOOP(i, count > 0 ? SLICES * ITEMS : 0) {
         global const Input *inputs[ROWS];
         Floats sums[ROWS];
         UNROLL for (int r = 0; r < ROWS; r++)
-            inputs[r] = x + slot_of(bundle, order, r) / slots * tiles;
+            inputs[r] = x + slot_of(group, order, r) / slots * tiles;
         Strip weights = STRIP(strip, i % ITEMS * LANES);
         if (count == 1) sum_slice(weights, tiles, i / ITEMS, inputs, 1, sums);
         else sum_slice(weights, tiles, i / ITEMS, inputs, ROWS, sums);
@@ -75,24 +78,24 @@ kernel void few_rows(MATMUL) {
         Floats total = 0;
         for (int slice = 0; slice < SLICES; slice++)
             total += parts[i / ITEMS][slice * ITEMS + i % ITEMS];
-        size_t place = (size_t)slot_of(bundle, order, i / ITEMS) * strips + own;
+        size_t place = (size_t)slot_of(group, order, i / ITEMS) * strips + own;
         emit(total, gating, out + place * 16 + i % ITEMS * LANES);
     }
 }
 
 #else
 
-// A work item for each LANES outputs of each bundle.
-kernel void many_rows(MATMUL) {
-    Bundle bundle = find_bundle(step, kind, bundles, get_global_id(1));
+// A work item for each LANES outputs of each row group.
+kernel void gemm(MATMUL) {
+    RowGroup group = find_row_group(step, kind, row_groups, get_global_id(1));
     int own = get_global_id(0) / ITEMS, lane = get_global_id(0) % ITEMS * LANES;
-    int strip = bundle.expert * strips + own;
-    if (own >= strips || bundle.count <= 0 || strip < first || strip >= last) return;
+    int strip = group.expert * strips + own;
+    if (own >= strips || group.count <= 0 || strip < first || strip >= last) return;
 
     global const Input *inputs[ROWS];
     Floats totals[ROWS], sums[ROWS];
     UNROLL for (int r = 0; r < ROWS; r++) {
-        inputs[r] = x + slot_of(bundle, order, r) / slots * tiles;
+        inputs[r] = x + slot_of(group, order, r) / slots * tiles;
         totals[r] = 0;
     }
     for (int slice = 0; slice < SLICES; slice++) {
@@ -100,8 +103,8 @@ kernel void many_rows(MATMUL) {
         UNROLL for (int r = 0; r < ROWS; r++) totals[r] += sums[r];
     }
     UNROLL for (int r = 0; r < ROWS; r++) {
-        size_t place = (size_t)slot_of(bundle, order, r) * strips + own;
-        if (r < bundle.count) emit(totals[r], gating, out + place * 16 + lane);
+        size_t place = (size_t)slot_of(group, order, r) * strips + own;
+        if (r < group.count) emit(totals[r], gating, out + place * 16 + lane);
     }
 }
 

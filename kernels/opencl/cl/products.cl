@@ -1,6 +1,6 @@
 // One tile times up to ROWS rows of activations. `rows` is a constant wherever these are inlined.
 
-#if BITS == 0
+#if FLOAT_TYPE
 
 typedef struct { float values[BLOCK] __attribute__((aligned(16))); } Input;
 
@@ -14,7 +14,7 @@ INLINE void add_tile(Strip strip, int tile, global const Input **x, int rows, Fl
 
 #else
 
-typedef Rounded Input;
+typedef Quantised Input;
 #define SCALED_QUADS (BLOCK / 4 / SCALES)
 
 #if DOT == DOT_FLOAT  // whole numbers of this size are exact as floats, so every path agrees
@@ -83,12 +83,14 @@ INLINE void add_tile(Strip strip, int tile, global const Input **x, int rows, Fl
         Floats scale = tile_factor(strip, tile, part);
         UNROLL for (int r = 0; r < ROWS; r++) {
             if (r >= rows) continue;
-            float4 about = x[r][tile].about;
-            float total = SCALES == 1 ? about.w : part ? about.z : about.y;
+            float4 stats = x[r][tile].stats;
+            float total = SCALES == 1 ? stats.w : part ? stats.z : stats.y;
             Floats steps = WIDE(convert_float)(dots[r]) - DOT_ZERO * total;
-            sums[r] = MAD(steps, scale * about.x, sums[r]);
-            if (HAS_MINIMUM)
-                sums[r] = MAD(tile_factor(strip, tile, 1), (Floats)(-total * about.x), sums[r]);
+            sums[r] = MAD(steps, scale * stats.x, sums[r]);
+            if (HAS_MINIMUM) {
+                Floats minimum = tile_factor(strip, tile, SCALES);
+                sums[r] = MAD(minimum, (Floats)(-total * stats.x), sums[r]);
+            }
         }
     }
 }

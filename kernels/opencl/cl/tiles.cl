@@ -1,4 +1,5 @@
-// Reading the tiles of every weight format. A work item takes LANES of a strip's 16 rows.
+// Reads the tiles of any weight format. A work item takes LANES of a strip's 16 rows.
+// The format's macros are the fields of `FormatConstants` in kernels/formats.py.
 
 #define PASTE(a, b) a##b
 #define JOIN(a, b) PASTE(a, b)
@@ -13,27 +14,28 @@ typedef WIDE(float) Floats;
 typedef WIDE(int) Ints;
 typedef WIDE(uint) Words;
 
-// A matrix may be too large for one buffer. A piece holds its strips from `first` up to `last`.
-#define PIECE global const uchar *data, global const uchar *supers, \
-    int first, int last, int tiles, int skew
+// A matrix may need several buffers. This one holds its strips from `first` up to `last`.
+#define MATRIX_BUFFER global const uchar *data, global const uchar *supers, \
+    int first, int last, int tiles, int super_offset
 
 typedef struct {
     global const uchar *data, *supers;
-    int skew, lane;
+    int super_offset, lane;
 } Strip;
 
-#define SUPER_BYTES (32 * (1 + HAS_MINIMUM))
-#define STRIP(n, lane) strip_at(data, supers, (n) - first, tiles, skew, lane)
+#define STRIP(n, lane) strip_at(data, supers, (n) - first, tiles, super_offset, lane)
 
 INLINE Strip strip_at(
-    global const uchar *data, global const uchar *supers, size_t n, int tiles, int skew, int lane
+    global const uchar *data, global const uchar *supers,
+    size_t n, int tiles, int super_offset, int lane
 ) {
-    int columns = HAS_SUPERS * ((tiles + skew + SUPER_TILES - 1) / SUPER_TILES);
-    Strip strip = {data + n * tiles * TILE_BYTES, supers + n * columns * SUPER_BYTES, skew, lane};
+    int columns = HAS_SUPERS * ((tiles + super_offset + SUPER_TILES - 1) / SUPER_TILES);
+    supers += n * columns * SUPER_BYTES;
+    Strip strip = {data + n * tiles * TILE_BYTES, supers, super_offset, lane};
     return strip;
 }
 
-INLINE Floats halves(global const uchar *at, int index) {
+INLINE Floats load_f16(global const uchar *at, int index) {
 #if LANES == 1
     return vload_half(index, (global const half *)at);
 #else
@@ -41,64 +43,66 @@ INLINE Floats halves(global const uchar *at, int index) {
 #endif
 }
 
-#if BITS == 0
+#if FLOAT_TYPE
 
 INLINE Floats tile_column(Strip strip, int tile, int column) {
     global const uchar *at = strip.data + tile * TILE_BYTES;
     int index = column * 16 + strip.lane;
-#if TILE_BYTES == 4 * 16 * BLOCK
+#if FLOAT_TYPE == F32
     return *(global const Floats *)(at + 4 * index);
-#elif IS_BF16
+#elif FLOAT_TYPE == BF16
     return WIDE(as_float)(WIDE(convert_uint)(*(global const WIDE(ushort) *)(at + 2 * index)) << 16);
 #else
-    return halves(at, index);
+    return load_f16(at, index);
 #endif
 }
 
 #else
 
-#define ZERO (HAS_MINIMUM ? 0 : 1 << (BITS - 1))
-
-// One of the tile's scales, or after them its minimum.
+// Returns one of the tile's scales. Factor number SCALES is its minimum.
 INLINE Floats tile_factor(Strip strip, int tile, int factor) {
     global const uchar *at = strip.data + tile * TILE_BYTES;
 #if HAS_SUPERS
-    global const uchar *supers = strip.supers + (tile + strip.skew) / SUPER_TILES * SUPER_BYTES;
+    int column = (tile + strip.super_offset) / SUPER_TILES;
+    global const uchar *supers = strip.supers + column * SUPER_BYTES;
     Floats steps = WIDE(convert_float)(*(global const WIDE(char) *)(at + factor * 16 + strip.lane));
-    return steps * halves(supers, factor / SCALES * 16 + strip.lane);
+    return steps * load_f16(supers, factor / SCALES * 16 + strip.lane);
 #else
-    return halves(at, factor * 16 + strip.lane);
+    return load_f16(at, factor * 16 + strip.lane);
 #endif
 }
 
-INLINE Words plane_field(Strip strip, int tile, int quad, int low, int width) {
-    global const uchar *codes = strip.data + (tile + 1) * TILE_BYTES - BITS * 64;
-    global const uint *at = (global const uint *)codes + (low + quad % width) * 16 + strip.lane;
+// Returns one plane's bits of a quad, in their places within the codes.
+INLINE Words plane_field(Strip strip, int tile, int quad, int low_bit, int width, int offset) {
+    global const uchar *plane = strip.data + tile * TILE_BYTES + offset;
+    int vector = quad % width;
+    global const uint *at = (global const uint *)plane + vector * 16 + strip.lane;
 #if LANES > 4  // a tile starts on a multiple of only 16 bytes
     Words packed = WIDE(vload)(0, at);
 #else
     Words packed = *(global const Words *)at;
 #endif
-    return (packed >> (quad - quad % width) & 0x01010101u * ((1u << width) - 1)) << low;
+    uint mask = 0x01010101u * ((1u << width) - 1);
+    return ((packed >> (quad - vector)) & mask) << low_bit;
 }
 
-// Columns 4 * quad to 4 * quad + 3 of each row, a byte each.
+// Returns the codes of columns 4 * quad to 4 * quad + 3 of each row, a byte each.
 INLINE Words tile_quad(Strip strip, int tile, int quad) {
-#if BITS == 4 || BITS == 8
-    return plane_field(strip, tile, quad, 0, BITS);
-#else
-    return plane_field(strip, tile, quad, 0, 4) | plane_field(strip, tile, quad, 4, BITS - 4);
+    Words codes = plane_field(strip, tile, quad, PLANE0_LOW_BIT, PLANE0_WIDTH, PLANE0_OFFSET);
+#if PLANE1_WIDTH
+    codes |= plane_field(strip, tile, quad, PLANE1_LOW_BIT, PLANE1_WIDTH, PLANE1_OFFSET);
 #endif
+    return codes;
 }
 
 INLINE Floats quad_code(Words quad, int n) {
-    return WIDE(convert_float)(WIDE(as_int)(quad >> 8 * n & 0xFFu));
+    return WIDE(convert_float)(WIDE(as_int)((quad >> (8 * n)) & 0xFFu));
 }
 
 INLINE Floats tile_column(Strip strip, int tile, int column) {
     Floats steps = quad_code(tile_quad(strip, tile, column / 4), column % 4) - (float)ZERO;
     Floats weights = steps * tile_factor(strip, tile, column * SCALES / BLOCK);
-    return HAS_MINIMUM ? weights - tile_factor(strip, tile, 1) : weights;
+    return HAS_MINIMUM ? weights - tile_factor(strip, tile, SCALES) : weights;
 }
 
 #endif

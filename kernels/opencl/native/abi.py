@@ -10,21 +10,21 @@ EVENT_WORDS = 4  # a handle, then those three times
 
 
 class LaunchArgs(NamedTuple):
-    """A kernel's grid is fixed across. Down, it has (rows * times + plus) // per."""
+    """Launches a kernel on a grid of `size_x` by (rows * times + plus) // per work items."""
 
     rows: LongPtr
-    least: int  # for other counts of rows, nothing is launched
-    most: int
+    min_rows: int  # nothing is launched for a step with rows outside this range
+    max_rows: int
     times: int
     plus: int
     per: int
-    across: int
-    group_across: int
-    group_down: int
+    size_x: int
+    group_x: int
+    group_y: int
     kernel: int
     function: int
     queue: int
-    failure: LongPtr  # the driver's first complaint
+    failure: LongPtr  # the driver's first error code
     event: int  # where to put it, or null
 
 

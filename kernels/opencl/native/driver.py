@@ -1,4 +1,4 @@
-"""Each is one task of the call table."""
+"""Calls to the OpenCL driver. Each is one task of the call table."""
 
 from spmd.kernels.opencl.native.abi import (
     ENDED,
@@ -16,42 +16,49 @@ from spmd.kernels.runtime.native.memory import as_longs, call_address
 
 
 @inline
-def note(failure: LongPtr, status: int) -> None:
+def keep_first_error(failure: LongPtr, status: int) -> None:
     if failure[0] == 0:
         failure[0] = status
 
 
 @inline
-def launch(x: LaunchArgs, first: int, last: int, scratch: BytePtr) -> None:
-    if x.least <= x.rows[0] <= x.most:
-        grid, down = as_longs(scratch), (x.rows[0] * x.times + x.plus) // x.per
-        grid[0], grid[1] = x.across, (down + x.group_down - 1) // x.group_down * x.group_down
-        grid[2], grid[3] = x.group_across, x.group_down
-        status = call_address(x.function, x.queue, x.kernel, 2, 0, grid, grid + 2, 0, 0, x.event)
-        note(x.failure, status)
+def launch(args: LaunchArgs, first: int, last: int, scratch: BytePtr) -> None:
+    if args.min_rows <= args.rows[0] <= args.max_rows:
+        grid, size_y = as_longs(scratch), (args.rows[0] * args.times + args.plus) // args.per
+        grid[0], grid[1] = args.size_x, (size_y + args.group_y - 1) // args.group_y * args.group_y
+        grid[2], grid[3] = args.group_x, args.group_y
+        status = call_address(
+            args.function, args.queue, args.kernel, 2, 0, grid, grid + 2, 0, 0, args.event
+        )
+        keep_first_error(args.failure, status)
 
 
 @inline
-def copy(x: CopyArgs, first: int, last: int, scratch: BytePtr) -> None:
-    """It does not wait."""
-    size = x.rows[0] * x.row_bytes
-    note(x.failure, call_address(x.function, x.queue, x.buffer, 0, 0, size, x.host, 0, 0, x.event))
+def copy(args: CopyArgs, first: int, last: int, scratch: BytePtr) -> None:
+    """Enqueues a copy to or from the device, and does not wait for it."""
+    size = args.rows[0] * args.row_bytes
+    keep_first_error(
+        args.failure,
+        call_address(
+            args.function, args.queue, args.buffer, 0, 0, size, args.host, 0, 0, args.event
+        ),
+    )
 
 
 @inline
-def finish(x: FinishArgs, first: int, last: int, scratch: BytePtr) -> None:
-    note(x.failure, call_address(x.function, x.queue))
+def finish(args: FinishArgs, first: int, last: int, scratch: BytePtr) -> None:
+    keep_first_error(args.failure, call_address(args.function, args.queue))
 
 
 @inline
-def read_times(x: TimesArgs, first: int, last: int, scratch: BytePtr) -> None:
+def read_times(args: TimesArgs, first: int, last: int, scratch: BytePtr) -> None:
     """Turns the events of a step that has ended into their times."""
-    for n in range(x.commands):
-        event = x.events + n * EVENT_WORDS
+    for n in range(args.commands):
+        event = args.events + n * EVENT_WORDS
         event[1], event[2], event[3] = 0, 0, 0
         if event[0]:
-            call_address(x.query, event[0], QUEUED, 8, event + 1, 0)
-            call_address(x.query, event[0], STARTED, 8, event + 2, 0)
-            call_address(x.query, event[0], ENDED, 8, event + 3, 0)
-            call_address(x.release, event[0])
+            call_address(args.query, event[0], QUEUED, 8, event + 1, 0)
+            call_address(args.query, event[0], STARTED, 8, event + 2, 0)
+            call_address(args.query, event[0], ENDED, 8, event + 3, 0)
+            call_address(args.release, event[0])
             event[0] = 0

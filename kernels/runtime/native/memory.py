@@ -102,7 +102,7 @@ def long_registers(b: Builder) -> LongPtr:
 
 @instruction
 def align_stack(b: Builder) -> None:
-    """Of the calling function. A spill that straddles two pages nearly halves its speed."""
+    """Aligns the caller's stack. A spill that straddles two pages nearly halves its speed."""
     b.function.attributes.add("nounwind")  # llvmlite prints nothing of a set with no names
     b.function.attributes.alignstack = 64
 
@@ -126,7 +126,7 @@ def prefetch(b: Builder, address: Pointer[Any]) -> None:
 
 @instruction
 def prefetch_to_l2(b: Builder, address: Pointer[Any]) -> None:
-    """For reads from memory, where a stream of these can be nearly twice as fast."""
+    """Prefetches into L2 only. For streaming from memory, that can be nearly twice as fast."""
     _prefetch(b, address, 2)
 
 

@@ -1,12 +1,12 @@
-"""Walking the call table with several threads.
+"""Runs the call table on several threads, with work stealing.
 
-The leader deals each call's tasks into one range per thread. A thread works through its own
-range, then takes from the far end of the others', so a slow or sleeping thread delays nobody.
+The leader divides each call's tasks into one range per thread. A thread works through its own
+range, then steals from the far end of the others', so a slow or sleeping thread delays nobody.
 A range is one atomic word: the call, its next task and its end.
 """
 
 from spmd.kernels.runtime.abi import (
-    MIN_BITE,
+    MIN_CHUNK,
     STATE_WORDS,
     STEPPING,
     UNFINISHED,
@@ -29,27 +29,31 @@ from spmd.kernels.runtime.native.waiting import (
 
 TASK_BITS = 22
 TASK_MASK = (1 << TASK_BITS) - 1
-BITES = 4  # so that a core with a quarter of the others' speed still ends its first one in time
-CRUMBS = 8  # the most bites of a range, since smaller ones would cut up the reads
+# A thread claims a quarter of what is left, so that even a core at a quarter of the others' speed
+# ends its first chunk in time.
+CHUNK_DIVISOR = 4
+MAX_CHUNKS = 8  # of a range, since smaller ones would cut up the reads
 CALL_BYTES = 8 * len(Call._fields)
 read_call, read_table = reader(Call), reader(Table)
 
 
 @inline
 def task_range(call: int, first: int, last: int) -> int:
-    return call << 2 * TASK_BITS | first << TASK_BITS | last
+    return (call << (2 * TASK_BITS)) | (first << TASK_BITS) | last
 
 
 @inline
 def drain(pool: PoolArgs, owner: int, is_own: bool, scratch: BytePtr) -> int:
-    """Does what is left of a thread's range, bite by bite. Returns the number of tasks done."""
+    """Runs what is left of a thread's range, in chunks. Returns the number of tasks done."""
     word, done = pool.state + (1 + owner) * STATE_WORDS, 0
     while True:
         seen = atomic_load(word)
-        index, first, last = seen >> 2 * TASK_BITS, seen >> TASK_BITS & TASK_MASK, seen & TASK_MASK
+        index = seen >> (2 * TASK_BITS)
+        first, last = (seen >> TASK_BITS) & TASK_MASK, seen & TASK_MASK
         if first == last:
             return done
-        count = max((last - first + BITES - 1) // BITES, atomic_load(pool.state + MIN_BITE))
+        count = (last - first + CHUNK_DIVISOR - 1) // CHUNK_DIVISOR
+        count = max(count, atomic_load(pool.state + MIN_CHUNK))
         count = min(count, last - first)
         rest = seen + (count << TASK_BITS) if is_own else seen - count
         if compare_and_swap(word, seen, rest):
@@ -77,7 +81,7 @@ def lead(pool: PoolArgs, calls: int, _: int, scratch: BytePtr) -> None:
         tasks = (call.rows[0] + call.grain - 1) // call.grain * call.units
         if tasks > 1 and pool.threads > 1:
             atomic_add(pool.state + UNFINISHED, tasks)
-            atomic_store(pool.state + MIN_BITE, tasks // (CRUMBS * pool.threads))
+            atomic_store(pool.state + MIN_CHUNK, tasks // (MAX_CHUNKS * pool.threads))
             for owner in range(pool.threads):
                 first, last = tasks * owner // pool.threads, tasks * (owner + 1) // pool.threads
                 atomic_store(pool.state + (1 + owner) * STATE_WORDS, task_range(index, first, last))
@@ -97,7 +101,8 @@ def follow(pool: PoolArgs, thread: int, _: int, scratch: BytePtr) -> None:
     word, tries = pool.state + (1 + thread) * STATE_WORDS, 0
     while tries < YIELDS or atomic_load(pool.state + STEPPING):
         seen = atomic_load(word)
-        if seen >> TASK_BITS & TASK_MASK == seen & TASK_MASK:
+        first, last = (seen >> TASK_BITS) & TASK_MASK, seen & TASK_MASK
+        if first == last:
             back_off(tries)
             tries += 1
         else:

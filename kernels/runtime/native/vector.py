@@ -115,13 +115,13 @@ def store_low_bytes(b: Builder, address: BytePtr, value: Ints) -> None:
 
 
 @instruction
-def load_brain_half(b: Builder, address: HalfPtr) -> Floats:
+def load_bf16(b: Builder, address: HalfPtr) -> Floats:
     return b.bitcast(b.shl(b.zext(_read(b, address, SHORTS), INTS), INTS(16)), FLOATS)
 
 
 @instruction
 def load_half(b: Builder, address: HalfPtr) -> Floats:
-    """Finite f16 values."""
+    """Loads f16 values, which must be finite."""
     if ISA.has_fma_and_f16:
         return b.fpext(_read(b, address, HALVES), FLOATS)
     moved = b.shl(b.sext(_read(b, address, SHORTS), INTS), INTS(13))
@@ -261,7 +261,7 @@ def clamp(x: Floats, limit: float) -> Floats:
 @inline
 def power_of_two(exponent: Ints) -> Floats:
     """Only the low 9 bits of the exponent count."""
-    return from_bits(exponent + splat_int(127) << 23)
+    return from_bits((exponent + splat_int(127)) << 23)
 
 
 @inline

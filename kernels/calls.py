@@ -1,4 +1,4 @@
-"""The table of native calls that a step walks."""
+"""The native calls that ops are lowered to, and the call table that is made of them."""
 
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
@@ -12,10 +12,10 @@ from spmd.kernels.communicator import Channel
 from spmd.kernels.formats import Floats
 from spmd.kernels.runtime.abi import Call, Kernel, LongPtr, pointer, record
 
-ALL_ROWS = 1 << 40  # as a grain: the call has one task if it has any rows
+ALL_ROWS = 1 << 40  # as a grain, it gives a call one task if the step has any rows
 
 
-class Planned(NamedTuple):
+class PlannedCall(NamedTuple):
     """A call whose kernel is not loaded yet. See `abi.Call`."""
 
     op: ops.Op
@@ -25,18 +25,23 @@ class Planned(NamedTuple):
     grain: int
     units: int
     overlaps: bool = False
-    poll: "Planned | None" = None  # if it starts a transfer: the call that keeps that moving
+    poll: "PlannedCall | None" = (
+        None  # for a call that starts a transfer, the call that advances it
+    )
 
 
 def transfer_calls(
     op: ops.Collective, rows: LongPtr, channel: Channel, memory: Callable[[ops.Buffer], Floats]
-) -> list[Planned]:
+) -> list[PlannedCall]:
+    """Returns the calls that start a collective and wait for it."""
     kernel, *phases = channel.bind(op, rows, memory)
-    start, poll, finish = (Planned(op, kernel, record(args), rows, ALL_ROWS, 1) for args in phases)
+    start, poll, finish = (
+        PlannedCall(op, kernel, record(args), rows, ALL_ROWS, 1) for args in phases
+    )
     return [start._replace(poll=poll), finish]
 
 
-def call_table(calls: Sequence[Planned], addresses: dict[Kernel, int]) -> NDArray[np.int64]:
+def call_table(calls: Sequence[PlannedCall], addresses: dict[Kernel, int]) -> NDArray[np.int64]:
     rows = [
         Call(addresses[c.kernel], pointer(c.args), c.rows, c.grain, c.units, c.overlaps)
         for c in calls
@@ -44,6 +49,6 @@ def call_table(calls: Sequence[Planned], addresses: dict[Kernel, int]) -> NDArra
     return np.array(rows, np.int64)
 
 
-def empty_timeline(calls: Sequence[Planned]) -> Timeline:
+def empty_timeline(calls: Sequence[PlannedCall]) -> Timeline:
     is_sync = np.array([isinstance(call.op, ops.Collective) for call in calls], bool)
     return Timeline([call.op for call in calls], is_sync, np.zeros(len(calls) + 1, np.int64))

@@ -1,7 +1,7 @@
 """A matmul's tasks. Each is one strip of 16 weight rows against one group of activation rows.
 
-A dense matmul has one group. A mixture has one for each expert in use, and stores its experts
-interleaved, a few strips of each in turn.
+A dense matmul has one group. An MoE matmul has one for each expert in use, and its experts are
+stored interleaved, a few strips of each at a time.
 """
 
 from typing import NamedTuple
@@ -16,7 +16,7 @@ GROUP_BYTES = 8 * len(Group._fields)
 read_group = reader(Group)
 
 
-class Piece(NamedTuple):
+class TaskRange(NamedTuple):
     """Consecutive tasks of one group, counted from that group's first."""
 
     first: int
@@ -28,19 +28,21 @@ class Piece(NamedTuple):
 
 
 @inline
-def piece_at(args: MatmulArgs, task: int, last: int) -> Piece:
+def tasks_at(args: MatmulArgs, task: int, last: int) -> TaskRange:
+    """Returns the tasks from `task` up to `last`, or to the end of their group if that is first."""
     index, first = divmod(task, args.strips)
     group = read_group(args.groups + index * GROUP_BYTES)
     last = min(args.strips, first + last - task)
     out = args.out + group.first_row * args.strips * LANES
-    return Piece(first, last, group.expert, group.first_row, group.rows, out)
+    return TaskRange(first, last, group.expert, group.first_row, group.rows, out)
 
 
 @inline
-def stored_strip(args: MatmulArgs, piece: Piece, strip: int) -> int:
-    """Where one of its expert's strips is among those of all experts."""
-    turn = 0 if strip < args.turn_strips else strip // args.turn_strips  # dividing is slow
-    return strip + (turn * (args.experts - 1) + piece.expert) * args.turn_strips
+def stored_strip(args: MatmulArgs, tasks: TaskRange, strip: int) -> int:
+    """Returns the index, among all experts' strips, of one strip of the tasks' expert."""
+    interleave = args.interleave_strips
+    cycle = 0 if strip < interleave else strip // interleave  # dividing is slow
+    return strip + (cycle * (args.experts - 1) + tasks.expert) * interleave
 
 
 @inline
@@ -50,5 +52,5 @@ def run_at(args: MatmulArgs, panel: int, strip: int, tile_bytes: int) -> BytePtr
 
 @inline
 def supers_at(args: MatmulArgs, strip: int, tile: int) -> BytePtr:
-    column = (tile + args.skew) // SUPER_TILES
+    column = (tile + args.super_offset) // SUPER_TILES
     return args.supers + strip * args.supers_strip_step + column * args.supers_column_step
