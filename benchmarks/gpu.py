@@ -20,14 +20,13 @@ from spmd.io.cache_folder import cache_folder
 from spmd.io.mapping import PartsInPassing
 from spmd.io.model_file import Manifest
 from spmd.kernels import ops
-from spmd.kernels.backend import Backend, Capacity, Segment
+from spmd.kernels.backend import PAGE, Backend, Capacity, Segment
 from spmd.kernels.cpu.backend import CpuBackend
 from spmd.kernels.runtime import isa
 from spmd.kernels.runtime.compiler import Compiler
 from spmd.parallel.builder import build_program
 from spmd.parallel.plan import Plan
 from spmd.parallel.shard import Shard
-from spmd.planner.stages import block_loads
 from spmd.topology.devices import open_device
 from spmd.topology.opencl_survey import survey
 
@@ -39,11 +38,11 @@ READ = """kernel void sum(global const uint4 *x, global uint4 *out) {
 
 
 def bandwidth(backend: Backend) -> float:
-    """Bytes per second that a kernel which only reads gets."""
+    """Returns the bytes per second of a kernel that only reads."""
     import pyopencl as cl
 
     device = backend.device
-    size = min(1 << 30, 1 << device.info.largest_buffer.bit_length() - 1)
+    size = min(1 << 30, 1 << (device.info.largest_buffer.bit_length() - 1))
     x, out = device.allocate(size, "the test"), device.allocate(16, "the test")
     cl.enqueue_fill_buffer(device.queue, x, np.uint32(2), 0, size)
     kernel = cl.Kernel(cl.Program(device.context, READ).build(), "sum")
@@ -52,16 +51,33 @@ def bandwidth(backend: Backend) -> float:
     return size / min(each.profile.end - each.profile.start for each in events) * 1e9
 
 
+def bytes_per_token(manifest: Manifest) -> float:
+    """Returns the bytes of weights that the matmuls of one decoded token read."""
+    shard, total = Shard.whole(manifest.header), 0.0
+    weights = PartsInPassing(manifest, shard.parts(), evicts=False)
+    for op in build_program(shard).ops:
+        if isinstance(op, ops.GatedMatmul | ops.ExpertGatedMatmul):
+            size = weights[op.gate].size + weights[op.up].size
+        elif isinstance(op, ops.Matmul | ops.ExpertMatmul):
+            size = weights[op.weight].size
+        else:
+            continue
+        is_moe = isinstance(op, ops.ExpertGatedMatmul | ops.ExpertMatmul)
+        total += size * op.experts.active / op.experts.count if is_moe else size
+    return total
+
+
 def shard_ms(backend: Backend, manifest: Manifest, ranks: int) -> float:
-    """A token's compute on the first of so many ranks, without its collectives."""
+    """Returns a token's milliseconds on the first of so many ranks, without its collectives."""
     shard = Shard(manifest.header, Plan.equal_shares(manifest.spec, ranks), 0)
     whole = build_program(shard)
     kept = tuple(op for op in whole.ops if not isinstance(op, ops.Collective))
-    program = ops.Program(kept, whole.result, whole.frequencies)
+    program, groups = ops.Program(kept, whole.result), len(manifest.spec.cache_groups)
+    capacity = Capacity(rows=1, pages=(1,) * groups, outputs=1, context=PAGE)
     weights, times = PartsInPassing(manifest, shard.parts(), evicts=False), []
-    with closing(backend.bind(program, weights, Capacity(1, 1, 1))) as executable:
+    with closing(backend.bind(program, weights, capacity)) as executable:
         for position in range(12):
-            executable.run([Segment([0], position, [0])])
+            executable.run([Segment([0], position, [[0]] * groups)])
             times.append(np.ptp(executable.timeline.clock) / 1e6)
     return statistics.median(times)
 
@@ -89,13 +105,13 @@ def pytorch_decode(config: Path) -> float | None:
 def compare(model: Path, *, config: Path | None = None, prefill: int = 512) -> None:
     """`config` is the model's shape, for PyTorch."""
     manifest, rows = Manifest.read(model), []
-    token_bytes = block_loads(manifest.header)(0).read.sum()
+    token_bytes, context = bytes_per_token(manifest), min(1024, manifest.spec.context)
     for device in ("cpu", "opencl"):
         flags = "--model", model, "--device", device, "--json"
         bench = "spmd.bench", "model", "--prefill", prefill, "--decode", 32
         speed = json.loads(output(sys.executable, "-m", *bench, *flags))
-        ask = "--prompt", "Why is the sky blue?", "--max-tokens", 32, "--context", 1024
-        (rank,) = json.loads(output(sys.executable, "-m", "spmd.infer", *ask, *flags))["ranks"]
+        request = "--prompt", "Why is the sky blue?", "--max-tokens", 32, "--context", context
+        (rank,) = json.loads(output(sys.executable, "-m", "spmd.infer", *request, *flags))["ranks"]
         rates = speed["prefill_tok_s"], speed["decode_tok_s"]
         figures = *rates, rates[1] * token_bytes / 1e9, rank["peak_rss_bytes"] / 1e6
         rows.append([rank["device"], *(f"{each:.1f}" for each in figures)])
@@ -103,8 +119,8 @@ def compare(model: Path, *, config: Path | None = None, prefill: int = 512) -> N
 
     cpu = CpuBackend(Compiler(isa.available()[0], cache_folder("kernels")), rank["threads"])
     backend = open_device(survey(afresh=False)[0], cpu)
-    most, decode = bandwidth(backend), rates[1]
-    print(f"Decode reads {decode * token_bytes / most:.0%} of the device's {most / 1e9:.0f} GB/s.")
+    peak, decode = bandwidth(backend), rates[1]
+    print(f"Decode reads {decode * token_bytes / peak:.0%} of the device's {peak / 1e9:.0f} GB/s.")
     for ranks in (1, 2, 4, 8):
         print(f"A token takes 1 shard of {ranks} {shard_ms(backend, manifest, ranks):.2f} ms.")
     if peer := config and pytorch_decode(config):
