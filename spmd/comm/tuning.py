@@ -8,6 +8,7 @@ from math import log2
 from typing import Literal
 
 import numpy as np
+from msgspec.structs import replace
 
 from spmd.comm.group import Group, Path
 from spmd.comm.script import Player, Script
@@ -18,7 +19,7 @@ from spmd.distributed.mpi import MPI
 from spmd.io.cache_folder import Memo
 from spmd.record import Record
 from spmd.topology.link_costs import HIDDEN, as_measured, slowest, sum_between, trip
-from spmd.topology.link_survey import checked_links, have_changed, known_links
+from spmd.topology.link_survey import MAX_DRIFT, checked_links, have_changed, known_links
 from spmd.topology.links import Links, order_ring
 
 log = logging.getLogger(__name__)
@@ -97,8 +98,10 @@ class Tuner:
         if low_traffic:
             return self._forecast(kinds, links)
         if known and have_changed(known.links, links):
-            known = None
-            if is_first:
+            known = replace(known, links=links) if self._is_as_fast(known) else None
+            if known and is_first:
+                memo.write(known)
+            elif is_first:
                 log.info("The network's speed has changed since it was tuned.")
         if known and known.covers(kinds):
             return known
@@ -127,6 +130,17 @@ class Tuner:
 
     def _order_ring(self, links: Links) -> tuple[int, ...]:
         return broadcast(self._comm, order_ring(links), tuple[int, ...])
+
+    def _is_as_fast(self, known: Tuning) -> bool:
+        """Returns whether one collective still takes its tuned time, though the links look changed.
+
+        A busy host makes a fast link's survey erratic, and that is no reason to tune again.
+        """
+        self._group.ring, kind = known.ring, next(iter(known.choices))
+        tuned = known.choices[kind][ALWAYS_TIMED]
+        script = self._script(kind, SIZES[ALWAYS_TIMED], tuned.path)
+        ratios = (time_scripts(self._comm, [script], 0.002, 3)[0] / tuned.seconds for _ in range(3))
+        return any(1 / MAX_DRIFT < ratio < MAX_DRIFT for ratio in ratios)
 
     def _measure_overlap(self, kind: Kind, choices: list[TunedPath]) -> float:
         n = max(sum(choice.seconds < SATURATED_SECONDS for choice in choices[:-2]) - 1, 0)

@@ -16,13 +16,13 @@ from spmd.comm import tuning
 tuning.ALGORITHMS["auto"]["allreduce"] = ("scatter",)
 runpy.run_module("spmd.infer", run_name="__main__")
 """
-# Counts the checks of the network. Their outcome and the surveyed speed are given, not timed.
+# Counts the checks of the network. The speeds of links and of collectives are given, not timed.
 COUNTING = """
 import runpy, sys
 from spmd.comm import tuning
 from spmd.topology import link_survey
 from spmd.topology.links import Links
-rate, time_scripts = float(sys.argv.pop(1)), tuning.time_scripts
+rate, seconds = float(sys.argv.pop(1)), float(sys.argv.pop(1))
 def say(comm, what):
     if comm.rank == 0:
         print(f"[{what}]", file=sys.stderr)
@@ -32,8 +32,11 @@ def survey(comm, _):
 def check(comm, known):
     say(comm, "check")
     return known.megabytes_per_s[0][1] == rate
+def time_scripts(comm, scripts, *_):
+    say(comm, "timing")
+    return [seconds] * len(scripts)
 link_survey.survey, link_survey._still_holds = survey, check
-tuning.time_scripts = lambda comm, *rest: (say(comm, "timing"), time_scripts(comm, *rest))[1]
+tuning.time_scripts = time_scripts
 runpy.run_module("spmd.infer", run_name="__main__")
 """
 
@@ -77,8 +80,9 @@ def test_tuning_is_kept_until_the_network_changes_and_changes_no_text(model_file
     flags = ("--model", model_file("llama", "q8_0"), "--plan", "tensor", "--stats")
     flags += ("--prompt", "hi", "--seed", 1, "--max-tokens", 30)
     runs = []
-    for rate, times in (((), 2), (("30mbit",), 1)):
-        with jobs.network([1] * 3, *rate) as launch:
+    # Both rates are limited, since the speed of an unlimited link is that of the processors.
+    for rate, times in (("100mbit", 2), ("10mbit", 1)):
+        with jobs.network([1] * 3, rate) as launch:
             command = launch("-m", "spmd.infer", *flags)
             runs += [jobs.run(command, SPMD_CACHE=fresh_cache) for _ in range(times)]
     assert ["Tuning collectives" in run.stderr for run in runs] == [True, False, True]
@@ -89,14 +93,17 @@ def test_tuning_is_kept_until_the_network_changes_and_changes_no_text(model_file
 
 @pytest.mark.alone
 def test_one_check_of_the_network_serves_the_planner_and_the_tuner(model_file, fresh_cache):
-    def start(megabytes_per_s):
-        command = launch("-c", COUNTING, megabytes_per_s, *flags)
+    def start(megabytes_per_s, collective_seconds):
+        command = launch("-c", COUNTING, megabytes_per_s, collective_seconds, *flags)
         said = jobs.run(command, SPMD_CACHE=fresh_cache).stderr
-        return said.count("[check]"), said.count("[survey]"), "[timing]" in said
+        timings = "tuned" if "Tuning collectives" in said else said.count("[timing]")
+        return said.count("[check]"), said.count("[survey]"), timings
 
     flags = ("--model", model_file(), "--plan", "auto", "--shares", "1,1", "--device", "cpu")
     flags += ("--stages", 1, "--prompt", "hi", "--max-tokens", 2)
     with jobs.network([1] * 2) as launch:
-        assert start(100) == (0, 1, True)
-        assert start(100) == (1, 0, False)
-        assert start(10) == (1, 1, True)
+        assert start(100, 0.001) == (0, 1, "tuned")
+        assert start(100, 0.001) == (1, 0, 0)
+        assert start(10, 0.001) == (1, 1, 1)  # only the survey differs, as on a busy host
+        assert start(10, 0.001) == (1, 0, 0)
+        assert start(1, 0.01) == (1, 1, "tuned")
