@@ -27,6 +27,7 @@ from spmd.kernels.runtime.compiler import Compiler
 from spmd.parallel.builder import build_program
 from spmd.parallel.plan import Plan
 from spmd.parallel.shard import Shard
+from spmd.planner.cost_model import CostModel
 from spmd.topology.devices import open_device
 from spmd.topology.opencl_survey import survey
 
@@ -49,22 +50,6 @@ def bandwidth(backend: Backend) -> float:
     events = [kernel(device.queue, (size // 64,), None, x, out) for _ in range(10)]
     device.queue.finish()
     return size / min(each.profile.end - each.profile.start for each in events) * 1e9
-
-
-def bytes_per_token(manifest: Manifest) -> float:
-    """Returns the bytes of weights that the matmuls of one decoded token read."""
-    shard, total = Shard.whole(manifest.header), 0.0
-    weights = PartsInPassing(manifest, shard.parts(), evicts=False)
-    for op in build_program(shard).ops:
-        if isinstance(op, ops.GatedMatmul | ops.ExpertGatedMatmul):
-            size = weights[op.gate].size + weights[op.up].size
-        elif isinstance(op, ops.Matmul | ops.ExpertMatmul):
-            size = weights[op.weight].size
-        else:
-            continue
-        is_moe = isinstance(op, ops.ExpertGatedMatmul | ops.ExpertMatmul)
-        total += size * op.experts.active / op.experts.count if is_moe else size
-    return total
 
 
 def shard_ms(backend: Backend, manifest: Manifest, ranks: int) -> float:
@@ -105,7 +90,10 @@ def pytorch_decode(config: Path) -> float | None:
 def compare(model: Path, *, config: Path | None = None, prefill: int = 512) -> None:
     """`config` is the model's shape, for PyTorch."""
     manifest, rows = Manifest.read(model), []
-    token_bytes, context = bytes_per_token(manifest), min(1024, manifest.spec.context)
+    token_bytes, context = (
+        CostModel(manifest.header).loads(0).read.sum(),
+        min(1024, manifest.spec.context),
+    )
     for device in ("cpu", "opencl"):
         flags = "--model", model, "--device", device, "--json"
         bench = "spmd.bench", "model", "--prefill", prefill, "--decode", 32

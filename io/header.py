@@ -59,7 +59,7 @@ class Header(Record, frozen=True, dict=True):
         }
 
     @property
-    def is_quantised(self) -> bool:
+    def is_quantized(self) -> bool:
         return any(isinstance(FORMATS[name], IntegerFormat) for name in self.formats.values())
 
     def bytes_by_format(self) -> Counter[str]:

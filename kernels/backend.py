@@ -7,7 +7,6 @@ import numpy as np
 from numpy.typing import NDArray
 
 from spmd.kernels.communicator import Communicator
-from spmd.kernels.errors import BackendError as BackendError
 from spmd.kernels.formats import Floats, Matrix
 from spmd.kernels.ops import Buffer, Op, Program
 

@@ -39,13 +39,13 @@ class Cache:
     layer: int
     heads: int
     head_width: int
-    is_quantised: bool = False
+    is_quantized: bool = False
     window: int | None = None  # how many positions a row sees, its own included
     group: int = 0  # which of a segment's page tables it uses
 
     @property
     def bytes_per_token(self) -> int:
-        return 2 * self.heads * (self.head_width + 4 if self.is_quantised else 2 * self.head_width)
+        return 2 * self.heads * (self.head_width + 4 if self.is_quantized else 2 * self.head_width)
 
 
 @dataclass(frozen=True)
@@ -146,7 +146,7 @@ class Route:
     scores: Buffer
     experts: int
     active: int
-    renormalise: bool  # whether the softmax is over the active experts alone
+    renormalize: bool  # whether the softmax is over the active experts alone
     ids: Buffer
     weights: Buffer
 
@@ -262,7 +262,7 @@ class AllGather:
     x: Buffer
     widths: tuple[int, ...]
     out: Buffer
-    is_quantised: bool = False  # it may be sent as int8, since only integer matmuls read `out`
+    is_quantized: bool = False  # it may be sent as int8, since only integer matmuls read `out`
 
 
 @dataclass(frozen=True)

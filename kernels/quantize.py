@@ -47,9 +47,9 @@ class Quantizer:
         with np.errstate(over="raise"):
             if isinstance(format, FloatFormat):
                 return Matrix.pack(format, weights, panels)
-            return Matrix.pack(format, self._quantise(weights, format, importance), panels)
+            return Matrix.pack(format, self._quantize(weights, format, importance), panels)
 
-    def _quantise(self, weights: Floats, format: IntegerFormat, importance: Floats) -> Codes:
+    def _quantize(self, weights: Floats, format: IntegerFormat, importance: Floats) -> Codes:
         assert not format.has_minimum and format.scales == 1, "we only read these from GGUF"
         blocks = np.ascontiguousarray(weights).reshape(len(weights), -1, BLOCK)
         best = np.empty((*blocks.shape[:2], 1), np.float32)

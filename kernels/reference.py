@@ -86,7 +86,7 @@ class Reference:
     def _multiply(self, x: Floats, name: str) -> Floats:
         matrix = self._matrix(name)
         if isinstance(matrix.format, IntegerFormat):
-            x = round_activations(x)
+            x = quantize_activations(x)
         return x @ matrix.decode().T
 
     def _gated(self, op: ops.GatedMatmul | ops.ExpertGatedMatmul) -> Floats:
@@ -129,8 +129,8 @@ class Reference:
         self.buffers[op.queries] = rotate(queries, norm.queries if norm else "")
         self.buffers[op.queries] *= query_scales(op.rope, positions).astype(np.float32)
         entries = np.stack([rotate(keys, norm.keys if norm else ""), values], axis=1)
-        if op.cache.is_quantised:
-            stored = round_activations(entries, op.cache.head_width)
+        if op.cache.is_quantized:
+            stored = quantize_activations(entries, op.cache.head_width)
         else:
             stored = _round_to_f16(entries, op.cache.head_width)
         for (segment, at), entry in zip(self._rows, stored, strict=True):
@@ -150,12 +150,12 @@ class Reference:
         return out.ravel()
 
 
-def round_activations(x: Floats, block: int = BLOCK) -> Floats:
+def quantize_activations(x: Floats, block: int = BLOCK) -> Floats:
     """Returns `x` as integer matmuls see it: quantised to int8, with a scale for each block."""
     blocks = x.reshape(-1, block)
     scales = np.maximum(np.abs(blocks).max(-1, keepdims=True), 1e-30) / 127
-    quantised: Floats = np.rint(blocks / scales) * scales
-    return quantised.reshape(x.shape)
+    quantized: Floats = np.rint(blocks / scales) * scales
+    return quantized.reshape(x.shape)
 
 
 def _round_to_f16(x: Floats, head_width: int) -> Floats:
@@ -172,7 +172,7 @@ def _route(op: ops.Route, scores: Floats) -> tuple[Floats, Floats]:
     chosen = np.argsort(-scores, kind="stable")[:, : op.active]
     exponentials = np.exp(scores - scores.max(-1, keepdims=True))
     own = np.take_along_axis(exponentials, chosen, axis=1)
-    own /= np.sum(own if op.renormalise else exponentials, -1, keepdims=True)
+    own /= np.sum(own if op.renormalize else exponentials, -1, keepdims=True)
     ids, weights = np.zeros((2, len(scores), op.ids.width), np.float32)
     ids[:, : op.active] = chosen
     weights[:, : op.active] = np.where(np.isfinite(scores).all(-1, keepdims=True), own, np.nan)

@@ -88,10 +88,10 @@ class ModelSettings(RepackSettings):
     cluster: ParallelConfig = ParallelConfig()
 
     @property
-    def demands(self) -> dict[str, Any]:
+    def workload_fields(self) -> dict[str, Any]:
         """The fields of a `Workload` that these flags set."""
         tokens = {"context": self.context, "cache_tokens": self.cache_tokens}
-        return tokens | {"quantises_cache": self.cache_type == "q8"}
+        return tokens | {"quantizes_cache": self.cache_type == "q8"}
 
     @property
     def has_draft_model(self) -> bool:

@@ -17,7 +17,7 @@ from spmd.engine.inputs import GenerationRequest
 from spmd.engine.request import Completion, Request
 from spmd.errors import UserError
 from spmd.executor.agreement import check_agreement
-from spmd.executor.runner import Runner, Told
+from spmd.executor.runner import Broadcast, Runner
 from spmd.planner.workload import Workload
 from spmd.text.tokenizer import Message
 
@@ -94,9 +94,9 @@ class LLM:
                     _step(self._engine, request)
                 text, yielded = "".join(request.texts[yielded:]), len(request.texts)
                 if text:
-                    self._runner.tell(_Output(text=text))
+                    self._runner.broadcast(_Output(text=text))
                     yield text
-            self._runner.tell(_Output())
+            self._runner.broadcast(_Output())
 
     def close(self) -> None:
         if self._is_open:
@@ -123,7 +123,7 @@ class LLM:
                 while not request.completion:
                     _step(self._engine, request)
             completions = [each.completion for each in requests if each.completion]
-            self._runner.tell(_Output(completions))
+            self._runner.broadcast(_Output(completions))
             return completions
 
     @contextmanager
@@ -137,7 +137,7 @@ class LLM:
                     requests.append(GenerationRequest().changed(fields).add_to(engine))
                 yield requests
         except UserError as error:
-            self._runner.tell(_Output(error=printable(str(error))))
+            self._runner.broadcast(_Output(error=printable(str(error))))
             raise
         finally:
             for request in requests:
@@ -148,7 +148,7 @@ class LLM:
         self._check_open()
         with self._watchdog.attending():
             message = self._runner.listen()
-        if not isinstance(message, Told):
+        if not isinstance(message, Broadcast):
             self._watchdog.stop()
             self._is_open = False
             raise UserError("rank 0 has closed the model; every rank must make the same calls")

@@ -59,7 +59,7 @@ def plan(
                 header = outline(model.model, model.quant, model.tokenizer, model.rope_theta)
                 if model.has_draft_model:
                     draft = outline(model.draft, draft_quant(model.draft), None, None)
-            workload = Workload(draft=draft, **model.demands)
+            workload = Workload(draft=draft, **model.workload_fields)
         header = world.share(header, Header)
         if not cluster:
             topology = discover(world, model.rank, model.cluster.exact)

@@ -120,7 +120,7 @@ class RouteArgs(NamedTuple):
     width: int
     experts: int
     active: int
-    renormalise: int
+    renormalize: int
     ids: FloatPtr
     weights: FloatPtr
     out_width: int

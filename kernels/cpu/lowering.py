@@ -31,7 +31,7 @@ class Lowering:
         self.scratch_bytes = abi.MIN_SCRATCH_BYTES
         self._workspace, self._inputs, self._channel = workspace, workspace.inputs, channel
         # The last quantisation of activations, while only matmuls of it have followed.
-        self._quantised: abi.QuantiseArgs | None = None
+        self._quantized: abi.QuantiseArgs | None = None
         self._sorted: ops.Experts | None = None  # whose slots are up to date
         for self._op in program.ops:
             self._lower(self._op)
@@ -39,7 +39,7 @@ class Lowering:
     def _add(self, kernel: Kernel, args: Any, grain: int = abi.ROW_GRAIN, units: int = 1) -> None:
         """Every argument record starts with the count that its tasks are cut from."""
         self.calls.append(PlannedCall(self._op, kernel, record(args), args[0], grain, units))
-        self._quantised = None
+        self._quantized = None
 
     def _lower(self, op: ops.Op) -> None:
         buffer_of = self._workspace.buffer
@@ -85,7 +85,7 @@ class Lowering:
     def _transfer(self, op: ops.Collective, rows: LongPtr) -> None:
         assert self._channel, "a program with collectives needs a communicator"
         self.calls += transfer_calls(op, rows, self._channel, self._workspace.memory)
-        self._quantised = None
+        self._quantized = None
 
     def _embed(self, op: ops.Embed, out: Activations) -> None:
         table = self._workspace.matrix(op.table, out.width)
@@ -128,8 +128,8 @@ class Lowering:
         grouping, strips = x.grouping, out.width // LANES
         matrix = self._workspace.matrix(weight, x.width, out.width * grouping.experts)
         format = matrix.format
-        quantised = self._quantise(x, format) if isinstance(format, IntegerFormat) else None
-        source: Any = quantised.out if quantised else x.at
+        quantized = self._quantize(x, format) if isinstance(format, IntegerFormat) else None
+        source: Any = quantized.out if quantized else x.at
         args = abi.MatmulArgs(
             grouping.group_count,
             grouping.groups,
@@ -145,20 +145,20 @@ class Lowering:
             experts=grouping.experts,
             interleave_strips=interleave // LANES or strips,
         )
-        module = "integer_matmul" if quantised else "float_matmul"
+        module = "integer_matmul" if quantized else "float_matmul"
         self._add(native(f"{module}:matmul", format.constants), args, grain=1, units=strips)
-        self._quantised = quantised
+        self._quantized = quantized
 
-    def _quantise(self, x: Activations, format: IntegerFormat) -> abi.QuantiseArgs:
+    def _quantize(self, x: Activations, format: IntegerFormat) -> abi.QuantiseArgs:
         """Quantises `x`. Consecutive matmuls of one input share that, and need no barrier."""
         shape = (x.grouping.max_rows, x.width // BLOCK, abi.QUANTISED_BYTES)
-        out = pointer(self._workspace.array("quantised", shape, np.uint8))
+        out = pointer(self._workspace.array("quantized", shape, np.uint8))
         bits = 0 if format.has_minimum else format.bits
         args = abi.QuantiseArgs(x.rows, x.at, out, x.width, bits, format.zero, format.scales)
-        if args == self._quantised:
+        if args == self._quantized:
             self.calls[-1] = self.calls[-1]._replace(overlaps=True)
         else:
-            self._add(native("rowwise:quantise_blocks"), args)
+            self._add(native("rowwise:quantize_blocks"), args)
         return args
 
     def _gated_matmul(
@@ -176,7 +176,7 @@ class Lowering:
 
     def _route(self, op: ops.Route) -> None:
         scores, ids, weights = map(self._workspace.buffer, (op.scores, op.ids, op.weights))
-        choice = op.experts, op.active, op.renormalise
+        choice = op.experts, op.active, op.renormalize
         outputs = ids.at, weights.at, ids.width
         args = abi.RouteArgs(scores.rows, scores.at, scores.width, *choice, *outputs)
         self._add(native("experts:route"), args)
@@ -308,7 +308,7 @@ class Lowering:
 
 
 def _cache_dtype(cache: ops.Cache) -> int:
-    return abi.INT8 if cache.is_quantised else F16
+    return abi.INT8 if cache.is_quantized else F16
 
 
 def _supers(matrix: Matrix) -> tuple[Any, int, int]:

@@ -44,13 +44,13 @@ class Lowering:
         self._device, self._shapes, self._workspace = device, shapes, workspace
         self._inputs, self._commands, self._channel = inputs, commands, channel
         self._step, self._buffer = inputs.buffer, workspace.buffer
-        self._quantised: ops.Buffer | None = None  # the buffer whose quantised copy is up to date
+        self._quantized: ops.Buffer | None = None  # the buffer whose quantised copy is up to date
         self._sorted: ops.Experts | None = None  # whose slots are up to date
 
     def lower(self, op: ops.Op) -> None:
         self._op, held = op, self._buffer
         if not isinstance(op, ops.Matmul | ops.GatedMatmul | ops.Route | ops.ExpertGatedMatmul):
-            self._quantised = None
+            self._quantized = None
         match op:
             case ops.Embed():
                 self._embed(op)
@@ -132,25 +132,25 @@ class Lowering:
             rows = self._rows(op.out)
             self._launch("tiles embed embed", rows, grid, self._step, *args, LANES=1, **constants)
 
-    def _quantised_memory(self, x: ops.Buffer) -> cl.Buffer:
+    def _quantized_memory(self, x: ops.Buffer) -> cl.Buffer:
         """Returns the memory for the quantised copy of `x`, which the caller must fill."""
-        self._quantised = x
-        size = 16 + BLOCK * (4 if self._shapes.dot == "float" else 1)  # of a `Quantised` block
-        return self._workspace.scratch("quantised", x.rows, x.slots * x.width // BLOCK * size)
+        self._quantized = x
+        size = 16 + BLOCK * (4 if self._shapes.dot == "float" else 1)  # of a `Quantized` block
+        return self._workspace.scratch("quantized", x.rows, x.slots * x.width // BLOCK * size)
 
-    def _quantise(self, x: ops.Buffer) -> cl.Buffer:
-        is_stale = self._quantised != x
-        quantised, blocks = self._quantised_memory(x), x.width // BLOCK
+    def _quantize(self, x: ops.Buffer) -> cl.Buffer:
+        is_stale = self._quantized != x
+        quantized, blocks = self._quantized_memory(x), x.width // BLOCK
         if is_stale:
-            grid, args = self._items(blocks, x.slots), (self._buffer(x), quantised, blocks)
-            self._launch("rowwise quantise_blocks", self._rows(x), grid, *args)
-        return quantised
+            grid, args = self._items(blocks, x.slots), (self._buffer(x), quantized, blocks)
+            self._launch("rowwise quantize_blocks", self._rows(x), grid, *args)
+        return quantized
 
     def _add_norm(self, op: ops.AddNorm) -> None:
         held, blocks = self._buffer, op.out.width // BLOCK
         add = held(op.residual), op.branch and held(op.branch), float(op.branch_scale)
         norm = self._workspace.vector(op.weight, op.out.width), float(op.epsilon), float(op.gain)
-        out = held(op.out), self._quantised_memory(op.out), blocks, cl.LocalMemory(4 * blocks)
+        out = held(op.out), self._quantized_memory(op.out), blocks, cl.LocalMemory(4 * blocks)
         self._launch("rowwise add_norm", self._rows(op.out), self._groups(1), *add, *norm, *out)
 
     def _matmul(
@@ -167,7 +167,7 @@ class Lowering:
         """
         shapes, strips = self._shapes, out.width // LANES
         matrix = self._workspace.matrix(weight, x.width, out.width, layout or DENSE)
-        source = self._quantise(x) if isinstance(matrix.format, IntegerFormat) else self._buffer(x)
+        source = self._quantize(x) if isinstance(matrix.format, IntegerFormat) else self._buffer(x)
         *_, order, row_groups = self._slots if layout else (None, None)
         routed = self._step, int(x.rows), row_groups, order, out.slots // x.slots, source
         for is_gemv in (True, False):
@@ -194,7 +194,7 @@ class Lowering:
         return size, grid._replace(times=slots, plus=experts * (size - 1), per=size)
 
     def _route(self, op: ops.Route) -> None:
-        scores = self._buffer(op.scores), op.scores.width, op.experts, op.active, op.renormalise
+        scores = self._buffer(op.scores), op.scores.width, op.experts, op.active, op.renormalize
         outputs = self._buffer(op.ids), self._buffer(op.weights), op.ids.width
         self._launch("experts route", self._rows(op.scores), self._items(1), *scores, *outputs)
         self._sorted = None
@@ -283,8 +283,8 @@ class Lowering:
             self._launch("attention attend", rows, grid, *args, **_cache_constants(op.cache))
         parts = partial, softmaxes, heads, op.cache.head_width, window
         grid, out = self._items(op.out.width // BLOCK), self._buffer(op.out)
-        quantised = self._quantised_memory(op.out)
-        joined = self._step, *parts, out, quantised
+        quantized = self._quantized_memory(op.out)
+        joined = self._step, *parts, out, quantized
         self._launch("attention join_parts", rows, grid, *joined, **_cache_constants(op.cache))
 
 
@@ -292,5 +292,5 @@ def _cache_constants(cache: ops.Cache) -> dict[str, int]:
     return {
         "PARTS": ATTENTION_PARTS,
         "MAX_HEADS": MAX_HEADS,
-        "IS_QUANTISED": int(cache.is_quantised),
+        "IS_QUANTIZED": int(cache.is_quantized),
     }

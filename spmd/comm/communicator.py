@@ -23,6 +23,7 @@ from spmd.kernels.communicator import Transfer
 from spmd.kernels.formats import Floats
 from spmd.kernels.runtime.abi import Kernel, LongPtr, pointer
 from spmd.kernels.runtime.compiler import Compiler
+from spmd.topology.discovery import Topology
 
 Memory = Callable[[ops.Buffer], Floats]
 MAX_CACHED_SCRIPTS = 128  # more than a step has, since those in use must stay alive
@@ -74,12 +75,13 @@ class MpiCommunicator:
         wires |= {each.plain for each in wires} | ({self._tuned_wire} if self._is_tuned else set())
         return [PLAY, BARRIER, *(k for each in wires for k in each.kernels)] if wires else []
 
-    def tune(self, low_traffic: bool) -> None:
+    def tune(self, low_traffic: bool, topology: Topology) -> None:
         """All ranks of the group call this together, before the first step."""
         if self._is_tuned:
             kinds = sorted({_kind(op) for op in self._collectives})
             tuner = Tuner(self._group, self._players[0], self._tuned_wire, self._sync.collectives)
-            self._tuning = tuner.tune(kinds, low_traffic=low_traffic)
+            links = topology.measured_links(self._group.peers.ranks)
+            self._tuning = tuner.tune(kinds, low_traffic=low_traffic, links=links)
             self._pass_seconds = max(all_gather(self._group.comm, self._pass_seconds, float))
 
     def close(self) -> None:

@@ -18,8 +18,14 @@ from spmd.distributed.messages import all_gather, broadcast
 from spmd.distributed.mpi import MPI
 from spmd.io.cache_folder import Memo
 from spmd.record import Record
-from spmd.topology.link_costs import HIDDEN, as_measured, slowest, sum_between, trip
-from spmd.topology.link_survey import MAX_DRIFT, checked_links, have_changed, known_links
+from spmd.topology.link_costs import (
+    OVERLAP_FRACTION,
+    all_reduce_cost,
+    as_measured,
+    exchange_seconds,
+    slowest,
+)
+from spmd.topology.link_survey import MAX_DRIFT, have_changed, known_links
 from spmd.topology.links import Links, order_ring
 
 log = logging.getLogger(__name__)
@@ -72,20 +78,29 @@ class Tuner:
         self._algorithms, self._comm = ALGORITHMS[collectives], group.host_leaders
 
     def tune(
-        self, kinds: Sequence[Kind], afresh: bool = False, low_traffic: bool = False
+        self,
+        kinds: Sequence[Kind],
+        afresh: bool = False,
+        low_traffic: bool = False,
+        links: Links | None = None,
     ) -> Tuning:
         """Returns the cached tuning or a new one, and sets the group's ring order.
 
         All ranks of the group call this together. Timing sends far more bytes than a shard holds,
-        so with `low_traffic` a missing tuning is estimated from the links' speeds.
+        so with `low_traffic` a missing tuning is estimated from the links' speeds. `links` are
+        those between the peers, if they have just been checked.
         """
         is_host_leader = self._group.is_host_leader
-        tuning = self._load_or_measure(kinds, afresh, low_traffic) if is_host_leader else None
+        tuning = (
+            self._load_or_measure(kinds, afresh, low_traffic, links) if is_host_leader else None
+        )
         tuning = broadcast(self._group.comm, tuning, Tuning)
         self._group.ring = tuning.ring
         return tuning
 
-    def _load_or_measure(self, kinds: Sequence[Kind], afresh: bool, low_traffic: bool) -> Tuning:
+    def _load_or_measure(
+        self, kinds: Sequence[Kind], afresh: bool, low_traffic: bool, links: Links | None
+    ) -> Tuning:
         hosts, is_first = all_gather(self._comm, socket.gethostname(), str), self._comm.rank == 0
         key = hosts, MPI.Get_library_version(), self._wire.name, self._algorithms, SIZES, CHUNKS
         memo = Memo("tuning", key, Tuning)
@@ -93,7 +108,6 @@ class Tuner:
         known = broadcast(self._comm, cached, Tuning | None)
         if low_traffic and known and known.covers(kinds):
             return known
-        links = None if afresh else checked_links(self._group.peers.ranks)
         links = links or known_links(self._comm, afresh, low_traffic)
         if low_traffic:
             return self._forecast(kinds, links)
@@ -120,13 +134,13 @@ class Tuner:
         peers, link = self._comm.size, slowest(as_measured(links))
 
         def choice(kind: Kind, size: int) -> TunedPath:
-            seconds, _, quicker = sum_between(peers, link, size)
+            seconds, _, quicker = all_reduce_cost(peers, link, size)
             name = quicker if quicker in self._algorithms[kind] else self._algorithms[kind][0]
-            gather = trip(peers, link, size * (peers - 1) / peers)
+            gather = exchange_seconds(peers, link, size * (peers - 1) / peers)
             return TunedPath(Path(name, CHUNKS[0]), seconds if kind == "allreduce" else gather)
 
         choices = {kind: [choice(kind, size) for size in SIZES] for kind in kinds}
-        return Tuning(links, self._order_ring(links), choices, HIDDEN * link.waiting)
+        return Tuning(links, self._order_ring(links), choices, OVERLAP_FRACTION * link.waiting)
 
     def _order_ring(self, links: Links) -> tuple[int, ...]:
         return broadcast(self._comm, order_ring(links), tuple[int, ...])

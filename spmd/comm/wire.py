@@ -52,5 +52,5 @@ F32, INT8 = Wire("f32", LANES), Wire("int8", BLOCK)
 
 def wire_of(op: ops.AllReduce | ops.AllGather, all_reduce_wire: str) -> Wire:
     if isinstance(op, ops.AllGather):
-        return INT8 if op.is_quantised else F32
+        return INT8 if op.is_quantized else F32
     return Wire.for_all_reduce("f32" if op.is_precise else all_reduce_wire, op.x.width)

@@ -21,7 +21,7 @@ BULK_BYTES = 500_000  # measuring a link sends at least this much
 
 def examine(world: World, settings: RankSettings, model: Path | None) -> list[Finding]:
     topology = Topology(world, settings)
-    cluster, findings = topology.cluster, cheap_findings(topology.everyone, topology.cluster)
+    cluster, findings = topology.cluster, cheap_findings(topology.rank_infos, topology.cluster)
     if any(finding.level == "error" for finding in findings):
         return findings  # ranks with different code might not understand each other
     least = min(cluster.hosts, key=lambda host: host.memory)

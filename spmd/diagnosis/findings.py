@@ -24,18 +24,18 @@ class Finding(NamedTuple):
         return f"{self.text}; {self.fix}" if self.fix else self.text
 
 
-def cheap_findings(everyone: list[RankInfo], cluster: Cluster) -> list[Finding]:
+def cheap_findings(rank_infos: list[RankInfo], cluster: Cluster) -> list[Finding]:
     """Returns the findings that need no measurement. A start shows warnings and stops at errors."""
     checks = {
-        "versions": (_versions, ", ".join(map(" ".join, everyone[0].versions.items()))),
-        "cores": (_cores, f"{sum(info.threads for info in everyone)} threads, each with a core"),
-        "vectors": (_vectors, f"{_names(info.kernels for info in everyone)} kernels"),
+        "versions": (_versions, ", ".join(map(" ".join, rank_infos[0].versions.items()))),
+        "cores": (_cores, f"{sum(info.threads for info in rank_infos)} threads, each with a core"),
+        "vectors": (_vectors, f"{_names(info.kernels for info in rank_infos)} kernels"),
         "swap": (_swap, "none in use"),
     }
     return [
         finding
         for name, (check, fine) in checks.items()
-        for finding in list(check(everyone, cluster)) or [Finding("ok", name, fine)]
+        for finding in list(check(rank_infos, cluster)) or [Finding("ok", name, fine)]
     ]
 
 
@@ -81,10 +81,10 @@ def link_findings(cluster: Cluster) -> Iterator[Finding]:
         yield Finding("note" if slow else "ok", "links", text)
 
 
-def _versions(everyone: list[RankInfo], _: Cluster) -> Iterator[Finding]:
-    for name in everyone[0].versions:
+def _versions(rank_infos: list[RankInfo], _: Cluster) -> Iterator[Finding]:
+    for name in rank_infos[0].versions:
         hosts = defaultdict(list)
-        for info in everyone:
+        for info in rank_infos:
             hosts[info.versions[name]].append(info.host)
         if len(hosts) > 1:
             which = " and ".join(f"{version} on {_names(own)}" for version, own in hosts.items())
@@ -92,10 +92,10 @@ def _versions(everyone: list[RankInfo], _: Cluster) -> Iterator[Finding]:
             yield Finding(level, "versions", f"{name} is {which}", "install the same on every host")
 
 
-def _cores(everyone: list[RankInfo], cluster: Cluster) -> Iterator[Finding]:
+def _cores(rank_infos: list[RankInfo], cluster: Cluster) -> Iterator[Finding]:
     pinned, crowded = [], []
     for n, host in enumerate(cluster.hosts):
-        own = [info for info, rank in zip(everyone, cluster.ranks, strict=True) if rank.host == n]
+        own = [info for info, rank in zip(rank_infos, cluster.ranks, strict=True) if rank.host == n]
         if (threads := sum(info.threads for info in own)) > host.cores:
             crowded.append(f"{host.name} has {threads} threads on {host.cores} cores")
         allowed = min(own[0].machine_cores, own[0].cpu_quota)
@@ -106,7 +106,7 @@ def _cores(everyone: list[RankInfo], cluster: Cluster) -> Iterator[Finding]:
         yield Finding(
             "warning", "cores", text, "drop taskset or --bind-to, or give srun --cpus-per-task"
         )
-    if spread := [info for info in everyone if info.memory_nodes > 1 and info.threads > 1]:
+    if spread := [info for info in rank_infos if info.memory_nodes > 1 and info.threads > 1]:
         hosts = _names(info.host for info in spread)
         text = f"a rank on {hosts} spans {spread[0].memory_nodes} NUMA nodes"
         yield Finding("note", "cores", text, "a rank for each node reads its weights faster")
@@ -114,16 +114,16 @@ def _cores(everyone: list[RankInfo], cluster: Cluster) -> Iterator[Finding]:
         yield Finding("warning", "cores", _names(crowded), "start fewer ranks, or lower --threads")
 
 
-def _vectors(everyone: list[RankInfo], _: Cluster) -> Iterator[Finding]:
-    held_back = [info for info in everyone if info.kernels != info.best_kernels]
+def _vectors(rank_infos: list[RankInfo], _: Cluster) -> Iterator[Finding]:
+    held_back = [info for info in rank_infos if info.kernels != info.best_kernels]
     if held_back:
         hosts = _names(info.host for info in held_back)
         text = f"{hosts} could run {held_back[0].best_kernels} kernels"
         yield Finding("warning", "vectors", text, "leave out --kernels")
 
 
-def _swap(everyone: list[RankInfo], _: Cluster) -> Iterator[Finding]:
-    for host, used in {info.host: info.swapped for info in everyone if info.swapped}.items():
+def _swap(rank_infos: list[RankInfo], _: Cluster) -> Iterator[Finding]:
+    for host, used in {info.host: info.swapped for info in rank_infos if info.swapped}.items():
         text = f"{host} has {megabytes(used)} in swap, and swapping would stall every rank"
         yield Finding("note", "swap", text, "close other programs, or run `swapoff -a`")
 

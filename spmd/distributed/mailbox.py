@@ -21,9 +21,9 @@ MIN_POLL_SECONDS, MAX_POLL_SECONDS = 0.0002, 0.005
 
 
 class Topic(IntEnum):
-    ORDER = auto()  # from a replica's leader to its other ranks
-    READOUT = auto()  # among the ranks that sample together
-    ANSWER = auto()  # a step's results, from the sampling rank to the leader
+    COMMAND = auto()  # from a replica's leader to its other ranks
+    SAMPLING = auto()  # among the ranks that sample together
+    RESULT = auto()  # a step's results, from the sampling rank to the leader
     WORK = auto()  # between the leaders of replicas
     SHARD = auto()  # weights for a rank that lacks the model
 
@@ -50,7 +50,7 @@ class Mailbox:
             request = self._comm.Isend(data, rank, topic)
             self.sent += len(data)
             # The ranks that sample together have all just ended the same step.
-            if rank in ready or topic == Topic.READOUT:
+            if rank in ready or topic == Topic.SAMPLING:
                 awaited.append(request)
             elif not request.Test():
                 others.append((request, data))
@@ -70,7 +70,7 @@ class Mailbox:
         with blocking:
             self._comm.Recv(data, rank, topic)
         self.received += len(data)
-        if topic in (Topic.READOUT, Topic.ANSWER):
+        if topic in (Topic.SAMPLING, Topic.RESULT):
             self.waited += time.perf_counter() - started
         return decode(data, kind)
 

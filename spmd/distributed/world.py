@@ -13,7 +13,7 @@ from spmd.distributed.mpi import MPI, split, split_by_host
 from spmd.distributed.progress import Progress
 from spmd.distributed.shutdown import Shutdown
 from spmd.errors import UserError
-from spmd.kernels.backend import BackendError
+from spmd.kernels.errors import BackendError
 
 if TYPE_CHECKING:
     from typing_extensions import TypeForm

@@ -98,12 +98,10 @@ class DraftModel:
 def _sample(request: Request, draft: list[int], logits: Floats) -> tuple[int, float]:
     """Samples with the target model's noise, so that similar logits give the same token."""
     sampling = request.sample_request(draft)
-    sampling = structs.replace(
-        sampling, sampler=replace(sampling.sampler, top_p=1.0), logprobs=None
-    )
+    sampling = structs.replace(sampling, params=replace(sampling.params, top_p=1.0), logprobs=None)
     if not np.isfinite(logits.max()):
         return 0, 0.0
     shortlist = sampling.shortlist(logits, 0)
-    token = sampling.answer(shortlist, None).token
+    token = sampling.result(shortlist, None).token
     weights = np.exp(logits - logits.max())
     return token, float(weights[token] / weights.sum())

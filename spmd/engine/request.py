@@ -35,7 +35,7 @@ class RequestOptions(NamedTuple):
 class TokenOutput(NamedTuple):
     """A generated token, and the text that it completes."""
 
-    drawn: Sample
+    sample: Sample
     text: str
     is_stop: bool
 
@@ -119,14 +119,14 @@ class Request(Sequence):
         if self._grammar:
             self._grammar.accept(sample.token)
         if self._logprobs is not None:
-            top = [{"id": id, "logprob": logprob} for id, logprob in sample.likeliest]
+            top = [{"id": id, "logprob": logprob} for id, logprob in sample.top_logprobs]
             self._logprobs.append({"id": sample.token, "logprob": sample.logprob, "top": top})
 
     def _complete(self, last: list[TokenOutput], has_stopped: bool, now: float) -> None:
         cached = self.cached or 0
         self.completion = Completion(
             text="".join(self.texts),
-            token_ids=self.tokens[len(self.prompt) :] + [output.drawn.token for output in last],
+            token_ids=self.tokens[len(self.prompt) :] + [output.sample.token for output in last],
             prompt_token_ids=self.prompt,
             cached_tokens=cached,
             drafted_tokens=self._drafted,

@@ -80,20 +80,20 @@ def load(
     # Where shards must be sent over the network, measuring and tuning send as little as they can.
     ships_shards = world.any(not found.local)
     draft_header = found_draft.manifest.header if found_draft else None
-    workload = workload._replace(draft=draft_header, **settings.demands)
+    workload = workload._replace(draft=draft_header, **settings.workload_fields)
     settle_devices(world, topology, header, parallel, workload)
     if world.size > 1 and parallel.named_plan == "auto":
-        topology.measure(header, is_frugal=ships_shards)
+        topology.measure(header, low_traffic=ships_shards)
     decision = _decide(world, header, topology.cluster, parallel, workload, replicas)
 
     plan, shard, device = decision.plans[decision.replica_of(world.rank)], None, topology.device
     for stage in plan.stages:
         if world.rank in stage.ranks:
             is_heterogeneous = topology.cluster.is_heterogeneous(stage.ranks)
-            shard = Shard(header, plan, world.rank, is_heterogeneous, workload.quantises_cache)
+            shard = Shard(header, plan, world.rank, is_heterogeneous, workload.quantizes_cache)
     parts = shard.parts() if shard else []
     pools, capacity = _size_cache(header, decision, workload)
-    threads = topology.everyone[world.rank].threads
+    threads = topology.rank_infos[world.rank].threads
     info = RankSummary(world.host, device.backend.name, device.backend.kernels, threads)
     is_leader = world.rank in decision.leaders
     wanted = ranges_of(found.layout, parts, is_leader and not found.local)
@@ -126,7 +126,7 @@ def load(
         for file in files:
             file.check()
     if shard and communicator and executable:
-        communicator.tune(ships_shards)
+        communicator.tune(ships_shards, topology)
         worker.set_shard(
             executable,
             communicator,
@@ -196,7 +196,7 @@ def _join_stage(
     stage = world.fatal_copy(shard.stage.ranks[0], shard.member)
     ranks = [topology.cluster.ranks[rank] for rank in shard.stage.ranks]
     group = Group(stage, world.rank, parallel.is_flat(len({rank.host for rank in ranks})))
-    wire = parallel.wire_for(shard.header.is_quantised, shard.plan.exact)
+    wire = parallel.wire_for(shard.header.is_quantized, shard.plan.exact)
     may_overlap = len(shard.plan.stages) == 1 and not any(rank.gpu for rank in ranks)
     sync, program = Sync(wire, parallel.collectives, may_overlap), build_program(shard)
     weight_bytes = sum(part.size(shard.header) for part in parts)

@@ -27,13 +27,13 @@ class RankReport(NamedTuple):
     cost: Cost  # since the last report
 
 
-class Told(Struct, array_like=True, tag=True):
+class Broadcast(Struct, array_like=True, tag=True):
     """A value that the leader broadcasts to a user's script, which knows its type."""
 
     value: Raw
 
 
-Command = Step | Told | Literal["report", "stop"]
+Command = Step | Broadcast | Literal["report", "stop"]
 
 
 class Runner:
@@ -76,7 +76,7 @@ class Runner:
         self.stop(problem)
 
     def stop(self, problem: UserError | None = None) -> None:
-        self.mailbox.post(self._followers, Topic.ORDER, "stop")
+        self.mailbox.post(self._followers, Topic.COMMAND, "stop")
         self.discard_results()
         self._close(problem)
 
@@ -85,10 +85,10 @@ class Runner:
         while self.listen():
             pass
 
-    def listen(self) -> Told | None:
+    def listen(self) -> Broadcast | None:
         """Runs the leader's steps until it broadcasts a value, which is returned, or stops."""
-        while (command := self.mailbox.take(self._leader, Topic.ORDER, Command)) != "stop":
-            if isinstance(command, Told):
+        while (command := self.mailbox.take(self._leader, Topic.COMMAND, Command)) != "stop":
+            if isinstance(command, Broadcast):
                 self.mailbox.flush()
                 return command
             if command == "report":
@@ -97,21 +97,21 @@ class Runner:
             with self._progress:
                 results = self.worker.run(command)
             if results is not None:
-                self.mailbox.post([self._leader], Topic.ANSWER, results)
+                self.mailbox.post([self._leader], Topic.RESULT, results)
         self._close()
         return None
 
-    def tell(self, value: object) -> None:
+    def broadcast(self, value: object) -> None:
         """Broadcasts a value to the followers, whose scripts may then leave MPI alone for long."""
         while None in self._results:
             self._results[self._results.index(None)] = self._receive_results()
-        self.mailbox.post(self._followers, Topic.ORDER, Told(Raw(encode(value))))
+        self.mailbox.post(self._followers, Topic.COMMAND, Broadcast(Raw(encode(value))))
         self.mailbox.flush()
 
     def submit(self, step: Step) -> None:
         """Runs the leader's part. In a pipeline, later stages go on while the next is begun."""
         with self._progress:
-            self.mailbox.post(self._working, Topic.ORDER, step, ready=self._own_stage)
+            self.mailbox.post(self._working, Topic.COMMAND, step, ready=self._own_stage)
             results = self.worker.run(step)
         self._results.append(results if step.logits_requests else [])
 
@@ -128,7 +128,7 @@ class Runner:
 
     def _receive_results(self) -> list[Any]:
         with self._progress:
-            return self.mailbox.take(self._sampling_rank, Topic.ANSWER, StepResults)
+            return self.mailbox.take(self._sampling_rank, Topic.RESULT, StepResults)
 
     def discard_results(self) -> None:
         while self._results:
@@ -136,7 +136,7 @@ class Runner:
 
     def report(self) -> list[RankReport]:
         """Returns each rank's memory use and costs. The job must have one replica."""
-        self.mailbox.post(self._followers, Topic.ORDER, "report")
+        self.mailbox.post(self._followers, Topic.COMMAND, "report")
         return self._report()
 
     def _report(self) -> list[RankReport]:

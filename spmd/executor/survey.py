@@ -19,7 +19,7 @@ def discover(world: World, settings: RankSettings, exact: bool, traces: bool = F
     """Returns the topology, after the doctor's cheap checks, which may warn or raise."""
     topology = Topology(world, settings, exact, traces)
     with world.together():
-        for finding in cheap_findings(topology.everyone, topology.cluster):
+        for finding in cheap_findings(topology.rank_infos, topology.cluster):
             if finding.level == "error":
                 raise UserError(str(finding))
             if finding.level == "warning" and world.is_root:
@@ -40,4 +40,4 @@ def settle_devices(
             topology.give_up_optional_gpus()
     for rank, remark in enumerate(world.collect(topology.device.remark, str)):
         if remark and world.is_root:
-            log.info("Rank %d on %s %s.", rank, topology.everyone[rank].host, remark)
+            log.info("Rank %d on %s %s.", rank, topology.rank_infos[rank].host, remark)

@@ -85,7 +85,7 @@ class Worker:
         else:
             logits = executable.run(step.batch)
         self._check_files()
-        results = sampler.answer(requests, logits) if sampler and requests else None
+        results = sampler.result(requests, logits) if sampler and requests else None
         timeline, ended = executable.timeline, time.monotonic_ns()
         sync = float((timeline.clock[1:] - timeline.clock[:-1]) @ timeline.is_sync) / 1e9
         self._compute += (ended - started) / 1e9 - sync - (self._mailbox.waited - waited)

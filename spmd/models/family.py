@@ -184,10 +184,10 @@ class Family(Struct, kw_only=True, dict=True):
             raise UserError(f"hidden_act={self.hidden_act!r:.60} is not supported")
         return Mlp(width, activation)
 
-    def moe(self, width: int | None, experts: int, active: int, renormalise: bool = True) -> Moe:
+    def moe(self, width: int | None, experts: int, active: int, renormalize: bool = True) -> Moe:
         if active > experts:
             raise UserError(f"{active} of {experts} experts cannot be active")
-        return Moe(self.mlp(width), experts, active, renormalise)
+        return Moe(self.mlp(width), experts, active, renormalize)
 
     def slides(self, index: int, by_default: bool) -> bool:
         """Whether a layer has a sliding window, in a family that reads `layer_types`."""

@@ -76,8 +76,8 @@ class _Builder:
 
     def kv_cache(self, heads: int, head_width: int, window: int | None) -> ops.Cache:
         group = self._spec.cache_groups.index(CacheGroup(window))
-        is_quantised = self._shard.quantises_cache
-        return ops.Cache(self._index // 2, heads, head_width, is_quantised, window, group)
+        is_quantized = self._shard.quantizes_cache
+        return ops.Cache(self._index // 2, heads, head_width, is_quantized, window, group)
 
     def embed(self, role: str, scale: float) -> None:
         table, held = self._tensors[role], self.local_units(role)
@@ -186,8 +186,8 @@ class _Builder:
     def _gather_columns(self, own: Buffer, tensor: Tensor) -> Buffer:
         assert tensor.columns
         whole = replace(own, name=f"whole {own.name}", width=tensor.columns.length)
-        is_quantised = isinstance(FORMATS[self._shard.header.formats[tensor.name]], IntegerFormat)
-        self.emit(ops.AllGather(own, self._shard.widths(tensor.columns), whole, is_quantised))
+        is_quantized = isinstance(FORMATS[self._shard.header.formats[tensor.name]], IntegerFormat)
+        self.emit(ops.AllGather(own, self._shard.widths(tensor.columns), whole, is_quantized))
         return whole
 
     def _drop_unwanted_rows(self, x: Buffer | None = None) -> Buffer | None:

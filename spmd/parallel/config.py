@@ -76,8 +76,8 @@ class ParallelConfig:
         """Whether ranks on one host should treat each other as they do those on others."""
         return self.collectives != "auto" or (hosts == 1 and self.wire in ("f16", "q8"))
 
-    def wire_for(self, is_quantised: bool, exact: bool) -> str:
+    def wire_for(self, is_quantized: bool, exact: bool) -> str:
         """Returns the wire format. A quantised model rounds its activations to 8 bits anyway."""
         if exact or self.collectives == "mpi":
             return "f32"
-        return self.wire.replace("auto", "q8" if is_quantised else "f16")
+        return self.wire.replace("auto", "q8" if is_quantized else "f16")

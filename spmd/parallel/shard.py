@@ -19,7 +19,7 @@ class Shard:
     plan: Plan
     rank: int
     is_heterogeneous: bool = False  # whether the ranks of its stage differ in their arithmetic
-    quantises_cache: bool = False
+    quantizes_cache: bool = False
 
     @classmethod
     def whole(cls, header: Header) -> "Shard":

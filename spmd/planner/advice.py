@@ -86,8 +86,8 @@ def remedies(planner: Planner, choice: PlanChoice) -> Iterator[str]:
         if shorter.fits:
             flag = "--cache-tokens" if workload.cache_tokens else "--context"
             yield f"It would fit with {flag} {shorter.context}."
-    q8_cache = workload._replace(quantises_cache=True)
-    if not workload.quantises_cache and Planner(header, cluster, parallel, q8_cache).would_fit():
+    q8_cache = workload._replace(quantizes_cache=True)
+    if not workload.quantizes_cache and Planner(header, cluster, parallel, q8_cache).would_fit():
         yield "It would fit with --cache-type q8."
     for quant in SMALLER_QUANTS:
         smaller = with_quant(header.spec, quant)

@@ -11,7 +11,7 @@ from spmd.planner.cost_model import CostModel
 from spmd.planner.forecast import BASE_BYTES, Array
 from spmd.planner.layouts import even_groups
 from spmd.topology.cluster import Cluster
-from spmd.topology.link_costs import sum_between
+from spmd.topology.link_costs import all_reduce_cost
 
 ALIKE = 1.2  # speeds this close count as equal, so that like machines get like shares
 
@@ -62,7 +62,7 @@ class Candidates:
 
     def _count_room(self, groups: Groups) -> float:
         cluster, ranks = self._cluster, np.concatenate(groups)
-        counts = np.bincount(cluster.homes[0, ranks])
+        counts = np.bincount(cluster.rank_pools[0, ranks])
         return sum(
             cluster.pools[pool].memory - n * BASE_BYTES * (pool < len(cluster.hosts))
             for pool, n in enumerate(counts)
@@ -75,7 +75,7 @@ class Candidates:
         for group in map(list, groups):
             hosts = set(self._hosts[group].tolist())
             link = min(self._cluster.typical_links[host] for host in hosts)
-            all_reduce = sum_between(len(hosts), link, self._spec.hidden).seconds
+            all_reduce = all_reduce_cost(len(hosts), link, self._spec.hidden).seconds
             reading = self._read / self._speeds[group].sum()
             whole_model = reading + self._spec.sublayer_count * all_reduce
             seconds += self.shares[group].sum() / total * whole_model
@@ -101,8 +101,8 @@ class Candidates:
         for n, rank in enumerate(cluster.ranks):
             if self.shares[n]:
                 seconds = share_seconds / self.shares[n] + syncs[rank.host]
-                room = np.round(np.log2(cluster.pools[cluster.homes[0, n]].memory + 1))
-                merits[n] = cluster.surplus[n], seconds, -room, rank.host
+                room = np.round(np.log2(cluster.pools[cluster.rank_pools[0, n]].memory + 1))
+                merits[n] = cluster.oversubscribed[n], seconds, -room, rank.host
         return sorted(merits, key=merits.__getitem__)
 
 

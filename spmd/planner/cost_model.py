@@ -40,8 +40,8 @@ class SublayerWork(NamedTuple):
 
 
 class CostModel:
-    def __init__(self, header: Header, quantises_cache: bool = False) -> None:
-        self.header, self._quantises_cache = header, quantises_cache
+    def __init__(self, header: Header, quantizes_cache: bool = False) -> None:
+        self.header, self._quantizes_cache = header, quantizes_cache
         firsts: dict[object, int] = {}
         indexes = range(header.spec.sublayer_count)
         self._kinds = [firsts.setdefault(self._kind(index), index) for index in indexes]
@@ -120,7 +120,7 @@ class CostModel:
         axes = [*{axis for t in tensors for axis in (t.rows, t.columns) if axis and axis.is_split}]
         stacks, found = [*{tensor.experts for tensor in tensors if tensor.experts}], []
         for member in members:
-            shard = Shard(self.header, plan, member, is_heterogeneous, self._quantises_cache)
+            shard = Shard(self.header, plan, member, is_heterogeneous, self._quantizes_cache)
             sizes = [_part_size(shard, axis) for axis in axes]
             experts = [len(shard.experts(count)) for count in stacks]
             options = len(shares) == 1, exact, whole_experts, is_heterogeneous

@@ -20,7 +20,7 @@ from spmd.planner.stages import tokenizer_bytes
 from spmd.planner.traffic import Fabric
 from spmd.planner.workload import Workload
 from spmd.topology.cluster import Cluster, Host, Rank
-from spmd.topology.link_costs import HIDDEN
+from spmd.topology.link_costs import OVERLAP_FRACTION
 
 PROMPT = 512  # tokens in the prefill that is forecast
 DEPTH = 32  # tokens in the cache at the decode that is forecast
@@ -140,7 +140,7 @@ class Forecaster:
         # While one rank is stalled, those that it syncs with stand still too.
         others_running = np.prod(1 - stalled, keepdims=True) / (1 - stalled)
         read, rate, float_rate = speeds * others_running / crowd
-        wire = self._parallel.wire_for(self._cost_model.header.is_quantised, plan.exact)
+        wire = self._parallel.wire_for(self._cost_model.header.is_quantized, plan.exact)
         is_flat = self._parallel.is_flat(len({rank.host for rank in own}))
         fabric, switching = Fabric(self._cluster, members, wire, is_flat), crowd.max() - 1
         on_gpu, shares = np.array([bool(rank.gpu) for rank in own]), np.array(stage.shares)
@@ -176,7 +176,7 @@ class Forecaster:
         waits = chunk_sync * fabric.link.waiting
         waits *= len(plan.stages) == 1 and not on_gpu.any()
         # Overlapping sync with compute splits the rows, which reads the weights a second time.
-        hidden = max(HIDDEN * min(waits, chunk) - compute, 0)
+        hidden = max(OVERLAP_FRACTION * min(waits, chunk) - compute, 0)
         return compute + sync, sync, chunk + chunk_sync - hidden
 
 

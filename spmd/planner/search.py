@@ -46,7 +46,7 @@ class Planner:
         workload: Workload,
     ) -> None:
         self.cost_model = (
-            model if isinstance(model, CostModel) else CostModel(model, workload.quantises_cache)
+            model if isinstance(model, CostModel) else CostModel(model, workload.quantizes_cache)
         )
         self.header, self.cluster = self.cost_model.header, cluster
         self.parallel, self.workload = parallel, workload
@@ -137,7 +137,11 @@ class Planner:
 
     def _fit_memory(self, groups: Groups, context: int) -> PlanChoice:
         """Takes work from the pools that are over their memory, as long as others have room."""
-        parallel, homes, ranks = self.parallel, self.cluster.homes, len(self.cluster.ranks)
+        parallel, rank_pools, ranks = (
+            self.parallel,
+            self.cluster.rank_pools,
+            len(self.cluster.ranks),
+        )
         shares = wanted = self._candidates.shares * np.isin(range(ranks), np.concatenate(groups))
         limits, tried = np.full(ranks, np.inf), list[PlanChoice]()
         while True:
@@ -150,7 +154,7 @@ class Planner:
             if tried[-1].fits or parallel.shares or not has_room or len(tried) > MAX_REFITS:
                 return min(tried, key=lambda choice: choice.shortfall)
             # Shares come in whole heads and blocks, so each try leaves a wider margin.
-            scale = (1 - over / np.maximum(used, 1))[homes].min(axis=0).clip(1e-3, 1e3)
+            scale = (1 - over / np.maximum(used, 1))[rank_pools].min(axis=0).clip(1e-3, 1e3)
             fitted = shares / shares.sum() * scale * (1 - 0.01 * len(tried) ** 2)
-            limits = np.where(over[homes].max(axis=0) > 0, np.minimum(limits, fitted), limits)
+            limits = np.where(over[rank_pools].max(axis=0) > 0, np.minimum(limits, fitted), limits)
             shares = fill(wanted, np.minimum(limits, fitted) if len(tried) == 1 else limits)

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from spmd.comm.wire import wire_of
 from spmd.kernels import ops
 from spmd.topology.cluster import WITHIN_HOST, Cluster
-from spmd.topology.link_costs import sum_between, trip
+from spmd.topology.link_costs import all_reduce_cost, exchange_seconds
 
 
 class Traffic(NamedTuple):
@@ -40,10 +40,10 @@ class Fabric:
         if isinstance(op, ops.AllGather):
             sizes = np.array([wire.size(rows * width) for width in op.widths], float)
             load = sizes.sum() * others / self._peers
-            seconds, local = trip(self._peers, self.link, load), sizes.sum()
+            seconds, local = exchange_seconds(self._peers, self.link, load), sizes.sum()
             sent, received = sizes * (len(sizes) - 1), sizes.sum() - sizes
         else:
-            seconds, load, _ = sum_between(self._peers, self.link, wire.size(rows * op.x.width))
+            seconds, load, _ = all_reduce_cost(self._peers, self.link, wire.size(rows * op.x.width))
             local = 4.0 * rows * op.x.width
             sent = received = self._is_host_leader * load + self._shares_host * local
         within = self._shares_host.any() * WITHIN_HOST.seconds(local) * (1 + bool(others))

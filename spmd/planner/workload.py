@@ -20,7 +20,7 @@ class Workload(NamedTuple):
     requests: int = 1  # that are known to be waiting
     scores_prompts: bool = False  # whether it wants the logits of every row
     draft: Header | None = None
-    quantises_cache: bool = False
+    quantizes_cache: bool = False
     is_server: bool = False  # whether requests come from many clients, at any time
 
     def check(self) -> None:

@@ -29,7 +29,7 @@ class DistributedSampler:
         filters = [found for each in requests if (found := each.top_k_filter(self._first_id))]
         return filters if len(filters) == len(requests) else []
 
-    def answer(
+    def result(
         self, requests: Sequence[LogitsRequest], output: Floats | list[Candidates]
     ) -> list[Any] | None:
         """Returns each request's result on the sampling rank, and None on the other ranks.
@@ -54,7 +54,7 @@ class DistributedSampler:
         if not self._is_sampling_rank:
             return None
         return [
-            request.answer(candidates, mass) if candidates else None
+            request.result(candidates, mass) if candidates else None
             for request, candidates, mass in zip(requests, merged, masses, strict=True)
         ]
 
@@ -62,12 +62,12 @@ class DistributedSampler:
         self, requests: Sequence[LogitsRequest], merged: list[Candidates | None]
     ) -> list[MassQuery | None]:
         if not self._is_sampling_rank:
-            return self._mailbox.take(self._sampling_rank, Topic.READOUT, list[MassQuery | None])
+            return self._mailbox.take(self._sampling_rank, Topic.SAMPLING, list[MassQuery | None])
         queries = [
             request.mass_query(candidates) if candidates and request.needs_masses else None
             for request, candidates in zip(requests, merged, strict=True)
         ]
-        self._mailbox.post(self._others, Topic.READOUT, queries)
+        self._mailbox.post(self._others, Topic.SAMPLING, queries)
         return queries
 
     def _sum_masses(self, queries: list[MassQuery | None], rows: Floats) -> list[Any]:
@@ -83,9 +83,9 @@ class DistributedSampler:
     def _gather(self, local: list[Any], kind: Any) -> list[list[Any]]:
         """Returns every rank's value on the sampling rank, and an empty list on the others."""
         if self._is_sampling_rank:
-            received = [self._mailbox.take(rank, Topic.READOUT, kind) for rank in self._others]
+            received = [self._mailbox.take(rank, Topic.SAMPLING, kind) for rank in self._others]
             return [local, *received]
-        self._mailbox.post([self._sampling_rank], Topic.READOUT, local)
+        self._mailbox.post([self._sampling_rank], Topic.SAMPLING, local)
         return []
 
 

@@ -7,7 +7,7 @@ row would cost 600 kB a token with a vocabulary of 150,000, so a request takes t
    their ids and logits to the sampling rank.
 2. `mass_query`: top-p, logprobs and the NLL also need sums over the whole softmax. The sampling
    rank says which sums, each rank computes them over its slice, and the parts are added.
-3. `answer`: the sampling rank computes the result from the candidates and the sums.
+3. `result`: the sampling rank computes the result from the candidates and the sums.
 
 A token's mass is its unnormalised probability, exp((logit - max) / temperature), in fixed point.
 Integer sums are exact, so no result depends on how the row is split.
@@ -65,7 +65,7 @@ class LogitsRequest(Struct, frozen=True, array_like=True, tag=True):
         """Returns the sums that are needed, given all ranks' candidates."""
         return None
 
-    def answer(self, candidates: Candidates, masses: NDArray[np.int64] | None) -> Any:
+    def result(self, candidates: Candidates, masses: NDArray[np.int64] | None) -> Any:
         """Returns the result, from all ranks' candidates and their summed masses."""
         raise NotImplementedError
 
@@ -88,7 +88,7 @@ class NllRequest(LogitsRequest, frozen=True):
     def mass_query(self, candidates: Candidates) -> MassQuery:
         return MassQuery([float(candidates.logits.max())], (1.0,))
 
-    def answer(self, candidates: Candidates, masses: NDArray[np.int64] | None) -> float:
+    def result(self, candidates: Candidates, masses: NDArray[np.int64] | None) -> float:
         assert masses is not None
         logit = float(candidates.logits[candidates.ids == self.token][0])
         return log_sum_exp(candidates, masses[0, -1]) - logit
@@ -100,7 +100,7 @@ class AllLogits(LogitsRequest, frozen=True):
     def shortlist(self, logits: Floats, first_id: int) -> Candidates:
         return Candidates(np.arange(0), logits)
 
-    def answer(self, candidates: Candidates, masses: NDArray[np.int64] | None) -> bytes:
+    def result(self, candidates: Candidates, masses: NDArray[np.int64] | None) -> bytes:
         return candidates.logits.tobytes()
 
 

@@ -16,10 +16,10 @@ class Penalties:
         self._biased_ids = np.fromiter(settings.logit_bias, np.int32)
         self._biases = np.fromiter(settings.logit_bias.values(), np.float32)
         self._counts: Counter[int] = Counter()  # of generated tokens, if they are penalised
-        self._penalises_counts = bool(settings.presence_penalty or settings.frequency_penalty)
+        self._penalizes_counts = bool(settings.presence_penalty or settings.frequency_penalty)
 
     def accept(self, token: int) -> None:
-        if self._penalises_counts:
+        if self._penalizes_counts:
             self._counts[token] += 1
         if self._repetition != 1 and token not in self._seen:
             self._seen = np.append(self._seen, np.int32(token))
@@ -27,13 +27,13 @@ class Penalties:
     def adjustments(self, draft: list[int], allowed: bytes | None) -> Adjustments | None:
         """Returns the changes to the logits that follow the output so far and then `draft`."""
         if not (
-            self._repetition != 1 or self._penalises_counts or len(self._biased_ids) or allowed
+            self._repetition != 1 or self._penalizes_counts or len(self._biased_ids) or allowed
         ):
             return None
         seen, biased_ids, biases = self._seen, self._biased_ids, self._biases
         if draft and self._repetition != 1:
             seen = np.append(seen, np.array(draft, np.int32))
-        if self._penalises_counts:
+        if self._penalizes_counts:
             counts, settings = self._counts + Counter(draft), self._settings
             occurrences = np.fromiter(counts.values(), np.float64)
             penalties = settings.presence_penalty + settings.frequency_penalty * occurrences

@@ -82,7 +82,7 @@ class Sample(NamedTuple):
     top: bytes = b""  # the top logprobs, packed since a response may hold a million
 
     @property
-    def likeliest(self) -> list[tuple[int, float]]:
+    def top_logprobs(self) -> list[tuple[int, float]]:
         """The top logprobs as (token id, logprob), most likely first."""
         return list(TOP_LOGPROB.iter_unpack(self.top))
 
@@ -90,7 +90,7 @@ class Sample(NamedTuple):
 class SampleRequest(LogitsRequest, frozen=True):
     """A request for the next token, and optionally for logprobs."""
 
-    sampler: SamplingParams
+    params: SamplingParams
     position: int
     vocab_size: int  # the tokenizer's; higher ids are padding, and are never sampled
     adjustments: Adjustments | None = None
@@ -103,21 +103,21 @@ class SampleRequest(LogitsRequest, frozen=True):
     @property
     def _top_p_needs_masses(self) -> bool:
         """Whether top-p needs sums over the whole row. After top-k, the candidates suffice."""
-        return self.sampler.top_p < 1 and not self.sampler.top_k and not self.sampler.is_greedy
+        return self.params.top_p < 1 and not self.params.top_k and not self.params.is_greedy
 
     def top_k_filter(self, first_id: int) -> TopKFilter | None:
-        sampler, ids = self.sampler, (first_id, self.vocab_size)
+        params, ids = self.params, (first_id, self.vocab_size)
         if self.adjustments or self.needs_masses:
             return None
-        if sampler.is_greedy or 0 < sampler.top_k <= MAX_TOP_K:
-            return TopKFilter(*ids, 1 if sampler.is_greedy else sampler.top_k, 0.0, 0, 0)
-        if sampler.top_k or sampler.min_p:
+        if params.is_greedy or 0 < params.top_k <= MAX_TOP_K:
+            return TopKFilter(*ids, 1 if params.is_greedy else params.top_k, 0.0, 0, 0)
+        if params.top_k or params.min_p:
             return None
-        return TopKFilter(*ids, 1, sampler.temperature, sampler.seed, self.position)
+        return TopKFilter(*ids, 1, params.temperature, params.seed, self.position)
 
     def shortlist(self, logits: Floats, first_id: int) -> Candidates:
         """Returns this slice's candidates. It also adjusts `logits` in place, for the masses."""
-        sampler, valid = self.sampler, max(self.vocab_size - first_id, 0)
+        params, valid = self.params, max(self.vocab_size - first_id, 0)
         logits[valid:] = -np.inf
         logits = logits[:valid]
         if self.adjustments:
@@ -125,10 +125,10 @@ class SampleRequest(LogitsRequest, frozen=True):
         indices, best = argmax_candidate(logits, 0)
         if not np.isfinite(best).any():
             return Candidates(indices + first_id, best)
-        if sampler.top_k and not sampler.is_greedy:
-            indices = _top_k_indices(logits, sampler.top_k)
-        elif not sampler.is_greedy:
-            near = np.flatnonzero(logits >= best[0] - NOISE_SPAN * sampler.temperature)
+        if params.top_k and not params.is_greedy:
+            indices = _top_k_indices(logits, params.top_k)
+        elif not params.is_greedy:
+            near = np.flatnonzero(logits >= best[0] - NOISE_SPAN * params.temperature)
             near_logits = logits if len(near) == len(logits) else logits[near]
             near += first_id
             indices = self._possible_winners(Candidates(near, near_logits)).ids - first_id
@@ -142,12 +142,12 @@ class SampleRequest(LogitsRequest, frozen=True):
             thresholds = self._possible_winners(candidates).logits
         temperatures = []
         if len(thresholds) > 1:  # a single possible winner passes any top-p
-            temperatures.append(self.sampler.temperature)
+            temperatures.append(self.params.temperature)
         if self.logprobs is not None:
             temperatures.append(1.0)
         return MassQuery(thresholds.tolist(), tuple(temperatures)) if temperatures else None
 
-    def answer(self, candidates: Candidates, masses: NDArray[np.int64] | None) -> Sample:
+    def result(self, candidates: Candidates, masses: NDArray[np.int64] | None) -> Sample:
         token = self._choose(candidates, masses)
         if self.logprobs is None or masses is None:
             return Sample(token)
@@ -160,21 +160,21 @@ class SampleRequest(LogitsRequest, frozen=True):
         return Sample(token, float(logprobs[candidates.ids == token][0]), packed)
 
     def _choose(self, candidates: Candidates, masses: NDArray[np.int64] | None) -> int:
-        sampler = self.sampler
-        if sampler.is_greedy:
+        params = self.params
+        if params.is_greedy:
             return int(candidates.ids[candidates.logits.argmax()])
-        if sampler.top_k:
-            candidates = candidates.keep(_top_k_indices(candidates.logits, sampler.top_k))
+        if params.top_k:
+            candidates = candidates.keep(_top_k_indices(candidates.logits, params.top_k))
         ids, logits = self._possible_winners(candidates)
-        relative_probs = np.exp((logits - np.float64(logits[0])) / sampler.temperature)
-        passes = relative_probs >= sampler.min_p
-        if sampler.top_p < 1 and len(ids) > 1:
-            if sampler.top_k:
-                query = MassQuery(logits.tolist(), (sampler.temperature,))
+        relative_probs = np.exp((logits - np.float64(logits[0])) / params.temperature)
+        passes = relative_probs >= params.min_p
+        if params.top_p < 1 and len(ids) > 1:
+            if params.top_k:
+                query = MassQuery(logits.tolist(), (params.temperature,))
                 masses = query.masses(candidates.logits)  # top-p counts only the top k
             assert masses is not None
             mass_above, total = masses[0, :-1], masses[0, -1]
-            passes &= mass_above < sampler.top_p * total
+            passes &= mass_above < params.top_p * total
         return int(ids[passes][-1])
 
     def _possible_winners(self, candidates: Candidates) -> Candidates:
@@ -183,8 +183,8 @@ class SampleRequest(LogitsRequest, frozen=True):
         Their scores rise along the list, so the sample is the last one that passes the filters.
         """
         ids, logits = candidates
-        scores = gumbel_noise(self.sampler.seed, self.position, ids)
-        scores *= np.float32(self.sampler.temperature)
+        scores = gumbel_noise(self.params.seed, self.position, ids)
+        scores *= np.float32(self.params.temperature)
         scores += logits
         winners = [scores.argmax()]
         likelier = np.flatnonzero(logits > logits[winners[0]])

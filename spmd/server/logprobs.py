@@ -18,7 +18,7 @@ class LogprobsWriter:
     def for_chat(self, tokens: list[TokenOutput]) -> dict[str, Any]:
         entries = (
             self._entry(sample.token, sample.logprob)
-            | {"top_logprobs": [self._entry(*each) for each in sample.likeliest]}
+            | {"top_logprobs": [self._entry(*each) for each in sample.top_logprobs]}
             for sample, *_ in tokens
         )
         return {"content": _json_array(entries)}
@@ -26,9 +26,9 @@ class LogprobsWriter:
     def for_completion(self, tokens: list[TokenOutput], offset: int) -> dict[str, Any]:
         offsets = accumulate((len(each.text) for each in tokens), initial=offset)
         return {
-            "tokens": [self._name(each.drawn.token) for each in tokens],
-            "token_logprobs": [each.drawn.logprob for each in tokens],
-            "top_logprobs": _json_array(self._by_name(each.drawn) for each in tokens),
+            "tokens": [self._name(each.sample.token) for each in tokens],
+            "token_logprobs": [each.sample.logprob for each in tokens],
+            "top_logprobs": _json_array(self._by_name(each.sample) for each in tokens),
             "text_offset": list(offsets)[:-1],
         }
 
@@ -41,7 +41,7 @@ class LogprobsWriter:
         SentencePiece has some characters twice: as a piece, and as a byte.
         """
         found: dict[str, float] = {}
-        for token, logprob in sample.likeliest:
+        for token, logprob in sample.top_logprobs:
             name = self._name(token)
             found[f"token_id:{token}" if name in found else name] = logprob
         return found

@@ -70,7 +70,7 @@ class Cluster:
         ]
 
     @cached_property
-    def homes(self) -> NDArray[np.intp]:
+    def rank_pools(self) -> NDArray[np.intp]:
         """[2, ranks]: the two pools that each rank's shard counts against.
 
         They differ only for a GPU with unified memory, whose first pool is its host's.
@@ -83,12 +83,12 @@ class Cluster:
 
     def by_pool(self, sizes: NDArray[np.float64]) -> NDArray[np.float64]:
         """Returns the bytes used in each pool, given the bytes of each rank's shard."""
-        (first, second), pools = self.homes, len(self.pools)
+        (first, second), pools = self.rank_pools, len(self.pools)
         twice = np.bincount(second, sizes * (first != second), pools)
         return (np.bincount(first, sizes, pools) + twice).astype(float)
 
     @cached_property
-    def surplus(self) -> list[bool]:
+    def oversubscribed(self) -> list[bool]:
         """For each rank, whether earlier ranks have left too few of its host's cores for it."""
         used, found = Counter[int](), []
         for rank in self.ranks:

@@ -1,5 +1,7 @@
 """Discovers the job's own hosts, devices and links, and describes them to the planner."""
 
+from collections.abc import Sequence
+
 import numpy as np
 from numpy.typing import NDArray
 
@@ -16,7 +18,7 @@ from spmd.topology import host
 from spmd.topology.cluster import Cluster, Host, Rank, Speeds, through_a_switch
 from spmd.topology.devices import DeviceAssignment, assign_device
 from spmd.topology.link_costs import Link, as_measured
-from spmd.topology.link_survey import known_links, set_checked_links
+from spmd.topology.link_survey import known_links
 from spmd.topology.links import Links
 from spmd.topology.probe import Probe, ProbeWeights
 from spmd.topology.rank_info import RankInfo, gather_rank_info
@@ -30,7 +32,7 @@ class Topology:
     def __init__(
         self, world: World, settings: RankSettings, exact: bool = False, traces: bool = False
     ) -> None:
-        set_checked_links(None)  # an earlier model of this process may have been loaded long ago
+        self._links: Links | None = None  # between hosts, once they are measured
         self._world, self.threads = world, host.claim_threads(world, settings.threads)
         with world.together():
             self.compiler = Compiler(_instruction_set(settings.kernels), cache_folder("kernels"))
@@ -42,8 +44,8 @@ class Topology:
 
     def _use_device(self, device: DeviceAssignment) -> None:
         self.device = device
-        self.everyone = gather_rank_info(self._world, self.threads, self.compiler.isa, device)
-        self.cluster = _nominal_cluster(self.everyone)
+        self.rank_infos = gather_rank_info(self._world, self.threads, self.compiler.isa, device)
+        self.cluster = _nominal_cluster(self.rank_infos)
 
     @property
     def has_optional_gpu(self) -> bool:
@@ -55,20 +57,27 @@ class Topology:
         cpu = DeviceAssignment(self._cpu, remark=remark)
         self._use_device(cpu if self.has_optional_gpu else self.device)
 
-    def measure(self, header: Header | None, afresh: bool = False, is_frugal: bool = False) -> None:
+    def measure(
+        self, header: Header | None, afresh: bool = False, low_traffic: bool = False
+    ) -> None:
         """Puts measured speeds in `cluster`, using weights like those of `header` if it is given.
 
-        With `is_frugal`, cached link speeds are used without a check.
+        With `low_traffic`, cached link speeds are used without a check.
         """
         ranks = self._measure_ranks(header, afresh)
-        self.cluster = Cluster(self.cluster.hosts, ranks, self._measure_links(afresh, is_frugal))
+        self.cluster = Cluster(self.cluster.hosts, ranks, self._measure_links(afresh, low_traffic))
+
+    def measured_links(self, ranks: Sequence[int]) -> Links | None:
+        """Returns the links between these ranks, if `measure` has covered all of them."""
+        hosts = [self.cluster.ranks[rank].host for rank in ranks]
+        return self._links.between(hosts) if self._links and len(set(hosts)) == len(hosts) else None
 
     def _measure_ranks(self, header: Header | None, afresh: bool) -> list[Rank]:
         world, cluster = self._world, self.cluster
         own = cluster.ranks[world.rank]
         # A rank beyond its host's cores would only slow the others, so it copies a similar rank.
         similar = next(n for n, rank in enumerate(cluster.ranks) if rank.is_like(own))
-        takes_part = similar == world.rank or not cluster.surplus[world.rank]
+        takes_part = similar == world.rank or not cluster.oversubscribed[world.rank]
         memory = cluster.hosts[own.host].memory / world.neighbours.size
         weights = ProbeWeights.like(header, world.size, memory)
         speeds = Probe(self.device.backend, self.threads, weights).speeds(world, takes_part, afresh)
@@ -79,10 +88,10 @@ class Topology:
         if len(self.cluster.hosts) == 1:
             return self.cluster.links
         world = self._world
-        is_leader = self.everyone[world.rank].host_leader == world.rank
+        is_leader = self.rank_infos[world.rank].host_leader == world.rank
         leaders = split(world.comm, 0 if is_leader else MPI.UNDEFINED)
         links = world.share(known_links(leaders, afresh, low_traffic) if is_leader else None, Links)
-        set_checked_links(links, [rank.host for rank in self.cluster.ranks])
+        self._links = links
         return as_measured(links)
 
 
@@ -93,12 +102,12 @@ def _instruction_set(name: str | None) -> isa.InstructionSet:
     return usable[name] if name else isa.available()[0]
 
 
-def _nominal_cluster(everyone: list[RankInfo]) -> Cluster:
+def _nominal_cluster(rank_infos: list[RankInfo]) -> Cluster:
     """Returns the job's hosts and ranks, with default speeds in place of measured ones."""
-    leaders = sorted({info.host_leader for info in everyone})
-    hosts = [_host([info for info in everyone if info.host_leader == n]) for n in leaders]
+    leaders = sorted({info.host_leader for info in rank_infos})
+    hosts = [_host([info for info in rank_infos if info.host_leader == n]) for n in leaders]
     ranks = []
-    for info in everyone:
+    for info in rank_infos:
         index = leaders.index(info.host_leader)
         ranks.append(Rank(index, info.threads, gpu=info.gpu, arithmetic=info.arithmetic))
     return Cluster(hosts, ranks, through_a_switch([Link.rated()] * len(hosts)))

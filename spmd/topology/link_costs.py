@@ -9,7 +9,7 @@ from spmd.topology.links import SMALL_BYTES, Links
 
 FRAMING = 0.94  # the fraction of a link's bits that Ethernet, IP and TCP leave for payload
 MESSAGE_SECONDS = 12e-6  # that a host's processor spends on one message
-HIDDEN = 0.75  # the fraction of a prefill's waits for the link that compute can overlap
+OVERLAP_FRACTION = 0.75  # the fraction of a prefill's waits for the link that compute can overlap
 CORE_BYTES_PER_S = 125e6  # at this rate TCP keeps a slow core busy, so nothing overlaps
 
 
@@ -52,14 +52,16 @@ def slowest(links: NDArray[np.float64]) -> Link:
     return Link(float(latency.max()), float(small.max()), float(rate.min()))
 
 
-def sum_between(peers: int, link: Link, size: float) -> AllReduceCost:
+def all_reduce_cost(peers: int, link: Link, size: float) -> AllReduceCost:
     """Returns the cost of an all-reduce of `size` bytes, by the faster of two algorithms."""
     whole, part = size * (peers - 1), size * (peers - 1) / peers
-    exchange = AllReduceCost(trip(peers, link, whole), whole, "exchange")
-    return min(exchange, AllReduceCost(2 * trip(peers, link, part), 2 * part, "scatter"))
+    exchange = AllReduceCost(exchange_seconds(peers, link, whole), whole, "exchange")
+    return min(
+        exchange, AllReduceCost(2 * exchange_seconds(peers, link, part), 2 * part, "scatter")
+    )
 
 
-def trip(peers: int, link: Link, load: float) -> float:
+def exchange_seconds(peers: int, link: Link, load: float) -> float:
     """Returns the seconds for every peer to send `load` bytes, divided among the others."""
     if peers <= 1:
         return 0

@@ -2,7 +2,7 @@
 
 import socket
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from itertools import permutations
 
 import numpy as np
@@ -17,24 +17,6 @@ CHECK_BYTES = 60_000
 PINGS = 15
 IDLE_SECONDS = 0.0005  # about the time between two collectives of a step
 MAX_DRIFT = 2.5  # a link that has become this many times faster or slower has changed
-
-# What this start has already checked for the planner: the links, and each rank's index in them.
-_checked: tuple[Links, Sequence[int]] | None = None
-
-
-def set_checked_links(links: Links | None, host_of_rank: Sequence[int] = ()) -> None:
-    """Records the whole job's links, or forgets them. Every rank must be given the same."""
-    global _checked
-    _checked = (links, host_of_rank) if links else None
-
-
-def checked_links(ranks: Sequence[int]) -> Links | None:
-    """Returns the links between these ranks, if this start has checked all of them already."""
-    if not _checked:
-        return None
-    links, host_of_rank = _checked
-    hosts = [host_of_rank[rank] for rank in ranks]
-    return links.between(hosts) if len(set(hosts)) == len(hosts) else None
 
 
 def known_links(comm: MPI.Comm, afresh: bool = False, low_traffic: bool = False) -> Links:

@@ -31,7 +31,7 @@ def await_file(name):
         if time.monotonic() > deadline:
             world.abort()
         time.sleep(0.01)
-for topic in (Topic.ORDER, Topic.ANSWER, Topic.WORK, Topic.SHARD):
+for topic in (Topic.COMMAND, Topic.RESULT, Topic.WORK, Topic.SHARD):
     if world.is_root:
         mailbox.post([1], topic, data)
         (folder / f"posted {{topic}}").touch()

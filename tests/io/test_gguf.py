@@ -64,7 +64,7 @@ def test_other_types_are_converted_with_a_line_saying_so(tmp_path, caplog, kind)
     assert np.linalg.norm(found - expected) < 0.02 * np.linalg.norm(expected)
 
 
-def test_quant_applies_only_to_files_that_are_not_quantised(tmp_path):
+def test_quant_applies_only_to_files_that_are_not_quantized(tmp_path):
     for kind, result in ((Kind.F16, "q8_0"), (Kind.Q5_0, "q5_0")):
         path = resolve(str(write_gguf(tmp_path / f"{result}.GGUF", kind=kind)), "q8_0")
         assert set(Manifest.read(path).header.formats.values()) == {result}

@@ -122,7 +122,7 @@ def test_columns_may_start_anywhere_under_a_super_scale(backend, name):
     check(backend, steps, [ops.Matmul(x, "w", Buffer("out", 32))], {"w": part})
 
 
-def moe(x, scores, out, width, count, active, renormalise, held):
+def moe(x, scores, out, width, count, active, renormalize, held):
     ids, weights, inner = (
         Buffer("ids", 16),
         Buffer("weights", 16),
@@ -130,7 +130,7 @@ def moe(x, scores, out, width, count, active, renormalise, held):
     )
     experts = ops.Experts(count, active, held, ids)
     return [
-        ops.Route(scores, count, active, renormalise, ids, weights),
+        ops.Route(scores, count, active, renormalize, ids, weights),
         ops.ExpertGatedMatmul(x, experts, *"gu", 32, inner),
         ops.ExpertMatmul(inner, experts, "d", weights, out),
     ]
@@ -146,15 +146,15 @@ def moe(x, scores, out, width, count, active, renormalise, held):
     st.sampled_from([slice(None), slice(1, None), slice(2)]),
     thread_counts,
 )
-@example(rows=11, count=5, active=2, panels=2, renormalise=False, held=slice(1, None), threads=1)
-@example(rows=2, count=3, active=2, panels=7, renormalise=True, held=slice(None), threads=2)
-def test_experts(backend, name, rows, count, active, panels, renormalise, held, threads):
+@example(rows=11, count=5, active=2, panels=2, renormalize=False, held=slice(1, None), threads=1)
+@example(rows=2, count=3, active=2, panels=7, renormalize=True, held=slice(None), threads=2)
+def test_experts(backend, name, rows, count, active, panels, renormalize, held, threads):
     x, scores, out, width = Buffer("x", 64), Buffer("scores", 32), Buffer("out", 64), 32 * panels
     weights = {
         role: matrix(FORMATS[name], count * width, 64, seed=n) for n, role in enumerate("gu")
     }
     weights["d"] = matrix(FORMATS[name], count * 64, width, panels)
-    program = moe(x, scores, out, width, count, min(active, count), renormalise, range(count)[held])
+    program = moe(x, scores, out, width, count, min(active, count), renormalize, range(count)[held])
     inputs = {x: normal(rows, 64), scores: normal(rows, 32).round(1)}  # with ties
     last = {buffer: values[-1:] for buffer, values in inputs.items()}
     steps = [(one_segment(rows), inputs), (one_segment(1), last)]
@@ -241,8 +241,8 @@ def test_copy_and_clear(backend):
     check(backend, steps, [ops.Clear(out)], tolerance=0)
 
 
-def attention(heads, group, offset, width, window=None, extras=False, is_quantised=False):
-    cache = ops.Cache(0, (heads - 1 + offset) // group + 1, width, is_quantised, window)
+def attention(heads, group, offset, width, window=None, extras=False, is_quantized=False):
+    cache = ops.Cache(0, (heads - 1 + offset) // group + 1, width, is_quantized, window)
     rope = ops.Rope(tuple(10000.0 ** -np.linspace(0, 1, width // 2)), 0.3 * extras, 20)
     queries, out = Buffer("q", heads * width), Buffer("out", heads * width)
     keys, values = Buffer("k", cache.heads * width), Buffer("v", cache.heads * width)
@@ -288,10 +288,10 @@ def test_attention(backend, heads, group, offset, width, lengths, threads, windo
     np.testing.assert_array_equal(np.concatenate([piece[1:] for piece in pieces]), whole)
 
 
-@pytest.mark.parametrize(("window", "is_quantised"), [(None, False), (8, False), (None, True)])
-def test_a_long_context_has_the_same_bits_in_parts(backend, window, is_quantised):
+@pytest.mark.parametrize(("window", "is_quantized"), [(None, False), (8, False), (None, True)])
+def test_a_long_context_has_the_same_bits_in_parts(backend, window, is_quantized):
     """Short steps are split over the context. The last of them straddles two parts."""
-    program, buffers, weights = attention(3, 2, 1, 32, window, True, is_quantised)
+    program, buffers, weights = attention(3, 2, 1, 32, window, True, is_quantized)
     data = {buffer: normal(560, buffer.width, seed=n) for n, buffer in enumerate(buffers)}
     spans = (0, 300), (300, 560), (559, 560), (540, 543), (505, 518)
     steps = [
@@ -299,7 +299,7 @@ def test_a_long_context_has_the_same_bits_in_parts(backend, window, is_quantised
         for a, b in spans
     ]
     # As above; and a step of int8 is 16 times one of f16.
-    _, whole, *pieces = check(backend, steps, program, weights, 2, 2e-3 * 16**is_quantised)
+    _, whole, *pieces = check(backend, steps, program, weights, 2, 2e-3 * 16**is_quantized)
     for (a, b), piece in zip(spans[2:], pieces, strict=True):
         np.testing.assert_array_equal(piece, whole[a - 300 : b - 300])
 
@@ -391,11 +391,11 @@ def spoiled(inputs, buffer, row, column, value):
 NOT_FINITE = np.nan, np.inf, -np.inf, np.uint32(0x7FFFFFFF).view(np.float32)
 
 
-@pytest.mark.parametrize("is_quantised", [False, True])
+@pytest.mark.parametrize("is_quantized", [False, True])
 @pytest.mark.parametrize("window", [None, 3])
-def test_attention_keeps_a_nan_to_the_rows_that_see_it(backend, is_quantised, window):
+def test_attention_keeps_a_nan_to_the_rows_that_see_it(backend, is_quantized, window):
     """Row 5 is spoiled. A shorter sequence then takes over its page."""
-    program, buffers, _ = attention(2, 2, 0, 32, window, is_quantised=is_quantised)
+    program, buffers, _ = attention(2, 2, 0, 32, window, is_quantized=is_quantized)
     inputs = {buffer: normal(20, buffer.width, seed=n) for n, buffer in enumerate(buffers)}
     both, later = (
         [Segment([0] * 12, 0, [[1]]), Segment([0] * 8, 0, [[0]])],
@@ -433,12 +433,12 @@ def test_a_matmul_keeps_a_nan_in_its_row(backend, name):
         check_one_row_is_lost(backend, [op], weights, {x: normal(11, 64)})
 
 
-@pytest.mark.parametrize("renormalise", [False, True])
-def test_routing_keeps_a_nan_in_its_row(backend, renormalise):
+@pytest.mark.parametrize("renormalize", [False, True])
+def test_routing_keeps_a_nan_in_its_row(backend, renormalize):
     x, scores, out = Buffer("x", 64), Buffer("scores", 16), Buffer("out", 64)
     weights = {role: matrix(FORMATS["q4_0"], 5 * 64, 64, seed=n) for n, role in enumerate("gu")}
     weights["d"] = matrix(FORMATS["q4_0"], 5 * 64, 64, 2)
-    program = moe(x, scores, out, 64, 5, 3, renormalise, range(5))
+    program = moe(x, scores, out, 64, 5, 3, renormalize, range(5))
     inputs = {x: normal(11, 64), scores: normal(11, 16)}
     check_one_row_is_lost(backend, program, weights, inputs)
     steps = [(one_segment(80), {x: normal(80, 64), scores: np.full((80, 16), np.nan, np.float32)})]
@@ -472,13 +472,13 @@ def test_a_batch_that_would_leave_its_memory_is_refused(backend, segment):
     st.sampled_from([0, 1, 9]),
     st.integers(0, 2**64),
 )
-@example(sampler=SamplingParams(0.7), width=800, digits=1, seed=0)
+@example(params=SamplingParams(0.7), width=800, digits=1, seed=0)
 def test_top_k_filtered_logits_give_the_token_that_all_of_them_give(
-    backend, sampler, width, digits, seed
+    backend, params, width, digits, seed
 ):
     x, out = Buffer("x", width), Buffer("logits", width, Rows.OUTPUTS)
     logits = (normal(2, width, seed=seed) * np.float32(digits)).round(digits)  # with ties
-    requests = [SampleRequest(replace(sampler, seed=seed), at, 48 + width - 3) for at in (5, 6)]
+    requests = [SampleRequest(replace(params, seed=seed), at, 48 + width - 3) for at in (5, 6)]
     program = ops.Program((ops.Copy(x, out),), out)
     with closing(backend.bind(program, {}, Capacity(2, (1,), 2, 32))) as compiled:
         compiled.write(x, logits)
@@ -488,4 +488,4 @@ def test_top_k_filtered_logits_give_the_token_that_all_of_them_give(
     assert isinstance(found, list) or backend.name == "cpu" or digits < 9
     for request, row, own in zip(requests, logits, found, strict=True):
         filtered = own if isinstance(found, list) else request.shortlist(own, 48)
-        assert request.answer(filtered, None) == request.answer(request.shortlist(row, 48), None)
+        assert request.result(filtered, None) == request.result(request.shortlist(row, 48), None)

@@ -122,7 +122,7 @@ def test_other_formats_agree_with_the_numpy_reference(model_file, monkeypatch, n
     model = reference.Reference(build_program(shard), map_parts(manifest, shard.parts()))
     batch = [Segment(tiny.TOKENS, 0, [range(5)] * len(spec.cache_groups), 150)]
     expected = model.run(batch)[:, : spec.vocabulary]
-    monkeypatch.setattr(reference, "round_activations", lambda x: x)
+    monkeypatch.setattr(reference, "quantize_activations", lambda x: x)
     rounding = np.abs(model.run(batch)[:, : spec.vocabulary] - expected).mean()
 
     (logits,) = jobs.logits([(manifest.path, tiny.TOKENS)], ranks=3)

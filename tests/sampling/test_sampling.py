@@ -11,13 +11,13 @@ from spmd.sampling.logits_requests import NllRequest
 from spmd.sampling.sampler import Adjustments, SampleRequest, SamplingParams
 
 
-def distribution(logits, sampler):
+def distribution(logits, params):
     """The filters as usually written: sort, cut, and renormalise."""
     order = np.argsort(-logits)
-    kept = np.exp((logits[order] - logits.max()).astype(float) / sampler.temperature)
-    kept = kept[: sampler.top_k or None]
-    kept = kept[np.cumsum(kept) - kept < sampler.top_p * kept.sum()]
-    kept = kept[kept >= sampler.min_p]
+    kept = np.exp((logits[order] - logits.max()).astype(float) / params.temperature)
+    kept = kept[: params.top_k or None]
+    kept = kept[np.cumsum(kept) - kept < params.top_p * kept.sum()]
+    kept = kept[kept >= params.min_p]
     probs = np.zeros(len(logits))
     probs[order[: len(kept)]] = kept / kept.sum()
     return probs
@@ -29,7 +29,7 @@ def evaluate(request, logits, borders=()):
     shortlists = [request.shortlist(*part) for part in parts]
     joined = Candidates(*map(np.concatenate, zip(*shortlists, strict=True)))
     query = request.needs_masses and request.mass_query(joined)
-    return request.answer(joined, sum(query.masses(own) for own, _ in parts) if query else None)
+    return request.result(joined, sum(query.masses(own) for own, _ in parts) if query else None)
 
 
 borders = st.lists(st.integers(0, 200), max_size=8)
@@ -47,24 +47,24 @@ borders = st.lists(st.integers(0, 200), max_size=8)
     ),
     borders,
 )
-def test_a_split_vocabulary_gives_the_best_score_that_the_usual_filters_keep(sampler, borders):
-    logits = np.random.default_rng(sampler.seed).standard_normal(200, np.float32) * 2
+def test_a_split_vocabulary_gives_the_best_score_that_the_usual_filters_keep(params, borders):
+    logits = np.random.default_rng(params.seed).standard_normal(200, np.float32) * 2
     with np.errstate(divide="ignore"):
-        draws = np.log(distribution(logits[:190], sampler))
-    draws += gumbel_noise(sampler.seed, 5, np.arange(190))
-    assert evaluate(SampleRequest(sampler, 5, 190), logits, borders).token == draws.argmax()
+        draws = np.log(distribution(logits[:190], params))
+    draws += gumbel_noise(params.seed, 5, np.arange(190))
+    assert evaluate(SampleRequest(params, 5, 190), logits, borders).token == draws.argmax()
 
 
 @pytest.mark.parametrize(
-    "sampler", [SamplingParams(1.5), SamplingParams(0.8, top_k=6, top_p=0.9, seed=-3)]
+    "params", [SamplingParams(1.5), SamplingParams(0.8, top_k=6, top_p=0.9, seed=-3)]
 )
-def test_samples_follow_the_distribution(sampler):
+def test_samples_follow_the_distribution(params):
     logits, draws = np.random.default_rng(0).standard_normal(12, np.float32), 8000
     counts = np.bincount(
-        [evaluate(SampleRequest(sampler, at, 12), logits).token for at in range(draws)],
+        [evaluate(SampleRequest(params, at, 12), logits).token for at in range(draws)],
         minlength=12,
     )
-    expected = draws * distribution(logits, sampler)
+    expected = draws * distribution(logits, params)
     assert (np.abs(counts - expected) <= 4 * np.sqrt(expected)).all()
 
 
@@ -89,22 +89,22 @@ def test_the_nll_is_right_and_does_not_depend_on_the_split(token, borders):
     st.sampled_from([SamplingParams(0), SamplingParams(2, top_p=0.9), SamplingParams(1, top_k=2)]),
     borders,
 )
-def test_penalties_biases_and_logprobs_follow_their_definitions(sampler, borders):
+def test_penalties_biases_and_logprobs_follow_their_definitions(params, borders):
     logits = np.random.default_rng(len(borders)).standard_normal(200, np.float32) * 3
     repeated, shifted = np.argsort(-logits)[[0, 1, 150]], np.array([7, 199])
     ids = [np.int32(each).tobytes() for each in ([*repeated, repeated[0]], [*shifted, 7])]
     adjustments = Adjustments(ids[0], 1.5, ids[1], np.float32([10, -100, -1]).tobytes())
-    sample = evaluate(SampleRequest(sampler, 3, 200, adjustments, logprobs=4), logits, borders)
+    sample = evaluate(SampleRequest(params, 3, 200, adjustments, logprobs=4), logits, borders)
 
     logits[repeated] = np.where(
         logits[repeated] > 0, logits[repeated] / 1.5, logits[repeated] * 1.5
     )
     logits[shifted] += [9, -100]
     expected = logits - np.log(np.exp(logits.astype(float)).sum())
-    assert sample.token == evaluate(SampleRequest(sampler, 3, 200), logits).token
+    assert sample.token == evaluate(SampleRequest(params, 3, 200), logits).token
     assert sample.logprob == pytest.approx(expected[sample.token], abs=1e-5)
-    likeliest = {id: expected[id] for id in np.argsort(-expected)[:4]}
-    assert dict(sample.likeliest) == pytest.approx(likeliest, abs=1e-5)
+    top_logprobs = {id: expected[id] for id in np.argsort(-expected)[:4]}
+    assert dict(sample.top_logprobs) == pytest.approx(top_logprobs, abs=1e-5)
 
 
 def test_noise_is_gumbel_and_unrelated_between_ids_positions_and_seeds():

@@ -11,7 +11,7 @@ from spmd.comm.group import MPI_PATH, SHARED_PATH, Group, Path
 from spmd.comm.script import Player, Script
 from spmd.comm.wire import Wire
 from spmd.io.cache_folder import cache_folder
-from spmd.kernels.reference import round_activations
+from spmd.kernels.reference import quantize_activations
 from spmd.kernels.runtime import isa
 from spmd.kernels.runtime.compiler import Compiler
 
@@ -51,7 +51,7 @@ def check_all_gather(rows, format):
     widths = tuple(int(n) * format.values for n in rng.integers(0, 6, world.size))
     whole = rng.standard_normal((rows, sum(widths)), np.float32) * np.float32(1e3)
     own = np.split(whole, np.cumsum(widths), axis=1)[world.rank].copy()
-    seen = round_activations if format == wire.INT8 else np.asarray
+    seen = quantize_activations if format == wire.INT8 else np.asarray
     for path in paths(ALL_GATHERS):
         out = np.full_like(whole, np.nan)
         play(group.all_gather, own, widths, out, format, path)

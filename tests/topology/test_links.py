@@ -11,12 +11,9 @@ def links_of(rates):
     return Links(latencies, latencies, rates.tolist())
 
 
-def test_a_stage_reuses_the_links_of_its_own_hosts(monkeypatch):
-    monkeypatch.setattr(link_survey, "_checked", None)
-    assert link_survey.checked_links([0, 2]) is None
-    link_survey.set_checked_links(links_of(np.arange(9.0).reshape(3, 3)), [0, 0, 1, 2])
-    assert link_survey.checked_links([3, 1]).megabytes_per_s == [[8, 6], [2, 0]]
-    assert link_survey.checked_links([0, 1, 2]) is None  # links within a host were not checked
+def test_a_stage_takes_the_links_of_its_own_hosts():
+    links = links_of(np.arange(9.0).reshape(3, 3))
+    assert links.between([2, 0]).megabytes_per_s == [[8, 6], [2, 0]]
 
 
 def test_one_slow_link_is_a_change_and_noise_is_not():

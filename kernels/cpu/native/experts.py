@@ -43,7 +43,7 @@ def route_row(args: RouteArgs, scores: FloatPtr, ids: FloatPtr, weights: FloatPt
     for k in range(args.active):
         weights[k] = lane(exp(splat(weights[k]) - peak), 0)
         total = total + splat(weights[k])
-    for expert in range(0 if args.renormalise else args.experts):
+    for expert in range(0 if args.renormalize else args.experts):
         total = total + exp(splat(scores[expert]) - peak)
     for k in range(args.active):
         weights[k] = lane(splat(weights[k]) / total, 0)

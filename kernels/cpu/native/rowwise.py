@@ -189,7 +189,7 @@ def gate(args: GateArgs, first: int, last: int, scratch: BytePtr, is_gelu: int) 
 
 
 @inline
-def quantise_blocks(args: QuantiseArgs, first: int, last: int, scratch: BytePtr) -> None:
+def quantize_blocks(args: QuantiseArgs, first: int, last: int, scratch: BytePtr) -> None:
     """Quantises activations to int8 for the integer matmul. See `abi.QUANTISED_BYTES`."""
     blocks, rounder = args.width // BLOCK, splat(ROUNDER)
     # If codes are multiplied in parts, the zero point is taken from the top part.

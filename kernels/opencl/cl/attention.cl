@@ -5,14 +5,14 @@
 #define MIN_PART 128
 
 // A buffer holds `heads` of the cache from `first_head` on, as [page, head, place, key and value].
-// Each of those is f16; or if IS_QUANTISED, int8 and then its scale.
+// Each of those is f16; or if IS_QUANTIZED, int8 and then its scale.
 // An f16 key or value is multiplied by 2 ** exponent, which is 1 unless it would overflow f16.
 // `exponents` is a flag that says whether any is not 0, and then [slot, head, key and value].
 #define CACHE global uchar *cache, global uchar *exponents, int first_head, int heads, int width, \
     int cache_group, int cache_groups
 #define SLOT(position) \
     (step[row.pages + (position) / PAGE * cache_groups + cache_group] * PAGE + (position) % PAGE)
-#define SIDE_BYTES (IS_QUANTISED ? width + 4 : 2 * width)
+#define SIDE_BYTES (IS_QUANTIZED ? width + 4 : 2 * width)
 
 INLINE size_t entry(int slot, int head, int heads, int width) {
     return (((size_t)(slot / PAGE) * heads + head) * PAGE + slot % PAGE) * 2 * SIDE_BYTES;
@@ -25,7 +25,7 @@ INLINE size_t exponent_at(int slot, int head, int heads) {
 INLINE float power_of_two(int exponent) { return as_float((exponent + 127) << 23); }
 
 INLINE float8 load_octet(global const uchar *side, int n) {
-#if IS_QUANTISED
+#if IS_QUANTIZED
     return convert_float8(vload8(n, (global const char *)side));
 #else
     return vloada_half8(n, (global const half *)side);
@@ -33,7 +33,7 @@ INLINE float8 load_octet(global const uchar *side, int n) {
 }
 
 INLINE float scale_of(global const uchar *side, int width) {
-    return IS_QUANTISED ? *(global const float *)(side + width) : 1.0f;
+    return IS_QUANTIZED ? *(global const float *)(side + width) : 1.0f;
 }
 
 // Returns the exponent. If any of x is not finite, all that is read back is NaN.
@@ -44,7 +44,7 @@ INLINE int store_side(global const float16 *x, global uchar *side, int width) {
     float peak = max16(peaks);
     if (isinf(peak)) peak = NAN;
     int exponent = 0;
-#if IS_QUANTISED
+#if IS_QUANTIZED
     float scale = *(global float *)(side + width) = peak / 127.0f;
     for (int i = 0; i < width / 16; i++)
         vstore16(convert_char16(rint(x[i] / scale)), i, (global char *)side);
@@ -194,7 +194,7 @@ kernel void attend(
 // A work item for each row and block of its result, which it also quantises.
 kernel void join_parts(
     global const int *step, global const float16 *partial, global const float2 *softmaxes,
-    int query_heads, int width, int window, global float16 *out, global Quantised *quantised
+    int query_heads, int width, int window, global float16 *out, global Quantized *quantized
 ) {
     int block = get_global_id(0), r = get_global_id(1), rows = get_global_size(1);
     int blocks = query_heads * width / BLOCK;
@@ -218,5 +218,5 @@ kernel void join_parts(
     int at = r * blocks + block;
     out[2 * at] = low /= total;
     out[2 * at + 1] = high /= total;
-    quantise_block(low, high, quantised + at);
+    quantize_block(low, high, quantized + at);
 }

@@ -40,7 +40,7 @@ typedef struct {
     uint4 quads[2];
 #endif
     float4 stats;  // the scale, then the sums of the first 16 values, the last 16, and all 32
-} Quantised;
+} Quantized;
 
 INLINE float sum8(float8 x) {
     float4 fours = x.lo + x.hi;
@@ -56,7 +56,7 @@ INLINE float max16(float16 x) {
     return fmax(fmax(fours.x, fours.y), fmax(fours.z, fours.w));
 }
 
-INLINE void quantise_block(float16 low, float16 high, global Quantised *out) {
+INLINE void quantize_block(float16 low, float16 high, global Quantized *out) {
     float scale = fmax(max16(fmax(fabs(low), fabs(high))), 1e-30f) / 127.0f;
     low = rint(low / scale);
     high = rint(high / scale);

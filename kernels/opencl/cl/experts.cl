@@ -3,7 +3,7 @@
 // A work item for each row. It picks the best experts, the first of equals winning, and gives
 // their softmax. It overwrites `scores`.
 kernel void route(
-    global float *scores, int width, int experts, int active, int renormalise,
+    global float *scores, int width, int experts, int active, int renormalize,
     global float *ids, global float *weights, int out_width
 ) {
     int row = get_global_id(1);
@@ -24,7 +24,7 @@ kernel void route(
     }
     float peak = weights[0], total = 0;
     for (int n = 0; n < active; n++) total += weights[n] = exp(weights[n] - peak);
-    if (!renormalise)
+    if (!renormalize)
         for (int expert = 0; expert < experts; expert++) total += exp(scores[expert] - peak);
     for (int n = 0; n < active; n++) weights[n] /= total;
 }

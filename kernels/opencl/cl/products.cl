@@ -14,7 +14,7 @@ INLINE void add_tile(Strip strip, int tile, global const Input **x, int rows, Fl
 
 #else
 
-typedef Quantised Input;
+typedef Quantized Input;
 #define SCALED_QUADS (BLOCK / 4 / SCALES)
 
 #if DOT == DOT_FLOAT  // whole numbers of this size are exact as floats, so every path agrees

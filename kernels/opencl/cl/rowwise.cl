@@ -19,16 +19,16 @@ kernel void add(global const float16 *branch, float scale, global float16 *out, 
     if (i < width) out[at] = MAD(branch[at], (float16)scale, out[at]);
 }
 
-kernel void quantise_blocks(global const float16 *x, global Quantised *out, int blocks) {
+kernel void quantize_blocks(global const float16 *x, global Quantized *out, int blocks) {
     int i = get_global_id(0), at = get_global_id(1) * blocks + i;
-    if (i < blocks) quantise_block(x[2 * at], x[2 * at + 1], out + at);
+    if (i < blocks) quantize_block(x[2 * at], x[2 * at + 1], out + at);
 }
 
 // A work-group for each row. It also quantises its result, for the matmuls that follow.
 kernel void add_norm(
     global float16 *residual, global const float16 *branch, float branch_scale,
     global const float16 *weight, float epsilon, float gain,
-    global float16 *out, global Quantised *quantised, int blocks, local float *squares
+    global float16 *out, global Quantized *quantized, int blocks, local float *squares
 ) {
     int start = get_group_id(1) * blocks;
     SHARED_LOOP(i, blocks) {
@@ -47,7 +47,7 @@ kernel void add_norm(
         int at = 2 * (start + i);
         float16 low = out[at] = residual[at] * factor * weight[2 * i];
         float16 high = out[at + 1] = residual[at + 1] * factor * weight[2 * i + 1];
-        quantise_block(low, high, quantised + start + i);
+        quantize_block(low, high, quantized + start + i);
     }
 }
 

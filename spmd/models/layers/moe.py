@@ -14,7 +14,7 @@ class Moe(Layer, frozen=True, tag="moe"):
     expert: Mlp
     experts: int
     active: int
-    renormalise: bool  # whether the active experts' weights are scaled to sum to 1
+    renormalize: bool  # whether the active experts' weights are scaled to sum to 1
 
     def tensors(self, hidden: int) -> Iterator[Tensor]:
         # The router is tiny, and a rounding error in it picks another expert.
@@ -29,7 +29,7 @@ class Moe(Layer, frozen=True, tag="moe"):
     def forward(self, b: Builder, x: ops.Buffer) -> ops.Buffer:
         scores, width = b.replicated(x, "router"), round_up(self.active, LANES)
         ids, weights = b.buffer("expert ids", width), b.buffer("expert weights", width)
-        b.emit(ops.Route(scores, self.experts, self.active, self.renormalise, ids, weights))
+        b.emit(ops.Route(scores, self.experts, self.active, self.renormalize, ids, weights))
         routing, activation = Routing(ids, weights, self.active), self.expert.activation
         inner = b.gated_column_parallel(x, "expert_gate", "expert_up", activation, routing)
         return b.row_parallel(inner, "expert_down", routing)
