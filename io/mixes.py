@@ -60,7 +60,7 @@ def _is_kept(source: Source, tensor: Tensor) -> bool:
 
 
 def _format(quant: str, tensor: Tensor) -> str:
-    if tensor.sensitivity is Sensitivity.UNQUANTISED:
+    if tensor.sensitivity is Sensitivity.UNQUANTIZED:
         return "f32"
     return BY_BITS[MIXES[quant] + tensor.sensitivity] if quant in MIXES else quant
 

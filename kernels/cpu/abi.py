@@ -11,7 +11,7 @@ MIN_SCRATCH_BYTES = 1 << 22  # untouched, it takes no memory
 # A quantised block is 32 activations as int8, their f32 scale, and two more words. For weights with
 # a zero point, those are what each run of dot products starts from (`dot.zero_point_sums`). For
 # weights with a minimum, the first is minus the sum of the activations, as an f32.
-QUANTISED_BYTES = BLOCK + 12
+QUANTIZED_BYTES = BLOCK + 12
 
 
 class Group(NamedTuple):

@@ -151,7 +151,7 @@ class Lowering:
 
     def _quantize(self, x: Activations, format: IntegerFormat) -> abi.QuantiseArgs:
         """Quantises `x`. Consecutive matmuls of one input share that, and need no barrier."""
-        shape = (x.grouping.max_rows, x.width // BLOCK, abi.QUANTISED_BYTES)
+        shape = (x.grouping.max_rows, x.width // BLOCK, abi.QUANTIZED_BYTES)
         out = pointer(self._workspace.array("quantized", shape, np.uint8))
         bits = 0 if format.has_minimum else format.bits
         args = abi.QuantiseArgs(x.rows, x.at, out, x.width, bits, format.zero, format.scales)

@@ -75,7 +75,7 @@ class Sensitivity(IntEnum):
     LOW = 0
     MEDIUM = 1
     HIGH = 2
-    UNQUANTISED = 32
+    UNQUANTIZED = 32
 
 
 class Tensor(NamedTuple):

@@ -62,6 +62,15 @@ def test_yarn_has_one_gain_from_a_checkpoint_and_its_gguf(tmp_path, key, value):
         )
 
 
+@pytest.mark.parametrize(
+    ("pattern", "expected"), [(None, [True, True, True, False]), ([True, False] * 2,) * 2]
+)
+def test_a_gguf_of_smollm3_says_which_layers_have_rope(tmp_path, pattern, expected):
+    changes = {"smollm3.attention.rope_pattern": pattern}
+    spec = opened(write_gguf(tmp_path / "m.gguf", tiny.CONFIGS["smollm3"], changes=changes)).spec
+    assert [bool(each.attention.layer.rope) for each in spec.layers] == expected
+
+
 def test_a_yarn_attn_factor_with_two_meanings_is_refused(tmp_path):
     changes = {"qwen2.rope.scaling.yarn_attn_factor": 1.5}
     with pytest.raises(UserError, match=r"yarn_attn_factor=1\.5.*checkpoint"):

@@ -4,7 +4,7 @@ A processor's own read-ahead starts slowly, and an expert's weights lie in runs 
 to get going. So a thread reads several streams at once: panels, or else strips that lie far apart.
 """
 
-from spmd.kernels.cpu.abi import QUANTISED_BYTES, MatmulArgs
+from spmd.kernels.cpu.abi import QUANTIZED_BYTES, MatmulArgs
 from spmd.kernels.cpu.native.integer_tile import accumulate, unpack
 from spmd.kernels.cpu.native.matmul_tasks import TaskRange, run_at, stored_strip, supers_at
 from spmd.kernels.cpu.native.tiles import prefetch_tile
@@ -44,7 +44,7 @@ def stream_tiles(
 ) -> None:
     """Multiplies some tasks' strips side by side, a tile of each at a time, in registers."""
     tile, totals, stored = int_registers(), float_registers(), long_registers()
-    x_step, out_step = args.panels * args.run_tiles * QUANTISED_BYTES, args.strips * LANES
+    x_step, out_step = args.panels * args.run_tiles * QUANTIZED_BYTES, args.strips * LANES
     streams, count, columns = STREAMS // height, streamed.stop - streamed.start, long_registers()
     strip_ahead = AHEAD // 2 if height == 1 else AHEAD * height
     ahead = AHEAD if args.panels > 1 else strip_ahead
@@ -57,7 +57,7 @@ def stream_tiles(
     for panel in range(panels.start, panels.stop):
         for within in range(args.run_tiles):
             k = panel * args.run_tiles + within
-            block = x + k * QUANTISED_BYTES
+            block = x + k * QUANTIZED_BYTES
             for n in range(streams):
                 if n > 0 and n >= count:
                     continue

@@ -6,7 +6,7 @@ bits depend neither on the number of rows in the step nor on how the work is div
 
 from typing import NamedTuple
 
-from spmd.kernels.cpu.abi import QUANTISED_BYTES, MatmulArgs
+from spmd.kernels.cpu.abi import QUANTIZED_BYTES, MatmulArgs
 from spmd.kernels.cpu.native.gemv import STREAMS, gemv
 from spmd.kernels.cpu.native.integer_tile import accumulate, unpack, unpacked_vectors
 from spmd.kernels.cpu.native.matmul_tasks import TaskRange, stored_strip, supers_at, tasks_at
@@ -43,7 +43,7 @@ def microkernel(
     format: FormatConstants,
 ) -> None:
     """Multiplies a chunk by `height` rows, whose totals stay in registers."""
-    x_step, out_step = args.panels * args.run_tiles * QUANTISED_BYTES, args.strips * LANES
+    x_step, out_step = args.panels * args.run_tiles * QUANTIZED_BYTES, args.strips * LANES
     totals = float_registers()
     for row in range(height):
         totals[row] = load(out + row * out_step) if chunk.resume else splat(0.0)
@@ -52,9 +52,9 @@ def microkernel(
         if prefetches:  # here, so that memory is read while the arithmetic runs
             prefetch_tile(args.weights + chunk.upcoming[k], format)
         for row in range(height):
-            prefetch(x + (height + row) * x_step + k * QUANTISED_BYTES)
+            prefetch(x + (height + row) * x_step + k * QUANTIZED_BYTES)
         tile = chunk.tiles + k * unpacked_vectors(format)
-        accumulate(totals, height, tile, x + k * QUANTISED_BYTES, x_step, True, format)
+        accumulate(totals, height, tile, x + k * QUANTIZED_BYTES, x_step, True, format)
     for row in range(height):
         store(out + row * out_step, totals[row])
 
@@ -99,7 +99,7 @@ def gemm(
             for halvings in range(4):
                 height = MAX_HEIGHT >> halvings
                 while height > 0 and row + height <= tasks.rows:
-                    block = x + (row * blocks + n * max_depth) * QUANTISED_BYTES
+                    block = x + (row * blocks + n * max_depth) * QUANTIZED_BYTES
                     out = tasks.out + (row * args.strips + strip) * LANES
                     microkernel(height, args, chunk, block, out, row == 0, format)
                     row += height
@@ -111,7 +111,7 @@ def matmul(
 ) -> None:
     while first < last:
         tasks = tasks_at(args, first, last)
-        x = args.x + tasks.first_row * args.panels * args.run_tiles * QUANTISED_BYTES
+        x = args.x + tasks.first_row * args.panels * args.run_tiles * QUANTIZED_BYTES
         for height in range(1, MAX_GEMV_ROWS + 1):
             if tasks.rows == height:
                 gemv(height, args, tasks, x, format)

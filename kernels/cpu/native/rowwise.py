@@ -1,7 +1,7 @@
 """The kernels that treat each row by itself. A task is ROW_GRAIN rows."""
 
 from spmd.kernels.cpu.abi import (
-    QUANTISED_BYTES,
+    QUANTIZED_BYTES,
     ROW_GRAIN,
     AddArgs,
     AddNormArgs,
@@ -190,7 +190,7 @@ def gate(args: GateArgs, first: int, last: int, scratch: BytePtr, is_gelu: int) 
 
 @inline
 def quantize_blocks(args: QuantiseArgs, first: int, last: int, scratch: BytePtr) -> None:
-    """Quantises activations to int8 for the integer matmul. See `abi.QUANTISED_BYTES`."""
+    """Quantises activations to int8 for the integer matmul. See `abi.QUANTIZED_BYTES`."""
     blocks, rounder = args.width // BLOCK, splat(ROUNDER)
     # If codes are multiplied in parts, the zero point is taken from the top part.
     low_bits = args.bits - args.bits // code_parts(args.bits)
@@ -202,7 +202,7 @@ def quantize_blocks(args: QuantiseArgs, first: int, last: int, scratch: BytePtr)
             peak = largest_size(larger_size(larger_size(low, high), splat(MIN_PEAK)))
             scale = splat(peak) / splat(127.0)
             low, high = low / scale + rounder, high / scale + rounder
-            out = args.out + block * QUANTISED_BYTES
+            out = args.out + block * QUANTIZED_BYTES
             store_low_bytes(out, float_bits(low))
             store_low_bytes(out + LANES, float_bits(high))
             as_floats(out + BLOCK)[0] = lane(scale, 0)

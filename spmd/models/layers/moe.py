@@ -19,7 +19,7 @@ class Moe(Layer, frozen=True, tag="moe"):
     def tensors(self, hidden: int) -> Iterator[Tensor]:
         # The router is tiny, and a rounding error in it picks another expert.
         scores = Axis(self.experts, round_up(self.experts, LANES))
-        yield Tensor("router", scores, Axis.whole(hidden), Sensitivity.UNQUANTISED)
+        yield Tensor("router", scores, Axis.whole(hidden), Sensitivity.UNQUANTIZED)
         for tensor in self.expert.tensors(hidden):
             # Experts alternate unit by unit, so that a rank's rows of all of them are contiguous.
             interleave = tensor.rows.unit if tensor.is_column_parallel else 0
