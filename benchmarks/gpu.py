@@ -17,7 +17,7 @@ from commands import output
 
 from spmd.cli.display import print_table
 from spmd.io.cache_folder import cache_folder
-from spmd.io.mapping import PartsInPassing
+from spmd.io.mapping import LazyWeights
 from spmd.io.model_file import Manifest
 from spmd.kernels import ops
 from spmd.kernels.backend import PAGE, Backend, Capacity, Segment
@@ -59,7 +59,7 @@ def shard_ms(backend: Backend, manifest: Manifest, ranks: int) -> float:
     kept = tuple(op for op in whole.ops if not isinstance(op, ops.Collective))
     program, groups = ops.Program(kept, whole.result), len(manifest.spec.cache_groups)
     capacity = Capacity(rows=1, pages=(1,) * groups, outputs=1, context=PAGE)
-    weights, times = PartsInPassing(manifest, shard.parts(), evicts=False), []
+    weights, times = LazyWeights(manifest, shard.parts(), evicts=False), []
     with closing(backend.bind(program, weights, capacity)) as executable:
         for position in range(12):
             executable.run([Segment([0], position, [[0]] * groups)])

@@ -27,7 +27,7 @@ def map_parts(manifest: Manifest, parts: Iterable[Part]) -> dict[str, Matrix | F
     return {part.tensor.name: _map_part(model, part) for part in parts}
 
 
-class PartsInPassing(Mapping[str, Matrix | Floats]):
+class LazyWeights(Mapping[str, Matrix | Floats]):
     """Weights for a backend that copies them. Each is mapped only while it is referred to."""
 
     def __init__(self, manifest: Manifest, parts: Iterable[Part], evicts: bool) -> None:

@@ -40,7 +40,7 @@ class MatmulArgs(NamedTuple):
     interleave_strips: int  # consecutive strips of one expert, before the next expert's
 
 
-class QuantiseArgs(NamedTuple):
+class QuantizeArgs(NamedTuple):
     rows: LongPtr
     x: FloatPtr
     out: BytePtr

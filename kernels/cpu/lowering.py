@@ -31,7 +31,7 @@ class Lowering:
         self.scratch_bytes = abi.MIN_SCRATCH_BYTES
         self._workspace, self._inputs, self._channel = workspace, workspace.inputs, channel
         # The last quantisation of activations, while only matmuls of it have followed.
-        self._quantized: abi.QuantiseArgs | None = None
+        self._quantized: abi.QuantizeArgs | None = None
         self._sorted: ops.Experts | None = None  # whose slots are up to date
         for self._op in program.ops:
             self._lower(self._op)
@@ -149,12 +149,12 @@ class Lowering:
         self._add(native(f"{module}:matmul", format.constants), args, grain=1, units=strips)
         self._quantized = quantized
 
-    def _quantize(self, x: Activations, format: IntegerFormat) -> abi.QuantiseArgs:
+    def _quantize(self, x: Activations, format: IntegerFormat) -> abi.QuantizeArgs:
         """Quantises `x`. Consecutive matmuls of one input share that, and need no barrier."""
         shape = (x.grouping.max_rows, x.width // BLOCK, abi.QUANTIZED_BYTES)
         out = pointer(self._workspace.array("quantized", shape, np.uint8))
         bits = 0 if format.has_minimum else format.bits
-        args = abi.QuantiseArgs(x.rows, x.at, out, x.width, bits, format.zero, format.scales)
+        args = abi.QuantizeArgs(x.rows, x.at, out, x.width, bits, format.zero, format.scales)
         if args == self._quantized:
             self.calls[-1] = self.calls[-1]._replace(overlaps=True)
         else:

@@ -15,7 +15,7 @@ from spmd.executor.survey import discover, settle_devices
 from spmd.executor.trace import Recorder, check_trace_path
 from spmd.executor.worker import Worker
 from spmd.io.header import Header
-from spmd.io.mapping import PartsInPassing, map_parts
+from spmd.io.mapping import LazyWeights, map_parts
 from spmd.io.model_file import Manifest, ModelFile
 from spmd.io.parts import Part
 from spmd.io.shard_file import ranges_of
@@ -177,7 +177,7 @@ def _decide(
 
 def _weights(model: ModelFile, parts: list[Part], device: DeviceAssignment) -> Weights:
     if device.gpu:
-        return PartsInPassing(model, parts, evicts=device.gpu.is_unified)
+        return LazyWeights(model, parts, evicts=device.gpu.is_unified)
     return map_parts(model, parts)
 
 

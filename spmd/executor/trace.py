@@ -85,7 +85,7 @@ class Recorder:
                 spans = [span for _, span in run]
                 kind = "sync" if isinstance(op, ops.Collective) else "compute"
                 yield event(type(op).__name__, kind, spans[0][0], spans[-1][1], **_details(op))
-            yield event("DistributedSampler", "readout", int(timeline.clock[-1]), ended)
+            yield event("DistributedSampler", "sampling", int(timeline.clock[-1]), ended)
 
 
 def _details(op: ops.Op) -> dict[str, object]:

@@ -92,7 +92,7 @@ def test_ranks_with_no_share_at_all_still_take_part(tmp_path):
     ("ranks", "cluster"),
     [
         (2, {"plan": "pipeline"}),
-        thorough(8, {"plan": "pipeline"}),  # more ranks than halves of layers
+        thorough(8, {"plan": "pipeline"}),  # more ranks than sublayers
         (5, {"stages": 2, "experts": "whole"}),
         thorough(8, {"experts": "whole"}),
         (3, {"stages": 2, "collectives": "direct", "wire": "f32"}),  # one stage has a network

@@ -9,7 +9,7 @@ from spmd.kernels.cpu.abi import (
     CopyArgs,
     EmbedArgs,
     GateArgs,
-    QuantiseArgs,
+    QuantizeArgs,
     ShardedNormArgs,
     SumSquaresArgs,
 )
@@ -189,7 +189,7 @@ def gate(args: GateArgs, first: int, last: int, scratch: BytePtr, is_gelu: int) 
 
 
 @inline
-def quantize_blocks(args: QuantiseArgs, first: int, last: int, scratch: BytePtr) -> None:
+def quantize_blocks(args: QuantizeArgs, first: int, last: int, scratch: BytePtr) -> None:
     """Quantises activations to int8 for the integer matmul. See `abi.QUANTIZED_BYTES`."""
     blocks, rounder = args.width // BLOCK, splat(ROUNDER)
     # If codes are multiplied in parts, the zero point is taken from the top part.
