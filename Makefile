@@ -3,19 +3,24 @@ VENV ?= .venv
 RANKS ?= 2
 PROMPT ?= Why is the sky blue? Answer in a few sentences.
 BIN := $(abspath $(VENV))/bin
+PYTEST_IN_PARALLEL := "$(BIN)/pytest" -n 2 --dist loadfile --no-loadscope-reorder
 export PROMPT
 
-.PHONY: run test test-all gpu lint
+.PHONY: run test test-more test-all gpu lint
 
 run: $(VENV)/installed
 	"$(BIN)/spmd-launch" -np $(RANKS) infer --max-tokens 400 --prompt "$$PROMPT"
 
 test: $(VENV)/installed-test
-	"$(BIN)/pytest" -m "not alone and not thorough" -n 2 --dist loadfile --no-loadscope-reorder $(TEST_FLAGS)
+	$(PYTEST_IN_PARALLEL) -m quick
+
+test-more: $(VENV)/installed-test
+	$(PYTEST_IN_PARALLEL) -m "not (quick or alone or thorough or large)" $(TEST_FLAGS)
 	"$(BIN)/pytest" -m "alone and not thorough"
 
-test-all: test
-	"$(BIN)/pytest" -m thorough
+test-all: test test-more
+	$(PYTEST_IN_PARALLEL) -m "thorough and not alone"
+	"$(BIN)/pytest" -m "(thorough and alone) or large"
 
 gpu: $(VENV)/installed-test $(VENV)/qwen3-8b.h5
 	"$(BIN)/pytest" -k opencl

@@ -22,8 +22,8 @@ def cache_folder(kind: str) -> Path:
     return Path(root).expanduser() / kind
 
 
-class Memo(Generic[T]):
-    """A value that can be worked out again, so a cache that fails only costs time."""
+class DiskCache(Generic[T]):
+    """One cached value on disk. It can be computed again, so a failed read or write is ignored."""
 
     def __init__(self, kind: str, key: object, type: type[T]) -> None:
         name = hashlib.sha256(repr(key).encode()).hexdigest()[:24]

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from spmd.io import sigbus
 from spmd.io.model_file import Manifest, ModelFile
 from spmd.io.open_file import OpenFile
-from spmd.io.parts import Box, Part
+from spmd.io.parts import DatasetSlice, Part
 from spmd.io.sigbus import libc
 from spmd.kernels.formats import FORMATS, SUPER_TILES, Bytes, Floats, Matrix
 from spmd.models.tensors import round_up
@@ -73,7 +73,7 @@ def _map_part(model: ModelFile, part: Part) -> Matrix | Floats:
     return Matrix(format, data, by_strip, part.tiles.start % SUPER_TILES)
 
 
-def _map_box(file: OpenFile, dataset: int, box: Box) -> Bytes:
+def _map_box(file: OpenFile, dataset: int, box: DatasetSlice) -> Bytes:
     """Returns [panels, bytes]. Other ranks' experts keep their places in it, and are never read."""
     start, shape, step = box.frame
     lead = (dataset + start) % mmap.PAGESIZE

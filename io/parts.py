@@ -11,7 +11,7 @@ from spmd.kernels.formats import BLOCK, SUPER_TILES
 from spmd.models.tensors import Tensor
 
 
-class Frame(NamedTuple):
+class MappedRegion(NamedTuple):
     """The bytes of a dataset that are mapped for a box: a strided array of [panels, bytes]."""
 
     start: int
@@ -23,7 +23,7 @@ class Frame(NamedTuple):
         return (self.shape[0] - 1) * self.step + self.shape[1]
 
 
-class Box(NamedTuple):
+class DatasetSlice(NamedTuple):
     """A slice of a dataset, which is seen as cells in [panels, outer rows, experts, inner rows].
 
     Rows count in units. They are outer where experts are interleaved, and inner where each
@@ -39,13 +39,13 @@ class Box(NamedTuple):
         return prod(map(len, self.held)) * self.cell_bytes
 
     @property
-    def frame(self) -> Frame:
+    def frame(self) -> MappedRegion:
         """Its panels and outer rows, with all of the last two axes."""
         panels, rows, *_ = self.held
         row_bytes = prod(self.shape[2:]) * self.cell_bytes
         step = self.shape[1] * row_bytes
         start = panels.start * step + rows.start * row_bytes
-        return Frame(start, (len(panels), len(rows) * row_bytes), step)
+        return MappedRegion(start, (len(panels), len(rows) * row_bytes), step)
 
     @property
     def run_bytes(self) -> int:
@@ -89,7 +89,7 @@ class Part(NamedTuple):
         each = self.tensor.columns.unit // BLOCK
         return range(self.columns.start * each, self.columns.stop * each)
 
-    def boxes(self, header: Header) -> dict[str, Box]:
+    def boxes(self, header: Header) -> dict[str, DatasetSlice]:
         """The part's share of each of the tensor's datasets."""
         tensor, boxes = self.tensor, {}
         for name, shape in header.datasets(tensor).items():
@@ -102,7 +102,7 @@ class Part(NamedTuple):
             if tensor.experts and not tensor.interleave:
                 grid[1], grid[3], held[1], held[3] = 1, grid[1], None, held[1]
             ranges = tuple(some or range(size) for some, size in zip(held, grid, strict=True))
-            boxes[name] = Box(tuple(grid), ranges, prod(shape) // prod(grid))
+            boxes[name] = DatasetSlice(tuple(grid), ranges, prod(shape) // prod(grid))
         return boxes
 
     def size(self, header: Header) -> int:

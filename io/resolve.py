@@ -10,7 +10,7 @@ from typing import NamedTuple
 import h5py
 
 from spmd.errors import UserError
-from spmd.io.cache_folder import Memo, cache_folder
+from spmd.io.cache_folder import DiskCache, cache_folder
 from spmd.io.model_file import FORMAT_VERSION
 from spmd.io.sources import hub
 from spmd.io.sources.paths import is_source_file, source_files
@@ -98,8 +98,8 @@ class _Copies(NamedTuple):
         return cache_folder("models") / f"{'-'.join(filter(None, [label, self.quant, key]))}.h5"
 
 
-def _replaced(path: Path) -> Memo[list[str]]:
-    return Memo("replaced", path.name, list[str])
+def _replaced(path: Path) -> DiskCache[list[str]]:
+    return DiskCache("replaced", path.name, list[str])
 
 
 def _remember_replaced(new: Path, earlier: list[Path]) -> None:

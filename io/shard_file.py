@@ -28,7 +28,7 @@ from spmd.io.parts import Part
 from spmd.kernels.runtime.caching import writing_cache
 
 
-class Batch(msgspec.Struct):
+class JournalEntry(msgspec.Struct):
     ranges: list[tuple[int, int]]
     checksum: int
 
@@ -85,7 +85,7 @@ class ShardFile:
         self._journal.seek(0)
         for line in dict.fromkeys(self._journal.read().splitlines()):
             with suppress(msgspec.DecodeError, ValueError, OverflowError, OSError):
-                batch = msgspec.json.decode(line, type=Batch)
+                batch = msgspec.json.decode(line, type=JournalEntry)
                 ranges = np.array(batch.ranges, np.int64)
                 first, last = np.searchsorted(edges, [ranges.min(), ranges.max() - 1], "right")
                 if (first < last or first % 2) and self._checksum(ranges) == batch.checksum:
@@ -102,7 +102,9 @@ class ShardFile:
             if self._checksum(ranges) != checksum:
                 raise UserError(f"{self.path} got damaged bytes; check the disk and the network")
             # A line starts with its break, so one that was cut short does not swallow the next.
-            self._journal.write(b"\n" + msgspec.json.encode(Batch(ranges.tolist(), checksum)))
+            self._journal.write(
+                b"\n" + msgspec.json.encode(JournalEntry(ranges.tolist(), checksum))
+            )
 
     def _checksum(self, ranges: Ranges) -> int:
         return xxhash.xxh3_64_intdigest(byte_ranges.read(self._file.fileno(), ranges))

@@ -11,7 +11,7 @@ import numpy as np
 from spmd.errors import UserError
 from spmd.io import byte_ranges
 from spmd.io.byte_ranges import Ranges
-from spmd.io.cache_folder import Memo, cache_folder
+from spmd.io.cache_folder import DiskCache, cache_folder
 from spmd.io.model_file import CHECKSUM_THREADS, ModelFile, checksum, checksummed_pieces
 from spmd.io.open_file import Version
 from spmd.kernels.runtime.caching import locked
@@ -62,7 +62,7 @@ class VerifiedReader:
 def verify_once(model: ModelFile, ranges: Ranges) -> None:
     """Checks the bytes that this host has not yet checked in this version of the file."""
     file, version = model.file, model.file.version
-    memo = Memo("verified", (socket.gethostname(), file.identity), Verified)
+    memo = DiskCache("verified", (socket.gethostname(), file.identity), Verified)
 
     def remembered() -> Ranges:
         found = memo.read()

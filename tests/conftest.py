@@ -19,6 +19,29 @@ settings.register_profile("examples", deadline=None, phases=[Phase.explicit])
 settings.register_profile("brief", settings.get_profile("seeded"), max_examples=6)
 settings.load_profile("seeded")
 
+# `make test` runs the tests whose names start so. They need no root, and compile few kernels.
+QUICK = (
+    "batch/test_batch_files.py",
+    "cli/test_outputs.py",
+    "cli/test_perplexity.py",
+    "cli/test_repack_command.py",
+    "distributed/test_mailbox.py",
+    "distributed/test_messages.py",
+    "engine/test_scheduler.py",
+    "io/test_layouts.py",
+    "kernels/test_formats.py",
+    "launch/test_launch.py",
+    "models/test_keys.py",
+    "models/test_layers.py",
+    "models/test_logits.py::test_tiny_models_agree_with_transformers[3]",
+    "parallel/test_shards.py",
+    "planner/",
+    "sampling/",
+    "server/test_api.py",
+    "text/",
+)
+SLOW_MARKERS = "alone", "large", "thorough"
+
 
 def pytest_addoption(parser):
     text = "run every op test on each instruction set that this processor has"
@@ -33,6 +56,9 @@ def pytest_collection_modifyitems(config, items):
     # The slowest files come first, so that both workers end together.
     items.sort(key=lambda item: item.path.parent.name not in ("models", "parallel", "kernels"))
     for item in items:
+        is_slow = any(map(item.get_closest_marker, SLOW_MARKERS))
+        if item.nodeid.removeprefix("tests/").startswith(QUICK) and not is_slow:
+            item.add_marker(pytest.mark.quick)
         case = item.callspec.params if hasattr(item, "callspec") else {}
         if item.path.name != "test_ops.py":
             continue

@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from safetensors import SafetensorError, safe_open
 
 from spmd.errors import UserError, about, reading
-from spmd.io.sources.source import Source, Text, find_tensors
+from spmd.io.sources.source import Source, TextAssets, find_tensors
 from spmd.io.sources.stored import Stored
 from spmd.io.sources.text_files import complete_text, read_json, read_text
 from spmd.models.families.registry import family_of_config
@@ -20,7 +20,7 @@ INDEX = "model.safetensors.index.json"
 ADAPTER_CONFIG = "adapter_config.json"
 
 
-def open_checkpoint(folder: Path, text: Text | None, rope_theta: float | None) -> Source:
+def open_checkpoint(folder: Path, text: TextAssets | None, rope_theta: float | None) -> Source:
     refuse_adapter(folder)
     family, spec = _read_config(folder, rope_theta)
     stored = {

@@ -9,7 +9,7 @@ from gguf import GGMLQuantizationType as Kind
 
 from spmd.errors import UserError
 from spmd.io.sources.cursor import Cursor, opened
-from spmd.io.sources.source import Source, Tensors, Text, mark_permuted
+from spmd.io.sources.source import Source, Tensors, TextAssets, mark_permuted
 from spmd.io.sources.stored import Stored
 from spmd.models.families.registry import family_of_config
 from spmd.models.family import SourceHints
@@ -52,7 +52,7 @@ ROPE_KEYS = {
 }
 
 
-def open_dllama(path: Path, text: Text | None, rope_theta: float | None) -> Source:
+def open_dllama(path: Path, text: TextAssets | None, rope_theta: float | None) -> Source:
     with opened(path, "distributed-llama model") as cursor:
         if (magic := cursor.number("i")) != MAGIC:
             old = "it is in an old format; convert it again"

@@ -6,7 +6,7 @@ from spmd.errors import UserError
 from spmd.io.sources.cursor import Cursor, items, opened
 from spmd.io.sources.dllama_model import read_pairs
 from spmd.io.sources.generation import end_token_ids
-from spmd.io.sources.source import Text
+from spmd.io.sources.source import TextAssets
 from spmd.text.pre_tokenizer import PRE_TOKENIZERS, PreTokenizer
 from spmd.text.spec import SamplingDefaults, TextSpec
 from spmd.text.vocabulary import Vocabulary, looks_special
@@ -28,7 +28,7 @@ FAMILY_TOKENS = {
 }
 
 
-def read_dllama_text(path: Path) -> Text:
+def read_dllama_text(path: Path) -> TextAssets:
     with opened(path, "distributed-llama tokenizer") as cursor:
         header = _read_header(cursor)
         cursor.take(header.get(SKIP, 0))
@@ -62,7 +62,7 @@ def read_dllama_text(path: Path) -> Text:
         ids = dict(zip(("bos_token", "eos_token"), (bos, *eos_ids), strict=False))
         named = {name: vocabulary.pieces[id] for name, id in ids.items()}
         stop_ids = tuple(sorted({*eos_ids, *end_token_ids(vocabulary.added_tokens)}))
-        return Text(tokenizer_json, TextSpec(template, named, stop_ids, SamplingDefaults()))
+        return TextAssets(tokenizer_json, TextSpec(template, named, stop_ids, SamplingDefaults()))
 
 
 def _pre_tokenizer(path: Path, vocabulary: Vocabulary) -> PreTokenizer:

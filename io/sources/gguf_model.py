@@ -6,7 +6,7 @@ from spmd.errors import UserError, about
 from spmd.io.sources.gguf_header import Metadata, keys_under, read_gguf
 from spmd.io.sources.gguf_text import gguf_text
 from spmd.io.sources.paths import gguf_parts
-from spmd.io.sources.source import Source, Text, find_tensors, mark_permuted
+from spmd.io.sources.source import Source, TextAssets, find_tensors, mark_permuted
 from spmd.io.sources.stored import Stored
 from spmd.models.families.registry import family_of_gguf
 from spmd.models.family import Family, SourceHints
@@ -15,7 +15,7 @@ from spmd.models.gguf_keys import check_head_size
 EMBEDDING, OUTPUT, DIVISORS = "token_embd.weight", "output.weight", "rope_freqs.weight"
 
 
-def open_gguf(path: Path, text: Text | None, rope_theta: float | None) -> Source:
+def open_gguf(path: Path, text: TextAssets | None, rope_theta: float | None) -> Source:
     metadata, stored = read_gguf(gguf_parts(path))
     with about(path, "GGUF model"):
         family = _read_family(metadata, stored, rope_theta)
@@ -42,7 +42,7 @@ def _read_family(metadata: Metadata, stored: dict[str, Stored], rope_theta: floa
     family = kind.from_config(
         config, SourceHints(rope_theta, True, _divisors(stored.get(DIVISORS)))
     )
-    check_head_size(architecture, keys, family.head_size)
+    check_head_size(architecture, keys, family.head_size(0))
     return family
 
 

@@ -11,7 +11,7 @@ from msgspec import Meta, Struct
 from spmd.errors import UserError
 from spmd.io.sources.generation import end_token_ids, sampling_defaults
 from spmd.io.sources.gguf_header import Metadata, keys_under
-from spmd.io.sources.source import Text
+from spmd.io.sources.source import TextAssets
 from spmd.text.pre_tokenizer import PRE_TOKENIZERS, PreTokenizer
 from spmd.text.spec import SamplingDefaults, TextSpec
 from spmd.text.template import join_templates
@@ -85,7 +85,7 @@ class _Keys(Struct):
         return {name: self.tokens[id] for name, id in ids.items() if id is not None and id < count}
 
 
-def gguf_text(metadata: Metadata, given: Text | None = None) -> Text:
+def gguf_text(metadata: Metadata, given: TextAssets | None = None) -> TextAssets:
     """Returns the file's tokenizer and text settings. A `given` tokenizer replaces the file's."""
     fields, template = keys_under(metadata, "tokenizer.ggml."), _template(metadata)
     if "tokens" not in fields:
@@ -101,7 +101,7 @@ def gguf_text(metadata: Metadata, given: Text | None = None) -> Text:
     _check_keys(fields)
     if keys.pre == "refact" and _is_granite_3_1_or_later(metadata):
         keys.pre = "gpt-2"  # the converter mistakes it for a rule that also splits off digits
-    return Text(_tokenizer_json(keys, vocabulary, template), spec)
+    return TextAssets(_tokenizer_json(keys, vocabulary, template), spec)
 
 
 def _is_granite_3_1_or_later(metadata: Metadata) -> bool:

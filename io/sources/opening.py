@@ -11,7 +11,7 @@ from spmd.io.sources.dllama_model import open_dllama
 from spmd.io.sources.dllama_text import read_dllama_text
 from spmd.io.sources.gguf_model import open_gguf
 from spmd.io.sources.paths import is_source_file
-from spmd.io.sources.source import Source, Text
+from spmd.io.sources.source import Source, TextAssets
 from spmd.io.sources.text_files import read_text
 
 
@@ -28,7 +28,7 @@ def open_source(name: str, tokenizer: str | None = None, rope_theta: float | Non
     return replace(source, text=source.text._replace(parsed=None), provenance=provenance)
 
 
-def _open_path(path: Path, text: Text | None, rope_theta: float | None) -> Source:
+def _open_path(path: Path, text: TextAssets | None, rope_theta: float | None) -> Source:
     if path.is_dir():
         return open_checkpoint(path, text, rope_theta)
     if not is_source_file(path) or not path.is_file():
@@ -36,7 +36,7 @@ def _open_path(path: Path, text: Text | None, rope_theta: float | None) -> Sourc
     return (open_dllama if path.suffix.lower() == ".m" else open_gguf)(path, text, rope_theta)
 
 
-def open_text(name: str) -> Text:
+def open_text(name: str) -> TextAssets:
     path = hub.download_tokenizer(name) if hub.is_hub_id(name) else _existing(name)
     if path.is_dir():
         return read_text(path / "tokenizer.json")

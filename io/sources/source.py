@@ -19,19 +19,19 @@ from spmd.text.spec import SamplingDefaults, TextSpec
 Tensors = dict[str, list[Stored]]  # by our name: one for each expert
 
 
-class Text(NamedTuple):
+class TextAssets(NamedTuple):
     tokenizer_json: str
     spec: TextSpec
     parsed: Tokenizer | None = None  # of `tokenizer_json`, kept while the source is being opened
 
-    def completed_by(self, own: TextSpec) -> "Text":
+    def completed_by(self, own: TextSpec) -> "TextAssets":
         """A bare tokenizer leaves the template, the stop tokens and sampling to the source."""
         template = self.spec.chat_template or own.chat_template
         stop_ids = tuple(sorted({*own.stop_ids, *self.spec.stop_ids}))
         named = own.named_tokens | self.spec.named_tokens
         has_sampling = self.spec.chat_template and self.spec.sampling != SamplingDefaults()
         sampling = self.spec.sampling if has_sampling else own.sampling
-        return Text(self.tokenizer_json, TextSpec(template, named, stop_ids, sampling))
+        return TextAssets(self.tokenizer_json, TextSpec(template, named, stop_ids, sampling))
 
 
 @dataclass(frozen=True)
@@ -39,7 +39,7 @@ class Source:
     path: Path
     spec: ModelSpec
     tensors: Tensors
-    text: Text
+    text: TextAssets
     is_converted: bool  # a GGUF or .m file, whose maker has already chosen its formats
     provenance: Provenance = field(default_factory=Provenance)
 

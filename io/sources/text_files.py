@@ -9,7 +9,7 @@ from tokenizers import Tokenizer
 from spmd.errors import UserError, about, reading
 from spmd.io.sources.generation import end_token_ids, sampling_defaults
 from spmd.io.sources.paths import TEMPLATE_FOLDER
-from spmd.io.sources.source import Text
+from spmd.io.sources.source import TextAssets
 from spmd.io.sources.tokenizer_config import TokenizerConfig
 from spmd.text.spec import TextSpec
 from spmd.text.template import join_templates
@@ -30,7 +30,7 @@ def read_json(path: Path) -> dict[str, Any]:
         return msgspec.json.decode(path.read_text("utf-8-sig"), type=dict[str, Any])
 
 
-def read_text(path: Path) -> Text:
+def read_text(path: Path) -> TextAssets:
     """Reads a tokenizer.json, and whichever of the other TEXT_FILES lie beside it."""
     if not path.exists():
         raise UserError(f"{path} does not exist; give the model's tokenizer with --tokenizer")
@@ -46,10 +46,10 @@ def read_text(path: Path) -> Text:
         config.apply(tokenizer, model_type)
     if (after := tokenizer.to_str()) != before:
         tokenizer_json = after
-    return Text(tokenizer_json, _text_spec(folder, config, tokenizer), tokenizer)
+    return TextAssets(tokenizer_json, _text_spec(folder, config, tokenizer), tokenizer)
 
 
-def complete_text(given: Text, folder: Path) -> Text:
+def complete_text(given: TextAssets, folder: Path) -> TextAssets:
     """Returns the user's tokenizer, with the settings that it lacks taken from a checkpoint."""
     tokenizer = given.parsed or Tokenizer.from_str(given.tokenizer_json)
     return given.completed_by(_text_spec(folder, _tokenizer_config(folder), tokenizer))

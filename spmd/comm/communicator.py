@@ -31,7 +31,7 @@ MIN_OVERLAP_ROWS = 32
 PASS_BYTES_PER_S = 10e9  # overlapping splits a step, and so reads the weights twice
 
 
-class Sync(NamedTuple):
+class CollectiveConfig(NamedTuple):
     """A rank's settings for collectives: the wire format, and the choice of algorithms."""
 
     wire: str
@@ -44,7 +44,7 @@ class MpiCommunicator:
         self,
         comm: MPI.Comm,
         group: Group,
-        sync: Sync,
+        sync: CollectiveConfig,
         program: ops.Program,
         weight_bytes: int,
         compiler: Compiler,

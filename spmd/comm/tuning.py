@@ -16,7 +16,7 @@ from spmd.comm.stopwatch import overlap_fraction, time_scripts
 from spmd.comm.wire import Wire
 from spmd.distributed.messages import all_gather, broadcast
 from spmd.distributed.mpi import MPI
-from spmd.io.cache_folder import Memo
+from spmd.io.cache_folder import DiskCache
 from spmd.record import Record
 from spmd.topology.link_costs import (
     OVERLAP_FRACTION,
@@ -103,7 +103,7 @@ class Tuner:
     ) -> Tuning:
         hosts, is_first = all_gather(self._comm, socket.gethostname(), str), self._comm.rank == 0
         key = hosts, MPI.Get_library_version(), self._wire.name, self._algorithms, SIZES, CHUNKS
-        memo = Memo("tuning", key, Tuning)
+        memo = DiskCache("tuning", key, Tuning)
         cached = memo.read() if is_first and not afresh else None
         known = broadcast(self._comm, cached, Tuning | None)
         if low_traffic and known and known.covers(kinds):

@@ -53,7 +53,7 @@ class Engine:
         self._in_flight: deque[_StepInFlight] = deque()
         runner.discard_results()
         for request in self._unfinished:
-            request.tables, request.computed, request.is_awaited = [], 0, False
+            request.tables, request.computed, request.has_step_in_flight = [], 0, False
             self._scheduler.add(request)
 
     @property

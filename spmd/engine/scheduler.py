@@ -87,15 +87,18 @@ class Scheduler(Generic[S]):
     def extend(self, sequence: S, tokens: list[int]) -> None:
         """Appends a step's output. All but the last token were drafted, and so are computed."""
         sequence.tokens += tokens
-        sequence.is_awaited = False
+        sequence.has_step_in_flight = False
         if sequence.is_running and len(tokens) > 1:  # it may have been preempted meanwhile
             self.cache.advance(sequence, len(tokens) - 1)
 
     def _take(self, sequence: S, count: int) -> ScheduledSequence[S]:
         start, tables = sequence.computed, sequence.page_tables()
         self.cache.advance(sequence, count)
-        sequence.last_scheduled, sequence.is_awaited = next(self._clock), not sequence.uncomputed
-        return ScheduledSequence(sequence, start, start + count, tables, sequence.is_awaited)
+        sequence.last_scheduled = next(self._clock)
+        sequence.has_step_in_flight = not sequence.uncomputed
+        return ScheduledSequence(
+            sequence, start, start + count, tables, sequence.has_step_in_flight
+        )
 
     def _round_robin(self, sequences: list[S], count: int) -> list[S]:
         """Returns `count` of them: one of each group, the least recently served first, and so on.
@@ -129,7 +132,7 @@ class Scheduler(Generic[S]):
             sequence = self._queues[group := min(groups, key=self._group_sizes.__getitem__)][0]
             if len(self.running) >= self._max_running and not self._is_owed_a_place(group):
                 return
-            if sequence.is_awaited or self._awaits_prefix(sequence):
+            if sequence.has_step_in_flight or self._awaits_prefix(sequence):
                 groups.remove(group)
                 continue
             while not self._admit(sequence):

@@ -28,7 +28,7 @@ class Sequence:
     # The lengths, in pages, of the prefixes that a later request is likely to share.
     branch_points: set[int] = field(default_factory=set)
     last_scheduled: int = 0  # the higher, the more recently it was in a step
-    is_awaited: bool = False  # whether a step that will give its next token is under way
+    has_step_in_flight: bool = False  # whether a step that will give its next token is under way
 
     @property
     def is_running(self) -> bool:

@@ -29,7 +29,7 @@ RETRY_STEPS = 24  # after which a draft model that has not paid is tried again
 
 @dataclass
 class Draft:
-    """The step verifies the first `sent` tokens. Any other only updates the acceptance rates."""
+    """Draft tokens. The first `sent` are verified; the rest only update the acceptance rates."""
 
     tokens: list[int] = field(default_factory=list)
     kinds: list[int] = field(default_factory=list)

@@ -3,7 +3,7 @@
 import logging
 from typing import NamedTuple
 
-from spmd.comm.communicator import MpiCommunicator, Sync
+from spmd.comm.communicator import CollectiveConfig, MpiCommunicator
 from spmd.comm.group import Group
 from spmd.config import ModelSettings
 from spmd.distributed.mailbox import Mailbox
@@ -92,7 +92,8 @@ def load(
             is_heterogeneous = topology.cluster.is_heterogeneous(stage.ranks)
             shard = Shard(header, plan, world.rank, is_heterogeneous, workload.quantizes_cache)
     parts = shard.parts() if shard else []
-    pools, capacity = _size_cache(header, decision, workload)
+    spare_tokens = workload.spare_tokens(header.spec.context)
+    pools, capacity = _size_cache(header, decision, workload, spare_tokens)
     threads = topology.rank_infos[world.rank].threads
     info = RankSummary(world.host, device.backend.name, device.backend.kernels, threads)
     is_leader = world.rank in decision.leaders
@@ -119,7 +120,9 @@ def load(
             executable = device.backend.bind(communicator.program, weights, capacity, communicator)
         if draft and is_leader:
             program, weights = build_program(whole), _weights(draft, draft_parts, device)
-            draft_pools, draft_capacity = _size_cache(draft.header, decision, workload)
+            draft_pools, draft_capacity = _size_cache(
+                draft.header, decision, workload, spare_tokens
+            )
             bound = device.backend.bind(program, weights, draft_capacity, beside=executable)
             vocabulary = min(draft.spec.vocabulary, header.spec.vocabulary)
             loaded_draft = LoadedDraft(bound, vocabulary, draft_pools)
@@ -141,11 +144,12 @@ def load(
 
 
 def _size_cache(
-    header: Header, decision: Decision, workload: Workload
+    header: Header, decision: Decision, workload: Workload, spare_tokens: int
 ) -> tuple[list[PoolSize], Capacity]:
     """Returns a model's pools twice: for the cache manager, and for the backend."""
     windows = [group.window for group in header.spec.cache_groups]
-    pages = tuple(pool_pages(each, decision.cache_tokens, workload.sequences) for each in windows)
+    sizes = decision.cache_tokens, workload.sequences, spare_tokens
+    pages = tuple(pool_pages(window, *sizes) for window in windows)
     capacity = Capacity(STEP_ROWS, pages, workload.outputs, decision.context)
     return list(map(PoolSize, windows, pages)), capacity
 
@@ -198,6 +202,6 @@ def _join_stage(
     group = Group(stage, world.rank, parallel.is_flat(len({rank.host for rank in ranks})))
     wire = parallel.wire_for(shard.header.is_quantized, shard.plan.exact)
     may_overlap = len(shard.plan.stages) == 1 and not any(rank.gpu for rank in ranks)
-    sync, program = Sync(wire, parallel.collectives, may_overlap), build_program(shard)
+    sync, program = CollectiveConfig(wire, parallel.collectives, may_overlap), build_program(shard)
     weight_bytes = sum(part.size(shard.header) for part in parts)
     return MpiCommunicator(everyone, group, sync, program, weight_bytes, topology.compiler)

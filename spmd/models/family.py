@@ -5,11 +5,11 @@ and .m files are translated into such a config, so all sources are read the same
 """
 
 from collections.abc import Mapping
-from functools import cached_property
 from typing import Annotated, Any, ClassVar, NamedTuple
 
 import msgspec
 from msgspec import Meta, Struct
+from msgspec.structs import replace
 
 from spmd.errors import UserError
 from spmd.kernels.formats import BLOCK
@@ -21,7 +21,7 @@ from spmd.models.layers.moe import Moe
 from spmd.models.layers.norm import RmsNorm
 from spmd.models.layers.sublayer import AnyLayer, Sublayer
 from spmd.models.layers.vocabulary import Embedding, LmHead
-from spmd.models.rope import Positive, Rope, RopeScaling, ScaledRope, scale_rope
+from spmd.models.rope import Positive, Rope, RopeScaling, scale_rope
 from spmd.models.spec import DecoderLayer, ModelSpec
 from spmd.models.tensor_names import CHECKPOINT_NAMES, GGUF_NAMES, ROPE_ROLES, Names
 
@@ -44,7 +44,6 @@ NEUTRAL_OPTIONS: dict[str, tuple[Any, ...]] = {
     "is_causal": (True,),
     "use_bidirectional_attention": (False,),
     "no_rope_layers": ([],),
-    "quantization_config": (),
     "transformers_weights": (),
 }
 
@@ -60,7 +59,7 @@ class SourceHints(NamedTuple):
 class Family(Struct, kw_only=True, dict=True):
     model_type: ClassVar[str]
     checkpoint_names: ClassVar[Names] = CHECKPOINT_NAMES
-    gguf_architecture: ClassVar[str | None] = None
+    gguf_architecture: ClassVar[str]  # counts only in the class that sets it, not in subclasses
     gguf_names: ClassVar[Names] = GGUF_NAMES
     gguf_keys: ClassVar[Mapping[str, str]] = {}  # the config field of each key of its own
     gguf_permuted: ClassVar[tuple[str, ...]] = ROPE_ROLES  # those that the converter reorders
@@ -89,6 +88,12 @@ class Family(Struct, kw_only=True, dict=True):
     @classmethod
     def from_config(cls, raw: Mapping[str, Any], hints: SourceHints) -> "Family":
         """As in transformers, a field of another family means nothing."""
+        if raw.get("quantization_config") is not None:
+            method = msgspec.convert(raw["quantization_config"], dict[str, Any]).get("quant_method")
+            raise UserError(
+                f"a quantization_config (method {method!r:.30}) is not supported; "
+                "use the model's BF16 checkpoint, or a GGUF file"
+            )
         for option, values in NEUTRAL_OPTIONS.items():
             if option not in cls.__struct_fields__ and raw.get(option) not in (None, *values):
                 raise UserError(f"{option}={raw[option]!r:.60} is not supported")
@@ -103,7 +108,7 @@ class Family(Struct, kw_only=True, dict=True):
 
     @classmethod
     def config_from_gguf(cls, keys: Keys) -> dict[str, Any]:
-        return config_from_keys(str(cls.gguf_architecture), keys, cls.gguf_keys)
+        return config_from_keys(cls.gguf_architecture, keys, cls.gguf_keys)
 
     @classmethod
     def checkpoint_name(cls, stored: str) -> str | None:
@@ -122,7 +127,8 @@ class Family(Struct, kw_only=True, dict=True):
             kinds = f"layer_types={self.layer_types!r:.60}"
             raise UserError(f"{kinds} is not supported in a {self.model_type} model")
         ends = self.embedding(), layers, self.lm_head()
-        return ModelSpec(self.model_type, self.hidden_size, self.scaled_rope.context, *ends)
+        context = self.scaling.context(self.max_position_embeddings)
+        return ModelSpec(self.model_type, self.hidden_size, context, *ends)
 
     def embedding(self) -> Embedding:
         return Embedding(self.vocab_size)
@@ -140,13 +146,13 @@ class Family(Struct, kw_only=True, dict=True):
 
     def attention(self, index: int, **changes: Any) -> Attention:
         """`changes` replace fields of the usual layer."""
-        heads, rope = self.num_attention_heads, self.rope(index)
+        heads = self.num_attention_heads
         usual: dict[str, Any] = {
             "heads": heads,
             "kv_heads": self.num_key_value_heads or heads,
-            "head_dim": self.head_size,
-            "scale": self.score_scale * (self.scaled_rope.gain**2 if rope else 1),
-            "rope": rope,
+            "head_dim": self.head_size(index),
+            "scale": self.score_scale(index),
+            "rope": self.rope(index),
             "window": self.window(index),
             "epsilon": self.rms_norm_eps,
         }
@@ -159,7 +165,7 @@ class Family(Struct, kw_only=True, dict=True):
         return self.mlp(self.intermediate_size)
 
     def rope(self, index: int) -> Rope | None:
-        return Rope(self.scaled_rope.frequencies)
+        return self.make_rope(index, self.rope_base, self.scaling)
 
     def window(self, index: int) -> int | None:
         return None
@@ -168,14 +174,28 @@ class Family(Struct, kw_only=True, dict=True):
         """What `layer_types` must say of a layer, if it is given."""
         return "sliding_attention" if self.window(index) else "full_attention"
 
-    @property
-    def score_scale(self) -> float:
-        return float(self.head_size**-0.5)
+    def head_size(self, index: int) -> int:
+        size = self.head_dim or self.hidden_size // self.num_attention_heads
+        if size % 2 or not 0 < size <= 1024:
+            raise UserError(f"head_dim={size} is not an even number from 2 to 1024")
+        return size
+
+    def score_scale(self, index: int) -> float:
+        return float(self.head_size(index) ** -0.5)
 
     # Helpers for the above
 
     def norm(self, role: str) -> RmsNorm:
         return RmsNorm(role, self.rms_norm_eps)
+
+    def make_rope(self, index: int, base: float, scaling: RopeScaling) -> Rope:
+        rope = scale_rope(self.head_size(index), base, self.max_position_embeddings, scaling)
+        if (divisors := self.hints.rope_divisors) is None:
+            return rope
+        if len(divisors) != len(rope.frequencies):
+            raise UserError(f"{len(divisors)} rope_freqs for {len(rope.frequencies)} frequencies")
+        pairs = zip(rope.frequencies, divisors, strict=True)
+        return replace(rope, frequencies=tuple(each / divisor for each, divisor in pairs))
 
     def mlp(self, width: int | None) -> Mlp:
         if not width:
@@ -198,31 +218,12 @@ class Family(Struct, kw_only=True, dict=True):
             raise UserError(f"{len(values)} of {self.num_hidden_layers} layers are described")
 
     @property
-    def head_size(self) -> int:
-        size = self.head_dim or self.hidden_size // self.num_attention_heads
-        if size % 2 or not 0 < size <= 1024:
-            raise UserError(f"head_dim={size} is not an even number from 2 to 1024")
-        return size
-
-    @property
     def scaling(self) -> RopeScaling:
         scaling = self.rope_scaling or self.rope_parameters or RopeScaling()
         if original := self.original_max_position_embeddings:
-            return msgspec.structs.replace(scaling, original_max_position_embeddings=original)
+            return replace(scaling, original_max_position_embeddings=original)
         return scaling
 
     @property
     def rope_base(self) -> float:
         return self.hints.rope_theta or self.scaling.rope_theta or self.rope_theta
-
-    @cached_property
-    def scaled_rope(self) -> ScaledRope:
-        rope = scale_rope(
-            self.head_size, self.rope_base, self.max_position_embeddings, self.scaling
-        )
-        if (divisors := self.hints.rope_divisors) is None:
-            return rope
-        if len(divisors) != len(rope.frequencies):
-            raise UserError(f"{len(divisors)} rope_freqs for {len(rope.frequencies)} frequencies")
-        pairs = zip(rope.frequencies, divisors, strict=True)
-        return rope._replace(frequencies=tuple(each / divisor for each, divisor in pairs))

@@ -1,7 +1,7 @@
 """Rotary frequencies, with the scalings that stretch a model's context."""
 
 import math
-from typing import Annotated, NamedTuple
+from typing import Annotated
 
 import numpy as np
 from msgspec import Meta, Struct
@@ -18,6 +18,7 @@ class Rope(Record, frozen=True, omit_defaults=True):
     """A layer's rotary embedding, which turns each head's pairs (i, i + head_dim / 2)."""
 
     frequencies: tuple[float, ...]  # radians per position
+    gain: float = 1.0  # of both queries and keys
     # Queries at a position p are scaled by 1 + query_beta * log(1 + p // query_period).
     query_beta: float = 0.0
     query_period: int = 1
@@ -53,31 +54,35 @@ class RopeScaling(Struct, forbid_unknown_fields=True):
     short_factor: list[float] | None = None
     long_factor: list[float] | None = None
 
+    @property
+    def kind(self) -> str:
+        return self.rope_type or self.type or "default"
+
+    def context(self, stated: int) -> int:
+        """Returns the longest context that it serves. Configs often state the unscaled length."""
+        if self.kind not in ("linear", "yarn"):
+            return stated
+        original = self.original_max_position_embeddings or stated
+        return min(max(stated, int(original * self.need("factor"))), 1 << 30)
+
     def need(self, name: str) -> float:
         if (value := getattr(self, name)) is None:
             raise UserError(f"the rope scaling has no {name}")
         return float(value)
 
 
-class ScaledRope(NamedTuple):
-    frequencies: tuple[float, ...]
-    context: int  # the longest that it serves
-    gain: float = 1.0  # of both queries and keys
-
-
-def scale_rope(head_dim: int, theta: float, context: int, scaling: RopeScaling) -> ScaledRope:
+def scale_rope(head_dim: int, theta: float, context: int, scaling: RopeScaling) -> Rope:
     for name in ("partial_rotary_factor", "extrapolation_factor"):
         if getattr(scaling, name) != 1:
             raise UserError(f"{name}={getattr(scaling, name)} is not supported")
     if theta <= 1:
         raise UserError(f"the rope base {theta} is not above 1")
     plain = theta ** -(np.arange(0, head_dim, 2) / head_dim)
-    kind = scaling.rope_type or scaling.type or "default"
     original, gain = scaling.original_max_position_embeddings or context, 1.0
     # Each scaling divides the slow frequencies by its factor. They differ in which ones they keep.
-    match kind:
+    match kind := scaling.kind:
         case "default":
-            return ScaledRope(tuple(plain.tolist()), context)
+            return Rope(tuple(plain.tolist()))
         case "linear":
             kept = np.zeros_like(plain)
         case "llama3":
@@ -88,9 +93,7 @@ def scale_rope(head_dim: int, theta: float, context: int, scaling: RopeScaling) 
         case _:
             raise UserError(f"rope type {kind!r} is not supported (linear, llama3 and yarn are)")
     factor = scaling.need("factor")
-    if kind != "llama3":  # these configs often keep the unscaled length
-        context = min(max(context, int(original * factor)), 1 << 30)
-    return ScaledRope(tuple((plain * (kept + (1 - kept) / factor)).tolist()), context, gain)
+    return Rope(tuple((plain * (kept + (1 - kept) / factor)).tolist()), gain)
 
 
 def _yarn_kept(

@@ -13,7 +13,10 @@ MIN_PANELS = 48
 
 
 class Axis(NamedTuple):
-    """`parts` runs of `size` values, each padded with zeros to `padded`."""
+    """One dimension of a weight: its padding, and how it is sharded.
+
+    It has `parts` runs of `size` values, each padded with zeros to `padded`.
+    """
 
     size: int
     padded: int

@@ -22,16 +22,16 @@ def window_pages(window: int) -> int:
     return pages_for(window) + 1 + LOOKBACK_PAGES  # a window need not start where a page does
 
 
-def pool_pages(window: int | None, cache_tokens: int, sequences: int) -> int:
+def pool_pages(window: int | None, cache_tokens: int, sequences: int, spare_tokens: int = 0) -> int:
     """Returns the size of a group's pool, for a job that runs up to `sequences` at once.
 
     A windowed group has three windows for each sequence: the one in use, and for the prefix cache
     those at the end of its prompt and of a shared prefix. Until the prompt has been computed, the
-    room of its last window takes the rows of a step.
+    room of its last window takes the rows of a step. `spare_tokens` are added to the prefix cache.
     """
     full = pages_for(cache_tokens)
     if window is None:
         return full
     one_window = window_pages(window)
     per_sequence = 2 * one_window + max(one_window, pages_for(STEP_ROWS))
-    return min(sequences * per_sequence, full)
+    return min(sequences * per_sequence + pages_for(spare_tokens), full)

@@ -58,7 +58,9 @@ class Candidates:
         """Returns an upper bound on the free bytes. Ranks beyond the KV heads replicate them."""
         empty, full = self._loads(0), self._loads(context, self._sequences)
         kv_bytes = (full.held.sum() - empty.held.sum()) * max(len(groups[0]) / self._kv_heads, 1)
-        return float(self._room(groups) - (empty.held.sum() - empty.table_twice) - kv_bytes)
+        return float(
+            self._room(groups) - (empty.held.sum() - empty.tied_embedding_bytes) - kv_bytes
+        )
 
     def _count_room(self, groups: Groups) -> float:
         cluster, ranks = self._cluster, np.concatenate(groups)

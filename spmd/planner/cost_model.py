@@ -23,7 +23,7 @@ from spmd.parallel.shard import Shard
 from spmd.planner.cache_size import pool_pages
 from spmd.planner.experts import ExpertShape, imbalance
 from spmd.planner.op_costs import Work, price
-from spmd.planner.stages import Loads, tokenizer_bytes
+from spmd.planner.stages import SublayerBytes, tokenizer_bytes
 
 SHARED_BUFFERS = ("residual", "normed", "branch")  # all sublayers use the same memory for these
 
@@ -86,7 +86,7 @@ class CostModel:
             if isinstance(op, ops.ExpertGatedMatmul)
         }
 
-    def _loads(self, context: int, sequences: int = 1) -> Loads:
+    def _loads(self, context: int, sequences: int = 1) -> SublayerBytes:
         """Returns the bytes that each sublayer holds and reads, with `context` tokens cached."""
         spec, table = self.header.spec, Work(*self._unsplit(EMBEDDING).work[0]).weight_bytes
         work = Work(*np.array([self._unsplit(kind).work[0] for kind in self._kinds]).T)
@@ -96,7 +96,7 @@ class CostModel:
         held = work.weight_bytes + work.kv_bytes * pages * PAGE
         held[0] += table + tokenizer_bytes(spec.vocabulary)
         read, shapes = work.read_bytes + work.kv_bytes * seen, self._expert_shapes.values()
-        return Loads(held, read, table * spec.lm_head.tied, frozenset(shapes))
+        return SublayerBytes(held, read, table * spec.lm_head.tied, frozenset(shapes))
 
     def _kind(self, index: int) -> object:
         """Returns a key that is equal for sublayers that cost the same."""

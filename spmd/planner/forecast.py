@@ -54,6 +54,7 @@ class Forecast:
     plan: Plan
     cluster: Cluster
     workload: Workload
+    spare_tokens: int  # of cache; see `Workload.spare_tokens`
     ranks: RankForecast
     decode_s: float
     network_s: float  # the part of that which is sync
@@ -74,7 +75,7 @@ class Forecast:
         tokens, sequences = context + self.workload.reserved_tokens, self.workload.sequences
         total = np.zeros(len(self.cluster.ranks))
         for window, per_token in self.ranks.kv_bytes_per_token.items():
-            total += per_token * pool_pages(window, tokens, sequences) * PAGE
+            total += per_token * pool_pages(window, tokens, sequences, self.spare_tokens) * PAGE
         return total
 
     def shortfalls(self, context: int) -> Array:
@@ -128,7 +129,8 @@ class Forecaster:
         decode, network, chunk = times.sum(axis=0).tolist()
         prefill = chunk + (PROMPT / rows - 1) * times[:, 2].max()
         decode += STEP_SECONDS
-        return Forecast(plan, cluster, self._workload, ranks, decode, network, prefill / PROMPT)
+        workload, spare = self._workload, self._workload.spare_tokens(self._spec.context)
+        return Forecast(plan, cluster, workload, spare, ranks, decode, network, prefill / PROMPT)
 
     def _stage(
         self, plan: Plan, stage: Stage, crowding: dict[int, float], rows: int, ranks: RankForecast

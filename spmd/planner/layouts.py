@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from spmd.parallel.plan import Plan, Stage
 from spmd.parallel.shard import divide
 from spmd.planner.experts import prefers_whole
-from spmd.planner.stages import Loads, cut_stages
+from spmd.planner.stages import SublayerBytes, cut_stages
 
 
 def even_groups(ranks: Sequence[int], stages: int) -> tuple[tuple[int, ...], ...]:
@@ -13,7 +13,7 @@ def even_groups(ranks: Sequence[int], stages: int) -> tuple[tuple[int, ...], ...
 
 
 def lay_out(
-    loads: Loads,
+    loads: SublayerBytes,
     groups: Sequence[tuple[int, ...]],
     shares: Sequence[float],
     exact: bool = False,

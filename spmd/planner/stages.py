@@ -13,12 +13,12 @@ TIME_SLACK = 1.05  # times are known less well than bytes
 MERGE_BYTES = 800  # for each of a tokenizer's merges
 
 
-class Loads(NamedTuple):
+class SublayerBytes(NamedTuple):
     """Bytes for each sublayer, with the context full."""
 
     held: NDArray[np.float64]
     read: NDArray[np.float64]  # for a token, and so a measure of its time
-    table_twice: float = 0  # of a tied embedding, which both ends of a pipeline hold
+    tied_embedding_bytes: float = 0  # of a tied embedding, which both ends of a pipeline hold
     expert_shapes: frozenset[ExpertShape] = frozenset()
 
 
@@ -29,7 +29,7 @@ def tokenizer_bytes(vocabulary: int) -> int:
     return MERGE_BYTES * vocabulary * (2 if has_two else 1)
 
 
-def cut_stages(loads: Loads, shares: Sequence[float]) -> list[range]:
+def cut_stages(loads: SublayerBytes, shares: Sequence[float]) -> list[range]:
     """Returns each stage's sublayers: at least one, and close to its share of bytes and of time."""
     if len(shares) == 1:
         return [range(len(loads.held))]

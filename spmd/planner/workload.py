@@ -42,6 +42,10 @@ class Workload(NamedTuple):
         """Cache beyond the context, so that a short request can run beside the longest one."""
         return RESERVED_TOKENS if self.is_server and not self.cache_tokens else 0
 
+    def spare_tokens(self, model_context: int) -> int:
+        """Returns the part of `--cache-tokens` that running sequences could never fill."""
+        return max((self.cache_tokens or 0) - self.sequences * (self.context or model_context), 0)
+
     def default_cache_tokens(self, context: int, room: float) -> int:
         """Returns the cache size for all its sequences, if memory has `room` for so many tokens."""
         if self.is_server:

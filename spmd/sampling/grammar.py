@@ -13,7 +13,7 @@ import numpy as np
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 
 from spmd.errors import UserError
-from spmd.text.dialects import CALL_MARKERS, Dialect, Thinking
+from spmd.text.dialects import CALL_MARKERS, Thinking, ToolCallFormat
 from spmd.text.tokenizer import Tokenizer
 
 Schema = Mapping[str, Any]
@@ -36,7 +36,7 @@ class OutputFormat(NamedTuple):
 
     thinking: Thinking | None = None
     schema: Schema | None = None  # of the text
-    dialect: Dialect | None = None
+    dialect: ToolCallFormat | None = None
     tools: Sequence[Tool] = ()
     must_call: bool = False
     one_call: bool = False
@@ -135,14 +135,14 @@ class GrammarCompiler:
             start = f"{thought} {start}" if thinking.is_open else f"({opener} {thought})? {start}"
         return "\n".join([f"start: {start}", *rules])
 
-    def _not_text(self, output: OutputFormat, dialect: Dialect) -> str:
+    def _not_text(self, output: OutputFormat, dialect: ToolCallFormat) -> str:
         """Returns a regex for text that `AnswerParser` would take for a call or for reasoning."""
         calls = "<\\|?tool_call\\|?>|\\[TOOL_CALLS\\]"
         pattern = f"{ANY_TEXT}({calls})" if dialect.opener else r"\s*\{"
         thought = rf"|\s*{_escape(output.thinking.opener)}" if output.thinking else ""
         return f"({pattern}{thought}){ANY_TEXT}"
 
-    def _call_rules(self, output: OutputFormat, dialect: Dialect) -> list[str]:
+    def _call_rules(self, output: OutputFormat, dialect: ToolCallFormat) -> list[str]:
         def literal(text: str) -> str:
             return self._literal(text, CALL_MARKERS)
 

@@ -10,7 +10,7 @@ import xxhash
 from spmd.errors import TooLongError, UserError
 from spmd.server import bodies
 from spmd.server.errors import ApiError
-from spmd.text.dialects import Dialect
+from spmd.text.dialects import ToolCallFormat
 from spmd.text.tokenizer import Tokenizer, Verbatim
 
 T = TypeVar("T")
@@ -31,7 +31,7 @@ def template_message(message: bodies.Message) -> dict[str, Any]:
 
 
 def with_calls_as_text(
-    message: dict[str, Any], dialect: Dialect, tokenizer: Tokenizer
+    message: dict[str, Any], dialect: ToolCallFormat, tokenizer: Tokenizer
 ) -> dict[str, Any]:
     """Writes a message's tool calls into its content, for a template that ignores them."""
     if "tool_calls" not in message:

@@ -11,7 +11,7 @@ from typing import Any, Literal, NamedTuple
 
 import msgspec
 
-from spmd.text.dialects import GRANITE, Dialect, Thinking
+from spmd.text.dialects import GRANITE, Thinking, ToolCallFormat
 from spmd.text.text_reader import SPACE, WORD, TextReader, Waiting
 
 PROSE = re.compile(r"[^<\[{,;]*")  # no marker or call starts with one of these characters
@@ -40,7 +40,7 @@ class _CallObject(msgspec.Struct):
 
 class AnswerParser:
     def __init__(
-        self, thinking: Thinking | None, dialect: Dialect | None, tools: Collection[str]
+        self, thinking: Thinking | None, dialect: ToolCallFormat | None, tools: Collection[str]
     ) -> None:
         self.calls = 0
         self._thinking, self._dialect, self._tools = thinking, dialect, tools

@@ -5,7 +5,7 @@ from typing import NamedTuple
 THINKING = ("<think>", "</think>"), ("[THINK]", "[/THINK]")
 
 
-class Dialect(NamedTuple):
+class ToolCallFormat(NamedTuple):
     """A tool-call format: `start`, each call as head + name + middle + arguments + tail, `end`."""
 
     opener: str  # the marker that begins calls; if empty, they begin with a brace at the start
@@ -22,15 +22,17 @@ class Dialect(NamedTuple):
 
 
 _NAME, _ARGUMENTS = '{"name": "', '", "arguments": '
-TAGGED = Dialect("<tool_call>", "", f"<tool_call>\n{_NAME}", _ARGUMENTS, "}\n</tool_call>", "\n")
-GRANITE = Dialect("<|tool_call|>", "<|tool_call|>[", _NAME, _ARGUMENTS, "}", ", ", "]")
-MISTRAL = Dialect("[TOOL_CALLS]", "[TOOL_CALLS][", _NAME, _ARGUMENTS, "}", ", ", "]")
-MISTRAL_BARE = Dialect("[TOOL_CALLS]", "", "[TOOL_CALLS]", "[ARGS]", "", "")
-LLAMA = Dialect("", "", _NAME, '", "parameters": ', "}", None)
+TAGGED = ToolCallFormat(
+    "<tool_call>", "", f"<tool_call>\n{_NAME}", _ARGUMENTS, "}\n</tool_call>", "\n"
+)
+GRANITE = ToolCallFormat("<|tool_call|>", "<|tool_call|>[", _NAME, _ARGUMENTS, "}", ", ", "]")
+MISTRAL = ToolCallFormat("[TOOL_CALLS]", "[TOOL_CALLS][", _NAME, _ARGUMENTS, "}", ", ", "]")
+MISTRAL_BARE = ToolCallFormat("[TOOL_CALLS]", "", "[TOOL_CALLS]", "[ARGS]", "", "")
+LLAMA = ToolCallFormat("", "", _NAME, '", "parameters": ', "}", None)
 CALL_MARKERS = "<tool_call>", "</tool_call>", "<|tool_call|>", "[TOOL_CALLS]", "[ARGS]", "[CALL_ID]"
 
 
-def find_dialect(template: str) -> Dialect | None:
+def find_dialect(template: str) -> ToolCallFormat | None:
     if "[TOOL_CALLS]" in template:
         return MISTRAL_BARE if "[ARGS]" in template else MISTRAL
     if "<|tool_call|>" in template:

@@ -11,7 +11,7 @@ import xxhash
 from spmd.distributed.messages import all_gather
 from spmd.distributed.world import World, describe
 from spmd.errors import UserError
-from spmd.io.cache_folder import Memo, cache_folder
+from spmd.io.cache_folder import DiskCache, cache_folder
 from spmd.kernels import opencl
 from spmd.kernels.backend import Backend
 from spmd.kernels.cpu.backend import CpuBackend
@@ -67,7 +67,7 @@ def open_device(info: DeviceInfo, cpu: CpuBackend, times_kernels: bool = False) 
 
     device = Device(info, cache_folder("kernels"), cpu.threads)
     code = b"".join(each.read_bytes() for each in sorted(Path(opencl.__file__).parent.glob("cl/*")))
-    memo = Memo("kernels", (info.identity, xxhash.xxh3_64_hexdigest(code)), Shapes)
+    memo = DiskCache("kernels", (info.identity, xxhash.xxh3_64_hexdigest(code)), Shapes)
     if not (shapes := memo.read()):
         with writing_cache(memo.path.parent), locked(memo.path):
             if not (shapes := memo.read()):
@@ -97,7 +97,7 @@ def _faster_device(
             return DeviceAssignment(cpu)
         info = gpus[local_index]
         key = host, info.place, info.identity, cpu.kernels, cpu.threads
-        memo = Memo("speeds", key, list[Speeds])
+        memo = DiskCache("speeds", key, list[Speeds])
         gpu = None
         if not (speeds := memo.read()):
             gpu = open_device(info, cpu)

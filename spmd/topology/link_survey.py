@@ -9,7 +9,7 @@ import numpy as np
 
 from spmd.distributed.messages import all_gather, barrier, broadcast
 from spmd.distributed.mpi import MPI, blocking
-from spmd.io.cache_folder import Memo
+from spmd.io.cache_folder import DiskCache
 from spmd.topology.links import SMALL_BYTES, Links
 
 BULK_BYTES = 1 << 19
@@ -24,7 +24,7 @@ def known_links(comm: MPI.Comm, afresh: bool = False, low_traffic: bool = False)
 
     With `low_traffic` the check is skipped, and a new survey sends smaller messages.
     """
-    memo = Memo("links", all_gather(comm, socket.gethostname(), str), Links)
+    memo = DiskCache("links", all_gather(comm, socket.gethostname(), str), Links)
     known = broadcast(comm, memo.read() if comm.rank == 0 and not afresh else None, Links | None)
     if known and (low_traffic or _still_holds(comm, known)):
         return known

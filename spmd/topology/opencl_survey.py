@@ -10,7 +10,7 @@ from pathlib import Path
 import msgspec
 
 from spmd.errors import UserError
-from spmd.io.cache_folder import Memo
+from spmd.io.cache_folder import DiskCache
 from spmd.kernels.opencl.devices import DeviceInfo
 
 TIMEOUT_SECONDS = 60
@@ -35,7 +35,7 @@ def survey(afresh: bool) -> list[DeviceInfo]:
     drivers = sorted((icd, icd.lstat().st_ctime) for each in folders for icd in each.glob("*.icd"))
     boot = Path("/proc/sys/kernel/random/boot_id")
     state = socket.gethostname(), os.access(boot, os.R_OK) and boot.read_text(), os.getgroups()
-    memo = Memo("devices", (state, drivers, visibility()), list[DeviceInfo])
+    memo = DiskCache("devices", (state, drivers, visibility()), list[DeviceInfo])
     if afresh or (found := memo.read()) is None:
         try:
             found = _query_drivers()

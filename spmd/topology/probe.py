@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from spmd.distributed.world import World
-from spmd.io.cache_folder import Memo
+from spmd.io.cache_folder import DiskCache
 from spmd.io.header import Header
 from spmd.kernels import ops
 from spmd.kernels.backend import Backend, Capacity, Executable, Segment
@@ -55,7 +55,7 @@ class Probe(NamedTuple):
         """
         place = world.host, world.neighbours.rank, world.neighbours.size
         key = place, self.backend.name, self.backend.kernels, self.threads, self.weights
-        memo = Memo("speeds", key, list[Speeds])
+        memo = DiskCache("speeds", key, list[Speeds])
         known = memo.read() or []
         found = _matching(known, self._measure(world, takes_part, is_brief=True))
         if not world.any(takes_part and (afresh or not found)):

@@ -217,7 +217,7 @@ def test_a_long_prompt_gets_on_among_endless_short_ones():
         for each in scheduler.schedule():
             if each.is_last and each.sequence is not long:
                 scheduler.remove(each.sequence)
-    assert long.is_awaited
+    assert long.has_step_in_flight
 
 
 def test_prefill_is_sized_to_keep_streams_flowing():

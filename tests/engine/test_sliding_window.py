@@ -102,6 +102,13 @@ def test_scoring_wraps_around_a_windowed_pool(model_file, name):
     assert wrapped == unwrapped and small < large == 16
 
 
+def test_cache_tokens_beyond_the_running_sequences_keep_more_prefixes(model_file):
+    prompts = [f"{n}{TEXT[:400]}" for n in range(12)]
+    with spmd.LLM(model_file("mistral"), batch=1, context=512, cache_tokens=8192) as llm:
+        rounds = [llm.generate(prompts, raw=True, max_tokens=2) for _ in range(2)]
+    assert [each.cached_tokens for each in rounds[1]] == [384] * 12
+
+
 def test_a_window_of_1024_at_32k_takes_under_a_tenth_and_the_planner_knows(model_file, monkeypatch):
     longer = {"sliding_window": 1024, "max_position_embeddings": 32768}
     monkeypatch.setitem(tiny.CONFIGS, "window-1024", tiny.CONFIGS["qwen2-window"] | longer)

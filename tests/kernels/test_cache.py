@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 
 from spmd.errors import UserError
-from spmd.io.cache_folder import Memo
+from spmd.io.cache_folder import DiskCache
 from spmd.io.model_file import Manifest
 from spmd.io.repack import repack
 from spmd.io.shard_file import ShardFile
@@ -55,7 +55,7 @@ def test_a_damaged_opencl_binary_is_rebuilt(tmp_path, damage):
 
 @pytest.mark.parametrize("damage", DAMAGES)
 def test_a_damaged_measurement_is_forgotten(damage):
-    memo = Memo("speeds", damage, int)
+    memo = DiskCache("speeds", damage, int)
     memo.write(1234)  # with a bit flipped, it is still a number
     assert memo.read() == 1234
     memo.path.write_bytes(DAMAGES[damage](memo.path.read_bytes()))

@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from spmd.io.cache_folder import Memo
+from spmd.io.cache_folder import DiskCache
 from spmd.io.mapping import map_parts
 from spmd.io.model_file import Manifest
 from spmd.kernels.backend import Capacity, Segment
@@ -70,8 +70,8 @@ def test_an_opencl_step_has_no_python_call_for_each_kernel(model_file):
 
 @pytest.mark.parametrize("stale", [{"few_lanes": 4}, ["float", 4, 64, 8, 4, 4, 64, [16, 4], 1]])
 def test_cached_shapes_with_other_fields_are_tuned_again(stale):
-    Memo("speeds", "stale shapes", object).write(stale)
-    assert Memo("speeds", "stale shapes", Shapes).read() is None
+    DiskCache("speeds", "stale shapes", object).write(stale)
+    assert DiskCache("speeds", "stale shapes", Shapes).read() is None
 
 
 def test_opencl_tuning_refuses_a_driver_that_computes_wrong():

@@ -57,9 +57,8 @@ def test_yarn_has_one_gain_from_a_checkpoint_and_its_gguf(tmp_path, key, value):
         tiny.write_checkpoint(tmp_path / "model", config),
         write_gguf(tmp_path / "m.gguf", config, changes=changes),
     ):
-        assert opened(path).spec.layers[0].attention.layer.scale == pytest.approx(
-            1.13863**2 / 32**0.5, rel=1e-5
-        )
+        rope = opened(path).spec.layers[0].attention.layer.rope
+        assert rope.gain == pytest.approx(1.13863, rel=1e-5)
 
 
 @pytest.mark.parametrize(

@@ -8,6 +8,9 @@ from msgspec import structs
 
 from spmd.io.repack import repack
 from spmd.io.sources.opening import open_source
+from spmd.models.families.registry import gguf_families
+from spmd.models.family import Family, SourceHints
+from spmd.models.rope import RopeScaling
 from spmd.planner.op_costs import price
 from support import jobs, tiny
 
@@ -42,6 +45,30 @@ def test_layers_of_two_families_keep_their_own_settings(tmp_path, working, ranks
     cases = [(tmp_path / f"{name}.h5", tiny.TOKENS) for name in ("mixed", "plain")]
     found, expected = jobs.logits(cases, ranks=ranks, device=device)
     np.testing.assert_array_equal(found, expected)
+
+
+def test_a_family_may_give_each_layer_its_own_rope_and_head_size():
+    class Alternating(Family, kw_only=True):
+        model_type = "alternating"
+
+        def head_size(self, index):
+            return 32 << index
+
+        def rope(self, index):
+            return super().rope(index) if index else self.make_rope(index, 100.0, RopeScaling())
+
+    spec = Alternating.from_config(tiny.BASE | {"rope_scaling": tiny.YARN}, SourceHints()).spec()
+    plain, yarn = (each.attention.layer for each in spec.layers)
+    assert (len(plain.rope.frequencies), plain.rope.gain, plain.scale) == (16, 1, 32**-0.5)
+    assert (len(yarn.rope.frequencies), yarn.scale) == (32, 64**-0.5)
+    assert yarn.rope.gain == pytest.approx(1.13863, rel=1e-5)
+
+
+def test_families_that_share_a_gguf_architecture_say_which_files_are_theirs():
+    seen = set()
+    for family in gguf_families():
+        assert family.gguf_architecture not in seen or "claims_gguf" in vars(family), family
+        seen.add(family.gguf_architecture)
 
 
 def test_an_op_with_no_price_is_an_error():

@@ -12,7 +12,7 @@ from spmd.parallel.shard import Shard
 from spmd.planner.cost_model import CostModel
 from spmd.planner.experts import ExpertShape, prefers_whole
 from spmd.planner.layouts import even_groups, lay_out
-from spmd.planner.stages import Loads, cut_stages
+from spmd.planner.stages import SublayerBytes, cut_stages
 from support import tiny
 
 read = cache(Manifest.read)
@@ -46,10 +46,12 @@ def test_shards_cover_the_file_and_only_small_things_repeat(model_file, name, sh
 
 def test_stages_are_balanced_by_bytes_and_time_and_not_by_count():
     heavy_start = np.array([4.0, 4, 1, 1, 1, 1, 1, 1, 1, 1])
-    assert cut_stages(Loads(heavy_start, heavy_start), [1, 1]) == [range(2), range(2, 10)]
-    assert cut_stages(Loads(heavy_start, heavy_start), [3, 1]) == [range(6), range(6, 10)]
-    assert cut_stages(Loads(heavy_start, np.ones(10)), [1, 1]) == [range(4), range(4, 10)]
-    assert [len(each) for each in cut_stages(Loads(heavy_start, heavy_start), [1] * 10)] == [1] * 10
+    assert cut_stages(SublayerBytes(heavy_start, heavy_start), [1, 1]) == [range(2), range(2, 10)]
+    assert cut_stages(SublayerBytes(heavy_start, heavy_start), [3, 1]) == [range(6), range(6, 10)]
+    assert cut_stages(SublayerBytes(heavy_start, np.ones(10)), [1, 1]) == [range(4), range(4, 10)]
+    assert [
+        len(each) for each in cut_stages(SublayerBytes(heavy_start, heavy_start), [1] * 10)
+    ] == [1] * 10
 
 
 def test_experts_go_whole_only_where_they_are_too_narrow_to_split():

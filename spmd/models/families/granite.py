@@ -14,7 +14,7 @@ from spmd.models.rope import Positive, Rope
 
 class Granite(Family, kw_only=True):
     model_type = "granite"
-    gguf_architecture: ClassVar[str | None] = "granite"
+    gguf_architecture = "granite"
     gguf_keys: ClassVar[Mapping[str, str]] = {
         "embedding_scale": "embedding_multiplier",
         "residual_scale": "residual_multiplier",
@@ -45,6 +45,5 @@ class Granite(Family, kw_only=True):
     def rope(self, index: int) -> Rope | None:
         return super().rope(index) if self.gguf_has_rope else None
 
-    @property
-    def score_scale(self) -> float:
-        return self.attention_multiplier or super().score_scale
+    def score_scale(self, index: int) -> float:
+        return self.attention_multiplier or super().score_scale(index)

@@ -21,6 +21,7 @@ class Granite4(Granite, kw_only=True):
         up=in_checkpoint("shared_mlp.input_linear.weight", 1, 2),
         down=in_checkpoint("shared_mlp.output_linear.weight"),
     )
+    gguf_architecture = "granite"
 
     shared_intermediate_size: Width = 1024
     num_local_experts: int | None = 8

@@ -5,4 +5,3 @@ from spmd.models.families.mistral import Mistral
 
 class Ministral(Mistral, kw_only=True):
     model_type = "ministral"
-    gguf_architecture = None

@@ -8,7 +8,7 @@ from spmd.models.gguf_keys import Keys
 
 class Mistral(Family, kw_only=True):
     model_type = "mistral"
-    gguf_architecture: ClassVar[str | None] = "llama"
+    gguf_architecture = "llama"
     gguf_keys: ClassVar = {"attention.sliding_window": "sliding_window"}
 
     num_key_value_heads: Count | None = 8

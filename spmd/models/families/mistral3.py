@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from typing import Any, ClassVar
 
 import msgspec
+from msgspec.structs import replace
 
 from spmd.errors import UserError
 from spmd.models.families.mistral import Mistral
@@ -54,11 +55,11 @@ class Ministral3(Family, kw_only=True):
         return config | {"rope_scaling": (config["rope_scaling"] or {}) | {"mscale": 1.0} | own}
 
     def rope(self, index: int) -> Rope:
-        frequencies, scaling = self.scaled_rope.frequencies, self.scaling
+        rope, scaling = self.make_rope(index, self.rope_base, self.scaling), self.scaling
         if not (isinstance(scaling, QueryScaling) and scaling.llama_4_scaling_beta):
-            return Rope(frequencies)
+            return rope
         period = int(scaling.need("original_max_position_embeddings"))
-        return Rope(frequencies, scaling.llama_4_scaling_beta, max(period, 1))
+        return replace(rope, query_beta=scaling.llama_4_scaling_beta, query_period=max(period, 1))
 
     def window(self, index: int) -> int | None:
         return self.sliding_window

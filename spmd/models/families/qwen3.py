@@ -1,6 +1,6 @@
 """Qwen3: a norm on each query head and each key head."""
 
-from typing import Any, ClassVar
+from typing import Any
 
 from spmd.models.families.qwen2 import Qwen
 from spmd.models.family import Count
@@ -9,7 +9,7 @@ from spmd.models.layers.attention import Attention
 
 class Qwen3(Qwen, kw_only=True):
     model_type = "qwen3"
-    gguf_architecture: ClassVar[str | None] = "qwen3"
+    gguf_architecture = "qwen3"
 
     head_dim: Count | None = 128
 

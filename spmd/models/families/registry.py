@@ -31,6 +31,11 @@ def all_families() -> list[type[Family]]:
     return [resolve_name(f"{__package__}.{each}") for each in FAMILIES]
 
 
+def gguf_families() -> list[type[Family]]:
+    """A subclass must name an architecture itself, or it would take over its parent's files."""
+    return [each for each in all_families() if "gguf_architecture" in vars(each)]
+
+
 def family_of_config(model_type: object) -> type[Family]:
     for family in all_families():
         if family.model_type == model_type:
@@ -39,12 +44,12 @@ def family_of_config(model_type: object) -> type[Family]:
 
 
 def family_of_gguf(architecture: str, keys: Keys) -> type[Family]:
-    for family in reversed(all_families()):
+    for family in reversed(gguf_families()):
         if family.gguf_architecture == architecture and family.claims_gguf(keys):
             return family
-    raise _unsupported(architecture, (each.gguf_architecture for each in all_families()))
+    raise _unsupported(architecture, (each.gguf_architecture for each in gguf_families()))
 
 
-def _unsupported(name: object, known: Iterable[str | None]) -> UserError:
-    names = ", ".join(filter(None, dict.fromkeys(known)))
+def _unsupported(name: object, known: Iterable[str]) -> UserError:
+    names = ", ".join(dict.fromkeys(known))
     return UserError(f"architecture {str(name)!r:.60} is not supported; use {names}")

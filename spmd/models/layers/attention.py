@@ -17,7 +17,7 @@ class Attention(Layer, frozen=True, kw_only=True, tag="attention"):
     heads: int
     kv_heads: int
     head_dim: int
-    scale: float  # of the scores
+    scale: float  # of the scores, apart from the rope's gain
     rope: Rope | None
     window: int | None = None  # how many positions a token sees, its own included
     has_biases: bool = False  # on queries, keys and values
@@ -25,8 +25,7 @@ class Attention(Layer, frozen=True, kw_only=True, tag="attention"):
     epsilon: float = 0.0  # of that norm
 
     @property
-    def group(self) -> int:
-        """Query heads per KV head."""
+    def queries_per_kv(self) -> int:
         return self.heads // self.kv_heads
 
     @property
@@ -39,7 +38,7 @@ class Attention(Layer, frozen=True, kw_only=True, tag="attention"):
         return CacheGroup(self.window)
 
     def tensors(self, hidden: int) -> Iterator[Tensor]:
-        queries, keys = self._axis(self.heads), self._axis(self.kv_heads, self.group)
+        queries, keys = self._axis(self.heads), self._axis(self.kv_heads, self.queries_per_kv)
         # Keys and values that many heads share are few, and vital.
         shared = Sensitivity.HIGH if 2 * keys.length <= hidden else Sensitivity.MEDIUM
         for role, rows in zip(PROJECTIONS, (queries, keys, keys), strict=True):
@@ -60,11 +59,12 @@ class Attention(Layer, frozen=True, kw_only=True, tag="attention"):
         attended = b.buffer("attended", queries.width)
         if heads := b.local_units("query"):
             cache = b.kv_cache(len(b.local_units("key")), self.head_width, self.window)
-            rope = (self.rope or Rope(())).for_heads_of(self.head_width)
+            rope = self.rope or Rope(())
+            rotation, scale = rope.for_heads_of(self.head_width), self.scale * rope.gain**2
             biases, norm = self._biases(b), self._head_norm(b)
-            b.emit(ops.RopeStore(queries, keys, values, cache, rope, biases, norm))
-            offset = heads.start % self.group
-            b.emit(ops.Attend(queries, cache, self.group, offset, self.scale, attended))
+            b.emit(ops.RopeStore(queries, keys, values, cache, rotation, biases, norm))
+            offset = heads.start % self.queries_per_kv
+            b.emit(ops.Attend(queries, cache, self.queries_per_kv, offset, scale, attended))
         return b.row_parallel(attended, "attention_output")
 
     def describe(self) -> str:
