@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from spmd.comm import wire
 from spmd.comm.algorithms import messages
-from spmd.comm.group import MPI_PATH, SHARED_PATH, Group, Path
+from spmd.comm.group import MPI_PATH, SHARED_PATH, CollectivePath, Group
 from spmd.comm.native.abi import PlayArgs
 from spmd.comm.script import PLAY, Player, Script
 from spmd.comm.tuning import CHUNKS, Kind, Tuner, Tuning
@@ -96,7 +96,7 @@ class MpiCommunicator:
 
     def write(
         self, script: Script, op: ops.Collective, rows: int, memory: Memory
-    ) -> tuple[str, Path]:
+    ) -> tuple[str, CollectivePath]:
         """Adds the op to `script`. Returns the name of its wire format, and its path."""
         x = memory(op.x)[: rows * op.x.slots]
         if isinstance(op, ops.Send | ops.Receive):
@@ -104,7 +104,7 @@ class MpiCommunicator:
             for message in messages(x.view(np.uint8).ravel(), CHUNKS[0]):
                 for rank in op.targets if isinstance(op, ops.Send) else [op.source]:
                     post(rank, message)
-            return "f32", Path("pipeline")
+            return "f32", CollectivePath("pipeline")
         format, path = self._wire(op), self._path(op, rows)
         if isinstance(op, ops.AllReduce):
             self._group.all_reduce(script, x, format, path)
@@ -123,7 +123,7 @@ class MpiCommunicator:
         width = op.x.width if isinstance(op, ops.AllReduce) else op.out.width
         return self._wire(op).size(rows * op.x.slots * width)
 
-    def _path(self, op: ops.AllReduce | ops.AllGather, rows: int) -> Path:
+    def _path(self, op: ops.AllReduce | ops.AllGather, rows: int) -> CollectivePath:
         if self._tuning:
             return self._tuning.path(_kind(op), self._size(op, rows))
         return MPI_PATH if self._sync.collectives == "mpi" else SHARED_PATH

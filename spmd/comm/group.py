@@ -14,7 +14,7 @@ from spmd.distributed.mpi import MPI, split, split_by_host
 from spmd.kernels.formats import Bytes, Floats
 
 
-class Path(NamedTuple):
+class CollectivePath(NamedTuple):
     """The algorithm and chunk size with which a collective goes between hosts."""
 
     algorithm: str
@@ -24,7 +24,7 @@ class Path(NamedTuple):
         return f"{self.algorithm}/{self.chunk // 1000}k" if self.chunk else self.algorithm
 
 
-MPI_PATH, SHARED_PATH = Path("mpi"), Path("shared")
+MPI_PATH, SHARED_PATH = CollectivePath("mpi"), CollectivePath("shared")
 
 
 class Group:
@@ -47,7 +47,7 @@ class Group:
         host_leaders = tuple(self._ranks[members[0]] for members in self.hosts)
         return Peers(host_leaders, self.hosts.index(self._local), self.ring)
 
-    def all_reduce(self, script: Script, x: Floats, wire: Wire, path: Path) -> None:
+    def all_reduce(self, script: Script, x: Floats, wire: Wire, path: CollectivePath) -> None:
         if path == MPI_PATH:
             script.mpi("MPI_Allreduce", _in_place(), x, x.size, MPI.FLOAT, MPI.SUM, self.comm)
             script.sent, script.received = script.sent + x.nbytes, script.received + x.nbytes
@@ -62,7 +62,7 @@ class Group:
             window.broadcast(script, blocks, wire.plain)
 
     def all_reduce_between_hosts(
-        self, script: Script, blocks: Bytes, wire: Wire, path: Path
+        self, script: Script, blocks: Bytes, wire: Wire, path: CollectivePath
     ) -> None:
         ALL_REDUCES[path.algorithm](
             script, self.peers, blocks, wire, path.chunk // wire.block_bytes
@@ -75,7 +75,7 @@ class Group:
         widths: tuple[int, ...],
         out: Floats,
         wire: Wire,
-        path: Path,
+        path: CollectivePath,
     ) -> None:
         order = list(chain(*self.hosts))
         sizes = [len(x) * wire.size(width) for width in widths]
@@ -110,7 +110,7 @@ class Group:
             script.decode(piece.reshape(len(x), -1), columns, wire)
 
     def all_gather_between_hosts(
-        self, script: Script, host_pieces: list[Bytes], path: Path
+        self, script: Script, host_pieces: list[Bytes], path: CollectivePath
     ) -> None:
         pieces = [messages(piece, path.chunk) for piece in host_pieces]
         ALL_GATHERS[path.algorithm](script, self.peers, pieces)

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from spmd.comm import wire
 from spmd.comm.algorithms import ALL_GATHERS, ALL_REDUCES, Peers, all_to_all, messages
-from spmd.comm.group import MPI_PATH, SHARED_PATH, Group, Path
+from spmd.comm.group import MPI_PATH, SHARED_PATH, CollectivePath, Group
 from spmd.comm.script import Player, Script
 from spmd.comm.tuning import CHUNKS, Kind, Tuning
 from spmd.comm.wire import Wire
@@ -23,7 +23,7 @@ TOKEN_WIDTH, ACTIVE_EXPERTS = 1024, 8
 
 class Entry(NamedTuple):
     algorithm: str
-    path: Path
+    path: CollectivePath
     wire: str
     script: Script
 
@@ -81,7 +81,7 @@ class Trials:
         x, out = _pattern(comm.rank, each)[None], np.zeros((1, each * comm.size), np.float32)
         expected = np.concatenate([_pattern(rank, each) for rank in range(comm.size)])
 
-        def write(group: Group, script: Script, path: Path) -> None:
+        def write(group: Group, script: Script, path: CollectivePath) -> None:
             group.all_gather(script, x, (each,) * comm.size, out, wire.F32, path)
 
         entries = list(self._entries("allgather", wire.F32, out.size, write))
@@ -111,12 +111,16 @@ class Trials:
         )
         entries = [
             Entry("mpi", MPI_PATH, "f32", theirs),
-            Entry("direct", Path("direct", CHUNKS[0]), "f32", ours),
+            Entry("direct", CollectivePath("direct", CHUNKS[0]), "f32", ours),
         ]
         return Trial(entries, partial(_count_unequal, out, expected), 1 - 1 / comm.size)
 
     def _entries(
-        self, kind: Kind, format: Wire, count: int, write: Callable[[Group, Script, Path], None]
+        self,
+        kind: Kind,
+        format: Wire,
+        count: int,
+        write: Callable[[Group, Script, CollectivePath], None],
     ) -> Iterator[Entry]:
         """An algorithm has an entry for each chunk size that makes a difference."""
         paths, size = [("mpi", MPI_PATH)], format.size(count)
@@ -125,7 +129,7 @@ class Trials:
                 chunk for n, chunk in enumerate(CHUNKS) if not n or size > min(chunk, CHUNKS[0])
             ]
             names = ALL_REDUCES if kind == "allreduce" else ALL_GATHERS
-            paths += [(name, Path(name, chunk)) for name in names for chunk in chunks]
+            paths += [(name, CollectivePath(name, chunk)) for name in names for chunk in chunks]
         tuning = self.tuning if self.default is self.group else None
         paths.append(("auto", tuning.path(kind, size) if tuning else SHARED_PATH))
         for name, path in paths:

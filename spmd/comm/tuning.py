@@ -10,7 +10,7 @@ from typing import Literal
 import numpy as np
 from msgspec.structs import replace
 
-from spmd.comm.group import Group, Path
+from spmd.comm.group import CollectivePath, Group
 from spmd.comm.script import Player, Script
 from spmd.comm.stopwatch import overlap_fraction, time_scripts
 from spmd.comm.wire import Wire
@@ -48,7 +48,7 @@ ALWAYS_TIMED = SIZES.index(1 << 15)  # sizes up to this one are timed however sl
 
 
 class TunedPath(Record, frozen=True):
-    path: Path
+    path: CollectivePath
     seconds: float
 
 
@@ -61,7 +61,7 @@ class Tuning(Record, frozen=True):
     def covers(self, kinds: Sequence[Kind]) -> bool:
         return all(kind in self.choices for kind in kinds)
 
-    def path(self, kind: Kind, size: int) -> Path:
+    def path(self, kind: Kind, size: int) -> CollectivePath:
         return self.choices[kind][_nearest(size)].path
 
     def seconds(self, kind: Kind, size: int) -> float:
@@ -137,7 +137,9 @@ class Tuner:
             seconds, _, quicker = all_reduce_cost(peers, link, size)
             name = quicker if quicker in self._algorithms[kind] else self._algorithms[kind][0]
             gather = exchange_seconds(peers, link, size * (peers - 1) / peers)
-            return TunedPath(Path(name, CHUNKS[0]), seconds if kind == "allreduce" else gather)
+            return TunedPath(
+                CollectivePath(name, CHUNKS[0]), seconds if kind == "allreduce" else gather
+            )
 
         choices = {kind: [choice(kind, size) for size in SIZES] for kind in kinds}
         return Tuning(links, self._order_ring(links), choices, OVERLAP_FRACTION * link.waiting)
@@ -167,12 +169,12 @@ class Tuner:
             algorithms = ["exchange"] if "exchange" in algorithms else algorithms[:1]
         for size in SIZES:
             if len(choices) > ALWAYS_TIMED and choices[-1].seconds > SATURATED_SECONDS:
-                path = Path(choices[-1].path.algorithm, CHUNKS[0])
+                path = CollectivePath(choices[-1].path.algorithm, CHUNKS[0])
                 choices.append(TunedPath(path, 2 * choices[-1].seconds))
                 continue
             # Chunk sizes that give the same number of messages are timed only once.
-            scripts: dict[tuple[str, int], tuple[Path, Script]] = {}
-            for path in (Path(name, chunk) for name in algorithms for chunk in CHUNKS):
+            scripts: dict[tuple[str, int], tuple[CollectivePath, Script]] = {}
+            for path in (CollectivePath(name, chunk) for name in algorithms for chunk in CHUNKS):
                 script = self._script(kind, size, path)
                 messages = sum(all_gather(self._comm, script.messages, int))
                 scripts.setdefault((path.algorithm, messages), (path, script))
@@ -185,7 +187,7 @@ class Tuner:
             algorithms = algorithms[:2] + [name for name in algorithms[2:] if name in close]
         return choices
 
-    def _script(self, kind: Kind, size: int, path: Path) -> Script:
+    def _script(self, kind: Kind, size: int, path: CollectivePath) -> Script:
         script, wire, hosts = Script(self._player), self._wire, len(self._group.hosts)
         if kind == "allreduce":
             blocks = script.stage("zeros", size // wire.block_bytes, wire.plain.block_bytes)

@@ -79,7 +79,7 @@ class Scheduler(Generic[S]):
         rows = min(chunk_rows(longest, self._stages), max_rows - len(ready), max_prefill)
         counts = dict.fromkeys(ready, 1)
         for prompt, count in _share_rows(prompts, rows).items():
-            # A windowed group may have pages for only some of these rows.
+            # A windowed cache group may have pages for only some of these rows.
             stop = self.cache.allocate_slots(prompt, prompt.computed + count)
             counts[prompt] = stop - prompt.computed
         return [self._take(sequence, count) for sequence, count in counts.items() if count]

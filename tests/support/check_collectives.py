@@ -7,7 +7,7 @@ import numpy as np
 from spmd.cli.job import job
 from spmd.comm import wire
 from spmd.comm.algorithms import ALL_GATHERS, ALL_REDUCES
-from spmd.comm.group import MPI_PATH, SHARED_PATH, Group, Path
+from spmd.comm.group import MPI_PATH, SHARED_PATH, CollectivePath, Group
 from spmd.comm.script import Player, Script
 from spmd.comm.wire import Wire
 from spmd.io.cache_folder import cache_folder
@@ -26,7 +26,10 @@ def play(write, *args):
 def paths(names):
     if len(group.hosts) == 1:
         return [SHARED_PATH, MPI_PATH]
-    return [*(Path(name, int(rng.choice([300, 5000, 200_000]))) for name in names), MPI_PATH]
+    return [
+        *(CollectivePath(name, int(rng.choice([300, 5000, 200_000]))) for name in names),
+        MPI_PATH,
+    ]
 
 
 def check_all_reduce(rows, width, name):
