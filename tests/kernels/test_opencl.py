@@ -90,9 +90,11 @@ def test_opencl_tuning_refuses_a_driver_that_computes_wrong():
     [
         "(test_matmul and (f16 or q6_k) and not bf16) or (q4_k and (experts or embed))"
         " or attention or add_norm or copy or top_k or cache_groups",
-        jobs.thorough("not (overflow or saturates or None-False or 8-False)"),
+        jobs.thorough("test_matmul"),
+        jobs.thorough("test_gated_matmul"),
+        jobs.thorough("not (test_matmul or test_gated_matmul or None-False or 8-False)"),
     ],
-    ids=["each kernel", "each format"],
+    ids=["each kernel", "each format", "each format, gated", "the other ops"],
 )
 def test_opencl_kernels_have_no_race_or_bad_access_under_oclgrind(tmp_path, chosen):
     if not shutil.which("oclgrind"):
