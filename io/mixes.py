@@ -62,7 +62,7 @@ def _is_kept(source: Source, tensor: Tensor) -> bool:
 def _format(quant: str, tensor: Tensor) -> str:
     if tensor.sensitivity is Sensitivity.UNQUANTIZED:
         return "f32"
-    return BY_BITS[MIXES[quant] + tensor.sensitivity] if quant in MIXES else quant
+    return BY_BITS[min(MIXES[quant] + tensor.sensitivity, 8)] if quant in MIXES else quant
 
 
 def column_importance(source: Source, tensor: Tensor) -> Floats | None:

@@ -11,10 +11,21 @@ from spmd.kernels.formats import Floats, Matrix
 from spmd.kernels.ops import Buffer, Op, Program
 
 PAGE = 32  # tokens in a page of the KV cache
+MAX_DRAFT = 15  # draft tokens for one sequence in a step
 MAX_TOP_K = 128
 MAX_F16 = 65504.0  # a head with a larger key or value is cached with a power-of-two scale
 
 Weights = Mapping[str, Matrix | Floats]
+
+
+class StateSlots(NamedTuple):
+    """Where a segment finds its recurrent state, and where it leaves it."""
+
+    slot: int = 0  # the sequence's own
+    source: int = 0  # to start from: its own, or a snapshot. At position 0 the state is zeros.
+    accepted: int = 0  # how many draft tokens of its last segment are to be applied first
+    # Pairs of a length and a slot, which gets a copy of the state after so many tokens.
+    snapshots: tuple[tuple[int, int], ...] = ()
 
 
 class Segment(NamedTuple):
@@ -26,6 +37,8 @@ class Segment(NamedTuple):
     # has slid out of the group's window may be any valid one, since nothing in it is attended to.
     page_tables: Sequence[Sequence[int]]
     outputs: int = 1  # logits are wanted for this many of the last tokens
+    drafts: int = 0  # so many of the last tokens may yet be rejected
+    state: StateSlots | None = None  # a batch of one sequence need not name its slots
 
 
 class Capacity(NamedTuple):
@@ -35,6 +48,8 @@ class Capacity(NamedTuple):
     pages: tuple[int, ...]  # in each group of caches
     outputs: int  # rows of logits in a step
     context: int  # tokens in the longest sequence
+    sequences: int = 1  # the first slots of recurrent state are theirs
+    snapshots: int = 0  # and so many more hold snapshots
 
 
 class TopKFilter(NamedTuple):

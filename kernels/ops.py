@@ -5,10 +5,14 @@ from dataclasses import dataclass
 from enum import IntEnum
 from typing import Literal
 
+from spmd.kernels.formats import LANES
+
 Activation = Literal["silu", "gelu_tanh"]
 # gelu_tanh(x) = x * sigmoid(GELU_LINEAR * x + GELU_CUBIC * x**3)
 GELU_LINEAR = math.sqrt(8 / math.pi)
 GELU_CUBIC = 0.044715 * GELU_LINEAR
+L2_EPSILON = 1e-6  # added to the squared length of the delta rule's queries and keys
+MIN_DECAY = 1e-20  # a smaller one counts as zero, since subnormal numbers are slow
 
 
 class Rows(IntEnum):
@@ -46,6 +50,27 @@ class Cache:
     @property
     def bytes_per_token(self) -> int:
         return 2 * self.heads * (self.head_width + 4 if self.is_quantized else 2 * self.head_width)
+
+
+@dataclass(frozen=True)
+class State:
+    """One op's recurrent state on this rank, of which each sequence and snapshot has a slot.
+
+    Draft rows do not change it. Their inputs are kept, and the next step applies the accepted ones.
+    """
+
+    name: str
+    heads: int
+    floats: int  # of one head
+    draft_floats: int  # that one head keeps of each draft row
+
+    @property
+    def slot_bytes(self) -> int:
+        return 4 * self.heads * self.floats
+
+    @property
+    def draft_row_bytes(self) -> int:
+        return 4 * self.heads * self.draft_floats
 
 
 @dataclass(frozen=True)
@@ -209,6 +234,7 @@ class Rope:
     """
 
     frequencies: tuple[float, ...]  # radians per position
+    gain: float = 1.0  # of the pairs that turn
     query_beta: float = 0.0
     query_period: int = 1
 
@@ -236,6 +262,93 @@ class Attend:
     head_offset: int
     scale: float
     out: Buffer
+
+
+@dataclass(frozen=True)
+class SigmoidGate:
+    """x *= sigmoid(gate). If `is_per_row`, the first column of `gate` serves the whole row."""
+
+    x: Buffer
+    gate: Buffer
+    is_per_row: bool = False
+
+
+@dataclass(frozen=True)
+class GatedNorm:
+    """x = rmsnorm(x) * weight * silu(gate), for each head. All heads share the weight."""
+
+    x: Buffer
+    gate: Buffer
+    weight: str
+    head_width: int
+    size: int  # of a head without its padding
+    epsilon: float
+
+
+@dataclass(frozen=True)
+class CausalConv:
+    """x = silu(the sum over a sequence's last `taps` rows of x * weight), for each column.
+
+    `weight` is [head, tap, column], with the oldest row's tap first.
+    """
+
+    x: Buffer
+    weight: str
+    head_width: int
+    taps: int
+
+    @property
+    def state(self) -> State:
+        """The rows before the next one."""
+        heads = self.x.width // self.head_width
+        return State(self.weight, heads, (self.taps - 1) * self.head_width, self.head_width)
+
+
+@dataclass(frozen=True)
+class Decay:
+    """x = exp(rate * softplus(x + bias)), with a bias and a negative rate for each column."""
+
+    x: Buffer
+    bias: str
+    rate: str
+
+
+@dataclass(frozen=True)
+class DeltaRule:
+    """The gated delta rule. Each value head has a state S of [key_width, value_width].
+
+    For each row, with its query q and its key k scaled to unit length:
+
+        S = diag(decay) S
+        S += outer(k, sigmoid(beta) * (v - k S))
+        out = scale * q S
+
+    Value head h reads the key head (h + head_offset) // group, and column h + first_gate of
+    `beta`. Its decay is that column of `decay`, or else the h-th run of `key_width` columns.
+    """
+
+    name: str  # of its state
+    queries: Buffer
+    keys: Buffer
+    values: Buffer
+    decay: Buffer
+    beta: Buffer
+    key_width: int
+    value_width: int
+    group: int
+    head_offset: int
+    first_gate: int
+    decays_per_channel: bool
+    scale: float
+    out: Buffer
+
+    @property
+    def state(self) -> State:
+        """Of a draft row, it keeps the key, the value, the decay and a vector for beta."""
+        decay = self.key_width if self.decays_per_channel else LANES
+        draft_floats = self.key_width + self.value_width + decay + LANES
+        heads = self.values.width // self.value_width
+        return State(self.name, heads, self.key_width * self.value_width, draft_floats)
 
 
 @dataclass(frozen=True)
@@ -297,6 +410,11 @@ Op = (
     | ExpertMatmul
     | RopeStore
     | Attend
+    | SigmoidGate
+    | GatedNorm
+    | CausalConv
+    | Decay
+    | DeltaRule
     | Collective
 )
 
@@ -313,6 +431,10 @@ class Program:
     @property
     def caches(self) -> list[Cache]:
         return [op.cache for op in self.ops if isinstance(op, RopeStore)]
+
+    @property
+    def states(self) -> list[State]:
+        return [op.state for op in self.ops if isinstance(op, CausalConv | DeltaRule)]
 
     @property
     def collectives(self) -> list[Collective]:

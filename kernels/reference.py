@@ -1,14 +1,14 @@
 """The ops in plain NumPy, on one rank: slow, and the definition that backends are held to."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
 from spmd.kernels import ops
-from spmd.kernels.backend import MAX_F16, PAGE, Segment, Weights
+from spmd.kernels.backend import MAX_F16, PAGE, Segment, StateSlots, Weights
 from spmd.kernels.formats import BLOCK, Floats, IntegerFormat, Matrix
-from spmd.kernels.step_rows import query_scales
+from spmd.kernels.step_rows import pair_gains, query_scales
 
 
 class Reference:
@@ -17,8 +17,11 @@ class Reference:
         self.weights = weights
         self.buffers: dict[ops.Buffer, Floats] = {}
         self._slots: dict[ops.Cache, dict[int, Floats]] = defaultdict(dict)
+        # By slot: a recurrent state, and then what it would be after each draft row.
+        self._states: dict[tuple[ops.State, int], list[Floats]] = {}
 
     def run(self, batch: Sequence[Segment]) -> Floats:
+        self._batch = batch
         self._rows = [(s, s.start + i) for s in batch for i in range(len(s.tokens))]
         self._wanted = [at >= s.start + len(s.tokens) - s.outputs for s, at in self._rows]
         for op in self.program.ops:
@@ -67,6 +70,20 @@ class Reference:
                 self._rope_store(op)
             case ops.Attend():
                 buffers[op.out] = np.stack([self._attend(op, n) for n in range(len(self._rows))])
+            case ops.SigmoidGate():
+                gate = buffers[op.gate][:, :1] if op.is_per_row else buffers[op.gate]
+                buffers[op.x] = buffers[op.x] * _sigmoid(gate)
+            case ops.GatedNorm():
+                heads, gate = buffers[op.x].reshape(-1, op.head_width), buffers[op.gate]
+                normed = self._norm(heads, op.weight, op.epsilon, op.size).reshape(gate.shape)
+                buffers[op.x] = normed * gate * _sigmoid(gate)
+            case ops.CausalConv():
+                buffers[op.x] = self._causal_conv(op)
+            case ops.Decay():
+                bias, rate = (np.asarray(self.weights[name]) for name in (op.bias, op.rate))
+                buffers[op.x] = np.exp(rate * np.logaddexp(0, buffers[op.x] + bias))
+            case ops.DeltaRule():
+                buffers[op.out] = self._delta_rule(op)
             case ops.Copy():
                 x = buffers[op.x] if op.x.rows is op.out.rows else buffers[op.x][self._wanted]
                 buffers[op.out] = x[:, op.first_column :][:, : op.out.width]
@@ -94,7 +111,7 @@ class Reference:
         inner = gates
         if op.activation == "gelu_tanh":
             inner = ops.GELU_LINEAR * gates + ops.GELU_CUBIC * gates**3
-        gated: Floats = gates * np.exp(-np.logaddexp(0, -inner)) * ups
+        gated: Floats = gates * _sigmoid(inner) * ups
         return gated
 
     def _expert_matmul(self, op: ops.ExpertMatmul) -> Floats:
@@ -112,7 +129,8 @@ class Reference:
     def _rope_store(self, op: ops.RopeStore) -> None:
         positions = np.array([[at] for _, at in self._rows])
         angles = (positions * op.rope.frequencies)[:, None]
-        cos, sin, norm = np.cos(angles), np.sin(angles), op.head_norm
+        gains, norm = pair_gains(op.rope), op.head_norm
+        cos, sin = np.cos(angles) * gains, np.sin(angles) * gains
 
         def rotate(x: Floats, norm_weight: str) -> Floats:
             heads = x.reshape(len(x), -1, op.cache.head_width)
@@ -148,6 +166,61 @@ class Reference:
         weights = np.exp(scores - scores.max(-1, keepdims=True))
         out: Floats = np.einsum("ht,thd->hd", weights / weights.sum(-1, keepdims=True), values)
         return out.ravel()
+
+    def _scan(
+        self, kind: ops.State, step: Callable[[Floats, int], tuple[Floats, Floats]]
+    ) -> Floats:
+        """`step` takes a state [head, floats] and a row, and gives the next state and a result."""
+        results = list[Floats]()
+        for segment in self._batch:
+            slots = segment.state or StateSlots()
+            states = [np.zeros((kind.heads, kind.floats), np.float32)]
+            if segment.start:
+                states = [self._states[kind, slots.source][slots.accepted]]
+            for _ in segment.tokens:
+                state, result = step(states[-1], len(results))
+                states.append(state)
+                results.append(result.ravel())
+            self._states[kind, slots.slot] = states[-1 - segment.drafts :]
+            for length, slot in slots.snapshots:
+                if 0 < length - segment.start < len(states):
+                    self._states[kind, slot] = [states[length - segment.start]]
+        return np.stack(results)
+
+    def _causal_conv(self, op: ops.CausalConv) -> Floats:
+        weight = np.asarray(self.weights[op.weight]).reshape(-1, op.taps, op.head_width)
+
+        def step(state: Floats, row: int) -> tuple[Floats, Floats]:
+            seen = np.hstack([state, self.buffers[op.x][row].reshape(len(state), -1)])
+            total = np.sum(seen.reshape(weight.shape) * weight, axis=1)
+            return seen[:, op.head_width :], total * _sigmoid(total)
+
+        return self._scan(op.state, step)
+
+    def _delta_rule(self, op: ops.DeltaRule) -> Floats:
+        heads = np.arange(op.state.heads)
+
+        def unit(buffer: ops.Buffer, row: int) -> Floats:
+            x = self.buffers[buffer][row].reshape(-1, op.key_width)
+            scaled: Floats = x / np.sqrt(np.sum(x * x, -1, keepdims=True) + ops.L2_EPSILON)
+            return scaled[(heads + op.head_offset) // op.group]
+
+        def step(flat: Floats, row: int) -> tuple[Floats, Floats]:
+            query, key, decay = unit(op.queries, row), unit(op.keys, row), self.buffers[op.decay]
+            decay = decay[row] if op.decays_per_channel else decay[row, heads + op.first_gate]
+            beta = _sigmoid(self.buffers[op.beta][row, heads + op.first_gate, None])
+            state = flat.reshape(len(heads), op.key_width, -1) * decay.reshape(len(heads), -1, 1)
+            value = self.buffers[op.values][row].reshape(len(heads), -1)
+            delta = beta * (value - np.einsum("hk,hkv->hv", key, state))
+            state = state + key[:, :, None] * delta[:, None]
+            return state, np.einsum("hk,hkv->hv", query, state) * op.scale
+
+        return self._scan(op.state, step)
+
+
+def _sigmoid(x: Floats) -> Floats:
+    sigmoid: Floats = np.exp(-np.logaddexp(0, -x))
+    return sigmoid
 
 
 def quantize_activations(x: Floats, block: int = BLOCK) -> Floats:

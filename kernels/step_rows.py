@@ -2,18 +2,32 @@
 
 from collections.abc import Sequence
 from itertools import accumulate
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from spmd.kernels.backend import PAGE, Capacity, Segment, pages_for
+from spmd.kernels.backend import MAX_DRAFT, PAGE, Capacity, Segment, StateSlots, pages_for
 from spmd.kernels.formats import LANES
-from spmd.kernels.ops import Rope
+from spmd.kernels.ops import Program, Rope
+
+NO_SLOT = -1
+
+
+class Scan(NamedTuple):
+    """A segment, as the kernels with a recurrent state read it. See `StateSlots`."""
+
+    row: int
+    rows: int
+    drafts: int
+    slot: int
+    source: int  # NO_SLOT for zeros
+    accepted: int
 
 
 class StepRows:
-    def __init__(self, capacity: Capacity, ropes: Sequence[Rope]) -> None:
-        self._capacity = capacity
+    def __init__(self, capacity: Capacity, program: Program) -> None:
+        self._capacity, self._is_recurrent, ropes = capacity, bool(program.states), program.ropes
         self.tokens, self.positions, self.output_rows = np.zeros((3, capacity.rows), np.int64)
         # For each group of caches: each row's cache slot, and each segment's page table.
         self.slots = np.zeros((len(capacity.pages), capacity.rows), np.int64)
@@ -23,13 +37,17 @@ class StepRows:
         self.rope_starts = dict(zip(ropes, starts, strict=False))
         self.rotations = np.ones((capacity.rows, starts[-1]), np.float32)
         self._ropes = [(rope, np.array(rope.frequencies), self.rope_starts[rope]) for rope in ropes]
+        # If the program has recurrent state: each segment, and the snapshot after each row.
+        self.scans = np.zeros((capacity.sequences, len(Scan._fields)), np.int64)
+        self.scan_count = np.zeros(1, np.int64)
+        self.snapshots = np.zeros(capacity.rows, np.int64)
 
     def fill(self, batch: Sequence[Segment]) -> tuple[int, int]:
         """Fills the arrays, and returns the count of each kind of `ops.Rows`.
 
         Kernels check nothing, so a batch that would reach outside their memory stops here.
         """
-        max_rows, pages, max_outputs, context = self._capacity
+        max_rows, pages, max_outputs, context, *_ = self._capacity
         if sum(len(segment.tokens) for segment in batch) > max_rows:
             raise ValueError(f"a step holds at most {max_rows} tokens")
         if sum(segment.outputs for segment in batch) > max_outputs:
@@ -41,7 +59,7 @@ class StepRows:
             for group, size in enumerate(pages)
         ]
         row = outputs = 0
-        for n, (tokens, start, _, wanted) in enumerate(batch):
+        for n, (tokens, start, _, wanted, *_) in enumerate(batch):
             rows, positions = slice(row, row + len(tokens)), np.arange(len(tokens)) + start
             self.tokens[rows], self.positions[rows] = tokens, positions
             for slots, tables in zip(self.slots, self.page_tables, strict=True):
@@ -49,19 +67,55 @@ class StepRows:
             self.output_rows[outputs : outputs + wanted] = range(rows.stop - wanted, rows.stop)
             row, outputs = rows.stop, outputs + wanted
         self._fill_rotations(self.positions[:row, None])
+        if self._is_recurrent:
+            self._fill_scans(batch)
         return row, outputs
+
+    def _fill_scans(self, batch: Sequence[Segment]) -> None:
+        states, row = [segment.state or StateSlots() for segment in batch], 0
+        _check_slots(states, self._capacity)
+        self.scan_count[0], self.snapshots[:] = len(batch), NO_SLOT
+        for n, (segment, state) in enumerate(zip(batch, states, strict=True)):
+            rows, source = len(segment.tokens), state.source if segment.start else NO_SLOT
+            if not 0 <= segment.drafts <= min(rows, MAX_DRAFT):
+                raise ValueError("a segment has too many draft tokens")
+            self.scans[n] = Scan(row, rows, segment.drafts, state.slot, source, state.accepted)
+            for length, slot in state.snapshots:
+                if 0 < length - segment.start <= rows:
+                    self.snapshots[row + length - segment.start - 1] = slot
+            row += rows
 
     def _fill_rotations(self, positions: NDArray[np.int64]) -> None:
         for rope, frequencies, start in self._ropes:
             angles, half = positions * frequencies, len(frequencies)
             own = self.rotations[: len(positions), start : start + 2 * half + LANES]
             own[:, :half], own[:, half : 2 * half] = np.cos(angles), np.sin(angles)
+            if rope.gain != 1:
+                own[:, : 2 * half] *= np.tile(pair_gains(rope), 2)
             if rope.query_beta:
                 own[:, 2 * half :] = query_scales(rope, positions)
 
 
+def pair_gains(rope: Rope) -> NDArray[np.float64]:
+    return np.where(np.array(rope.frequencies) != 0, rope.gain, 1.0)
+
+
 def query_scales(rope: Rope, positions: NDArray[np.int64]) -> NDArray[np.float64]:
     return 1 + rope.query_beta * np.log1p(positions // rope.query_period)
+
+
+def _check_slots(states: Sequence[StateSlots], capacity: Capacity) -> None:
+    own, spare = range(capacity.sequences), range(capacity.sequences + capacity.snapshots)
+    spare = spare[capacity.sequences :]
+    written = [state.slot for state in states]
+    copies = [slot for state in states for _, slot in state.snapshots]
+    restored = [state.source for state in states if state.source != state.slot]
+    if not (all(n in own for n in written) and all(n in spare for n in copies + restored)):
+        raise ValueError("a segment names a slot outside the recurrent state")
+    if len({*written, *copies}) < len(written + copies) or {*copies} & {*restored}:
+        raise ValueError("a slot of recurrent state is written while another segment uses it")
+    if not all(0 <= state.accepted <= MAX_DRAFT for state in states):
+        raise ValueError("a segment accepts too many draft tokens")
 
 
 def _page_table(segment: Segment, group: int, size: int) -> NDArray[np.int64]:

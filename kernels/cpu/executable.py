@@ -59,8 +59,9 @@ class CpuExecutable:
 
     def run(self, batch: Sequence[Segment]) -> Floats:
         rows = sum(len(segment.tokens) for segment in batch)
-        is_split = bool(self._communicator and self._communicator.overlaps(rows))
-        parts = split_batch(batch) if is_split else [batch]
+        overlaps = self._communicator and self._communicator.overlaps(rows)
+        parts = [part for part in split_batch(batch) if part] if overlaps else [batch]
+        is_split = len(parts) > 1
         for micro_batch, part in zip(self._micro_batches, parts, strict=False):
             micro_batch.fill(part)
         self.timeline = self._timelines[is_split]

@@ -7,15 +7,15 @@ from numpy.typing import NDArray
 
 from spmd.kernels.backend import Capacity, Segment
 from spmd.kernels.cpu.abi import MAX_SPLIT_ROWS, PART, SPAN_ROWS, Group, Span
-from spmd.kernels.ops import Rope, Rows
+from spmd.kernels.ops import Program, Rows
 from spmd.kernels.runtime.abi import pointer
 from spmd.kernels.runtime.pool import allocate
 from spmd.kernels.step_rows import StepRows
 
 
 class Inputs(StepRows):
-    def __init__(self, capacity: Capacity, ropes: Sequence[Rope]) -> None:
-        super().__init__(capacity, ropes)
+    def __init__(self, capacity: Capacity, program: Program) -> None:
+        super().__init__(capacity, program)
         # For each kind of row: all of them as one group, and whether there are any.
         self.groups = np.zeros((len(Rows), len(Group._fields)), np.int64)
         self.group_counts = np.zeros(len(Rows), np.int64)

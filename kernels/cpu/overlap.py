@@ -7,17 +7,34 @@ from spmd.kernels.calls import PlannedCall
 
 
 def split_batch(batch: Sequence[Segment]) -> tuple[list[Segment], list[Segment]]:
-    """Returns two micro-batches of about equal rows. The first is no shorter than the second."""
+    """Returns two micro-batches of about equal rows. The first is no shorter than the second.
+
+    A recurrent state cannot pass draft rows on, so its segment stays whole if it has any. That
+    may leave the second micro-batch empty.
+    """
     left = -(-sum(len(segment.tokens) for segment in batch) // 2)
-    first, second = [], []
-    for tokens, start, tables, outputs in batch:
-        head, tail = tokens[:left], tokens[left:]
-        if len(head):
-            first.append(Segment(head, start, tables, max(outputs - len(tail), 0)))
-        if len(tail):
-            second.append(Segment(tail, start + len(head), tables, min(outputs, len(tail))))
-        left -= len(head)
+    first, second = list[Segment](), list[Segment]()
+    for segment in batch:
+        if left <= 0:
+            second.append(segment)
+        elif left >= len(segment.tokens) or (segment.state and segment.drafts):
+            first.append(segment)
+        else:
+            head, tail = _cut(segment, left)
+            first.append(head)
+            second.append(tail)
+        left -= len(segment.tokens)
     return first, second
+
+
+def _cut(segment: Segment, rows: int) -> tuple[Segment, Segment]:
+    tokens, start, tables, outputs, _, state = segment
+    rest = len(tokens) - rows
+    carried = state and state._replace(source=state.slot, accepted=0)
+    return (
+        Segment(tokens[:rows], start, tables, max(outputs - rest, 0), 0, state),
+        Segment(tokens[rows:], start + rows, tables, min(outputs, rest), 0, carried),
+    )
 
 
 def interleave(

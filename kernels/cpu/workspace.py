@@ -55,7 +55,7 @@ class Workspace:
         capacity: Capacity,
         caches: Mapping[ops.Cache, CacheMemory],
     ) -> None:
-        self.inputs = Inputs(capacity, program.ropes)
+        self.inputs = Inputs(capacity, program)
         self._weights, self.capacity, self._caches = weights, capacity, caches
         self._arrays: dict[object, NDArray[Any]] = {}
 

@@ -35,7 +35,7 @@ class OpenClExecutable:
         self._queue, self._result = device.queue, program.result
         self._channel = communicator.channels[0] if communicator else None
         self._workspace = workspace = Workspace(device, weights, capacity)
-        self._inputs = inputs = Inputs(device, capacity, program.ropes)
+        self._inputs = inputs = Inputs(device, capacity, program)
         self._commands = commands = Commands(device, times_kernels)
         self._candidates = np.zeros((capacity.outputs, 1 + MAX_CANDIDATES, 2), np.int32)
 

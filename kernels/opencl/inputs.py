@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 from spmd.kernels.backend import Capacity, Segment, TopKFilter, pages_for
 from spmd.kernels.noise import noise_salts
 from spmd.kernels.opencl.device import Device
-from spmd.kernels.ops import Rope, Rows
+from spmd.kernels.ops import Program, Rows
 from spmd.kernels.runtime.pool import allocate
 from spmd.kernels.step_rows import StepRows
 
@@ -16,8 +16,8 @@ ROW_WORDS, FILTER_WORDS = 6, 7
 
 
 class Inputs:
-    def __init__(self, device: Device, capacity: Capacity, ropes: Sequence[Rope]) -> None:
-        self._rows = rows = StepRows(capacity, ropes)
+    def __init__(self, device: Device, capacity: Capacity, program: Program) -> None:
+        self._rows = rows = StepRows(capacity, program)
         self.rope_starts = rows.rope_starts
         table_words = len(capacity.pages) * pages_for(capacity.context)
         row_words = ROW_WORDS + FILTER_WORDS + rows.rotations.shape[1] + table_words

@@ -15,8 +15,8 @@ from spmd.engine.speculation import Draft, Speculator
 from spmd.engine.step_budget import PrefillBudget
 from spmd.executor.runner import Runner
 from spmd.executor.worker import Step
-from spmd.kernels.backend import Segment
-from spmd.parallel.plan import MAX_DRAFT, STEP_ROWS, output_rows
+from spmd.kernels.backend import MAX_DRAFT, Segment
+from spmd.parallel.plan import STEP_ROWS, output_rows
 from spmd.sampling.logits_requests import NOT_FINITE
 from spmd.sampling.sampler import Sample
 from spmd.text.stream import TextStream

@@ -15,7 +15,7 @@ from spmd.engine.acceptance import AcceptanceRates, StepCost
 from spmd.engine.draft_model import DraftModel
 from spmd.engine.ngram import LENGTHS, NgramProposer
 from spmd.engine.request import Request
-from spmd.parallel.plan import MAX_DRAFT
+from spmd.kernels.backend import MAX_DRAFT
 
 CONFIDENCES = (0.2, 0.4, 0.6, 0.8, 0.95)  # bounds on the draft model's own probability
 # Each kind of draft token has its own acceptance rate, which starts from these. The kinds are

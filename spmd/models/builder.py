@@ -58,6 +58,17 @@ class Builder(Protocol):
     ) -> Buffer:
         """All of x @ weight.T, from this rank's columns of x; or the chosen experts' sum."""
 
+    def partial_results(
+        self, x: Buffer, role: str, routing: Routing | None = None, name: str = "branch"
+    ) -> Buffer:
+        """The first half of `row_parallel`. Such results may be scaled by row, and added up."""
+
+    def reduce_results(self, partial: Buffer, role: str) -> Buffer:
+        """The second half of `row_parallel`, which combines the ranks' partial results."""
+
+    def local(self, x: Buffer, role: str) -> Buffer:
+        """All of x @ weight.T, which each rank computes for its own use."""
+
     def replicated(self, x: Buffer, role: str) -> Buffer:
         """All of x @ weight.T, with the same bits on every rank."""
 

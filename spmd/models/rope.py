@@ -15,18 +15,21 @@ Positive = Annotated[float, Meta(gt=1e-30, lt=1e15)]
 
 
 class Rope(Record, frozen=True, omit_defaults=True):
-    """A layer's rotary embedding, which turns each head's pairs (i, i + head_dim / 2)."""
+    """A layer's rotary embedding, which turns each head's pairs (i, i + head_dim / 2).
+
+    A partial rope has frequencies for only the first pairs.
+    """
 
     frequencies: tuple[float, ...]  # radians per position
-    gain: float = 1.0  # of both queries and keys
+    gain: float = 1.0  # of the pairs that turn, in both queries and keys
     # Queries at a position p are scaled by 1 + query_beta * log(1 + p // query_period).
     query_beta: float = 0.0
     query_period: int = 1
 
     def for_heads_of(self, width: int) -> ops.Rope:
-        """The pairs that pad a head to its stored width do not turn."""
+        """The other pairs of a head, such as its padding, do not turn."""
         padding = (0.0,) * (width // 2 - len(self.frequencies))
-        return ops.Rope(self.frequencies + padding, self.query_beta, self.query_period)
+        return ops.Rope(self.frequencies + padding, self.gain, self.query_beta, self.query_period)
 
 
 class RopeScaling(Struct, forbid_unknown_fields=True):

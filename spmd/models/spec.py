@@ -46,10 +46,14 @@ class ModelSpec(Record, frozen=True, dict=True):
 
     @cached_property
     def cache_groups(self) -> tuple[CacheGroup, ...]:
-        """Each kind of state that its layers keep. There is always one."""
+        """Each kind of KV cache that its layers keep. There is always one."""
         layers = (each.attention.layer for each in self.layers if each.attention)
         groups = dict.fromkeys(each.cache_group for each in layers)
         return tuple(group for group in groups if group is not None) or (CacheGroup(),)
+
+    @cached_property
+    def is_recurrent(self) -> bool:
+        return any(each.attention.layer.is_recurrent for each in self.layers if each.attention)
 
     def sublayer(self, index: int) -> Embedding | Sublayer | LmHead | None:
         if index in (EMBEDDING, self.sublayer_count - 1):

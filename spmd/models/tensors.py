@@ -22,7 +22,7 @@ class Axis(NamedTuple):
     padded: int
     parts: int = 1
     unit: int = 0  # how many stored values go to a rank together; 0 if every rank holds all
-    group: int = 1  # for KV heads: how many query heads use each, which decide where it goes
+    group: int = 1  # for KV heads and the like: how many heads use each, and decide where it goes
 
     @classmethod
     def whole(cls, size: int) -> "Axis":
@@ -78,6 +78,7 @@ class Sensitivity(IntEnum):
     LOW = 0
     MEDIUM = 1
     HIGH = 2
+    HIGHEST = 4
     UNQUANTIZED = 32
 
 

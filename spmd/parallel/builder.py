@@ -117,36 +117,57 @@ class _Builder:
     def row_parallel(
         self, x: Buffer, role: str, routing: Routing | None = None, input_is_parallel: bool = True
     ) -> Buffer:
-        def multiply(x: Buffer, out: Buffer) -> ops.Op:
-            if routing:
-                experts = self._experts(role, routing)
-                return ops.ExpertMatmul(x, experts, tensor.name, routing.weights, out)
-            return ops.Matmul(x, tensor.name, out)
+        partial = self.partial_results(x, role, routing, "branch", input_is_parallel)
+        return self.reduce_results(partial, role)
 
-        tensor, shard = self._tensors[role], self._shard
+    def partial_results(
+        self,
+        x: Buffer,
+        role: str,
+        routing: Routing | None = None,
+        name: str = "branch",
+        input_is_parallel: bool = True,
+    ) -> Buffer:
+        tensor = self._tensors[role]
         assert tensor.columns
         x = self._drop_unwanted_rows(x) or x
-        out = self.buffer("branch", tensor.rows.length)
+        out = self.buffer(name, tensor.rows.length)
         if self._gathers:  # each rank computes some whole results, so that no sum crosses ranks
             x = self._gather_columns(x, tensor) if input_is_parallel else x
-            own = self._local_output("own branch", role)
-            if own.width:
-                self.emit(multiply(x, own))
-            self.emit(ops.AllGather(own, shard.widths(tensor.rows), out))
-            return out
-        if not input_is_parallel:
-            held, unit = shard.units(tensor.columns), tensor.columns.unit
+            out = self._local_output(f"own {name}", role)
+        elif not input_is_parallel:
+            held, unit = self._shard.units(tensor.columns), tensor.columns.unit
             whole, x = x, self.buffer("own columns", len(held) * unit)
             self.emit(ops.Copy(whole, x, held.start * unit))
-        self.emit(multiply(x, out) if x.width else ops.Clear(out))
-        self._all_reduce(out)
+        if not out.width:
+            return out
+        if not x.width:
+            self.emit(ops.Clear(out))
+        elif routing:
+            experts = self._experts(role, routing)
+            self.emit(ops.ExpertMatmul(x, experts, tensor.name, routing.weights, out))
+        else:
+            self.emit(ops.Matmul(x, tensor.name, out))
+        return out
+
+    def reduce_results(self, partial: Buffer, role: str) -> Buffer:
+        if not self._gathers:
+            self._all_reduce(partial)
+            return partial
+        rows = self._tensors[role].rows
+        out = self.buffer("branch", rows.length)
+        self.emit(ops.AllGather(partial, self._shard.widths(rows), out))
+        return out
+
+    def local(self, x: Buffer, role: str) -> Buffer:
+        out = self.buffer(role, self._tensors[role].rows.length)
+        self.emit(ops.Matmul(x, self.weight(role), out))
         return out
 
     def replicated(self, x: Buffer, role: str) -> Buffer:
         shard, out = self._shard, self.buffer(role, self._tensors[role].rows.length)
         if not shard.is_heterogeneous:
-            self.emit(ops.Matmul(x, self.weight(role), out))
-            return out
+            return self.local(x, role)
         # These ranks round differently, so the first computes it for all.
         own = self.buffer(f"own {role}", out.width if shard.member == 0 else 0)
         if own.width:

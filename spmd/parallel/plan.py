@@ -2,12 +2,12 @@
 
 from msgspec import field
 
+from spmd.kernels.backend import MAX_DRAFT
 from spmd.models.spec import ModelSpec
 from spmd.models.tensors import round_up
 from spmd.record import Record
 
 STEP_ROWS = 256  # the most tokens in one step
-MAX_DRAFT = 15  # draft tokens for one sequence in a step
 PASS_ROWS = 4  # reading the weights costs a step as much as so many more rows would
 
 

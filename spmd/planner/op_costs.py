@@ -8,6 +8,7 @@ from spmd.kernels import ops
 OPS_PER_VALUE = (
     16  # what quantising, copying or normalising an activation costs, in float operations
 )
+OPS_PER_STATE_VALUE = 10  # for each row, in the delta rule
 ATTENTION_COST = 1.4  # of one of its operations, beside a matmul's
 EXPERT_COST = 1.4  # of reading a byte of experts, which lie in scattered pieces
 
@@ -21,6 +22,8 @@ class Work(NamedTuple):
     other_ops: float = 0
     attention_ops: float = 0  # for each row and each position that it attends to
     calls: float = 0
+    state_bytes: float = 0  # for each slot of recurrent state
+    draft_bytes: float = 0  # that a sequence's slot keeps for each draft token
 
 
 def price(op: ops.Op, sizes: Mapping[str, int]) -> Work:
@@ -42,12 +45,18 @@ def price(op: ops.Op, sizes: Mapping[str, int]) -> Work:
         case ops.Attend(queries, cache):
             attention_ops = 4 * queries.width * ATTENTION_COST
             return Work(kv_bytes=cache.bytes_per_token, attention_ops=attention_ops, calls=1)
+        case ops.CausalConv(x, taps=taps):
+            return _recurrent(op.state, x.width * (2 * taps + OPS_PER_VALUE))
+        case ops.DeltaRule():
+            return _recurrent(op.state, op.state.heads * op.state.floats * OPS_PER_STATE_VALUE)
         case ops.RopeStore(queries, keys):
             return _rowwise(queries.width + 4 * keys.width)
         case ops.AddNorm(residual):
             return _rowwise(2 * residual.width)
-        case ops.SumSquares(x) | ops.ShardedNorm(x):
+        case ops.SumSquares(x) | ops.ShardedNorm(x) | ops.SigmoidGate(x) | ops.Decay(x):
             return _rowwise(x.width)
+        case ops.GatedNorm(x):
+            return _rowwise(2 * x.width)
         case ops.Route(_, experts, active):
             return Work(other_ops=experts * active, calls=1)
         case ops.Add():  # it is nearly always fused into the next norm, whose price includes it
@@ -62,6 +71,12 @@ def price(op: ops.Op, sizes: Mapping[str, int]) -> Work:
 
 def _rowwise(values: int) -> Work:
     return Work(other_ops=values * OPS_PER_VALUE, calls=1)
+
+
+def _recurrent(state: ops.State, float_ops: int) -> Work:
+    """A step reads the state and writes it back."""
+    sizes = {"state_bytes": state.slot_bytes, "draft_bytes": state.draft_row_bytes}
+    return Work(read_bytes=2 * state.slot_bytes, other_ops=float_ops, calls=1, **sizes)
 
 
 def _matmul(

@@ -243,7 +243,7 @@ def test_copy_and_clear(backend):
 
 def attention(heads, group, offset, width, window=None, extras=False, is_quantized=False):
     cache = ops.Cache(0, (heads - 1 + offset) // group + 1, width, is_quantized, window)
-    rope = ops.Rope(tuple(10000.0 ** -np.linspace(0, 1, width // 2)), 0.3 * extras, 20)
+    rope = ops.Rope(tuple(10000.0 ** -np.linspace(0, 1, width // 2)), 1.1, 0.3 * extras, 20)
     queries, out = Buffer("q", heads * width), Buffer("out", heads * width)
     keys, values = Buffer("k", cache.heads * width), Buffer("v", cache.heads * width)
     options = [("bq", "bk", "bv"), ops.HeadNorm("nq", "nk", width - 8, 1e-5)] if extras else []
@@ -326,7 +326,7 @@ def test_two_cache_groups_and_two_ropes_in_one_program(backend):
         return np.concatenate(found)
 
     for group, (width, window, theta) in enumerate([(64, None, 1e6), (32, 8, 1e2)]):
-        rope = ops.Rope(tuple(theta ** -np.linspace(0, 1, width // 2)), 0.3 * group, 20)
+        rope = ops.Rope(tuple(theta ** -np.linspace(0, 1, width // 2)), 1, 0.3 * group, 20)
         q, k, v, out = (Buffer(f"{name}{group}", 2 * width) for name in "qkvo")
         inputs |= {each: normal(2, 71, 2 * width, seed=n) for n, each in enumerate((q, k, v))}
         single, grouped = (

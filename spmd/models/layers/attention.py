@@ -23,6 +23,7 @@ class Attention(Layer, frozen=True, kw_only=True, tag="attention"):
     has_biases: bool = False  # on queries, keys and values
     qk_norm: Literal["per_head", "across_heads"] | None = None
     epsilon: float = 0.0  # of that norm
+    has_gate: bool = False  # whether the result is multiplied by the sigmoid of a projection
 
     @property
     def queries_per_kv(self) -> int:
@@ -46,6 +47,8 @@ class Attention(Layer, frozen=True, kw_only=True, tag="attention"):
             yield Tensor(role, rows, Axis.whole(hidden), sensitivity)
             if self.has_biases:
                 yield Tensor(f"{role}_bias", rows)
+        if self.has_gate:
+            yield Tensor("attention_gate", queries, Axis.whole(hidden))
         if self.qk_norm:
             one_head, is_shared = self._axis(1)._replace(unit=0), self.qk_norm == "per_head"
             yield Tensor("query_norm", one_head if is_shared else queries)
@@ -54,17 +57,19 @@ class Attention(Layer, frozen=True, kw_only=True, tag="attention"):
 
     def forward(self, b: Builder, x: ops.Buffer) -> ops.Buffer:
         queries, keys, values = (b.column_parallel(x, role) for role in PROJECTIONS)
+        gate = b.column_parallel(x, "attention_gate") if self.has_gate else None
         if self.qk_norm == "across_heads":
             b.sharded_norm({"query_norm": queries, "key_norm": keys}, self.epsilon)
         attended = b.buffer("attended", queries.width)
         if heads := b.local_units("query"):
             cache = b.kv_cache(len(b.local_units("key")), self.head_width, self.window)
-            rope = self.rope or Rope(())
-            rotation, scale = rope.for_heads_of(self.head_width), self.scale * rope.gain**2
+            rotation = (self.rope or Rope(())).for_heads_of(self.head_width)
             biases, norm = self._biases(b), self._head_norm(b)
             b.emit(ops.RopeStore(queries, keys, values, cache, rotation, biases, norm))
             offset = heads.start % self.queries_per_kv
-            b.emit(ops.Attend(queries, cache, self.queries_per_kv, offset, scale, attended))
+            b.emit(ops.Attend(queries, cache, self.queries_per_kv, offset, self.scale, attended))
+            if gate:
+                b.emit(ops.SigmoidGate(attended, gate))
         return b.row_parallel(attended, "attention_output")
 
     def describe(self) -> str:

@@ -9,7 +9,7 @@ from spmd.record import Record
 
 
 class CacheGroup(Record, frozen=True):
-    """The state that a layer keeps for a sequence. Layers with equal groups share page tables."""
+    """The kind of KV cache that a layer keeps. Layers with equal groups share page tables."""
 
     window: int | None = None  # how many positions it keeps, if not all
 
@@ -30,3 +30,8 @@ class Layer(Record, frozen=True):
     @property
     def cache_group(self) -> CacheGroup | None:
         return None
+
+    @property
+    def is_recurrent(self) -> bool:
+        """Whether it keeps a state of fixed size, which cannot be cut back to an earlier token."""
+        return False

@@ -15,6 +15,8 @@ class Moe(Layer, frozen=True, tag="moe"):
     experts: int
     active: int
     renormalize: bool  # whether the active experts' weights are scaled to sum to 1
+    shared: Mlp | None = None  # an expert that every token goes through
+    gates_shared: bool = False  # whether its result is weighed by the sigmoid of a projection
 
     def tensors(self, hidden: int) -> Iterator[Tensor]:
         # The router is tiny, and a rounding error in it picks another expert.
@@ -25,6 +27,13 @@ class Moe(Layer, frozen=True, tag="moe"):
             interleave = tensor.rows.unit if tensor.is_column_parallel else 0
             role = f"expert_{tensor.role}"
             yield tensor._replace(role=role, experts=self.experts, interleave=interleave)
+        if self.shared:
+            for tensor in self.shared.tensors(hidden):
+                # Every token reads it, and it is a small part of the model.
+                yield tensor._replace(role=f"shared_{tensor.role}", sensitivity=Sensitivity.HIGH)
+        if self.gates_shared:
+            score = Axis(1, LANES)
+            yield Tensor("shared_router", score, Axis.whole(hidden), Sensitivity.UNQUANTIZED)
 
     def forward(self, b: Builder, x: ops.Buffer) -> ops.Buffer:
         scores, width = b.replicated(x, "router"), round_up(self.active, LANES)
@@ -32,7 +41,21 @@ class Moe(Layer, frozen=True, tag="moe"):
         b.emit(ops.Route(scores, self.experts, self.active, self.renormalize, ids, weights))
         routing, activation = Routing(ids, weights, self.active), self.expert.activation
         inner = b.gated_column_parallel(x, "expert_gate", "expert_up", activation, routing)
-        return b.row_parallel(inner, "expert_down", routing)
+        routed = b.partial_results(inner, "expert_down", routing)
+        if self.shared:
+            self._add_shared(b, x, self.shared, routed)
+        return b.reduce_results(routed, "expert_down")
 
     def describe(self) -> str:
-        return f"{self.active} of {self.experts} experts, {self.expert.describe()}"
+        shared = f", and a shared one, {self.shared.describe()}" if self.shared else ""
+        return f"{self.active} of {self.experts} experts, {self.expert.describe()}{shared}"
+
+    def _add_shared(self, b: Builder, x: ops.Buffer, shared: Mlp, routed: ops.Buffer) -> None:
+        """Adds it before the ranks' results are combined, so that it needs no sync of its own."""
+        inner = b.gated_column_parallel(x, "shared_gate", "shared_up", shared.activation)
+        result = b.partial_results(inner, "shared_down", name="shared branch")
+        if not result.width:
+            return
+        if self.gates_shared:
+            b.emit(ops.SigmoidGate(result, b.local(x, "shared_router"), is_per_row=True))
+        b.emit(ops.Add(result, routed))

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from spmd.kernels import ops
 from spmd.models.builder import Builder
 from spmd.models.layers.attention import Attention
+from spmd.models.layers.gated_delta_net import GatedDeltaNet
 from spmd.models.layers.linear import Linear
 from spmd.models.layers.mlp import Mlp
 from spmd.models.layers.moe import Moe
@@ -12,7 +13,7 @@ from spmd.models.layers.norm import RmsNorm
 from spmd.models.tensors import Tensor
 from spmd.record import Record
 
-AnyLayer = Attention | Mlp | Moe | Linear
+AnyLayer = Attention | GatedDeltaNet | Mlp | Moe | Linear
 
 
 class Sublayer(Record, frozen=True):
