@@ -22,10 +22,14 @@ class StateSlots(NamedTuple):
     """Where a segment finds its recurrent state, and where it leaves it."""
 
     slot: int = 0  # the sequence's own
-    source: int = 0  # to start from: its own, or a snapshot. At position 0 the state is zeros.
+    source: int | None = None  # a snapshot to start from. At position 0, the state is zeros.
     accepted: int = 0  # how many draft tokens of its last segment are to be applied first
     # Pairs of a length and a slot, which gets a copy of the state after so many tokens.
     snapshots: tuple[tuple[int, int], ...] = ()
+
+    @property
+    def first_read(self) -> int:
+        return self.slot if self.source is None else self.source
 
 
 class Segment(NamedTuple):

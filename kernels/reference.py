@@ -176,7 +176,7 @@ class Reference:
             slots = segment.state or StateSlots()
             states = [np.zeros((kind.heads, kind.floats), np.float32)]
             if segment.start:
-                states = [self._states[kind, slots.source][slots.accepted]]
+                states = [self._states[kind, slots.first_read][slots.accepted]]
             for _ in segment.tokens:
                 state, result = step(states[-1], len(results))
                 states.append(state)

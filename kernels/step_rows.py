@@ -76,7 +76,7 @@ class StepRows:
         _check_slots(states, self._capacity)
         self.scan_count[0], self.snapshots[:] = len(batch), NO_SLOT
         for n, (segment, state) in enumerate(zip(batch, states, strict=True)):
-            rows, source = len(segment.tokens), state.source if segment.start else NO_SLOT
+            rows, source = len(segment.tokens), state.first_read if segment.start else NO_SLOT
             if not 0 <= segment.drafts <= min(rows, MAX_DRAFT):
                 raise ValueError("a segment has too many draft tokens")
             self.scans[n] = Scan(row, rows, segment.drafts, state.slot, source, state.accepted)
@@ -109,7 +109,7 @@ def _check_slots(states: Sequence[StateSlots], capacity: Capacity) -> None:
     spare = spare[capacity.sequences :]
     written = [state.slot for state in states]
     copies = [slot for state in states for _, slot in state.snapshots]
-    restored = [state.source for state in states if state.source != state.slot]
+    restored = [state.source for state in states if state.source is not None]
     if not (all(n in own for n in written) and all(n in spare for n in copies + restored)):
         raise ValueError("a segment names a slot outside the recurrent state")
     if len({*written, *copies}) < len(written + copies) or {*copies} & {*restored}:

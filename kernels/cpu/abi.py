@@ -159,6 +159,72 @@ class GateArgs(NamedTuple):
     width: int
 
 
+class SigmoidGateArgs(NamedTuple):
+    rows: LongPtr
+    x: FloatPtr
+    width: int
+    gate: FloatPtr
+    gate_width: int
+    is_per_row: int
+
+
+class GatedNormArgs(NamedTuple):
+    rows: LongPtr
+    x: FloatPtr
+    gate: FloatPtr
+    width: int
+    weight: FloatPtr
+    head_width: int
+    size: int
+    epsilon: float
+
+
+class DecayArgs(NamedTuple):
+    rows: LongPtr
+    x: FloatPtr
+    width: int
+    bias: FloatPtr
+    rate: FloatPtr
+
+
+class ConvArgs(NamedTuple):
+    scan_count: LongPtr
+    scans: BytePtr
+    snapshots: LongPtr  # for each row
+    states: FloatPtr  # [slot, head, taps - 1, head_width]
+    drafts: FloatPtr  # [slot, draft row, head, head_width]
+    heads: int
+    x: FloatPtr
+    weight: FloatPtr
+    head_width: int
+    taps: int
+
+
+class DeltaRuleArgs(NamedTuple):
+    scan_count: LongPtr
+    scans: BytePtr
+    snapshots: LongPtr
+    states: FloatPtr  # [slot, head, block of 32 value columns, key_width, 32]
+    drafts: FloatPtr  # [slot, draft row, head, draft_floats]
+    heads: int
+    draft_floats: int
+    queries: FloatPtr
+    keys: FloatPtr
+    keys_width: int
+    values: FloatPtr
+    decay: FloatPtr  # at the first head's
+    decay_width: int
+    decay_channels: int  # of each head: 1, or key_width
+    beta: FloatPtr  # at the first head's
+    beta_width: int
+    key_width: int
+    value_width: int
+    group: int
+    head_offset: int
+    scale: float
+    out: FloatPtr
+
+
 class CopyArgs(NamedTuple):
     rows: LongPtr
     x: FloatPtr

@@ -10,7 +10,7 @@ from spmd.kernels.calls import call_table, empty_timeline
 from spmd.kernels.communicator import Channel, Communicator
 from spmd.kernels.cpu.lowering import Lowering
 from spmd.kernels.cpu.overlap import interleave, split_batch
-from spmd.kernels.cpu.workspace import Workspace, allocate_cache
+from spmd.kernels.cpu.workspace import SequenceMemory, Workspace
 from spmd.kernels.formats import Floats
 from spmd.kernels.runtime.compiler import Compiler
 from spmd.kernels.runtime.pool import FOLLOW, LEAD, Pool
@@ -29,11 +29,9 @@ class CpuExecutable:
     ) -> None:
         """It borrows the threads of `beside`, since two sets would spin on each other's cores."""
         self._communicator = communicator
-        caches = {
-            cache: allocate_cache(cache, capacity.pages[cache.group]) for cache in program.caches
-        }
+        kept = SequenceMemory.allocate(program, capacity)
         self._micro_batches = [
-            _MicroBatch(program, Workspace(program, weights, capacity, caches), channel)
+            _MicroBatch(program, Workspace(program, weights, capacity, kept), channel)
             for channel in (communicator.channels if communicator else [None])
         ]
         whole, *second = (each.lowering.calls for each in self._micro_batches)

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from spmd.kernels import ops
+from spmd.kernels.backend import MAX_DRAFT
 from spmd.kernels.calls import ALL_ROWS, PlannedCall, transfer_calls
 from spmd.kernels.communicator import Channel
 from spmd.kernels.cpu import abi
@@ -75,6 +76,16 @@ class Lowering:
                 self._rope_store(op, buffer_of(op.queries))
             case ops.Attend():
                 self._attend(op)
+            case ops.SigmoidGate():
+                self._sigmoid_gate(op, buffer_of(op.x), buffer_of(op.gate))
+            case ops.GatedNorm():
+                self._gated_norm(op, buffer_of(op.x))
+            case ops.CausalConv():
+                self._causal_conv(op)
+            case ops.Decay():
+                self._decay(op, buffer_of(op.x))
+            case ops.DeltaRule():
+                self._delta_rule(op)
             case ops.Copy():
                 same_rows = op.x.rows is op.out.rows
                 sources = self._inputs.every_row if same_rows else self._inputs.output_rows
@@ -304,6 +315,52 @@ class Lowering:
         join_args = args._replace(span_count=pointer(inputs.split_rows))
         self._add(native("attention:join_parts"), join_args, 1)
         needed = abi.attend_scratch_bytes(op.group, op.cache.head_width)
+        self.scratch_bytes = max(self.scratch_bytes, needed)
+
+    def _sigmoid_gate(self, op: ops.SigmoidGate, x: Activations, gate: Activations) -> None:
+        args = abi.SigmoidGateArgs(x.rows, x.at, x.width, gate.at, gate.width, op.is_per_row)
+        self._add(native("rowwise:sigmoid_gate"), args)
+
+    def _gated_norm(self, op: ops.GatedNorm, x: Activations) -> None:
+        norm = self._workspace.vector(op.weight, op.head_width), op.head_width, op.size, op.epsilon
+        args = abi.GatedNormArgs(x.rows, x.at, self._workspace.buffer(op.gate).at, x.width, *norm)
+        self._add(native("rowwise:gated_norm"), args)
+
+    def _decay(self, op: ops.Decay, x: Activations) -> None:
+        bias, rate = (self._workspace.vector(name, x.width) for name in (op.bias, op.rate))
+        self._add(native("rowwise:decay"), abi.DecayArgs(x.rows, x.at, x.width, bias, rate))
+
+    def _causal_conv(self, op: ops.CausalConv) -> None:
+        workspace, state = self._workspace, op.state
+        x, weight = workspace.buffer(op.x).at, workspace.vector(op.weight, op.x.width * op.taps)
+        args = abi.ConvArgs(*workspace.scan(state), x, weight, op.head_width, op.taps)
+        self._add(native("causal_conv:causal_conv"), args, 1, state.heads)
+        window_rows = op.taps + MAX_DRAFT + workspace.capacity.rows
+        self.scratch_bytes = max(self.scratch_bytes, 4 * window_rows * op.head_width)
+
+    def _delta_rule(self, op: ops.DeltaRule) -> None:
+        workspace, state, is_by_channel = self._workspace, op.state, op.decays_per_channel
+        args = abi.DeltaRuleArgs(
+            *workspace.scan(state),
+            draft_floats=state.draft_floats,
+            queries=workspace.buffer(op.queries).at,
+            keys=workspace.buffer(op.keys).at,
+            keys_width=op.keys.width,
+            values=workspace.buffer(op.values).at,
+            decay=pointer(workspace.memory(op.decay)[:, 0 if is_by_channel else op.first_gate :]),
+            decay_width=op.decay.width,
+            decay_channels=op.key_width if is_by_channel else 1,
+            beta=pointer(workspace.memory(op.beta)[:, op.first_gate :]),
+            beta_width=op.beta.width,
+            key_width=op.key_width,
+            value_width=op.value_width,
+            group=op.group,
+            head_offset=op.head_offset,
+            scale=op.scale,
+            out=workspace.buffer(op.out).at,
+        )
+        self._add(native("delta_rule:delta_rule"), args, 1, state.heads)
+        needed = 4 * (state.floats + 4 * op.key_width + op.value_width)
         self.scratch_bytes = max(self.scratch_bytes, needed)
 
 

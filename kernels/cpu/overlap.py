@@ -30,7 +30,7 @@ def split_batch(batch: Sequence[Segment]) -> tuple[list[Segment], list[Segment]]
 def _cut(segment: Segment, rows: int) -> tuple[Segment, Segment]:
     tokens, start, tables, outputs, _, state = segment
     rest = len(tokens) - rows
-    carried = state and state._replace(source=state.slot, accepted=0)
+    carried = state and state._replace(source=None, accepted=0)
     return (
         Segment(tokens[:rows], start, tables, max(outputs - rest, 0), 0, state),
         Segment(tokens[rows:], start + rows, tables, min(outputs, rest), 0, carried),

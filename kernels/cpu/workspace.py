@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
 from spmd.kernels import ops
-from spmd.kernels.backend import PAGE, Capacity, Weights, checked_matrix, checked_vector
+from spmd.kernels.backend import MAX_DRAFT, PAGE, Capacity, Weights, checked_matrix, checked_vector
 from spmd.kernels.cpu.abi import EXPONENTS_START
 from spmd.kernels.cpu.inputs import Inputs
 from spmd.kernels.formats import LANES, Bytes, Floats, Matrix
@@ -42,9 +42,34 @@ class CacheMemory(NamedTuple):
     exponents: Bytes
 
 
-def allocate_cache(cache: ops.Cache, pages: int) -> CacheMemory:
-    sizes = pages * PAGE * cache.bytes_per_token, EXPONENTS_START + pages * PAGE * 2 * cache.heads
-    return CacheMemory(*(allocate((size,), np.uint8, is_sparse=True) for size in sizes))
+class StateMemory(NamedTuple):
+    """One op's recurrent state: every slot, and what sequences keep of their draft rows."""
+
+    slots: Bytes
+    drafts: Bytes
+
+
+class SequenceMemory(NamedTuple):
+    """What outlasts a step. It takes memory only as it is used."""
+
+    caches: Mapping[ops.Cache, CacheMemory]
+    states: Mapping[ops.State, StateMemory]
+
+    @classmethod
+    def allocate(cls, program: ops.Program, capacity: Capacity) -> "SequenceMemory":
+        def zeros(size: int) -> Bytes:
+            return allocate((size,), np.uint8, is_sparse=True)
+
+        caches, states = {}, {}
+        for cache in program.caches:
+            tokens = capacity.pages[cache.group] * PAGE
+            exponents = zeros(EXPONENTS_START + tokens * 2 * cache.heads)
+            caches[cache] = CacheMemory(zeros(tokens * cache.bytes_per_token), exponents)
+        for state in program.states:
+            slots = zeros((capacity.sequences + capacity.snapshots) * state.slot_bytes)
+            drafts = zeros(capacity.sequences * MAX_DRAFT * state.draft_row_bytes)
+            states[state] = StateMemory(slots, drafts)
+        return cls(caches, states)
 
 
 class Workspace:
@@ -53,10 +78,11 @@ class Workspace:
         program: ops.Program,
         weights: Weights,
         capacity: Capacity,
-        caches: Mapping[ops.Cache, CacheMemory],
+        kept: SequenceMemory,
     ) -> None:
         self.inputs = Inputs(capacity, program)
-        self._weights, self.capacity, self._caches = weights, capacity, caches
+        self._weights, self.capacity = weights, capacity
+        self._caches, self._states = kept
         self._arrays: dict[object, NDArray[Any]] = {}
 
     def array(self, name: object, shape: tuple[int, ...], dtype: DTypeLike) -> NDArray[Any]:
@@ -87,6 +113,12 @@ class Workspace:
     def exponents(self, cache: ops.Cache) -> BytePtr:
         address: BytePtr = pointer(self._caches[cache].exponents)
         return address
+
+    def scan(self, state: ops.State) -> tuple[LongPtr, BytePtr, LongPtr, FloatPtr, FloatPtr, int]:
+        """Returns the fields that the arguments of each kernel with a state begin with."""
+        inputs, (slots, drafts) = self.inputs, self._states[state]
+        step = pointer(inputs.scan_count), pointer(inputs.scans), pointer(inputs.snapshots)
+        return *step, pointer(slots), pointer(drafts), state.heads
 
     def matrix(self, name: str, columns: int, rows: int | None = None) -> Matrix:
         return checked_matrix(self._weights, name, columns, rows)

@@ -7,17 +7,20 @@ from spmd.kernels.cpu.abi import (
     AddNormArgs,
     ClearArgs,
     CopyArgs,
+    DecayArgs,
     EmbedArgs,
     GateArgs,
+    GatedNormArgs,
     QuantizeArgs,
     ShardedNormArgs,
+    SigmoidGateArgs,
     SumSquaresArgs,
 )
 from spmd.kernels.cpu.native.dot import code_parts, zero_point_sums
 from spmd.kernels.cpu.native.integer_tile import run_length
 from spmd.kernels.cpu.native.tiles import load_floats, tile_factor, tile_quad
 from spmd.kernels.formats import BLOCK, LANES, QUADS, SUPER_TILES, FormatConstants
-from spmd.kernels.ops import GELU_CUBIC, GELU_LINEAR
+from spmd.kernels.ops import GELU_CUBIC, GELU_LINEAR, MIN_DECAY
 from spmd.kernels.runtime.abi import BytePtr, FloatPtr, LongPtr
 from spmd.kernels.runtime.native.language import Floats, inline
 from spmd.kernels.runtime.native.memory import as_floats, as_ints
@@ -26,11 +29,14 @@ from spmd.kernels.runtime.native.vector import (
     exp,
     float_bits,
     fma,
+    if_greater,
     lane,
     lane_sum,
     larger_size,
     largest_size,
     load,
+    sigmoid,
+    softplus,
     splat,
     splat_int,
     square_root,
@@ -54,6 +60,12 @@ def fill_zeros(out: FloatPtr, count: int) -> None:
 
 
 @inline
+def copy_floats(x: FloatPtr, out: FloatPtr, count: int) -> None:
+    for i in range(0, count, LANES):
+        store(out + i, load(x + i))
+
+
+@inline
 def abs_max(x: FloatPtr, width: int) -> float:
     """Returns the largest absolute value, or NaN if any value is NaN."""
     peak = splat(MIN_PEAK)
@@ -72,9 +84,7 @@ def clear(args: ClearArgs, first: int, last: int, scratch: BytePtr) -> None:
 def copy(args: CopyArgs, first: int, last: int, scratch: BytePtr) -> None:
     for row in task_rows(args.rows, first, last):
         x = args.x + args.sources[row] * args.x_width + args.first_column
-        out = args.out + row * args.width
-        for i in range(0, args.width, LANES):
-            store(out + i, load(x + i))
+        copy_floats(x, args.out + row * args.width, args.width)
 
 
 @inline
@@ -186,6 +196,35 @@ def gate(args: GateArgs, first: int, last: int, scratch: BytePtr, is_gelu: int) 
             if is_gelu:
                 inner = x * fma(x * x, splat(GELU_CUBIC), splat(GELU_LINEAR))
             store(args.up + i, x / (splat(1.0) + exp(splat(0.0) - inner)) * load(args.up + i))
+
+
+@inline
+def sigmoid_gate(args: SigmoidGateArgs, first: int, last: int, scratch: BytePtr) -> None:
+    for row in task_rows(args.rows, first, last):
+        x, gates = args.x + row * args.width, args.gate + row * args.gate_width
+        of_row = sigmoid(splat(gates[0]))
+        for i in range(0, args.width, LANES):
+            store(x + i, load(x + i) * (of_row if args.is_per_row else sigmoid(load(gates + i))))
+
+
+@inline
+def gated_norm(args: GatedNormArgs, first: int, last: int, scratch: BytePtr) -> None:
+    heads = args.width // args.head_width
+    for row in task_rows(args.rows, first, last):
+        for head in range(row * heads, (row + 1) * heads):
+            x, gates = args.x + head * args.head_width, args.gate + head * args.head_width
+            normalise(x, args.weight, x, args.head_width, args.size, args.epsilon, 1.0)
+            for i in range(0, args.head_width, LANES):
+                store(x + i, load(x + i) * load(gates + i) * sigmoid(load(gates + i)))
+
+
+@inline
+def decay(args: DecayArgs, first: int, last: int, scratch: BytePtr) -> None:
+    for row in task_rows(args.rows, first, last):
+        for i in range(0, args.width, LANES):
+            x = args.x + row * args.width + i
+            factor = exp(load(args.rate + i) * softplus(load(x) + load(args.bias + i)))
+            store(x, if_greater(splat(MIN_DECAY), factor, splat(0.0), factor))
 
 
 @inline

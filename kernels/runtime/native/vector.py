@@ -279,3 +279,19 @@ def exp(x: Floats) -> Floats:
     series = fma(series, rest, splat(1.0))
     series = fma(series, rest, splat(1.0))
     return series * power_of_two(float_bits(shifted))
+
+
+@inline
+def sigmoid(x: Floats) -> Floats:
+    return splat(1.0) / (splat(1.0) + exp(splat(0.0) - x))
+
+
+@inline
+def softplus(x: Floats) -> Floats:
+    """log(1 + e**x), as max(x, 0) + log(1 + t), where t = e**-|x| is at most 1."""
+    t = exp(splat(0.0) - absolute(x))
+    ratio = t / (splat(2.0) + t)  # log(1 + t) = 2 atanh(ratio), whose series converges fast
+    series = splat(0.0)
+    for term in range(7):
+        series = fma(series, ratio * ratio, splat(2 / (13 - 2 * term)))
+    return fma(series, ratio, maximum(x, splat(0.0)))
