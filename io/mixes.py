@@ -34,7 +34,9 @@ def formats_for(spec: ModelSpec, quant: str) -> dict[str, str]:
 def choose_formats(source: Source, quant: str | None) -> tuple[str, dict[str, str]]:
     """Returns the name of the quant, and the weight format of each matrix."""
     matrices = [tensor for tensor in source.spec.tensors() if tensor.columns]
-    kinds = {tensor.name: source.tensors[tensor.name][0].kind.name.lower() for tensor in matrices}
+    kinds = {
+        tensor.name: source.tensors[tensor.name][0].stored.kind.name.lower() for tensor in matrices
+    }
     if not source.is_converted or (quant and {*kinds.values()} <= {"f32", "f16", "bf16"}):
         quant = quant or default_quant(source.spec)
         return quant, formats_for(source.spec, quant)
@@ -54,9 +56,14 @@ def choose_formats(source: Source, quant: str | None) -> tuple[str, dict[str, st
 def _is_kept(source: Source, tensor: Tensor) -> bool:
     """Whether a matrix's values can move into tiles as they are."""
     assert tensor.columns
-    kind, *others = {each.kind.name.lower() for each in source.tensors[tensor.name]}
+    kind, *others = {each.stored.kind.name.lower() for each in source.tensors[tensor.name]}
     splits_blocks = kind.startswith("q") and tensor.columns.length != tensor.columns.source_length
-    return kind in FORMATS and not others and not splits_blocks
+    return (
+        kind in FORMATS
+        and not others
+        and not splits_blocks
+        and source.tensors[tensor.name][0].columns is None
+    )
 
 
 def _format(quant: str, tensor: Tensor) -> str:
@@ -69,8 +76,8 @@ def column_importance(source: Source, tensor: Tensor) -> Floats | None:
     """Estimates the mean square of each of a matrix's inputs, from the norm that comes before."""
     if not (norm := tensor.input_norm):
         return None
-    (stored,) = source.tensors[tensor_name(norm, tensor.layer)]
-    squares = np.square(stored.read(range(source.spec.hidden)).clip(-1e4, 1e4))
+    (weights,) = source.tensors[tensor_name(norm, tensor.layer)]
+    squares = np.square(weights.read(range(source.spec.hidden)).clip(-1e4, 1e4))
     # A channel that the norm damps is often huge before it, so every column keeps some weight.
     importance: Floats = 1 + squares / (np.median(squares) + np.float32(1e-12))
     return importance

@@ -88,18 +88,24 @@ def _convert(
     tensor, rows = chunk.tensor, chunk.source_rows()
     if not rows:  # all padding, and the file starts as zeros
         return 0
-    stored, name = source.tensors[tensor.name][chunk.expert], header.formats.get(tensor.name, "f32")
+    selected, name = (
+        source.tensors[tensor.name][chunk.expert],
+        header.formats.get(tensor.name, "f32"),
+    )
+    stored = selected.stored
     try:
         if tensor.columns is None:
-            writer.write_vector(tensor, chunk.pad_rows(_finite(stored.read(rows))))
+            writer.write_vector(tensor, chunk.pad_rows(_finite(selected.read(rows))))
             return len(rows)
         if stored.kind in READERS and stored.kind.name.lower() == name:
-            codes, factors, supers = read_codes(stored.read_bytes(rows), stored.kind)
+            codes, factors, supers = read_codes(
+                stored.read_bytes(selected.stored_rows(rows)), stored.kind
+            )
             supers = None if supers is None else chunk.pad_rows(_finite(supers))
             content = Codes(chunk.pad_rows(codes), chunk.pad_rows(_finite(factors)), supers)
             matrix = Matrix.pack(FORMATS[name], content, tensor.columns.units)
         else:
-            weights = chunk.pad_rows(tensor.columns.pad_columns(_finite(stored.read(rows))))
+            weights = chunk.pad_rows(tensor.columns.pad_columns(_finite(selected.read(rows))))
             matrix = quantizer.encode(
                 weights, FORMATS[name], tensor.columns.units, chunk.importance
             )
@@ -107,7 +113,7 @@ def _convert(
         problem = f"{tensor.name} has values that {name} cannot hold (NaN, or too large)"
         raise UserError(f"{stored.path}: {problem}") from None
     writer.write_rows(tensor, chunk.expert, chunk.rows.start, matrix)
-    return len(rows) * stored.shape[1]
+    return len(rows) * tensor.columns.source_length
 
 
 def _finite(values: NDArray[Any]) -> NDArray[Any]:

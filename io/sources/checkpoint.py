@@ -22,21 +22,22 @@ ADAPTER_CONFIG = "adapter_config.json"
 
 def open_checkpoint(folder: Path, text: TextAssets | None, rope_theta: float | None) -> Source:
     refuse_adapter(folder)
-    family, spec = _read_config(folder, rope_theta)
+    kind, family, spec = _read_config(folder, rope_theta)
+    names = family.in_rope_order(family.checkpoint_names())
     stored = {
         ours: tensor
         for file in weight_files(folder)
         for name, tensor in _list_tensors(folder / file).items()
-        if (ours := family.checkpoint_name(name))
+        if (ours := kind.checkpoint_name(name))
     }
     if spec.lm_head.tied:
-        embedding, output = (family.checkpoint_names[r][0].pattern for r in ("embedding", "output"))
+        embedding, output = (names[r][0].pattern for r in ("embedding", "output"))
         if _differ(stored.get(embedding), stored.get(output)):  # transformers believes the weights
             spec = replace(spec, lm_head=replace(spec.lm_head, tied=False))
         else:
             stored.pop(output, None)
     with about(folder, "checkpoint"):
-        tensors = find_tensors(spec, family.checkpoint_names, stored)
+        tensors = find_tensors(spec, names, stored)
     text = complete_text(text, folder) if text else read_text(folder / "tokenizer.json")
     return Source(folder, spec, tensors, text, is_converted=False)
 
@@ -53,15 +54,17 @@ def refuse_adapter(folder: Path) -> None:
 
 def read_spec(path: Path, rope_theta: float | None = None) -> ModelSpec:
     """`path` is a checkpoint's folder, or the config itself."""
-    return _read_config(path, rope_theta)[1]
+    return _read_config(path, rope_theta)[-1]
 
 
-def _read_config(path: Path, rope_theta: float | None) -> tuple[type[Family], ModelSpec]:
+def _read_config(path: Path, rope_theta: float | None) -> tuple[type[Family], Family, ModelSpec]:
+    """Returns the family that the config names, that of its text model, and the model."""
     path = path / "config.json" if path.is_dir() else path
     config = read_json(path)
     with about(path, "model config"):
-        family = family_of_config(config.get("model_type"))
-        return family, family.from_config(config, SourceHints(rope_theta)).spec()
+        kind = family_of_config(config.get("model_type"))
+        family = kind.from_config(config, SourceHints(rope_theta))
+        return kind, family, family.spec()
 
 
 def weight_files(folder: Path) -> list[str]:
@@ -77,7 +80,7 @@ def _differ(embedding: Stored | None, output: Stored | None) -> bool:
     """Many tied checkpoints store a second copy. Training an output apart changes every row."""
     if not embedding or not output or embedding.shape != output.shape or len(output.shape) != 2:
         return False
-    rows = range(min(output.shape[0], 256))
+    rows = np.arange(min(output.shape[0], 256))
     return not np.array_equal(embedding.read(rows), output.read(rows))
 
 

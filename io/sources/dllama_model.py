@@ -9,12 +9,12 @@ from gguf import GGMLQuantizationType as Kind
 
 from spmd.errors import UserError
 from spmd.io.sources.cursor import Cursor, opened
-from spmd.io.sources.source import Source, Tensors, TextAssets, mark_permuted
+from spmd.io.sources.source import Source, Tensors, TextAssets, select
 from spmd.io.sources.stored import Stored
 from spmd.models.families.registry import family_of_config
 from spmd.models.family import SourceHints
 from spmd.models.spec import ModelSpec
-from spmd.models.tensor_names import ROPE_ROLES
+from spmd.models.tensor_names import ROPE_ROLES, Name, Names
 from spmd.models.tensors import Tensor
 
 MAGIC, OLD_MAGICS = 0x0A00ABCD, (0xABCD00, 0xABCD01)
@@ -58,11 +58,13 @@ def open_dllama(path: Path, text: TextAssets | None, rope_theta: float | None) -
             old = "it is in an old format; convert it again"
             raise ValueError(old if magic in OLD_MAGICS else "its magic number is wrong")
         header: dict[int, int] = {Key(key): value for key, value in read_pairs(cursor).items()}
-        family = family_of_config(_choice(header, Key.ARCH, FAMILIES))
-        spec = family.from_config(_config(header), SourceHints(rope_theta, True)).spec()
-        tensors = _locate(path, cursor, spec, _choice(header, Key.WEIGHTS, KINDS))
-        if header[Key.ARCH] == LLAMA and header.get(Key.ROPE) != HALVES_ROPE:
-            tensors = mark_permuted(spec, tensors, ROPE_ROLES)
+        kind = family_of_config(_choice(header, Key.ARCH, FAMILIES))
+        family = kind.from_config(_config(header), SourceHints(rope_theta, True))
+        spec = family.spec()
+        is_adjacent = header[Key.ARCH] == LLAMA and header.get(Key.ROPE) != HALVES_ROPE
+        names: Names = {each.role: (Name("{expert}"),) for each in spec.tensors()}
+        names = family.in_rope_order(names, ROPE_ROLES if is_adjacent else ())
+        tensors = _locate(path, cursor, spec, names, _choice(header, Key.WEIGHTS, KINDS))
         if not text:
             raise UserError("a .m file holds no tokenizer; give its .t file with --tokenizer")
         return Source(path, spec, tensors, text, is_converted=True)
@@ -97,7 +99,7 @@ def _config(header: dict[int, int]) -> dict[str, Any]:
     return config
 
 
-def _locate(path: Path, cursor: Cursor, spec: ModelSpec, kind: Kind) -> Tensors:
+def _locate(path: Path, cursor: Cursor, spec: ModelSpec, names: Names, kind: Kind) -> Tensors:
     tensors: Tensors = {}
     offset = cursor.position
     for tensor in _file_order(spec):
@@ -105,9 +107,10 @@ def _locate(path: Path, cursor: Cursor, spec: ModelSpec, kind: Kind) -> Tensors:
         if its_kind in (Kind.Q4_0, Kind.Q8_0) and tensor.source_shape[-1] % 32:
             raise ValueError(f"the rows of {tensor.name} are not whole blocks")
         stored = Stored(path, offset, its_kind, tensor.source_shape)
-        tensors.setdefault(tensor.name, []).append(stored)
         if (offset := offset + stored.size) > cursor.size:
             raise ValueError(f"it is cut short, in {tensor.name}, or its header is damaged")
+        (name,) = names[tensor.role]
+        tensors.setdefault(tensor.name, []).extend(select(tensor, name, tensor.name, stored))
     if offset < cursor.size:
         raise ValueError(f"it has {cursor.size - offset} bytes more than its header describes")
     return tensors

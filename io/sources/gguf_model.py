@@ -6,7 +6,7 @@ from spmd.errors import UserError, about
 from spmd.io.sources.gguf_header import Metadata, keys_under, read_gguf
 from spmd.io.sources.gguf_text import gguf_text
 from spmd.io.sources.paths import gguf_parts
-from spmd.io.sources.source import Source, TextAssets, find_tensors, mark_permuted
+from spmd.io.sources.source import Source, TextAssets, find_tensors
 from spmd.io.sources.stored import Stored
 from spmd.models.families.registry import family_of_gguf
 from spmd.models.family import Family, SourceHints
@@ -19,9 +19,11 @@ def open_gguf(path: Path, text: TextAssets | None, rope_theta: float | None) -> 
     metadata, stored = read_gguf(gguf_parts(path))
     with about(path, "GGUF model"):
         family = _read_family(metadata, stored, rope_theta)
-        spec, weights = family.spec(), {k: v for k, v in stored.items() if k != DIVISORS}
-        tensors = find_tensors(spec, family.gguf_names, weights)
-        tensors = mark_permuted(spec, tensors, family.gguf_permuted)
+        spec = family.spec()
+        stored.pop(DIVISORS, None)
+        weights = {ours: each for name, each in stored.items() if (ours := family.gguf_name(name))}
+        names = family.in_rope_order(family.gguf_names(), family.gguf_permuted)
+        tensors = find_tensors(spec, names, weights)
         return Source(path, spec, tensors, gguf_text(metadata, text), is_converted=True)
 
 
@@ -42,7 +44,7 @@ def _read_family(metadata: Metadata, stored: dict[str, Stored], rope_theta: floa
     family = kind.from_config(
         config, SourceHints(rope_theta, True, _divisors(stored.get(DIVISORS)))
     )
-    check_head_size(architecture, keys, family.head_size(0))
+    check_head_size(architecture, keys, family.head_size(0), family.rotary_size(0))
     return family
 
 
@@ -52,6 +54,6 @@ def _divisors(stored: Stored | None) -> list[float] | None:
         return None
     if len(stored.shape) != 1 or not 0 < stored.shape[0] <= 512:
         raise UserError(f"{DIVISORS} is {stored.shape}, which is no list of frequencies")
-    if not ((divisors := stored.read(range(stored.shape[0]))) > 0).all():
+    if not ((divisors := stored.read_all()) > 0).all():
         raise UserError(f"{DIVISORS} is not positive")
     return list(map(float, divisors))

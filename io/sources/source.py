@@ -1,7 +1,7 @@
 """What repacking needs from a model in any format, and finding its tensors by name."""
 
-from collections.abc import Collection, Mapping
-from dataclasses import dataclass, field, replace
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from math import prod
 from pathlib import Path
 from typing import NamedTuple
@@ -10,13 +10,13 @@ from tokenizers import Tokenizer
 
 from spmd.errors import UserError
 from spmd.io.model_file import Provenance
-from spmd.io.sources.stored import Stored
+from spmd.io.sources.stored import Selected, Stored
 from spmd.models.spec import ModelSpec
 from spmd.models.tensor_names import Name, Names
 from spmd.models.tensors import Tensor
 from spmd.text.spec import SamplingDefaults, TextSpec
 
-Tensors = dict[str, list[Stored]]  # by our name: one for each expert
+Tensors = dict[str, list[Selected]]  # by our name: one for each expert
 
 
 class TextAssets(NamedTuple):
@@ -56,7 +56,7 @@ def find_tensors(spec: ModelSpec, names: Names, stored: Mapping[str, Stored]) ->
         found[tensor.name] = [
             matrix
             for each in _spell(name, tensor)
-            for matrix in _unstack(tensor, name, each, stored[each])
+            for matrix in select(tensor, name, each, stored[each])
         ]
         used.update(_spell(name, tensor))
     # A tensor that we would skip means arithmetic that we would skip.
@@ -70,22 +70,18 @@ def _spell(name: Name, tensor: Tensor) -> list[str]:
     return [name.pattern.format(layer=tensor.layer, expert=n) for n in range(count)]
 
 
-def _unstack(tensor: Tensor, name: Name, spelled: str, stored: Stored) -> list[Stored]:
-    """The matrices in `stored` that are this tensor's: one, or one for each expert."""
-    rows, *columns = tensor.source_shape
+def select(tensor: Tensor, name: Name, spelled: str, stored: Stored) -> list[Selected]:
+    """What in `stored` is this tensor's: one matrix or vector, or one for each expert."""
+    shape, rows = name.rows(tensor)
     stack = [tensor.experts] if tensor.experts and not name.is_per_expert else []
-    if stored.shape != (expected := (*stack, rows * name.parts, *columns)):
+    expected = (*stack, *shape, *tensor.source_shape[1:])
+    is_vector = tensor.columns is None
+    # Formats differ in which dimensions of 1 they keep.
+    if _squeezed(stored.shape) != _squeezed(expected) or stored.shape[-1:] != expected[-1:]:
         raise UserError(f"{spelled} is {stored.shape}, but the model's settings say {expected}")
-    if not stack and name.parts == 1:
-        return [stored]
-    return stored.split(prod(stack) * name.parts)[name.part :: name.parts]
+    starts = [expert * prod(shape) for expert in range(prod(stack))]
+    return [Selected(stored, rows, is_vector, at, name.columns, name.convert) for at in starts]
 
 
-def mark_permuted(spec: ModelSpec, tensors: Tensors, roles: Collection[str]) -> Tensors:
-    """Marks the tensors of these roles as stored for a rope that turns adjacent pairs."""
-    # Each half of a head is one part of the rows.
-    head_dims = {each.name: 2 * each.rows.size for each in spec.tensors() if each.role in roles}
-    return {
-        name: [replace(each, interleaved=head_dims.get(name, 0)) for each in stored]
-        for name, stored in tensors.items()
-    }
+def _squeezed(shape: tuple[int, ...]) -> list[int]:
+    return [size for size in shape if size != 1]

@@ -1,9 +1,9 @@
 """A tensor where another tool's file keeps it, read a few rows at a time."""
 
-from dataclasses import dataclass, replace
+from collections.abc import Callable
+from dataclasses import dataclass
 from math import prod
 from pathlib import Path
-from typing import Self
 
 import gguf
 import numpy as np
@@ -11,40 +11,67 @@ from gguf import GGMLQuantizationType as Kind
 
 from spmd.errors import UserError
 from spmd.kernels.formats import Bytes, Floats
+from spmd.models.selections import Indexes
 
 
 @dataclass(frozen=True)
 class Stored:
+    """Its rows run along its last dimension, and are counted through all the others."""
+
     path: Path
     offset: int
     kind: Kind  # GGUF's types include every other format's
     shape: tuple[int, ...]
-    interleaved: int = 0  # head_dim, if each head's rows are stored as rope's adjacent pairs
 
     @property
     def size(self) -> int:
         values, size = gguf.GGML_QUANT_SIZES[self.kind]
         return prod(self.shape) // values * size
 
-    def split(self, pieces: int) -> list[Self]:
-        """Cuts a stack of matrices, or one matrix, into equal runs of rows."""
-        shape = (prod(self.shape[:-1]) // pieces, *self.shape[-1:])
-        offsets = [self.offset + n * self.size // pieces for n in range(pieces)]
-        return [replace(self, offset=offset, shape=shape) for offset in offsets]
+    @property
+    def row_count(self) -> int:
+        return prod(self.shape[:-1])
 
-    def read_bytes(self, rows: range) -> Bytes:
-        """[rows, bytes], with a head's rows in two halves, as transformers has them."""
-        wanted = np.array(rows)
-        if size := self.interleaved:
-            wanted = wanted // size * size + wanted % (size // 2) * 2 + wanted % size // (size // 2)
-        first, row_bytes = int(wanted.min()), self.size // self.shape[0]
-        count = (int(wanted.max()) + 1 - first) * row_bytes
-        data = np.fromfile(self.path, np.uint8, count, offset=self.offset + first * row_bytes)
-        if len(data) < count:
-            raise UserError(f"{self.path} became shorter while it was being read")
-        data = data.reshape(-1, row_bytes)
-        return data[wanted - first] if self.interleaved else data
+    def read_bytes(self, rows: Indexes) -> Bytes:
+        """[rows, bytes]. Each run of neighbouring rows is one read."""
+        ascending, places = np.unique(rows, return_inverse=True)
+        data = np.empty((len(ascending), self.size // self.row_count), np.uint8)
+        cuts = np.flatnonzero(np.diff(ascending) > 1) + 1
+        with self.path.open("rb") as file:
+            for first, run in zip(ascending[[0, *cuts]], np.split(data, cuts), strict=True):
+                file.seek(self.offset + int(first) * data.shape[1])
+                if file.readinto(run.data) < run.size:
+                    raise UserError(f"{self.path} became shorter while it was being read")
+        return data if np.array_equal(ascending, rows) else data[places]
+
+    def read(self, rows: Indexes) -> Floats:
+        values: Floats = gguf.quants.dequantize(self.read_bytes(rows), self.kind)
+        return values.reshape(len(rows), -1)
+
+    def read_all(self) -> Floats:
+        return self.read(np.arange(self.row_count)).reshape(self.shape)
+
+
+@dataclass(frozen=True, eq=False)
+class Selected:
+    """One of our matrices or vectors, within a stored tensor."""
+
+    stored: Stored
+    rows: Indexes
+    is_vector: bool
+    first_row: int = 0  # from which `rows` count, in a stack of experts
+    columns: Indexes | None = None  # if they are stored in another order
+    convert: Callable[[Floats], Floats] | None = None
+
+    def stored_rows(self, rows: range) -> Indexes:
+        return self.first_row + self.rows[rows.start : rows.stop]
 
     def read(self, rows: range) -> Floats:
-        values: Floats = gguf.quants.dequantize(self.read_bytes(rows), self.kind)
-        return values.reshape(len(rows), *self.shape[1:])
+        if self.is_vector:
+            values = self.stored.read_all().ravel()[self.stored_rows(rows)]
+        else:
+            values = self.stored.read(self.stored_rows(rows))
+        if self.columns is not None:
+            values = values.take(self.columns, axis=1)
+        with np.errstate(over="ignore"):  # repacking refuses what is not finite
+            return self.convert(values) if self.convert else values

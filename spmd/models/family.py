@@ -4,7 +4,7 @@ A family's fields are those of its config.json, with transformers' defaults. The
 and .m files are translated into such a config, so all sources are read the same way.
 """
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Annotated, Any, ClassVar, NamedTuple
 
 import msgspec
@@ -22,8 +22,10 @@ from spmd.models.layers.norm import RmsNorm
 from spmd.models.layers.sublayer import AnyLayer, Sublayer
 from spmd.models.layers.vocabulary import Embedding, LmHead
 from spmd.models.rope import Positive, Rope, RopeScaling, scale_rope
+from spmd.models.selections import Indexes, reordered, rope_order
 from spmd.models.spec import DecoderLayer, ModelSpec
-from spmd.models.tensor_names import CHECKPOINT_NAMES, GGUF_NAMES, ROPE_ROLES, Names
+from spmd.models.tensor_names import CHECKPOINT_NAMES, GGUF_NAMES, ROPE_ROLES, Names, with_changes
+from spmd.models.tensors import Tensor
 
 Count = Annotated[int, Meta(ge=1, le=1024)]
 Width = Annotated[int, Meta(ge=1, le=1 << 21)]
@@ -47,6 +49,14 @@ NEUTRAL_OPTIONS: dict[str, tuple[Any, ...]] = {
     "transformers_weights": (),
 }
 
+WRAPPER_OPTIONS = ("quantization_config", "tie_word_embeddings")
+
+
+def text_config(raw: Mapping[str, Any]) -> dict[str, Any]:
+    """The config of the text model within a model that also has vision."""
+    text = msgspec.convert(raw.get("text_config"), dict[str, Any])
+    return text | {name: raw[name] for name in WRAPPER_OPTIONS if name in raw}
+
 
 class SourceHints(NamedTuple):
     """What a source, or the user, says beyond the config."""
@@ -58,9 +68,7 @@ class SourceHints(NamedTuple):
 
 class Family(Struct, kw_only=True, dict=True):
     model_type: ClassVar[str]
-    checkpoint_names: ClassVar[Names] = CHECKPOINT_NAMES
     gguf_architecture: ClassVar[str]  # counts only in the class that sets it, not in subclasses
-    gguf_names: ClassVar[Names] = GGUF_NAMES
     gguf_keys: ClassVar[Mapping[str, str]] = {}  # the config field of each key of its own
     gguf_permuted: ClassVar[tuple[str, ...]] = ROPE_ROLES  # those that the converter reorders
 
@@ -114,6 +122,28 @@ class Family(Struct, kw_only=True, dict=True):
     def checkpoint_name(cls, stored: str) -> str | None:
         """A stored tensor's name as `checkpoint_names` has it, or None if it is not needed."""
         return None if stored.endswith("rotary_emb.inv_freq") else stored
+
+    def gguf_name(self, stored: str) -> str | None:
+        """The same for `gguf_names`."""
+        return stored
+
+    def checkpoint_names(self) -> Names:
+        return CHECKPOINT_NAMES
+
+    def gguf_names(self) -> Names:
+        return GGUF_NAMES
+
+    def in_rope_order(self, names: Names, adjacent: Collection[str] = ()) -> Names:
+        """Reorders heads for `Rope`. The `adjacent` roles are stored as adjacent pairs."""
+
+        def order(tensor: Tensor) -> Indexes:
+            index = tensor.layer or 0
+            size, is_adjacent = self.head_size(index), tensor.role in adjacent
+            heads = tensor.rows.source_length // size
+            return rope_order(heads, size, self.rotary_size(index), is_adjacent)
+
+        roles = *ROPE_ROLES, "query_norm", "key_norm"
+        return with_changes(names, roles, lambda n: n._replace(rows=reordered(n.rows, order)))
 
     # The model
 
@@ -180,6 +210,12 @@ class Family(Struct, kw_only=True, dict=True):
             raise UserError(f"head_dim={size} is not an even number from 2 to 1024")
         return size
 
+    def rotary_size(self, index: int) -> int:
+        """How much of a head rope turns."""
+        if (factor := self.scaling.partial_rotary_factor) not in (None, 1):
+            raise UserError(f"partial_rotary_factor={factor} is not supported")
+        return self.head_size(index)
+
     def score_scale(self, index: int) -> float:
         return float(self.head_size(index) ** -0.5)
 
@@ -189,13 +225,24 @@ class Family(Struct, kw_only=True, dict=True):
         return RmsNorm(role, self.rms_norm_eps)
 
     def make_rope(self, index: int, base: float, scaling: RopeScaling) -> Rope:
-        rope = scale_rope(self.head_size(index), base, self.max_position_embeddings, scaling)
+        size = self.rotary_size(index)
+        if size % 2 or not 0 < size <= self.head_size(index):
+            raise UserError(f"rope cannot turn {size} of a head's {self.head_size(index)} values")
+        rope = scale_rope(size, base, self.max_position_embeddings, scaling)
         if (divisors := self.hints.rope_divisors) is None:
             return rope
         if len(divisors) != len(rope.frequencies):
             raise UserError(f"{len(divisors)} rope_freqs for {len(rope.frequencies)} frequencies")
         pairs = zip(rope.frequencies, divisors, strict=True)
         return replace(rope, frequencies=tuple(each / divisor for each, divisor in pairs))
+
+    def part_of_head(self, index: int, factor: float | None) -> int:
+        """The rotary size for a `partial_rotary_factor`. That of the scaling comes first."""
+        if self.scaling.partial_rotary_factor is not None:
+            factor = self.scaling.partial_rotary_factor
+        if factor is not None and not 0 < factor <= 1:
+            raise UserError(f"partial_rotary_factor={factor} is not between 0 and 1")
+        return int(self.head_size(index) * (factor or 1))
 
     def mlp(self, width: int | None) -> Mlp:
         if not width:

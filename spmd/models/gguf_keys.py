@@ -82,9 +82,9 @@ def config_from_keys(architecture: str, keys: Keys, own: Mapping[str, str]) -> d
     return config
 
 
-def check_head_size(architecture: str, keys: Keys, head_dim: int) -> None:
-    for key in HEAD_SIZE_KEYS:
-        if keys.get(key, head_dim) != head_dim:
+def check_head_size(architecture: str, keys: Keys, head_dim: int, rotary_size: int) -> None:
+    for key, size in zip(HEAD_SIZE_KEYS, (rotary_size, head_dim), strict=True):
+        if keys.get(key, size) != size:
             raise UserError(f"{architecture}.{key}={keys[key]!r:.40} differs from the head size")
 
 

@@ -38,7 +38,7 @@ class RopeScaling(Struct, forbid_unknown_fields=True):
     rope_type: str | None = None
     type: str | None = None  # the older name
     rope_theta: Positive | None = None
-    partial_rotary_factor: float = 1.0
+    partial_rotary_factor: float | None = None
     factor: Positive | None = None
     original_max_position_embeddings: Positive | None = None
     low_freq_factor: Positive | None = None
@@ -74,13 +74,13 @@ class RopeScaling(Struct, forbid_unknown_fields=True):
         return float(value)
 
 
-def scale_rope(head_dim: int, theta: float, context: int, scaling: RopeScaling) -> Rope:
-    for name in ("partial_rotary_factor", "extrapolation_factor"):
-        if getattr(scaling, name) != 1:
-            raise UserError(f"{name}={getattr(scaling, name)} is not supported")
+def scale_rope(size: int, theta: float, context: int, scaling: RopeScaling) -> Rope:
+    """`size` is how much of a head it turns."""
+    if scaling.extrapolation_factor != 1:
+        raise UserError(f"extrapolation_factor={scaling.extrapolation_factor} is not supported")
     if theta <= 1:
         raise UserError(f"the rope base {theta} is not above 1")
-    plain = theta ** -(np.arange(0, head_dim, 2) / head_dim)
+    plain = theta ** -(np.arange(0, size, 2) / size)
     original, gain = scaling.original_max_position_embeddings or context, 1.0
     # Each scaling divides the slow frequencies by its factor. They differ in which ones they keep.
     match kind := scaling.kind:
@@ -92,7 +92,7 @@ def scale_rope(head_dim: int, theta: float, context: int, scaling: RopeScaling) 
             band = [scaling.need("low_freq_factor"), scaling.need("high_freq_factor")]
             kept = np.interp(plain * original / (2 * np.pi), band, [0, 1])
         case "yarn":
-            kept, gain = _yarn_kept(head_dim, theta, original, scaling), yarn_gain(scaling)
+            kept, gain = _yarn_kept(size, theta, original, scaling), yarn_gain(scaling)
         case _:
             raise UserError(f"rope type {kind!r} is not supported (linear, llama3 and yarn are)")
     factor = scaling.need("factor")
@@ -100,16 +100,16 @@ def scale_rope(head_dim: int, theta: float, context: int, scaling: RopeScaling) 
 
 
 def _yarn_kept(
-    head_dim: int, theta: float, original: float, scaling: RopeScaling
+    size: int, theta: float, original: float, scaling: RopeScaling
 ) -> NDArray[np.float64]:
     def pair_that_turns(times: float) -> float:
-        return head_dim / 2 * math.log(original / (2 * math.pi * times), theta)
+        return size / 2 * math.log(original / (2 * math.pi * times), theta)
 
     low, high = pair_that_turns(scaling.beta_fast or 32), pair_that_turns(scaling.beta_slow or 1)
     if scaling.truncate:
         low, high = math.floor(low), math.ceil(high)
-    low, high = max(low, 0), min(high, head_dim - 1)
-    kept: NDArray[np.float64] = 1 - (np.arange(head_dim // 2) - low) / (high - low or 1e-3)
+    low, high = max(low, 0), min(high, size - 1)
+    kept: NDArray[np.float64] = 1 - (np.arange(size // 2) - low) / (high - low or 1e-3)
     return kept.clip(0, 1)
 
 

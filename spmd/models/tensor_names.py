@@ -1,15 +1,24 @@
 """What checkpoints and GGUF files usually call each tensor. A family adds or replaces entries."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import NamedTuple
+
+from spmd.kernels.formats import Floats
+from spmd.models.selections import Indexes, Selector, all_rows, section
+
+Conversion = Callable[[Floats], Floats]
 
 
 class Name(NamedTuple):
-    """`{layer}` is a layer's number. With `{expert}`, each expert has a tensor of its own."""
+    """Where a tensor is stored, and how.
+
+    `{layer}` is a layer's number. With `{expert}`, each expert has a tensor of its own.
+    """
 
     pattern: str
-    part: int = 0  # where several matrices are fused along their rows: which one this is
-    parts: int = 1
+    rows: Selector = all_rows
+    columns: Indexes | None = None  # where each of ours is stored, if they are reordered
+    convert: Conversion | None = None  # makes our values from the stored ones, one by one
 
     @property
     def is_per_expert(self) -> bool:
@@ -19,12 +28,14 @@ class Name(NamedTuple):
 Names = Mapping[str, tuple[Name, ...]]  # by role, the names that a tensor may have
 
 
-def in_checkpoint(name: str, part: int = 0, parts: int = 1) -> tuple[Name]:
-    return (Name(f"model.layers.{{layer}}.{name}", part, parts),)
+def in_checkpoint(
+    name: str, rows: Selector = all_rows, convert: Conversion | None = None
+) -> tuple[Name]:
+    return (Name(f"model.layers.{{layer}}.{name}", rows, convert=convert),)
 
 
-def in_gguf(name: str, part: int = 0, parts: int = 1) -> tuple[Name]:
-    return (Name(f"blk.{{layer}}.{name}", part, parts),)
+def in_gguf(name: str, rows: Selector = all_rows) -> tuple[Name]:
+    return (Name(f"blk.{{layer}}.{name}", rows),)
 
 
 CHECKPOINT_NAMES: Names = {
@@ -45,11 +56,15 @@ CHECKPOINT_NAMES: Names = {
     "down": in_checkpoint("mlp.down_proj.weight"),
     # transformers 5 can save any family's experts like this.
     "router": in_checkpoint("mlp.gate.weight"),
-    "expert_gate": in_checkpoint("mlp.experts.gate_up_proj", 0, 2),
-    "expert_up": in_checkpoint("mlp.experts.gate_up_proj", 1, 2),
+    "expert_gate": in_checkpoint("mlp.experts.gate_up_proj", section(0)),
+    "expert_up": in_checkpoint("mlp.experts.gate_up_proj", section(1)),
     "expert_down": in_checkpoint("mlp.experts.down_proj"),
     "final_norm": (Name("model.norm.weight"),),
     "output": (Name("lm_head.weight"),),
+}
+EXPERTS_APART: Names = {
+    f"expert_{role}": in_checkpoint(f"mlp.experts.{{expert}}.{role}_proj.weight")
+    for role in ("gate", "up", "down")
 }
 GGUF_NAMES: Names = {
     "embedding": (Name("token_embd.weight"),),
@@ -72,15 +87,19 @@ GGUF_NAMES: Names = {
     "router": in_gguf("ffn_gate_inp.weight"),
     "expert_gate": (
         *in_gguf("ffn_gate_exps.weight"),
-        *in_gguf("ffn_gate_up_exps.weight", 0, 2),
+        *in_gguf("ffn_gate_up_exps.weight", section(0)),
         *in_gguf("ffn_gate.{expert}.weight"),
     ),
     "expert_up": (
         *in_gguf("ffn_up_exps.weight"),
-        *in_gguf("ffn_gate_up_exps.weight", 1, 2),
+        *in_gguf("ffn_gate_up_exps.weight", section(1)),
         *in_gguf("ffn_up.{expert}.weight"),
     ),
     "expert_down": (*in_gguf("ffn_down_exps.weight"), *in_gguf("ffn_down.{expert}.weight")),
+    "shared_gate": in_gguf("ffn_gate_shexp.weight"),
+    "shared_up": in_gguf("ffn_up_shexp.weight"),
+    "shared_down": in_gguf("ffn_down_shexp.weight"),
+    "shared_router": in_gguf("ffn_gate_inp_shexp.weight"),
     "final_norm": (Name("output_norm.weight"),),
     "output": (Name("output.weight"),),
 }
@@ -89,7 +108,17 @@ GGUF_NAMES: Names = {
 ROPE_ROLES = ("query", "key", "query_bias", "key_bias")
 
 
-def with_names(**own: tuple[Name, ...]) -> Names:
-    """The usual checkpoint names, with a family's own tried first."""
-    extended = {role: (*names, *CHECKPOINT_NAMES.get(role, ())) for role, names in own.items()}
-    return {**CHECKPOINT_NAMES, **extended}
+def with_names(usual: Names, **own: tuple[Name, ...]) -> Names:
+    """The usual names, with a family's own tried first."""
+    return {**usual, **{role: (*names, *usual.get(role, ())) for role, names in own.items()}}
+
+
+def with_changes(names: Names, roles: Collection[str], change: Callable[[Name], Name]) -> Names:
+    return {
+        role: tuple(map(change, each)) if role in roles else each for role, each in names.items()
+    }
+
+
+def one_plus(weights: Floats) -> Floats:
+    """For a norm whose weights are stored around zero."""
+    return 1 + weights

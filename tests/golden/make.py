@@ -31,7 +31,9 @@ PROMPTS = [
 def load(name, kind=AutoModelForCausalLM):
     options = {"dtype": torch.float32, "attn_implementation": "eager", "output_loading_info": True}
     model, loading = kind.from_pretrained(name, **options)
-    missing = [key for key in loading["missing_keys"] if not re.search("vision|multi_modal", key)]
+    missing = [
+        key for key in loading["missing_keys"] if not re.search("vision|visual|multi_modal", key)
+    ]
     assert not missing and not loading["unexpected_keys"], loading
     return model
 

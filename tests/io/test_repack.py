@@ -37,7 +37,7 @@ def test_every_weight_is_stored_in_its_place(checkpoint, tmp_path, monkeypatch, 
             tensor.stored_row(n, row) for n in range(tensor.stacked) for row in tensor.rows.places()
         ]
         places = np.ix_(rows, *([tensor.columns.places()] if tensor.columns else []))
-        expected = [each.read(range(each.shape[0])) for each in source.tensors[tensor.name]]
+        expected = [each.read(range(len(each.rows))) for each in source.tensors[tensor.name]]
         np.testing.assert_array_equal(stored[places], np.concatenate(expected))
         stored[places] = 0
         assert not stored.any()

@@ -130,7 +130,7 @@ def test_a_checkpoints_key_that_we_cannot_follow_is_refused(folder, file, keys, 
 
 def test_whole_weights_win_over_an_index_left_behind(folder):
     update(folder / "model.safetensors.index.json", weight_map={"a": "gone.safetensors"})
-    assert opened(folder).tensors["embedding"][0].path.name == "model.safetensors"
+    assert opened(folder).tensors["embedding"][0].stored.path.name == "model.safetensors"
 
 
 def test_sampling_defaults_are_the_same_from_every_source(folder, tmp_path):

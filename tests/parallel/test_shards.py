@@ -37,7 +37,7 @@ def test_shards_cover_the_file_and_only_small_things_repeat(model_file, name, sh
         for part in Shard(header, plan, rank).parts():
             for dataset, box in part.boxes(header).items():
                 holders[dataset][box.offsets()[:, None] + np.arange(box.run_bytes)] += 1
-                is_kv = ".key" in dataset or ".value" in dataset
+                is_kv = part.tensor.rows.group > 1
                 if is_kv or not any(part[1:4]) or (part.columns and "supers" in dataset):
                     may_repeat.add(dataset)
     for dataset, counts in holders.items():

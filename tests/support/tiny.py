@@ -67,6 +67,24 @@ VISION = {
     "num_hidden_layers": 1,
     "num_attention_heads": 1,
 }
+MROPE = {"mrope_section": [2, 1, 1], "mrope_interleaved": True, "partial_rotary_factor": 0.25}
+DELTA_NET = {
+    "num_hidden_layers": 3,
+    "layer_types": ["linear_attention", "full_attention", "linear_attention"],
+    "linear_conv_kernel_dim": 4,
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 6,
+    "linear_key_head_dim": 32,
+    "linear_value_head_dim": 32,
+    "max_position_embeddings": 4096,
+}
+SHARED_EXPERT = {
+    "num_experts": 5,
+    "num_experts_per_tok": 2,
+    "moe_intermediate_size": 64,
+    "shared_expert_intermediate_size": 96,
+}
+QWEN_VISION = {"depth": 1, "hidden_size": 32, "num_heads": 1, "intermediate_size": 32}
 LINEAR, ABSENT = {"replace_with_linear": True}, {"no_op": True}
 
 
@@ -98,6 +116,14 @@ CHANGES = {
     "qwen3": {"model_type": "qwen3", "head_dim": 48},
     "qwen3-moe": QWEN_MOE | {"norm_topk_prob": True},
     "qwen3-moe-mixed": QWEN_MOE | {"mlp_only_layers": [1], "moe_intermediate_size": 40},
+    "qwen3.5": {"model_type": "qwen3_5_text", **DELTA_NET, "is_wrapped": True, "dtype": "bfloat16"}
+    | {"rope_parameters": {"rope_type": "default", **MROPE}},
+    "qwen3.5-moe": {"model_type": "qwen3_5_moe_text", **DELTA_NET, **SHARED_EXPERT}
+    | {"rope_parameters": YARN | MROPE | {"original_max_position_embeddings": 1024}}
+    | {"is_wrapped": True, "has_fused_experts": True, "tie_word_embeddings": True},
+    "qwen3-next": {"model_type": "qwen3_next", **DELTA_NET, **SHARED_EXPERT, "head_dim": 48}
+    | {"num_hidden_layers": 2, "layer_types": None, "full_attention_interval": 2}
+    | {"linear_num_key_heads": 3, "linear_key_head_dim": 24, "linear_value_head_dim": 40},
     "granite": {"model_type": "granite", **MULTIPLIERS},
     "granite-moe": {"model_type": "granitemoe", **MULTIPLIERS, **EXPERTS},
     "gelu": {"hidden_act": "gelu_pytorch_tanh"},
@@ -139,7 +165,7 @@ def layer_shapes(config, layer):
             block.get("attention", {}),
             f"{first_norm}_layernorm",
             "self_attn.linear_attn",
-            attention_shapes,
+            delta_net_shapes if is_recurrent(config, layer) else attention_shapes,
         ),
         (block.get("ffn", {}), "post_attention_layernorm", "mlp.linear_mlp", ffn_shapes),
     ):
@@ -149,11 +175,38 @@ def layer_shapes(config, layer):
     return found
 
 
+def is_recurrent(config, layer):
+    if "linear_num_key_heads" not in config:
+        return False
+    if config["layer_types"]:
+        return config["layer_types"][layer] == "linear_attention"
+    return (layer + 1) % config["full_attention_interval"] != 0
+
+
+def delta_net_shapes(config, half, layer):
+    hidden, heads = config["hidden_size"], config["linear_num_value_heads"]
+    keys = config["linear_num_key_heads"] * config["linear_key_head_dim"]
+    values = heads * config["linear_value_head_dim"]
+    rows = {"qkv": 2 * keys + values, "z": values, "b": heads, "a": heads}
+    if config["model_type"] == "qwen3_next":
+        rows = {"qkvz": 2 * keys + 2 * values, "ba": 2 * heads}
+    found = {f"in_proj_{name}.weight": (count, hidden) for name, count in rows.items()} | {
+        "conv1d.weight": (2 * keys + values, 1, config["linear_conv_kernel_dim"]),
+        "A_log": (heads,),
+        "dt_bias": (heads,),
+        "norm.weight": (config["linear_value_head_dim"],),
+        "out_proj.weight": (hidden, values),
+    }
+    return {f"linear_attn.{name}": shape for name, shape in found.items()}
+
+
 def attention_shapes(config, half, layer):
     hidden, heads, size = config["hidden_size"], config["num_attention_heads"], config["head_dim"]
     kv_heads = heads // half["n_heads_in_group"] if half else config["num_key_value_heads"]
     rows = {"q": heads * size, "k": kv_heads * size, "v": kv_heads * size}
     found = {f"self_attn.{letter}_proj.weight": (count, hidden) for letter, count in rows.items()}
+    if "linear_num_key_heads" in config:
+        found["self_attn.q_proj.weight"] = (2 * rows["q"], hidden)  # with the gates
     if config["model_type"] == "qwen2":
         found |= {f"self_attn.{letter}_proj.bias": (count,) for letter, count in rows.items()}
     if config["model_type"].startswith("qwen3"):
@@ -190,7 +243,16 @@ def ffn_shapes(config, half, layer):
     router = {f"{module}.gate.weight": (experts, hidden)}
     if family == "mixtral":
         return router | gated(each, inner, ("w1", "w3", "w2"))
-    return router | gated(each, config["moe_intermediate_size"])
+    inner, shared = config["moe_intermediate_size"], {}
+    if width := config.get("shared_expert_intermediate_size"):
+        shared = gated(["mlp.shared_expert"], width) | {
+            "mlp.shared_expert_gate.weight": (1, hidden)
+        }
+    fused = {
+        "mlp.experts.gate_up_proj": (experts, 2 * inner, hidden),
+        "mlp.experts.down_proj": (experts, hidden, inner),
+    }
+    return router | (fused if config.get("has_fused_experts") else gated(each, inner)) | shared
 
 
 def deci_width(config, half):
@@ -203,6 +265,10 @@ def weights(config):
     def draw(name, shape):
         noise = np.random.RandomState(zlib.crc32(name.encode())).standard_normal(shape)
         values = 1 + noise / 4 if "norm" in name else noise * shape[-1] ** -0.5
+        if "norm" in name and "linear_num_key_heads" in config and "linear_attn" not in name:
+            values -= 1  # these norms add 1
+        if name.endswith("A_log"):  # heads that remember for one position, up to a thousand
+            values += np.linspace(0, -7, len(values))[np.argsort(noise)]
         rounded = values.astype(np.float16).astype(ml_dtypes.bfloat16)
         return rounded.astype(config["dtype"])
 
@@ -219,8 +285,13 @@ def byte_tokenizer():
 
 
 def wrap(config, tensors):
-    """As Mistral 3 stores a text model, beside a little of its vision tower."""
+    """As Mistral 3 and Qwen3.5 store a text model, beside a little of its vision tower."""
     outer = {name: config[name] for name in ("dtype", "tie_word_embeddings", "eos_token_id")}
+    if config["model_type"].startswith("qwen"):
+        outer["model_type"] = config["model_type"].removesuffix("_text")
+        outer |= {"text_config": config, "vision_config": QWEN_VISION}
+        renamed = {k.replace("model.", "model.language_model.", 1): v for k, v in tensors.items()}
+        return outer, renamed | {"model.visual.merger.norm.weight": np.ones(32, np.float32)}
     outer |= {"model_type": "mistral3", "text_config": config, "vision_config": VISION}
     renamed = {f"language_model.{name}": values for name, values in tensors.items()}
     return outer, renamed | {"vision_tower.ln_pre.weight": np.ones(32, np.float32)}

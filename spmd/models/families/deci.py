@@ -1,6 +1,6 @@
 """DeciLM (Nemotron-51B): each attention and each FFN has its own size, is linear, or is absent."""
 
-from typing import Annotated, Any, ClassVar
+from typing import Annotated, Any
 
 import msgspec
 from msgspec import Meta, Struct
@@ -11,7 +11,7 @@ from spmd.models.gguf_keys import Keys
 from spmd.models.layers.linear import Linear
 from spmd.models.layers.sublayer import AnyLayer, Sublayer
 from spmd.models.spec import DecoderLayer, ModelSpec
-from spmd.models.tensor_names import GGUF_NAMES, in_checkpoint, in_gguf, with_names
+from spmd.models.tensor_names import Names, in_checkpoint, in_gguf, with_names
 from spmd.models.tensors import round_up
 
 
@@ -33,12 +33,7 @@ class BlockConfig(Struct):
 
 class Deci(Family, kw_only=True):
     model_type = "nemotron-nas"
-    checkpoint_names = with_names(
-        attention_linear=in_checkpoint("self_attn.linear_attn.weight"),
-        ffn_linear=in_checkpoint("mlp.linear_mlp.weight"),
-    )
     gguf_architecture = "deci"
-    gguf_names: ClassVar = {**GGUF_NAMES, "attention_linear": in_gguf("attn_output.weight")}
 
     block_configs: list[BlockConfig] | None = None
     lacks_rope_base: bool = False
@@ -61,6 +56,16 @@ class Deci(Family, kw_only=True):
             ffn = {"no_op": not width, "width": width or None}
             blocks.append({"attention": attention | group, "ffn": ffn})
         return config | {"num_attention_heads": most, "block_configs": blocks}
+
+    def checkpoint_names(self) -> Names:
+        return with_names(
+            super().checkpoint_names(),
+            attention_linear=in_checkpoint("self_attn.linear_attn.weight"),
+            ffn_linear=in_checkpoint("mlp.linear_mlp.weight"),
+        )
+
+    def gguf_names(self) -> Names:
+        return with_names(super().gguf_names(), attention_linear=in_gguf("attn_output.weight"))
 
     def spec(self) -> ModelSpec:
         if self.lacks_rope_base and not self.hints.rope_theta:

@@ -8,19 +8,15 @@ from spmd.models.family import Width
 from spmd.models.gguf_keys import Keys
 from spmd.models.layers.mlp import Mlp
 from spmd.models.rope import Rope
+from spmd.models.selections import section
 from spmd.models.spec import ModelSpec
-from spmd.models.tensor_names import in_checkpoint, with_names
+from spmd.models.tensor_names import Names, in_checkpoint, with_names
 
 ATTENTION_TYPES = ("attention", "full_attention")
 
 
 class Granite4(Granite, kw_only=True):
     model_type = "granitemoehybrid"
-    checkpoint_names = with_names(
-        gate=in_checkpoint("shared_mlp.input_linear.weight", 0, 2),
-        up=in_checkpoint("shared_mlp.input_linear.weight", 1, 2),
-        down=in_checkpoint("shared_mlp.output_linear.weight"),
-    )
     gguf_architecture = "granite"
 
     shared_intermediate_size: Width = 1024
@@ -46,6 +42,14 @@ class Granite4(Granite, kw_only=True):
             "num_local_experts": 0,
             "position_embedding_type": "rope",
         }
+
+    def checkpoint_names(self) -> Names:
+        return with_names(
+            super().checkpoint_names(),
+            gate=in_checkpoint("shared_mlp.input_linear.weight", section(0)),
+            up=in_checkpoint("shared_mlp.input_linear.weight", section(1)),
+            down=in_checkpoint("shared_mlp.output_linear.weight"),
+        )
 
     def spec(self) -> ModelSpec:
         if self.num_local_experts or set(self.layer_types or ["mamba"]) - set(ATTENTION_TYPES):

@@ -9,12 +9,11 @@ from msgspec.structs import replace
 
 from spmd.errors import UserError
 from spmd.models.families.mistral import Mistral
-from spmd.models.family import Count, Family, Length, SourceHints
+from spmd.models.family import Count, Family, Length, SourceHints, text_config
 from spmd.models.gguf_keys import Keys
 from spmd.models.rope import Positive, Rope, RopeScaling
 
 VISION = re.compile(r"(model\.)?(vision_tower|multi_modal_projector)\.")
-WRAPPER_OPTIONS = ("quantization_config", "tie_word_embeddings")
 TEXT_PREFIXES = {"language_model.": "", "model.language_model.": "model."}
 
 
@@ -72,12 +71,11 @@ class Mistral3(Family, kw_only=True):
 
     @classmethod
     def from_config(cls, raw: Mapping[str, Any], hints: SourceHints) -> Family:
-        text = msgspec.convert(raw.get("text_config"), dict[str, Any])
+        text = text_config(raw)
         families: dict[str, type[Family]] = {"mistral": Mistral, "ministral3": Ministral3}
         if not (family := families.get(str(text.get("model_type", "mistral")))):
             raise UserError(f"a text model of type {text['model_type']!r:.60} is not supported")
-        own = {name: raw[name] for name in WRAPPER_OPTIONS if name in raw}
-        return family.from_config(text | own, hints)
+        return family.from_config(text, hints)
 
     @classmethod
     def checkpoint_name(cls, stored: str) -> str | None:

@@ -8,17 +8,11 @@ from spmd.models.family import Count, Family, Length
 from spmd.models.gguf_keys import EXPERT_KEYS, Keys
 from spmd.models.layers.moe import Moe
 from spmd.models.rope import Positive
-from spmd.models.tensor_names import in_checkpoint, with_names
+from spmd.models.tensor_names import Names, in_checkpoint, with_names
 
 
 class Mixtral(Family, kw_only=True):
     model_type = "mixtral"
-    checkpoint_names = with_names(
-        router=in_checkpoint("block_sparse_moe.gate.weight"),
-        expert_gate=in_checkpoint("block_sparse_moe.experts.{expert}.w1.weight"),
-        expert_up=in_checkpoint("block_sparse_moe.experts.{expert}.w3.weight"),
-        expert_down=in_checkpoint("block_sparse_moe.experts.{expert}.w2.weight"),
-    )
     gguf_architecture = "llama"
     gguf_keys: ClassVar = EXPERT_KEYS | {"attention.sliding_window": "sliding_window"}
 
@@ -34,6 +28,15 @@ class Mixtral(Family, kw_only=True):
     @classmethod
     def claims_gguf(cls, keys: Keys) -> bool:
         return bool(keys.get("expert_count"))
+
+    def checkpoint_names(self) -> Names:
+        return with_names(
+            super().checkpoint_names(),
+            router=in_checkpoint("block_sparse_moe.gate.weight"),
+            expert_gate=in_checkpoint("block_sparse_moe.experts.{expert}.w1.weight"),
+            expert_up=in_checkpoint("block_sparse_moe.experts.{expert}.w3.weight"),
+            expert_down=in_checkpoint("block_sparse_moe.experts.{expert}.w2.weight"),
+        )
 
     def window(self, index: int) -> int | None:
         return self.sliding_window or None

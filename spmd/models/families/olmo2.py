@@ -6,19 +6,22 @@ from spmd.models.family import Family
 from spmd.models.layers.attention import Attention
 from spmd.models.layers.sublayer import AnyLayer, Sublayer
 from spmd.models.rope import Positive
-from spmd.models.tensor_names import in_checkpoint, with_names
+from spmd.models.tensor_names import Names, in_checkpoint, with_names
 
 
 class Olmo2(Family, kw_only=True):
     model_type = "olmo2"
-    checkpoint_names = with_names(
-        attention_post_norm=in_checkpoint("post_attention_layernorm.weight"),
-        ffn_post_norm=in_checkpoint("post_feedforward_layernorm.weight"),
-    )
     gguf_architecture = "olmo2"
     gguf_permuted: ClassVar = ()
 
     rms_norm_eps: Positive = 1e-5
+
+    def checkpoint_names(self) -> Names:
+        return with_names(
+            super().checkpoint_names(),
+            attention_post_norm=in_checkpoint("post_attention_layernorm.weight"),
+            ffn_post_norm=in_checkpoint("post_feedforward_layernorm.weight"),
+        )
 
     def sublayer(self, name: str, layer: AnyLayer) -> Sublayer:
         return Sublayer(layer, post_norm=self.norm(f"{name}_post_norm"))

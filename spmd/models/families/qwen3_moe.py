@@ -6,16 +6,11 @@ from spmd.models.families.qwen3 import Qwen3
 from spmd.models.family import Count, Family, Width
 from spmd.models.gguf_keys import EXPERT_KEYS, Keys
 from spmd.models.layers.sublayer import AnyLayer
-from spmd.models.tensor_names import in_checkpoint, with_names
+from spmd.models.tensor_names import EXPERTS_APART, Names, with_names
 
 
 class Qwen3Moe(Qwen3, kw_only=True):
     model_type = "qwen3_moe"
-    checkpoint_names = with_names(
-        expert_gate=in_checkpoint("mlp.experts.{expert}.gate_proj.weight"),
-        expert_up=in_checkpoint("mlp.experts.{expert}.up_proj.weight"),
-        expert_down=in_checkpoint("mlp.experts.{expert}.down_proj.weight"),
-    )
     gguf_architecture = "qwen3moe"
     gguf_keys: ClassVar = EXPERT_KEYS | {
         "expert_feed_forward_length": "moe_intermediate_size",
@@ -34,6 +29,9 @@ class Qwen3Moe(Qwen3, kw_only=True):
     @classmethod
     def config_from_gguf(cls, keys: Keys) -> dict[str, Any]:
         return {"norm_topk_prob": True} | super().config_from_gguf(keys)
+
+    def checkpoint_names(self) -> Names:
+        return with_names(super().checkpoint_names(), **EXPERTS_APART)
 
     def window(self, index: int) -> int | None:
         return self.sliding_window if self.use_sliding_window else None
