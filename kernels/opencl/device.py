@@ -43,11 +43,12 @@ class Device:
         self.queue = cl.CommandQueue(self.context, properties=profiling)
         self._program = cache(self._load)
 
-    def allocate(self, size: int, what: str) -> cl.Buffer:
+    def allocate(self, size: int, what: str, flag: str = "--context") -> cl.Buffer:
+        """`flag` is what the size grows with."""
         if size > self.info.largest_buffer:
             raise BackendError(
                 f"{what} needs a buffer of {size >> 20} MiB, and {self.info.name} allows "
-                f"{self.info.largest_buffer >> 20}; lower --context, or give --device cpu"
+                f"{self.info.largest_buffer >> 20}; lower {flag}, or give --device cpu"
             )
         return cl.Buffer(self.context, cl.mem_flags.READ_WRITE, max(size, 1))
 

@@ -12,7 +12,7 @@ from spmd.kernels.ops import Program, Rows
 from spmd.kernels.runtime.pool import allocate
 from spmd.kernels.step_rows import StepRows
 
-ROW_WORDS, FILTER_WORDS = 6, 7
+HEADER_WORDS, ROW_WORDS, FILTER_WORDS = len(Rows) + 1, 7, 7
 
 
 class Inputs:
@@ -21,20 +21,25 @@ class Inputs:
         self.rope_starts = rows.rope_starts
         table_words = len(capacity.pages) * pages_for(capacity.context)
         row_words = ROW_WORDS + FILTER_WORDS + rows.rotations.shape[1] + table_words
-        self.words = allocate((len(Rows) + capacity.rows * row_words,), np.int32)
+        size = HEADER_WORDS + capacity.rows * row_words + rows.scans.size
+        self.words = allocate((size,), np.int32)
         self.buffer = device.allocate(self.words.nbytes, "a step's page tables")
         # The counts that commands are sized by. A command whose count is 0 is skipped.
-        counts = np.zeros(len(Rows) + 3, np.int64)
-        self.counts, self.used, self.filtered, self.unfiltered = np.split(counts, [2, 3, 4])
+        self.counts = np.zeros(len(Rows), np.int64)
+        self.used, self.filtered, self.unfiltered = np.zeros((3, 1), np.int64)
+        self.scans = rows.scan_count
+        self.scans_if_drafted = np.zeros(1, np.int64)  # the same, or 0 if no row is a draft
 
     def fill(self, batch: Sequence[Segment], top_k_filters: Sequence[TopKFilter]) -> None:
         rows, filters = self._rows, list(map(_filter_words, top_k_filters))
         count, outputs = self.counts[:] = rows.fill(batch)
         self.filtered[0], self.unfiltered[0] = len(filters), 0 if filters else outputs
+        self.scans_if_drafted[0] = self.scans[0] * any(segment.drafts for segment in batch)
         rotations, every = rows.rotations[:count].view(np.int32), np.arange(count)
         tables = [np.stack(own, axis=1).ravel() for own in zip(*rows.page_tables, strict=True)]
-        tails: list[NDArray[np.integer]] = [*tables, rotations.ravel(), *filters]
-        starts = np.cumsum([len(Rows) + count * ROW_WORDS, *map(len, tails)])
+        scans = rows.scans[: self.scans[0]].ravel()
+        tails: list[NDArray[np.integer]] = [*tables, rotations.ravel(), *filters, scans]
+        starts = np.cumsum([HEADER_WORDS + count * ROW_WORDS, *map(len, tails)])
         records = (
             rows.tokens[:count],
             rows.positions[:count],
@@ -42,9 +47,11 @@ class Inputs:
             starts[len(batch)] + every * rotations.shape[1],
             rows.output_rows[:count],
             starts[len(batch) + 1] + every * FILTER_WORDS,
+            rows.snapshots[:count],
         )
+        header = count, outputs, starts[-2]
         self.used[0] = starts[-1]
-        self.words[: starts[-1]] = np.concatenate([self.counts, np.ravel(records, "F"), *tails])
+        self.words[: starts[-1]] = np.concatenate([header, np.ravel(records, "F"), *tails])
 
 
 def _filter_words(top_k_filter: TopKFilter) -> NDArray[np.int64]:

@@ -5,17 +5,18 @@ from typing import Any, NamedTuple
 import pyopencl as cl
 
 from spmd.kernels import ops
-from spmd.kernels.backend import MAX_TOP_K
+from spmd.kernels.backend import MAX_DRAFT, MAX_TOP_K
 from spmd.kernels.calls import transfer_calls
 from spmd.kernels.communicator import Channel
 from spmd.kernels.formats import BLOCK, LANES, IntegerFormat
 from spmd.kernels.opencl.commands import Commands, Count, Grid
 from spmd.kernels.opencl.device import Device
 from spmd.kernels.opencl.inputs import Inputs
-from spmd.kernels.opencl.shapes import ATTENTION_PARTS, GEMV_ROWS, Shapes
+from spmd.kernels.opencl.shapes import ATTENTION_PARTS, GEMV_ROWS, KEY_PARTS, Shapes
 from spmd.kernels.opencl.weights import DENSE, ExpertLayout, format_constants
 from spmd.kernels.opencl.workspace import Workspace
 from spmd.kernels.runtime.abi import pointer
+from spmd.kernels.step_rows import NO_SLOT
 
 MAX_HEADS = 8  # the query heads that one work-group of `attend` in attention.cl takes
 GATINGS = {"silu": 1, "gelu_tanh": 2}  # see `emit` in matmul.cl
@@ -84,6 +85,18 @@ class Lowering:
                 self._rope_store(op)
             case ops.Attend():
                 self._attend(op)
+            case ops.SigmoidGate():
+                gate = held(op.gate), op.gate.width // LANES, op.is_per_row
+                self._by_vectors("rowwise sigmoid_gate", op.x, *gate)
+            case ops.GatedNorm():
+                self._gated_norm(op)
+            case ops.CausalConv():
+                self._causal_conv(op)
+            case ops.Decay():
+                vectors = (self._workspace.vector(name, op.x.width) for name in (op.bias, op.rate))
+                self._by_vectors("rowwise decay", op.x, *vectors, ops.MIN_DECAY)
+            case ops.DeltaRule():
+                self._delta_rule(op)
             case _:
                 self._transfer(op)
 
@@ -286,6 +299,56 @@ class Lowering:
         quantized = self._quantized_memory(op.out)
         joined = self._step, *parts, out, quantized
         self._launch("attention join_parts", rows, grid, *joined, **_cache_constants(op.cache))
+
+    def _gated_norm(self, op: ops.GatedNorm) -> None:
+        if op.head_width % BLOCK:
+            raise ValueError("a head of a gated norm is not a whole number of blocks wide")
+        weight, blocks = self._workspace.vector(op.weight, op.head_width), op.x.width // BLOCK
+        norm = self._buffer(op.gate), weight, op.head_width // BLOCK, op.size, float(op.epsilon)
+        out = self._buffer(op.x), self._quantized_memory(op.x), blocks, cl.LocalMemory(4 * blocks)
+        self._launch("rowwise gated_norm", self._rows(op.x), self._groups(1), *norm, *out)
+
+    def _causal_conv(self, op: ops.CausalConv) -> None:
+        weight = self._workspace.vector(op.weight, op.x.width * op.taps)
+        path, constants = "state causal_conv causal_conv", _state_constants(op.state)
+        for part in self._workspace.state(op.state):
+            grid = self._items(part.heads * op.head_width // 4)
+            args = self._step, *part, weight, self._buffer(op.x), op.x.width // 4
+            self._launch(path, self._inputs.scans, grid, *args, TAPS=op.taps, **constants)
+
+    def _delta_rule(self, op: ops.DeltaRule) -> None:
+        held, inputs = self._buffer, self._inputs
+        items = 1 if self._shapes.group == 1 else LANES * KEY_PARTS
+        keys = held(op.queries), held(op.keys), op.keys.width, op.group, op.head_offset
+        decays = held(op.decay), op.decay.width, 0 if op.decays_per_channel else op.first_gate
+        betas = held(op.beta), op.beta.width, op.first_gate
+        constants = _state_constants(op.state) | {
+            "KEY_WIDTH": op.key_width,
+            "VALUE_WIDTH": op.value_width,
+            "DECAYS_PER_CHANNEL": int(op.decays_per_channel),
+            "L2_EPSILON": f"{ops.L2_EPSILON}f",
+            "PARTS": KEY_PARTS,
+            "ITEMS": items,
+        }
+        for part in self._workspace.state(op.state):
+            args = self._step, *part, *keys, held(op.values), op.values.width, *decays, *betas
+            grid = Grid(part.heads * op.value_width // LANES, (items, 1), is_grouped=True)
+            path, out = "state delta_rule delta_rule", (float(op.scale), held(op.out))
+            self._launch(path, inputs.scans, grid, *args, *out, **constants)
+            path, grid = (
+                "state delta_rule keep_drafts",
+                self._items(part.heads * op.state.draft_floats),
+            )
+            self._launch(path, inputs.scans_if_drafted, grid, *args, **constants)
+
+
+def _state_constants(state: ops.State) -> dict[str, object]:
+    return {
+        "STATE_FLOATS": state.floats,
+        "DRAFT_FLOATS": state.draft_floats,
+        "MAX_DRAFT": MAX_DRAFT,
+        "NO_SLOT": NO_SLOT,
+    }
 
 
 def _cache_constants(cache: ops.Cache) -> dict[str, int]:

@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 GEMV_ROWS = 4  # rows that one work-group of the GEMV kernel multiplies
 ATTENTION_PARTS = 16  # partitions of the context, each with a softmax of its own
+KEY_PARTS = 4  # partitions of a key of the delta rule, each with sums of its own
 # Ways to multiply bytes, and the extension that each one needs.
 DOTS = {
     "float": None,

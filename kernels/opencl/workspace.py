@@ -7,7 +7,7 @@ import numpy as np
 import pyopencl as cl
 
 from spmd.kernels import ops
-from spmd.kernels.backend import PAGE, Capacity, Weights, checked_matrix, checked_vector
+from spmd.kernels.backend import MAX_DRAFT, PAGE, Capacity, Weights, checked_matrix, checked_vector
 from spmd.kernels.formats import LANES, Floats
 from spmd.kernels.opencl.device import Device
 from spmd.kernels.opencl.weights import DENSE, DeviceMatrix, ExpertLayout, upload
@@ -26,12 +26,22 @@ class CacheBuffer(NamedTuple):
     groups: int
 
 
+class StateBuffer(NamedTuple):
+    """The heads of an op's recurrent state that are in one device buffer. See state.cl."""
+
+    slots: cl.Buffer
+    drafts: cl.Buffer
+    first_head: int
+    heads: int
+
+
 class Workspace:
     def __init__(self, device: Device, weights: Weights, capacity: Capacity) -> None:
         self._device, self._weights, self._capacity = device, weights, capacity
         # The same arguments give the same memory, so layers share theirs.
         self.scratch, self.staging = cache(self._scratch), cache(self._staging)
-        self.cache, self.vector = cache(self._cache), cache(self._vector)
+        self.cache, self.state = cache(self._cache), cache(self._state)
+        self.vector = cache(self._vector)
         self._matrices: dict[str, DeviceMatrix] = {}
 
     def max_rows(self, kind: ops.Rows) -> int:
@@ -61,15 +71,35 @@ class Workspace:
     def _cache(self, cache: ops.Cache) -> list[CacheBuffer]:
         pages, group = self._capacity.pages[cache.group], (cache.group, len(self._capacity.pages))
         head_bytes = pages * PAGE * cache.bytes_per_token // cache.heads
-        max_heads, buffers = max(self._device.info.largest_buffer // head_bytes, 1), []
-        for first in range(0, cache.heads, max_heads):
-            heads = min(max_heads, cache.heads - first)
+        buffers = []
+        for first, heads in self._split_heads(cache.heads, head_bytes):
             memory = self._device.allocate(heads * head_bytes, "a head of the KV cache")
             size = 1 + pages * PAGE * heads * 2
             exponents = self._device.allocate(size, "the KV cache's exponents")
             cl.enqueue_copy(self._device.queue, exponents, np.zeros(size, np.uint8))
             buffers.append(CacheBuffer(memory, exponents, first, heads, cache.head_width, *group))
         return buffers
+
+    def _state(self, state: ops.State) -> list[StateBuffer]:
+        """Its memory is not cleared, since a sequence's first step does not read it."""
+        sequences, slots = (
+            self._capacity.sequences,
+            self._capacity.sequences + self._capacity.snapshots,
+        )
+        sizes = 4 * slots * state.floats, 4 * sequences * MAX_DRAFT * state.draft_floats
+        buffers = []
+        for first, heads in self._split_heads(state.heads, max(sizes)):
+            memory, drafts = (
+                self._device.allocate(heads * size, "a head of the recurrent state", "--batch")
+                for size in sizes
+            )
+            buffers.append(StateBuffer(memory, drafts, first, heads))
+        return buffers
+
+    def _split_heads(self, heads: int, head_bytes: int) -> list[tuple[int, int]]:
+        """Returns the first head and the number of heads for each of the fewest buffers."""
+        most = max(self._device.info.largest_buffer // head_bytes, 1)
+        return [(first, min(most, heads - first)) for first in range(0, heads, most)]
 
     def _vector(self, name: str | None, width: int) -> cl.Buffer | None:
         if name is None:

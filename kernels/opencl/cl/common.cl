@@ -15,15 +15,18 @@
 #define UNROLL _Pragma("unroll")
 // Divides the iterations from 0 up to `count` among the items of a work-group.
 #define SHARED_LOOP(i, count) for (int i = get_local_id(0); i < (count); i += get_local_size(0))
+#define SIGMOID(x) (1.0f / (1.0f + exp(-(x))))
 
-// A step is a count for each kind of rows, then these records, then what they point to.
+// A step is a count for each kind of rows, the offset of its scans, these records, and then what
+// the offsets point to.
 typedef struct {
     int token, position;
     int pages, rotations;  // offsets of its pages, as [page, cache group], and its ropes
     int source, filter;  // for the output with this index: its row, and its TopKFilter's offset
+    int snapshot;  // the slot that gets a copy of the recurrent state after it, if any
 } Row;
 
-INLINE Row row_of(global const int *step, int n) { return ((global const Row *)(step + 2))[n]; }
+INLINE Row row_of(global const int *step, int n) { return ((global const Row *)(step + 3))[n]; }
 
 #define DOT_FLOAT 0
 #define DOT_PLAIN 1

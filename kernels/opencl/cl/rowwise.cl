@@ -51,6 +51,48 @@ kernel void add_norm(
     }
 }
 
+// A work-group for each row, whose heads are `head_blocks` wide. It too quantises its result.
+kernel void gated_norm(
+    global const float16 *gate, global const float16 *weight, int head_blocks, int size,
+    float epsilon, global float16 *x, global Quantized *quantized, int blocks, local float *squares
+) {
+    int start = get_group_id(1) * blocks;
+    SHARED_LOOP(i, blocks) {
+        float16 low = x[2 * (start + i)], high = x[2 * (start + i) + 1];
+        squares[i] = sum16(MAD(high, high, low * low));
+    }
+    barrier(CLK_LOCAL_MEM_FENCE);
+    SHARED_LOOP(i, blocks) {
+        int at = 2 * (start + i), place = i % head_blocks;
+        float total = 0;
+        for (int n = 0; n < head_blocks; n++) total += squares[i - place + n];
+        float factor = 1.0f / sqrt(total / size + epsilon);
+        for (int n = 0; n < 2; n++)
+            x[at + n] *= factor * weight[2 * place + n] * (gate[at + n] * SIGMOID(gate[at + n]));
+        quantize_block(x[at], x[at + 1], quantized + start + i);
+    }
+}
+
+kernel void sigmoid_gate(
+    global const float16 *gate, int gate_width, int is_per_row, global float16 *x, int width
+) {
+    int i = get_global_id(0), row = get_global_id(1);
+    if (i >= width) return;
+    float16 own = is_per_row ? (float16)gate[row * gate_width].s0 : gate[row * gate_width + i];
+    x[row * width + i] *= SIGMOID(own);
+}
+
+kernel void decay(
+    global const float16 *bias, global const float16 *rate, float least,
+    global float16 *x, int width
+) {
+    int i = get_global_id(0), at = get_global_id(1) * width + i;
+    if (i >= width) return;
+    float16 biased = x[at] + bias[i];
+    float16 factor = exp(rate[i] * (fmax(biased, 0.0f) + log1p(exp(-fabs(biased)))));
+    x[at] = select(factor, (float16)0, factor < least);
+}
+
 // A work item for each row and run.
 kernel void sum_squares(
     global const float16 *x, int x_width, int first_run, int runs, int run_width,
