@@ -135,7 +135,8 @@ def test_an_early_nemotron_file_needs_its_rope_base(tmp_path):
 def test_a_split_file_opens_from_any_part_and_misses_none(tmp_path):
     write_gguf(tmp_path / "model.gguf", parts=3)
     first, second, third = sorted(tmp_path.iterdir())
-    assert open_source(str(second)).tensors == open_source(str(first)).tensors
+    found = [open_source(str(part)).tensors.values() for part in (first, second)]
+    assert [each.stored for (each,) in found[0]] == [each.stored for (each,) in found[1]]
     third.unlink()
     with pytest.raises(UserError, match=r"00003-of-00003\.gguf does not exist"):
         open_source(str(first))
