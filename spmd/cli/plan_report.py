@@ -16,7 +16,9 @@ from spmd.parallel.shard import Shard
 from spmd.planner import advice
 from spmd.planner.search import PlanChoice, Planner
 
-COLUMNS = "rank,host,layers,heads,experts,weight MB,KV MB,all MB,compute ms,sync ms,sent kB"
+COLUMNS = (
+    "rank,host,layers,heads,experts,weight MB,KV MB,state MB,all MB,compute ms,sync ms,sent kB"
+)
 
 
 @dataclass(frozen=True)
@@ -31,15 +33,17 @@ class PlanReport:
             return
         forecast, quant = self.choice.forecast, self.planner.header.quant
         print(f"{forecast.plan.describe()}; {quant}, context {self.choice.context}\n")
-        print_table(COLUMNS.split(","), map(_cells, range(len(ranks)), ranks), sys.stdout)
+        rows = [_cells(number, rank) for number, rank in enumerate(ranks)]
+        columns = [c for c in COLUMNS.split(",") if c != "state MB" or self.planner.is_recurrent]
+        print_table(columns, ([row[name] for name in columns] for row in rows), sys.stdout)
         if with_tensors:
             print()
             names = dict.fromkeys(name for rank in ranks for name in rank["tensors"])
-            rows = (
+            shapes = (
                 [name, *("x".join(map(str, rank["tensors"].get(name, "-"))) for rank in ranks)]
                 for name in names
             )
-            print_table(["tensor", *(f"rank {n}" for n in range(len(ranks)))], rows, sys.stdout)
+            print_table(["tensor", *(f"rank {n}" for n in range(len(ranks)))], shapes, sys.stdout)
         if self.choice.fits:
             rates = f"decode {1 / forecast.decode_s:.1f}, prefill {1 / forecast.prefill_s:.1f}"
             print(f"\nForecast tokens/s: {rates}.\nBottleneck: {advice.bottleneck(self.choice)}")
@@ -99,6 +103,7 @@ class PlanReport:
             "experts": max(experts, default=0),
             "weight_bytes": int(figures.weight_bytes[rank]),
             "kv_bytes": int(forecast.kv_bytes(context)[rank]),
+            "state_bytes": int(forecast.state_bytes(context)[rank]),
             "memory_bytes": int(forecast.memory(context)[rank]),
             "compute_ms": figures.compute_s[rank] * 1e3,
             "sync_ms": figures.sync_s[rank] * 1e3,
@@ -110,9 +115,10 @@ class PlanReport:
         return found
 
 
-def _cells(number: int, rank: dict[str, Any]) -> list[object]:
+def _cells(number: int, rank: dict[str, Any]) -> dict[str, object]:
     layers = describe_layers(rank["layers"])
-    sizes = (round(rank[f"{name}_bytes"] / 1e6) for name in ("weight", "kv", "memory"))
+    sizes = (round(rank[f"{name}_bytes"] / 1e6) for name in ("weight", "kv", "state", "memory"))
     times = (f"{rank[name]:.2f}" for name in ("compute_ms", "sync_ms"))
     counts = rank["heads"], rank["experts"] or "-"
-    return [number, rank["host"], layers, *counts, *sizes, *times, round(rank["sent_bytes"] / 1e3)]
+    cells = number, rank["host"], layers, *counts, *sizes, *times, round(rank["sent_bytes"] / 1e3)
+    return dict(zip(COLUMNS.split(","), cells, strict=True))

@@ -1,4 +1,4 @@
-"""What a sequence holds in one group of the KV cache. There is a class for each kind of group."""
+"""What a sequence holds in one group of the KV cache: all of its pages, or a window of them."""
 
 from collections.abc import Iterator
 
@@ -94,8 +94,11 @@ class SlidingWindowGroup(FullAttentionGroup):
 
     def commit(self, sequence: Sequence, table: PageTable, filled: range) -> None:
         super().commit(sequence, table, filled)
+        # A chat's next turn branches near the prompt's end if the template rewrites the answer.
+        end = (sequence.prompt_length - 1) // PAGE
+        branch_points = {*sequence.branch_points, end - LOOKBACK_PAGES, end}
         while (index := table.first_held) < self._first_needed(filled.stop - LOOKBACK_PAGES):
-            retains = any(self._first_needed(n) <= index < n for n in sequence.branch_points)
+            retains = any(self._first_needed(n) <= index < n for n in branch_points)
             self._release(sequence, table, index, retains)
             table.first_held += 1
 

@@ -1,6 +1,6 @@
 """A small model that drafts tokens for the target model. It runs on one rank, and sends nothing."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 
 import numpy as np
@@ -12,7 +12,6 @@ from spmd.engine.sequence import Sequence
 from spmd.kernels.backend import Segment
 from spmd.kernels.formats import Floats
 from spmd.parallel.plan import STEP_ROWS
-from spmd.planner.cache_size import PoolSize
 
 
 @dataclass(eq=False)
@@ -26,10 +25,9 @@ class DraftModel:
     """It has a KV cache of its own, and computes a request's prompt when it first drafts for it."""
 
     def __init__(
-        self, run: Callable[[list[Segment]], Floats], vocabulary: int, pools: Iterable[PoolSize]
+        self, run: Callable[[list[Segment]], Floats], vocabulary: int, cache: KVCacheManager
     ) -> None:
-        self._run, self._vocabulary = run, vocabulary
-        self._cache = KVCacheManager(pools)
+        self._run, self._vocabulary, self._cache = run, vocabulary, cache
         self._sequences: dict[Request, _DraftSequence] = {}
 
     def propose(
@@ -75,24 +73,28 @@ class DraftModel:
         kept = [*matches, False].index(False)
         start = sequence.computed + kept
         self._cache.advance(sequence, min(kept, sequence.uncomputed))
-        return start
+        # A recurrent state has not seen the draft tokens that may yet be rejected.
+        return sequence.computed if sequence.state else start
 
     def _catch_up(
         self, sequence: _DraftSequence, draft: list[int], start: int, max_rows: int
     ) -> Segment | None:
         """Runs all but the last `max_rows` tokens. Returns the rest, or None if pages run out."""
         tokens, end = sequence.tokens, len(sequence.tokens) + len(draft)
+        max_rows = max(max_rows, len(draft))
         while start < end - max_rows:
             stop = self._cache.allocate_slots(sequence, min(start + STEP_ROWS, end - max_rows))
             if stop == start:
                 return None
-            self._run([Segment(tokens[start:stop], start, sequence.page_tables(), 0)])
+            state = self._cache.state_slots(sequence, stop)
+            self._run([Segment(tokens[start:stop], start, sequence.page_tables(), 0, 0, state)])
             self._cache.advance(sequence, stop - start)
             start = stop
         if self._cache.allocate_slots(sequence, end) < end:
             return None
-        rest = tokens[start:] + draft[max(start - len(tokens), 0) :]
-        return Segment(rest, start, sequence.page_tables())
+        drafted = draft[max(start - len(tokens), 0) :]
+        tables, state = sequence.page_tables(), self._cache.state_slots(sequence, len(tokens))
+        return Segment(tokens[start:] + drafted, start, tables, 1, len(drafted), state)
 
 
 def _sample(request: Request, draft: list[int], logits: Floats) -> tuple[int, float]:

@@ -15,7 +15,7 @@ from spmd.engine.speculation import Draft, Speculator
 from spmd.engine.step_budget import PrefillBudget
 from spmd.executor.runner import Runner
 from spmd.executor.worker import Step
-from spmd.kernels.backend import MAX_DRAFT, Segment
+from spmd.kernels.backend import MAX_DRAFT, PAGE, Segment
 from spmd.parallel.plan import STEP_ROWS, output_rows
 from spmd.sampling.logits_requests import NOT_FINITE
 from spmd.sampling.sampler import Sample
@@ -46,9 +46,11 @@ class Engine:
         runner, self._speculator = self.runner, None
         if runner.speculates:
             draft = runner.draft
-            model = DraftModel(runner.run_draft, draft.vocabulary, draft.pools) if draft else None
+            model = draft and DraftModel(
+                runner.run_draft, draft.vocabulary, KVCacheManager(draft.pools, draft.states)
+            )
             self._speculator = Speculator(model)
-        cache, spare = KVCacheManager(runner.pools), MAX_DRAFT * runner.speculates
+        cache, spare = KVCacheManager(runner.pools, runner.states), MAX_DRAFT * runner.speculates
         self._scheduler = Scheduler[Request](cache, runner.sequences, self._stages, spare)
         self._in_flight: deque[_StepInFlight] = deque()
         runner.discard_results()
@@ -86,6 +88,9 @@ class Engine:
         thinking = None if options.is_raw else self.prompts.thinking(prompt)
         stream = TextStream(tokenizer, settings.stop, context, options.markers, thinking)
         request = Request(prompt, settings, limit, tokenizer.size, text, stream, options)
+        # In a chat, the first stop token ends the system prompt, which other chats will share.
+        first_turn = next((n for n, token in enumerate(prompt) if token in text.stop_ids), 0)
+        request.branch_points.add(first_turn // PAGE)
         self._unfinished.add(request)
         self._scheduler.add(request)
         return request
@@ -142,10 +147,10 @@ class Engine:
             proposed = self._speculator.propose(decoding, min(spare_rows, spare_outputs))
             drafts |= zip(decoding, proposed, strict=True)
         batch, logits_requests = [], []
-        for request, start, stop, page_tables, is_last in scheduled:
+        for request, start, stop, page_tables, is_last, state in scheduled:
             draft = drafts[request].tokens[: drafts[request].sent] if is_last else []
-            outputs = len(draft) + is_last
-            batch.append(Segment(request.tokens[start:stop] + draft, start, page_tables, outputs))
+            tokens, outputs = request.tokens[start:stop] + draft, len(draft) + is_last
+            batch.append(Segment(tokens, start, page_tables, outputs, len(draft), state))
             logits_requests += [request.sample_request(draft[:n]) for n in range(outputs)]
         started = time.perf_counter()
         self.runner.submit(Step(batch, logits_requests))

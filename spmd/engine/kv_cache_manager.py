@@ -1,7 +1,8 @@
 """Which pages of the KV cache each sequence holds, and which prefixes can be used again.
 
 Layers that keep the same kind of state form a group, with a pool of pages and a page table for
-each sequence. This file only counts pages: the keys and values themselves are in the backends.
+each sequence, or with slots of recurrent state. This file only counts pages and slots: what they
+hold is in the backends.
 """
 
 from bisect import bisect_left
@@ -9,19 +10,21 @@ from collections import OrderedDict
 from collections.abc import Iterable
 
 from spmd.engine.cache_groups import FullAttentionGroup, SlidingWindowGroup
+from spmd.engine.recurrent_group import RecurrentGroup
 from spmd.engine.sequence import Sequence
-from spmd.kernels.backend import PAGE, pages_for
-from spmd.planner.cache_size import LOOKBACK_PAGES, PoolSize
+from spmd.kernels.backend import PAGE, StateSlots, pages_for
+from spmd.planner.cache_size import PoolSize, StatePoolSize
 
 MAX_SEEN_PAGES = 1 << 14  # whose hashes are remembered, to find where requests branch
 
 
 class KVCacheManager:
-    def __init__(self, pools: Iterable[PoolSize]) -> None:
+    def __init__(self, pools: Iterable[PoolSize], states: StatePoolSize | None = None) -> None:
         self.groups = [
             SlidingWindowGroup(pages, window) if window else FullAttentionGroup(pages)
             for window, pages in pools
         ]
+        self.recurrent = RecurrentGroup(states) if states else None
         self._seen: OrderedDict[bytes, None] = OrderedDict()  # these outlast their pages
 
     @property
@@ -34,17 +37,19 @@ class KVCacheManager:
 
         Returns False, and takes nothing, if a pool would have fewer than `keep_free` pages left.
         """
-        hit = max(set.intersection(*({0, *group.hits(sequence)} for group in self.groups)))
+        if self.recurrent and not self.recurrent.has_free_slot:
+            return False
+        every = [group for group in (*self.groups, self.recurrent) if group]
+        hit = max(set.intersection(*({0, *group.hits(sequence)} for group in every)))
         for group in self.groups:
             if group.pages_to_admit(sequence, hit) + keep_free > group.pool.available:
                 return False
         sequence.tables = [group.admit(sequence, hit) for group in self.groups]
         sequence.computed = hit * PAGE
         if sequence.cached is None:
-            sequence.cached = sequence.computed
-            # A chat's next turn branches near the prompt's end if the template rewrites the answer.
-            end = sequence.reusable_pages
-            sequence.branch_points |= {hit, self._seen_pages(sequence), end - LOOKBACK_PAGES, end}
+            sequence.cached, sequence.prompt_length = sequence.computed, len(sequence.tokens)
+            sequence.branch_points |= {hit, self._seen_pages(sequence)}
+        sequence.state = self.recurrent.admit(sequence, hit) if self.recurrent else None
         return True
 
     def allocate_slots(self, sequence: Sequence, length: int, keep_free: int = 0) -> int:
@@ -54,7 +59,15 @@ class KVCacheManager:
             if len(table.pages) < pages:
                 group.grow(table, pages, keep_free)
                 length = min(length, len(table.pages) * PAGE)
+        if self.recurrent and sequence.state:
+            self.recurrent.reserve_snapshots(sequence, sequence.state, length)
         return length
+
+    def state_slots(self, sequence: Sequence, stop: int) -> StateSlots | None:
+        """For the segment that will be run next, from `computed` to `stop` and then any drafts."""
+        if not (self.recurrent and sequence.state):
+            return None
+        return self.recurrent.slots_for_segment(sequence.state, sequence.computed, stop)
 
     def advance(self, sequence: Sequence, count: int) -> None:
         """Counts more tokens as computed. They must be final, which a draft token is not.
@@ -64,6 +77,8 @@ class KVCacheManager:
         """
         filled = range(sequence.computed // PAGE, (sequence.computed + count) // PAGE)
         sequence.computed += count
+        if self.recurrent and sequence.state and count:
+            self.recurrent.commit(sequence, sequence.state)
         if not filled:
             return
         for group, table in zip(self.groups, sequence.tables, strict=True):
@@ -75,7 +90,9 @@ class KVCacheManager:
     def free(self, sequence: Sequence) -> None:
         for group, table in zip(self.groups, sequence.tables, strict=True):
             group.free(sequence, table)
-        sequence.tables, sequence.computed = [], 0
+        if self.recurrent and sequence.state:
+            self.recurrent.free(sequence.state)
+        sequence.tables, sequence.state, sequence.computed = [], None, 0
 
     def retain_common_prefix(self, running: Sequence, waiting: Sequence) -> None:
         """Has `running` leave in the prefix cache what `waiting` needs to start where they part."""

@@ -21,8 +21,16 @@ class PagePool:
     def available(self) -> int:
         return self.size - len(self._references)
 
+    @property
+    def has_spare(self) -> bool:
+        """Whether a page can be allocated without evicting a retained one."""
+        return bool(self._blank or self._expendable)
+
     def is_free(self, page: int) -> bool:
         return page not in self._references
+
+    def is_retained(self, page: int) -> bool:
+        return page in self._retained
 
     def find(self, page_hash: bytes) -> int | None:
         return self._pages.get(page_hash)
@@ -33,8 +41,7 @@ class PagePool:
             page = self._blank.pop()
         else:
             page, _ = self._expendable.popitem() if self._expendable else self._lru.popitem(False)
-            del self._pages[self._hashes.pop(page)]
-            self._retained.discard(page)
+            self._unpublish(page)
         self._references[page] = 1
         return page
 
@@ -53,8 +60,20 @@ class PagePool:
         """Marks a published page as worth keeping: pages without the mark are evicted first."""
         page = self._pages[page_hash]
         self._retained.add(page)
-        if self.is_free(page):
+        self._requeue(page)
+
+    def demote(self, page_hash: bytes) -> None:
+        """Takes back `retain`, if the page is still there."""
+        if (page := self.find(page_hash)) is not None:
+            self._retained.discard(page)
+            self._requeue(page)
+
+    def evict(self, page_hash: bytes) -> None:
+        """Takes a page out of the prefix cache, unless it is in use."""
+        page = self.find(page_hash)
+        if page is not None and self.is_free(page):
             self.share(page)
+            self._unpublish(page)
             self.release(page)
 
     def release(self, page: int) -> None:
@@ -68,3 +87,11 @@ class PagePool:
             self._expendable[page] = None
         else:
             self._blank.append(page)
+
+    def _requeue(self, page: int) -> None:
+        self.share(page)
+        self.release(page)
+
+    def _unpublish(self, page: int) -> None:
+        del self._pages[self._hashes.pop(page)]
+        self._retained.discard(page)

@@ -12,7 +12,7 @@ from typing import Generic, NamedTuple, TypeVar
 
 from spmd.engine.kv_cache_manager import KVCacheManager
 from spmd.engine.sequence import Sequence
-from spmd.kernels.backend import PAGE
+from spmd.kernels.backend import PAGE, StateSlots
 from spmd.parallel.plan import STEP_ROWS, chunk_rows
 
 OLDEST_PROMPT_SHARE = 0.25  # of a step's prefill rows, so that short prompts cannot starve it
@@ -28,6 +28,7 @@ class ScheduledSequence(NamedTuple, Generic[S]):
     stop: int
     page_tables: list[list[int]]
     is_last: bool  # whether it reaches the sequence's end, and so gives a token
+    state: StateSlots | None
 
     @property
     def rows(self) -> int:
@@ -93,11 +94,12 @@ class Scheduler(Generic[S]):
 
     def _take(self, sequence: S, count: int) -> ScheduledSequence[S]:
         start, tables = sequence.computed, sequence.page_tables()
+        state = self.cache.state_slots(sequence, start + count)
         self.cache.advance(sequence, count)
         sequence.last_scheduled = next(self._clock)
         sequence.has_step_in_flight = not sequence.uncomputed
         return ScheduledSequence(
-            sequence, start, start + count, tables, sequence.has_step_in_flight
+            sequence, start, start + count, tables, sequence.has_step_in_flight, state
         )
 
     def _round_robin(self, sequences: list[S], count: int) -> list[S]:

@@ -16,6 +16,20 @@ class PageTable:
     first_held: int = 0  # earlier entries have slid out of the window, and are only placeholders
 
 
+@dataclass
+class RecurrentState:
+    """What a sequence holds in the cache group of recurrent layers."""
+
+    slot: int
+    length: int  # the tokens that the state has seen; accepted drafts are applied a step later
+    source: int | None  # the snapshot that its first step will start from
+    reserved: dict[int, int] = field(default_factory=dict)  # snapshots to take, by length in pages
+    # The hashes of the snapshots that end its prompt and its answer so far.
+    prompt_end: bytes | None = None
+    answer_end: bytes | None = None
+    earlier_turn: "RecurrentState | None" = None  # from one of whose ends it has started
+
+
 @dataclass(eq=False)
 class Sequence:
     tokens: list[int]
@@ -24,8 +38,10 @@ class Sequence:
     computed: int = 0  # tokens whose keys and values are in the cache, or on their way there
     cached: int | None = None  # tokens that the prefix cache had when it first ran
     tables: list[PageTable] = field(default_factory=list)  # for each cache group, while it runs
+    state: RecurrentState | None = None  # likewise, if the model has recurrent layers
+    prompt_length: int = 0  # the tokens that it had when it first ran
     hashes: list[bytes] = field(default_factory=list)  # of its full pages, filled in on demand
-    # The lengths, in pages, of the prefixes that a later request is likely to share.
+    # The lengths, in pages, of the prefixes within its prompt that later requests may well share.
     branch_points: set[int] = field(default_factory=set)
     last_scheduled: int = 0  # the higher, the more recently it was in a step
     has_step_in_flight: bool = False  # whether a step that will give its next token is under way

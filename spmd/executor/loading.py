@@ -24,7 +24,7 @@ from spmd.parallel.builder import build_program
 from spmd.parallel.config import ParallelConfig
 from spmd.parallel.plan import STEP_ROWS
 from spmd.parallel.shard import Shard
-from spmd.planner.cache_size import PoolSize, pool_pages
+from spmd.planner.cache_size import PoolSize, StatePoolSize, pool_pages
 from spmd.planner.replicas import Decision, decide
 from spmd.planner.search import Planner
 from spmd.planner.workload import Workload
@@ -50,6 +50,7 @@ class LoadedDraft(NamedTuple):
     executable: Executable
     vocabulary: int  # the ids that both models have
     pools: list[PoolSize]
+    states: StatePoolSize | None
 
 
 class Loaded(NamedTuple):
@@ -58,6 +59,7 @@ class Loaded(NamedTuple):
     ranks: list[RankSummary]
     worker: Worker
     pools: list[PoolSize]  # of each cache group
+    states: StatePoolSize | None  # if the model has recurrent layers
     draft: LoadedDraft | None  # only on a leader
 
 
@@ -92,8 +94,7 @@ def load(
             is_heterogeneous = topology.cluster.is_heterogeneous(stage.ranks)
             shard = Shard(header, plan, world.rank, is_heterogeneous, workload.quantizes_cache)
     parts = shard.parts() if shard else []
-    spare_tokens = workload.spare_tokens(header.spec.context)
-    pools, capacity = _size_cache(header, decision, workload, spare_tokens)
+    pools, states, capacity = _size_cache(header, decision, workload, header.spec.context)
     threads = topology.rank_infos[world.rank].threads
     info = RankSummary(world.host, device.backend.name, device.backend.kernels, threads)
     is_leader = world.rank in decision.leaders
@@ -120,12 +121,12 @@ def load(
             executable = device.backend.bind(communicator.program, weights, capacity, communicator)
         if draft and is_leader:
             program, weights = build_program(whole), _weights(draft, draft_parts, device)
-            draft_pools, draft_capacity = _size_cache(
-                draft.header, decision, workload, spare_tokens
+            draft_pools, draft_states, draft_capacity = _size_cache(
+                draft.header, decision, workload, header.spec.context
             )
             bound = device.backend.bind(program, weights, draft_capacity, beside=executable)
             vocabulary = min(draft.spec.vocabulary, header.spec.vocabulary)
-            loaded_draft = LoadedDraft(bound, vocabulary, draft_pools)
+            loaded_draft = LoadedDraft(bound, vocabulary, draft_pools, draft_states)
         for file in files:
             file.check()
     if shard and communicator and executable:
@@ -140,18 +141,20 @@ def load(
             mapped_bytes=communicator.weight_bytes, layers=shard.layers, paths=paths
         )
     ranks = world.collect(info, RankSummary)
-    return Loaded(model or found.manifest, decision, ranks, worker, pools, loaded_draft)
+    return Loaded(model or found.manifest, decision, ranks, worker, pools, states, loaded_draft)
 
 
 def _size_cache(
-    header: Header, decision: Decision, workload: Workload, spare_tokens: int
-) -> tuple[list[PoolSize], Capacity]:
+    header: Header, decision: Decision, workload: Workload, model_context: int
+) -> tuple[list[PoolSize], StatePoolSize | None, Capacity]:
     """Returns a model's pools twice: for the cache manager, and for the backend."""
     windows = [group.window for group in header.spec.cache_groups]
-    sizes = decision.cache_tokens, workload.sequences, spare_tokens
+    sizes = decision.cache_tokens, workload.sequences, workload.spare_tokens(model_context)
     pages = tuple(pool_pages(window, *sizes) for window in windows)
-    capacity = Capacity(STEP_ROWS, pages, workload.outputs, decision.context)
-    return list(map(PoolSize, windows, pages)), capacity
+    states = workload.state_pool(decision.cache_tokens, model_context)
+    capacity = Capacity(STEP_ROWS, pages, workload.outputs, decision.context, *states)
+    pools = list(map(PoolSize, windows, pages))
+    return pools, states if header.spec.is_recurrent else None, capacity
 
 
 def _decide(

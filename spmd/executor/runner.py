@@ -43,9 +43,10 @@ class Runner:
         """All ranks call this together."""
         self.world, self.mailbox = world, Mailbox(world.fatal_copy())
         loaded = load(world, settings, workload, replicas, self.mailbox)
-        self.manifest, decision, self.ranks, self.worker, self.pools, self.draft = loaded
+        self.manifest, decision, self.ranks, self.worker = loaded[:4]
+        self.pools, self.states, self.draft = loaded.pools, loaded.states, loaded.draft
         self.context = decision.context
-        self.sequences, self.speculates = workload.sequences, settings.draft.lower() != "none"
+        self.sequences, self.speculates = decision.sequences, settings.draft.lower() != "none"
         self.max_step_tokens = settings.max_step_tokens
         self.leaders, replica = decision.leaders, decision.replica_of(world.rank)
         self.plan, self._leader = decision.plans[replica], decision.leaders[replica]

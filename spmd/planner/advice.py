@@ -89,6 +89,9 @@ def remedies(planner: Planner, choice: PlanChoice) -> Iterator[str]:
     q8_cache = workload._replace(quantizes_cache=True)
     if not workload.quantizes_cache and Planner(header, cluster, parallel, q8_cache).would_fit():
         yield "It would fit with --cache-type q8."
+    alone = workload._replace(sequences=1)
+    if alone != workload and Planner(planner.cost_model, cluster, parallel, alone).would_fit():
+        yield "It would fit with a smaller --batch."
     for quant in SMALLER_QUANTS:
         smaller = with_quant(header.spec, quant)
         if Planner(smaller, cluster, parallel, workload).would_fit():

@@ -1,13 +1,18 @@
-"""How many pages each group of the KV cache gets. Loading and the planner both ask here."""
+"""How many pages or slots each group of the cache gets. Loading and the planner both ask here."""
 
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
-from spmd.kernels.backend import pages_for
+import numpy as np
+from numpy.typing import NDArray
+
+from spmd.kernels.backend import MAX_DRAFT, pages_for
 from spmd.parallel.plan import STEP_ROWS
 
 # A sequence keeps this many pages from before its window, so that a later request that branches
 # off a little before its end still finds a whole window.
 LOOKBACK_PAGES = 1
+
+Bytes = TypeVar("Bytes", float, NDArray[np.float64])
 
 
 class PoolSize(NamedTuple):
@@ -15,6 +20,17 @@ class PoolSize(NamedTuple):
 
     window: int | None
     pages: int
+
+
+class StatePoolSize(NamedTuple):
+    """The slots of recurrent state."""
+
+    sequences: int
+    snapshots: int
+
+    def bytes(self, slot_bytes: Bytes, draft_row_bytes: Bytes) -> Bytes:
+        drafts = self.sequences * MAX_DRAFT * draft_row_bytes
+        return (self.sequences + self.snapshots) * slot_bytes + drafts
 
 
 def window_pages(window: int) -> int:

@@ -10,6 +10,7 @@ from spmd.parallel.config import ParallelConfig
 from spmd.planner.cost_model import CostModel
 from spmd.planner.forecast import BASE_BYTES, Array
 from spmd.planner.layouts import even_groups
+from spmd.planner.workload import Workload
 from spmd.topology.cluster import Cluster
 from spmd.topology.link_costs import all_reduce_cost
 
@@ -20,11 +21,11 @@ Groups = tuple[tuple[int, ...], ...]  # the ranks of each stage
 
 class Candidates:
     def __init__(
-        self, cost_model: CostModel, cluster: Cluster, parallel: ParallelConfig, sequences: int
+        self, cost_model: CostModel, cluster: Cluster, parallel: ParallelConfig, workload: Workload
     ) -> None:
         self._spec, self._cluster, self._parallel = cost_model.header.spec, cluster, parallel
         self._loads, self._read = cost_model.loads, float(cost_model.loads(0).read.sum())
-        self._sequences = sequences
+        self._workload = workload
         self._hosts = np.array([rank.host for rank in cluster.ranks])
         self._speeds = np.array([rank.speeds.read_bytes_per_s for rank in cluster.ranks])
         self._kv_heads = cost_model.max_kv_heads
@@ -56,10 +57,11 @@ class Candidates:
 
     def spare(self, groups: Groups, context: int) -> float:
         """Returns an upper bound on the free bytes. Ranks beyond the KV heads replicate them."""
-        empty, full = self._loads(0), self._loads(context, self._sequences)
+        empty, full = self._loads(0), self._loads(context, self._workload.sequences)
+        with_states = self._loads(0, 1, self._workload.state_pool(context, self._spec.context))
         kv_bytes = (full.held.sum() - empty.held.sum()) * max(len(groups[0]) / self._kv_heads, 1)
         return float(
-            self._room(groups) - (empty.held.sum() - empty.tied_embedding_bytes) - kv_bytes
+            self._room(groups) - (with_states.held.sum() - empty.tied_embedding_bytes) - kv_bytes
         )
 
     def _count_room(self, groups: Groups) -> float:

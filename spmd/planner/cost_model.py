@@ -20,7 +20,7 @@ from spmd.models.tensors import Axis
 from spmd.parallel.builder import sublayer_ops
 from spmd.parallel.plan import Plan, Stage
 from spmd.parallel.shard import Shard
-from spmd.planner.cache_size import pool_pages
+from spmd.planner.cache_size import StatePoolSize, pool_pages
 from spmd.planner.experts import ExpertShape, imbalance
 from spmd.planner.op_costs import Work, price
 from spmd.planner.stages import SublayerBytes, tokenizer_bytes
@@ -86,7 +86,9 @@ class CostModel:
             if isinstance(op, ops.ExpertGatedMatmul)
         }
 
-    def _loads(self, context: int, sequences: int = 1) -> SublayerBytes:
+    def _loads(
+        self, context: int, sequences: int = 1, states: StatePoolSize | None = None
+    ) -> SublayerBytes:
         """Returns the bytes that each sublayer holds and reads, with `context` tokens cached."""
         spec, table = self.header.spec, Work(*self._unsplit(EMBEDDING).work[0]).weight_bytes
         work = Work(*np.array([self._unsplit(kind).work[0] for kind in self._kinds]).T)
@@ -94,6 +96,7 @@ class CostModel:
         seen = np.array([min(window or context, context) for window in windows])
         pages = np.array([pool_pages(window, context, sequences) for window in windows])
         held = work.weight_bytes + work.kv_bytes * pages * PAGE
+        held += states.bytes(work.state_bytes, work.draft_bytes) if states else 0
         held[0] += table + tokenizer_bytes(spec.vocabulary)
         read, shapes = work.read_bytes + work.kv_bytes * seen, self._expert_shapes.values()
         return SublayerBytes(held, read, table * spec.lm_head.tied, frozenset(shapes))

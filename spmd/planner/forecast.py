@@ -46,6 +46,8 @@ class RankForecast(NamedTuple):
     sync_s: Array  # without the waits for slower ranks and other stages
     sent_bytes: Array
     recv_bytes: Array
+    slot_bytes: Array  # of recurrent state
+    draft_row_bytes: Array  # that a sequence's slot keeps for each draft token
     kv_bytes_per_token: dict[int | None, Array]  # by the window of the caches
 
 
@@ -54,7 +56,7 @@ class Forecast:
     plan: Plan
     cluster: Cluster
     workload: Workload
-    spare_tokens: int  # of cache; see `Workload.spare_tokens`
+    model_context: int
     ranks: RankForecast
     decode_s: float
     network_s: float  # the part of that which is sync
@@ -68,15 +70,21 @@ class Forecast:
 
     def sharded_bytes(self, context: int) -> Array:
         """Returns each rank's bytes that grow and shrink with its share."""
-        return self.ranks.weight_bytes + self.kv_bytes(context)
+        return self.ranks.weight_bytes + self.kv_bytes(context) + self.state_bytes(context)
 
     def kv_bytes(self, context: int) -> Array:
         """Returns the size of each rank's KV cache."""
         tokens, sequences = context + self.workload.reserved_tokens, self.workload.sequences
         total = np.zeros(len(self.cluster.ranks))
+        spare = self.workload.spare_tokens(self.model_context)
         for window, per_token in self.ranks.kv_bytes_per_token.items():
-            total += per_token * pool_pages(window, tokens, sequences, self.spare_tokens) * PAGE
+            total += per_token * pool_pages(window, tokens, sequences, spare) * PAGE
         return total
+
+    def state_bytes(self, context: int) -> Array:
+        """Returns the size of each rank's recurrent state, with its snapshots."""
+        pool = self.workload.state_pool(context + self.workload.reserved_tokens, self.model_context)
+        return pool.bytes(self.ranks.slot_bytes, self.ranks.draft_row_bytes)
 
     def shortfalls(self, context: int) -> Array:
         """Returns the bytes that each memory pool lacks. A negative value is room to spare."""
@@ -103,12 +111,14 @@ class Forecaster:
 
     def _forecast(self, plan: Plan) -> Forecast:
         cluster, size = self._cluster, len(self._cluster.ranks)
-        ranks = RankForecast._make([*np.zeros((7, size)), defaultdict(lambda: np.zeros(size))])
+        ranks = RankForecast._make([*np.zeros((9, size)), defaultdict(lambda: np.zeros(size))])
         ranks.process_bytes[:] = [BASE_BYTES + DRIVER_BYTES * bool(r.gpu) for r in cluster.ranks]
         ranks.process_bytes[0] += tokenizer_bytes(self._spec.vocabulary)
         if draft := self._draft:
             ranks.weight_bytes[0] += draft.weight_bytes[0]
             ranks.other_bytes[0] += draft.other_bytes[0]
+            ranks.slot_bytes[0] += draft.slot_bytes[0]
+            ranks.draft_row_bytes[0] += draft.draft_row_bytes[0]
             for window, per_token in draft.kv_bytes_per_token.items():
                 ranks.kv_bytes_per_token[window][0] += per_token[0]
         threads: Counter[int] = Counter()
@@ -129,8 +139,8 @@ class Forecaster:
         decode, network, chunk = times.sum(axis=0).tolist()
         prefill = chunk + (PROMPT / rows - 1) * times[:, 2].max()
         decode += STEP_SECONDS
-        workload, spare = self._workload, self._workload.spare_tokens(self._spec.context)
-        return Forecast(plan, cluster, workload, spare, ranks, decode, network, prefill / PROMPT)
+        workload, context = self._workload, self._spec.context
+        return Forecast(plan, cluster, workload, context, ranks, decode, network, prefill / PROMPT)
 
     def _stage(
         self, plan: Plan, stage: Stage, crowding: dict[int, float], rows: int, ranks: RankForecast
@@ -162,6 +172,8 @@ class Forecaster:
             chunk += count * (token * rows / PROMPT if is_logits else prefill).max()
             ranks.weight_bytes[members] += count * work.weight_bytes
             ranks.kv_bytes_per_token[window][members] += count * work.kv_bytes
+            ranks.slot_bytes[members] += count * work.state_bytes
+            ranks.draft_row_bytes[members] += count * work.draft_bytes
             max_rows = self._workload.outputs if is_logits else STEP_ROWS
             ranks.other_bytes[members] += work.row_bytes * max_rows
             ranks.compute_s[members] += count * token

@@ -23,6 +23,7 @@ class Decision(NamedTuple):
     replica_ranks: list[Sequence[int]]  # idle ones too
     context: int
     cache_tokens: int
+    sequences: int  # the most at once
     remarks: list[str]
 
     @property
@@ -112,7 +113,13 @@ def _join(planner: Planner, replicas: list[_Replica]) -> Decision:
     context = min(workload.context or planner.header.spec.default_context, tokens)
     if not workload.cache_tokens:
         room = min(replica.choice.forecast.longest_context for replica in replicas)
-        tokens = workload.default_cache_tokens(tokens, room)
+        tokens = workload.default_cache_tokens(tokens, room, planner.is_recurrent)
     tightest = min(replicas, key=lambda replica: replica.choice.context)
     remarks = list(advice.remarks(tightest.planner, tightest.choice, tightest.ranks))
-    return Decision(plans, [replica.ranks for replica in replicas], context, tokens, remarks)
+    sequences = workload.sequences
+    if planner.is_recurrent:
+        sequences = workload.state_pool(tokens, planner.header.spec.context).sequences
+    if sequences < (workload.sequences if workload.is_server else workload.concurrency):
+        remarks.append(f"Memory holds the state of {sequences} sequences, so others will wait.")
+    replica_ranks = [replica.ranks for replica in replicas]
+    return Decision(plans, replica_ranks, context, tokens, sequences, remarks)

@@ -61,9 +61,14 @@ class Planner:
         usual = self.header.spec.default_context
         ample, least = asked or min(usual, AMPLE_CONTEXT), asked or min(usual, MIN_CONTEXT)
         self._contexts = sorted({max(ample >> n, least) for n in (0, 1, 2, 3, 5, 7)}, reverse=True)
-        self._candidates = Candidates(self.cost_model, cluster, parallel, workload.sequences)
+        self._candidates = Candidates(self.cost_model, cluster, parallel, workload)
         self._forecast = Forecaster(self.cost_model, cluster, parallel, workload).forecast
         self._fit, self.choose = cache(self._fit_memory), cache(self._choose)
+
+    @property
+    def is_recurrent(self) -> bool:
+        """Whether the model or its draft model has recurrent layers."""
+        return any(each.spec.is_recurrent for each in (self.header, self.workload.draft) if each)
 
     def _choose(self) -> PlanChoice:
         """Returns the best trade of speed against context, or the nearest miss if nothing fits."""
@@ -145,7 +150,8 @@ class Planner:
         shares = wanted = self._candidates.shares * np.isin(range(ranks), np.concatenate(groups))
         limits, tried = np.full(ranks, np.inf), list[PlanChoice]()
         while True:
-            loads = self.cost_model.loads(context, self.workload.sequences)
+            states = self.workload.state_pool(context, self.header.spec.context)
+            loads = self.cost_model.loads(context, self.workload.sequences, states)
             plan = lay_out(loads, groups, shares.tolist(), parallel.exact, parallel.experts)
             tried.append(PlanChoice(forecast := self._forecast(plan), context))
             over = forecast.shortfalls(context)

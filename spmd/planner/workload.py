@@ -5,12 +5,14 @@ from typing import NamedTuple
 from spmd.errors import UserError
 from spmd.io.header import Header
 from spmd.parallel.plan import STEP_ROWS, output_rows
+from spmd.planner.cache_size import StatePoolSize
 
 PROMPT_PER_ANSWER = 0.5  # tokens prefilled for each one decoded, in the use that is planned for
 TOKENS_PER_SEQUENCE = 512
 TOKENS_PER_CLIENT = 4096  # a server also keeps each client's chat between its turns
 SPARE_MEMORY_USED = 0.75  # of what is left beyond the context, since a server stays for long
 RESERVED_TOKENS = 256
+TOKENS_PER_STATE = 2048  # whose keys and values take about as much memory as a recurrent state
 
 
 class Workload(NamedTuple):
@@ -46,11 +48,23 @@ class Workload(NamedTuple):
         """Returns the part of `--cache-tokens` that running sequences could never fill."""
         return max((self.cache_tokens or 0) - self.sequences * (self.context or model_context), 0)
 
-    def default_cache_tokens(self, context: int, room: float) -> int:
+    def state_pool(self, cache_tokens: int, model_context: int) -> StatePoolSize:
+        """Returns the slots of recurrent state. Where memory cuts the cache, they shrink with it.
+
+        A chat leaves snapshots at the ends of its prompt and of its answer. A few more are for
+        system prompts, and for those that are being taken.
+        """
+        share, spare = cache_tokens // TOKENS_PER_STATE, self.spare_tokens(model_context)
+        sequences = self.sequences if self.cache_tokens else min(self.sequences, 2 + share)
+        useful = 2 * sequences + 4 + spare // TOKENS_PER_STATE
+        return StatePoolSize(sequences, min(useful, 3 + share))
+
+    def default_cache_tokens(self, context: int, room: float, is_recurrent: bool) -> int:
         """Returns the cache size for all its sequences, if memory has `room` for so many tokens."""
         if self.is_server:
             room = context + (room - context) * SPARE_MEMORY_USED
         each = min(TOKENS_PER_CLIENT if self.is_server else TOKENS_PER_SEQUENCE, context)
+        each = max(each, TOKENS_PER_STATE * is_recurrent)
         return int(max(context, min(room, self.sequences * each))) + self.reserved_tokens
 
     def seconds(self, decode_s: float, prefill_s: float) -> float:

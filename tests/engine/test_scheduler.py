@@ -16,15 +16,17 @@ from spmd.engine.sequence import Sequence
 from spmd.engine.step_budget import PrefillBudget
 from spmd.kernels.backend import PAGE
 from spmd.parallel.plan import STEP_ROWS
-from spmd.planner.cache_size import PoolSize, pool_pages, window_pages
+from spmd.planner.cache_size import PoolSize, StatePoolSize, pool_pages, window_pages
+from spmd.planner.workload import Workload
 
 WINDOWS = st.sampled_from([(None,), (20,), (None, 33), (64, None), (1, 100, None), (32, 70)])
 
 
-def make_scheduler(pages, max_running, stages=1, windows=(None,)):
+def make_scheduler(pages, max_running, stages=1, windows=(None,), is_recurrent=False):
     """Its pools have the sizes that loading gives them."""
     pools = [PoolSize(each, pool_pages(each, pages * PAGE, max_running)) for each in windows]
-    return Scheduler(KVCacheManager(pools), max_running, stages)
+    states = Workload(sequences=max_running).state_pool(pages * PAGE, pages * PAGE)
+    return Scheduler(KVCacheManager(pools, states if is_recurrent else None), max_running, stages)
 
 
 class Cache:
@@ -48,6 +50,29 @@ class Cache:
         assert all(self.slots[slot] == prefix for slot, prefix in reads)
 
 
+class States:
+    """A slot holds the tokens that its state has seen, and then its draft tokens."""
+
+    def __init__(self, size):
+        self.size, self.slots = size, {}
+
+    def run(self, batch):
+        """As in the kernels, a step's segments run in no particular order."""
+        written = []
+        for tokens, start, drafts, slots in batch:
+            seen, drafted = self.slots[slots.first_read] if start else ([], [])
+            assert slots.accepted <= len(drafted)
+            assert seen + drafted[: slots.accepted] == tokens[:start]
+            cut = len(tokens) - drafts
+            written.append((slots.slot, (tokens[:cut], tokens[cut:])))
+            written += [
+                (n, (tokens[:at], [])) for at, n in slots.snapshots if start < at <= len(tokens)
+            ]
+        assert len(dict(written)) == len(written) and max(dict(written)) < sum(self.size)
+        assert not dict(written).keys() & {slots.source for *_, slots in batch}
+        self.slots.update(written)
+
+
 def finish(scheduler, *sequences, cache=None, new_tokens=1):
     """Runs them to their ends. Only a `cache` checks the pages."""
     ends = {each: len(each.tokens) + new_tokens for each in sequences}
@@ -64,15 +89,23 @@ def finish(scheduler, *sequences, cache=None, new_tokens=1):
     return cache
 
 
-@settings(max_examples=80)
-@given(st.integers(0, 999), st.integers(8, 30), st.integers(1, 9), st.integers(1, 4), WINDOWS)
+@settings(max_examples=120)
+@given(
+    st.integers(0, 999),
+    st.integers(8, 30),
+    st.integers(1, 9),
+    st.integers(1, 4),
+    WINDOWS,
+    st.sampled_from([None, 1, 3, 20]),
+)
 def test_all_finish_on_sound_pages_through_drafts_cancels_and_preemption(
-    seed, size, max_running, stages, windows
+    seed, size, max_running, stages, windows, snapshots
 ):
+    states = snapshots and States(StatePoolSize(max_running, snapshots))
     rng, cache, in_flight, ends = random.Random(seed), Cache(windows), deque(), {}
     # A windowed pool goes down to the least that one sequence needs.
     sizes = [window_pages(each) + rng.choice([0, 1, 4, 12]) if each else size for each in windows]
-    manager = KVCacheManager(map(PoolSize, windows, sizes))
+    manager = KVCacheManager(map(PoolSize, windows, sizes), states and states.size)
     scheduler = Scheduler(manager, max_running, stages, spare_tokens=5)
     for _ in range(12):
         prompt = [rng.randrange(2)] * rng.choice([1, 40, 64, 100, 200]) + [rng.randrange(9)]
@@ -81,15 +114,18 @@ def test_all_finish_on_sound_pages_through_drafts_cancels_and_preemption(
     while ends:
         while len(in_flight) < stages and (step := scheduler.schedule()):
             assert sum(each.stop - each.start for each in step) <= STEP_ROWS
-            batch, outputs = [], []
-            for sequence, start, stop, tables, is_last in step:
+            batch, scans, outputs = [], [], []
+            for sequence, start, stop, tables, is_last, slots in step:
                 room = min(sequence.slots, ends[sequence] - 1) - stop
                 draft = [rng.randrange(9) for _ in range(rng.randint(0, min(room, 5)) * is_last)]
                 batch.append((sequence.tokens[:stop] + draft, start, tables))
+                scans.append((batch[-1][0], start, len(draft), slots))
                 assert all(max(table) < n for table, n in zip(tables, sizes, strict=True))
                 if is_last:
                     outputs.append((sequence, [*draft[: rng.randint(0, len(draft))], 9]))
             cache.run(batch)
+            if states:
+                states.run(scans)
             in_flight.append(outputs)
         assert in_flight and len(scheduler.running) <= max_running
         for sequence, tokens in in_flight.popleft():
@@ -100,6 +136,7 @@ def test_all_finish_on_sound_pages_through_drafts_cancels_and_preemption(
                 scheduler.remove(sequence)
                 del ends[sequence]
     assert manager.usage == 0 and not scheduler
+    assert not states or manager.recurrent.snapshots.available == snapshots
 
 
 @pytest.mark.parametrize("windows", [(None, 1024), (1024,), (None, 128)], ids=str)
@@ -137,6 +174,60 @@ class TestPrefixReuseWithWindows:
         sequences = [Sequence([99] * 5000 + [n] * 2000) for n in range(1, 13)]
         finish(make_scheduler(1024, 4, windows=windows), *sequences, new_tokens=200)
         assert {each.cached for each in sequences[1:]} == {5000 // PAGE * PAGE}
+
+
+class TestPrefixReuseWithSnapshots:
+    """The pools are those that a job gets by default."""
+
+    @pytest.mark.parametrize("chats", [1, 3, 32])
+    @pytest.mark.parametrize("keeps_answer", [True, False])
+    def test_a_chats_next_turn_hits(self, chats, keeps_answer):
+        """A template that drops the reasoning also drops the two tokens that opened it."""
+        scheduler = make_scheduler(128 * chats, chats, is_recurrent=True)
+        histories = [[] for _ in range(chats)]
+        for turn in range(5):
+            prompts = [own + [n + 1] * (61 + n + 23 * turn) for n, own in enumerate(histories)]
+            finish(scheduler, *(turns := [Sequence(list(p)) for p in prompts]), new_tokens=200)
+            for sequence, history in zip(turns, histories, strict=True):
+                assert len(history) - sequence.cached < PAGE + 8
+            kept = zip(turns, prompts, strict=True)
+            histories = [
+                each.tokens if keeps_answer else [*prompt[:-2], 99] for each, prompt in kept
+            ]
+
+    def test_the_last_message_can_be_edited(self):
+        scheduler, history = make_scheduler(1024, 1, is_recurrent=True), []
+        for turn in range(1, 9):
+            earlier, history = history, [*history, *[turn] * 100]
+            finish(scheduler, Sequence([*history, 98, 99]), new_tokens=200)
+        finish(scheduler, edited := Sequence([*earlier, *[50] * 100]))
+        assert len(earlier) - edited.cached < PAGE + 8
+
+    def test_an_answer_written_again_computes_only_the_prompts_end(self):
+        scheduler = make_scheduler(16, 1, is_recurrent=True)
+        for sequence in (sequences := [Sequence([7] * 110) for _ in range(3)]):
+            finish(scheduler, sequence, new_tokens=350)
+        assert [each.cached for each in sequences] == [0, 96, 96]
+
+    def test_questions_about_a_long_text_start_near_its_end(self):
+        scheduler = make_scheduler(1024, 1, is_recurrent=True)
+        for sequence in (sequences := [Sequence([99] * 30_000 + [n] * 90) for n in range(1, 5)]):
+            finish(scheduler, sequence, new_tokens=100)
+        assert [each.cached for each in sequences] == [0, 28_672, 29_984, 29_984]
+
+    def test_a_batch_computes_its_shared_prefix_once(self):
+        sequences = [Sequence([99] * 1000 + [n] * 200) for n in range(1, 41)]
+        finish(make_scheduler(64 * 8, 8, is_recurrent=True), *sequences, new_tokens=200)
+        assert {each.cached for each in sequences[1:]} == {1000 // PAGE * PAGE}
+
+    def test_a_preempted_sequence_goes_on_from_its_last_page(self):
+        scheduler = make_scheduler(16, 1, is_recurrent=True)
+        scheduler.add(sequence := Sequence([7] * 50))
+        while len(sequence.tokens) < 300:
+            scheduler.schedule()
+            scheduler.extend(sequence, [0])
+        scheduler._preempt(sequence)
+        assert [each.start for each in scheduler.schedule()] == [288]
 
 
 def test_a_shared_prefix_is_computed_once():

@@ -8,7 +8,7 @@ import pytest
 import spmd
 from spmd.engine import speculation
 from spmd.executor.sequence import CachedSequence
-from spmd.kernels.cpu import executable
+from spmd.kernels.cpu.workspace import SequenceMemory
 from spmd.parallel.config import ParallelConfig
 from spmd.planner.cache_size import PoolSize
 from spmd.planner.search import Planner
@@ -112,14 +112,14 @@ def test_cache_tokens_beyond_the_running_sequences_keep_more_prefixes(model_file
 def test_a_window_of_1024_at_32k_takes_under_a_tenth_and_the_planner_knows(model_file, monkeypatch):
     longer = {"sliding_window": 1024, "max_position_embeddings": 32768}
     monkeypatch.setitem(tiny.CONFIGS, "window-1024", tiny.CONFIGS["qwen2-window"] | longer)
-    allocated, allocate = {}, executable.allocate_cache
+    allocated, allocate = {}, SequenceMemory.allocate
 
-    def record(cache, pages):
-        memory = allocate(cache, pages)
-        allocated[cache.window] = memory[0].nbytes
+    def record(program, capacity):
+        memory = allocate(program, capacity)
+        allocated.update({cache.window: own.pages.nbytes for cache, own in memory.caches.items()})
         return memory
 
-    monkeypatch.setattr(executable, "allocate_cache", record)
+    monkeypatch.setattr(SequenceMemory, "allocate", record)
     for batch in (32, 4, 1):
         with spmd.LLM(model_file("window-1024"), device="cpu", context=32768, batch=batch) as llm:
             header, workload = llm._runner.manifest.header, Workload(32768, sequences=batch)
