@@ -13,13 +13,16 @@ class PreTokenizer(NamedTuple):
 
 
 _SPACES = r"\s*[\r\n]+|\s+(?!\S)|\s+"
-_WORDS = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+"
+_CONTRACTIONS = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)"
+_WORDS = _CONTRACTIONS + r"|[^\r\n\p{L}\p{N}]?\p{L}+"
+_MARKED_WORDS = _CONTRACTIONS + r"|[^\r\n\p{L}\p{N}]?[\p{L}\p{M}]+"  # with combining marks
 _PUNCTUATION = r" ?[^\s\p{L}\p{N}]+[\r\n]*"
 _UPPER, _LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
 _CASED_WORDS = rf"[^\r\n\p{{L}}\p{{N}}]?{_UPPER}*{_LOWER}+|[^\r\n\p{{L}}\p{{N}}]?{_UPPER}+{_LOWER}*"
 GPT2 = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
 LLAMA3 = "|".join([_WORDS, r"\p{N}{1,3}", _PUNCTUATION, _SPACES])
 QWEN2 = "|".join([_WORDS, r"\p{N}", _PUNCTUATION, _SPACES])
+QWEN35 = "|".join([_MARKED_WORDS, r"\p{N}", r" ?[^\s\p{L}\p{M}\p{N}]+[\r\n]*", _SPACES])
 TEKKEN = "|".join([_CASED_WORDS, r"\p{N}", r" ?[^\s\p{L}\p{N}]+[\r\n/]*", _SPACES])
 
 # By the name that a GGUF file gives its pre-tokenizer.
@@ -31,6 +34,7 @@ PRE_TOKENIZERS = {
         ),
         ("smaug-bpe", "dbrx"): PreTokenizer((LLAMA3,)),
         ("qwen2", "deepseek-r1-qwen"): PreTokenizer((QWEN2,), nfc=True),
+        ("qwen35",): PreTokenizer((QWEN35,), nfc=True),
         ("refact", "smollm", "starcoder"): PreTokenizer((r"\p{N}", GPT2)),
         ("gpt-2",): PreTokenizer((GPT2,)),
         ("tekken",): PreTokenizer((TEKKEN,), ignore_merges=True, adds_bos=True),

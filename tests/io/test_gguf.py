@@ -144,10 +144,15 @@ def test_a_split_file_opens_from_any_part_and_misses_none(tmp_path):
         open_source(str(first.rename(tmp_path / "renamed.gguf")))
 
 
-@pytest.mark.parametrize("name", ["llama-bpe", "llama-spm", "qwen2", "refact"])
+@pytest.mark.parametrize("name", ["llama-bpe", "llama-spm", "qwen2", "qwen35", "refact"])
 def test_token_ids_match_llama_cpps_vectors(name):
     path, texts, expected = tokenizer_vectors(name)
-    tokenizer = Tokenizer(gguf_text(read_gguf([path])[0]).tokenizer_json)
+    metadata = read_gguf([path])[0]
+    if name == "qwen35":  # its vectors have combining marks, and llama.cpp does not normalise them
+        normalising = Tokenizer(gguf_text(metadata).tokenizer_json)
+        assert normalising.encode("e\u0301") == normalising.encode("\u00e9")
+        metadata |= {"tokenizer.ggml.normalizer.nfc": False}
+    tokenizer = Tokenizer(gguf_text(metadata).tokenizer_json)
     assert [tokenizer.encode(text, add_bos=False) for text in texts] == expected
     assert [tokenizer.decode(ids) for ids in expected] == texts
     assert len(tokenizer.encode("")) == name.startswith("llama")
