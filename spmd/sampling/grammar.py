@@ -1,28 +1,25 @@
 """Constrained decoding: llguidance masks the tokens that would break a schema or a tool call."""
 
 import json
-import re
 import threading
 import zlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import cached_property, lru_cache
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 
 from spmd.errors import UserError
+from spmd.sampling.lark import Lark, check_size, not_starting, one_of, without
+from spmd.sampling.xml_grammar import XmlArguments
 from spmd.text.dialects import CALL_MARKERS, Thinking, ToolCallFormat
+from spmd.text.schemas import Schema
 from spmd.text.tokenizer import Tokenizer
 
-Schema = Mapping[str, Any]
-# If white space is left free, a small model may never stop writing it.
-JSON_LAYOUT = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
-# llguidance recurses through a schema, and its time is quadratic in the number of properties.
-MAX_OBJECTS, MAX_PATTERN_LENGTH = 2000, 1000
-STACK_BYTES = 256 << 20  # for that recursion; pages that are not touched cost no memory
-ANY_TEXT = r"(.|\n)*"
+STACK_BYTES = 256 << 20  # llguidance recurses through a schema; untouched pages cost no memory
+JSON_OPENERS = "<tool_call>", "<|tool_call|>", "[TOOL_CALLS]"
 
 
 class Tool(NamedTuple):
@@ -97,7 +94,11 @@ class GrammarCompiler:
     def start(self, output: OutputFormat) -> Grammar:
         if not self._stop_ids:
             raise UserError("this model has no stop token, so it cannot follow a schema")
-        _check_size([output.schema, *(tool.parameters for tool in output.tools)])
+        check_size([output.schema, *(tool.parameters for tool in output.tools)])
+        if output.tools and output.dialect and output.dialect.tags:
+            # As JSON first, so that llguidance refuses a bad schema before rules are made of it.
+            lark = Lark((), self._special)
+            self._matcher(lark.text(" | ".join(_json(lark, tool) for tool in output.tools)))
         return Grammar(self._matcher(self._lark(output)), self._stop_ids, self._stop_mask)
 
     def _compile(self, lark: str) -> LLMatcher:
@@ -113,101 +114,55 @@ class GrammarCompiler:
         return matcher
 
     def _lark(self, output: OutputFormat) -> str:
-        """Returns the grammar in llguidance's Lark syntax."""
-        alternatives, rules = ["calls"] * bool(output.tools), []
-        if output.dialect and output.tools:
-            rules += self._call_rules(output, output.dialect)
+        thinking, dialect = output.thinking, output.dialect
+        lark = Lark((*CALL_MARKERS, *(thinking[:2] if thinking else ())), self._special)
+        calls = _calls(lark, output, dialect) if dialect and output.tools else {}
+        answers = [f"{lark.literal(opener)} {rest}" for opener, rest in calls.items()]
         if output.schema is not None and not output.must_call:
-            alternatives.append("content")
-            rules.append(f"content: {_json(output.schema, is_strict=True)}")
-        elif output.dialect and not output.must_call:
-            alternatives.append("TEXT calls?" if self._special(output.dialect.opener) else "TEXT")
-            rules.append(f"TEXT: /(.|\\n)+/ & ~/{self._not_text(output, output.dialect)}/")
-        start = f"({' | '.join(alternatives)})"
-        if thinking := output.thinking:
-            opener, closer = (self._literal(each, thinking[:2]) for each in thinking[:2])
-            if self._special(thinking.closer):
-                text = f"/{ANY_TEXT}/ & ~/{ANY_TEXT}{_escape(thinking.closer)}{ANY_TEXT}/"
-                rules += [f"thought: THOUGHT {closer}", f"THOUGHT: {text}"]
-            else:
-                rules.append(f"thought[lazy]: /{ANY_TEXT}/ {closer}")
-            thought = r"thought /\n{1,2}/?"
-            start = f"{thought} {start}" if thinking.is_open else f"({opener} {thought})? {start}"
-        return "\n".join([f"start: {start}", *rules])
+            answers.append(lark.json(output.schema, is_strict=True))
+        elif dialect and not output.must_call:
+            text = lark.terminal(_text(thinking, dialect))
+            answers.append(text)
+            answers += [f"{lark.ended_by(text, each)} {calls[each]}" for each in calls if each]
+        answer = lark.rule(" | ".join(answers))
+        if not thinking:
+            return lark.text(answer)
+        # What may follow each literal that ends the reasoning.
+        endings = {thinking.closer: rf"/\n{{1,2}}/? {answer}"}
+        if dialect and dialect.tags and calls:
+            endings[dialect.opener] = calls[dialect.opener]
+        thought = without(one_of(list(endings)))
+        rest = " | ".join(f"{lark.ended_by(thought, each)} {endings[each]}" for each in endings)
+        opener = lark.literal(thinking.opener)
+        return lark.text(rest if thinking.is_open else f"{opener} ({rest}) | {answer}")
 
-    def _not_text(self, output: OutputFormat, dialect: ToolCallFormat) -> str:
-        """Returns a regex for text that `AnswerParser` would take for a call or for reasoning."""
-        calls = "<\\|?tool_call\\|?>|\\[TOOL_CALLS\\]"
-        pattern = f"{ANY_TEXT}({calls})" if dialect.opener else r"\s*\{"
-        thought = rf"|\s*{_escape(output.thinking.opener)}" if output.thinking else ""
-        return f"({pattern}{thought}){ANY_TEXT}"
-
-    def _call_rules(self, output: OutputFormat, dialect: ToolCallFormat) -> list[str]:
-        def literal(text: str) -> str:
-            return self._literal(text, CALL_MARKERS)
-
-        is_single = output.one_call or dialect.between is None
-        more = "" if is_single else f"({literal(dialect.between or '')} call)*"
-        choices = " | ".join(
-            f"{literal(tool.name + dialect.middle)} arguments_{n}"
-            for n, tool in enumerate(output.tools)
-        )
-        return [
-            f"calls: {literal(dialect.start)} call {more} {literal(dialect.end)}",
-            f"call: {literal(dialect.head)} ({choices}) {literal(dialect.tail)}",
-            *(
-                f"arguments_{n}: {_json({'type': 'object', **tool.parameters}, tool.is_strict)}"
-                for n, tool in enumerate(output.tools)
-            ),
-        ]
-
-    def _literal(self, text: str, markers: Sequence[str]) -> str:
-        pieces = filter(None, re.split(f"({'|'.join(map(re.escape, markers))})", text))
-        return " ".join(
-            (each in markers and self._special(each)) or json.dumps(each) for each in pieces
-        )
-
-    def _special(self, marker: str) -> str | None:
-        """Returns the grammar's name for a marker that is a special token, and otherwise None."""
+    def _special(self, marker: str) -> int | None:
         token = self._tokenizer.id_of(marker)
-        return (
-            f"<[{token}]>"
-            if token is not None and self._ll_tokenizer.is_special_token(token)
-            else None
-        )
+        return token if token is not None and self._ll_tokenizer.is_special_token(token) else None
 
 
-def _check_size(pending: list[Any]) -> None:
-    objects = 0
-    while pending:
-        if isinstance(value := pending.pop(), list):
-            pending += value
-        elif isinstance(value, dict | bool):  # `true` is a schema too
-            objects, value = objects + 1, value if isinstance(value, dict) else {}
-            pending += value.values()
-            objects += _undeclared_names(value)
-            named = value.get("patternProperties")
-            patterns = [value.get("pattern"), *(named if isinstance(named, dict) else ())]
-            if any(isinstance(each, str) and len(each) > MAX_PATTERN_LENGTH for each in patterns):
-                raise UserError(f"a schema's pattern may have {MAX_PATTERN_LENGTH} characters")
-            if objects > MAX_OBJECTS:
-                raise UserError(
-                    f"schemas that are enforced may have {MAX_OBJECTS} objects and names in all"
-                )
+def _calls(lark: Lark, output: OutputFormat, dialect: ToolCallFormat) -> dict[str, str]:
+    """Returns each literal that may open the calls, with the rule for what follows it."""
+    xml, choices = XmlArguments(lark, dialect.tags) if dialect.tags else None, []
+    for tool in output.tools:
+        arguments = xml.rule(tool.parameters, tool.is_strict) if xml else _json(lark, tool)
+        choices.append(f"{lark.literal(tool.name + dialect.middle)} {arguments}")
+    call = lark.rule(f"({' | '.join(choices)}) {lark.literal(dialect.tail)}")
+    is_single = output.one_call or dialect.between is None
+    more = "" if is_single else f"({lark.literal(f'{dialect.between}{dialect.head}')} {call})*"
+    calls = lark.rule(f"{call} {more} {lark.literal(dialect.end)}")
+    start = lark.literal((dialect.start + dialect.head).removeprefix(dialect.opener))
+    # The parser takes a call in XML without its opener too.
+    return ({dialect.head: calls} if xml else {}) | {dialect.opener: f"{start} {calls}"}
 
 
-def _undeclared_names(schema: Schema) -> int:
-    """Counts the names that are only in `required`. Each costs as much as a property."""
-    required, properties = schema.get("required"), schema.get("properties")
-    declared = properties if isinstance(properties, dict) else {}
-    names = required if isinstance(required, list) else ()
-    return sum(not isinstance(name, str) or name not in declared for name in names)
+def _text(thinking: Thinking | None, dialect: ToolCallFormat) -> str:
+    """Returns a terminal for text that `AnswerParser` takes for neither a call nor reasoning."""
+    openers = [dialect.opener, dialect.head.split()[0]] if dialect.tags else JSON_OPENERS
+    terms = ["/(?s:.+)/", without(one_of(openers))] if dialect.opener else ["/(?s:.+)/"]
+    starts = ["{"] * (not dialect.opener) + ([thinking.opener] if thinking else [])
+    return " & ".join(terms + [not_starting(rf"/\s*/ {json.dumps(each)}") for each in starts])
 
 
-def _json(schema: Schema, is_strict: bool) -> str:
-    options = JSON_LAYOUT | {"lenient": not is_strict, "coerce_one_of": not is_strict}
-    return "%json " + json.dumps({**schema, "x-guidance": options})
-
-
-def _escape(text: str) -> str:
-    return re.escape(text).replace("/", r"\/")
+def _json(lark: Lark, tool: Tool) -> str:
+    return lark.json({"type": "object", **tool.parameters}, tool.is_strict)

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from spmd.config import SamplingSettings, changed
 from spmd.engine.prompts import Prompts
-from spmd.sampling.grammar import Grammar, GrammarCompiler, OutputFormat, Schema, Tool
+from spmd.sampling.grammar import Grammar, GrammarCompiler, OutputFormat, Tool
 from spmd.server import bodies
 from spmd.server.errors import ApiError
 from spmd.server.messages import (
@@ -22,6 +22,7 @@ from spmd.server.messages import (
 from spmd.server.settings import MAX_BIASES, MAX_CHOICES, MAX_ECHOED, MAX_LOGPROBS
 from spmd.text.answer_parser import AnswerParser
 from spmd.text.dialects import CALL_MARKERS, find_dialect
+from spmd.text.schemas import Schema
 from spmd.text.spec import TextSpec
 
 DEFAULT_COMPLETION_TOKENS = 16  # OpenAI's default for /v1/completions
@@ -107,11 +108,12 @@ class RequestParser:
         thinking = self._prompts.thinking(ids)
         dialect, choice = self._dialect if functions else None, body.tool_choice
         named = choice.function.name if isinstance(choice, bodies.Tool) else None
-        allowed = [_tool(each) for each in functions if named in (None, each.name)]
+        offered = list(map(_tool, functions))
+        allowed = [each for each in offered if named in (None, each.name)]
         must_call = choice not in ("auto", "none")
         one_call = bool(named) or not body.parallel_tool_calls
         output = OutputFormat(thinking, _schema(body), dialect, allowed, must_call, one_call)
-        parser = partial(AnswerParser, thinking, dialect, {each.name for each in functions})
+        parser = partial(AnswerParser, thinking, dialect, {t.name: t.parameters for t in offered})
         markers = (thinking[:2] if thinking else ()) + (CALL_MARKERS if dialect else ())
         choices = self._choices(body, ids, sampling, output)
         return ParsedRequest(body, choices, self._token_bytes(sampling), parser, markers)

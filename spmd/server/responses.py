@@ -74,7 +74,7 @@ class ResponseBuilder:
             return choice if content or done or logprobs else None
         parser = self._parsers[n]
         delta = ({"role": "assistant"} if is_first else {}) | _delta(parser, text, bool(done))
-        if finish == "stop" and parser.calls:
+        if finish == "stop" and parser.calls and not parser.is_in_call:
             choice["finish_reason"] = "tool_calls"
         return choice | {"delta": delta} if delta or done or logprobs else None
 

@@ -1,29 +1,32 @@
 """A streaming parser that splits the model's output into reasoning, content and tool calls.
 
-A call is reported only once it is whole and valid, since a stream cannot take one back. All other
-text is content, and that includes a call that is malformed or cut off.
+A call in JSON is reported only once it is whole and valid, since a stream cannot take one back. All
+other text is content, and that includes such a call that is malformed or cut off. A call in XML is
+streamed from its first parameter on, since whatever follows can be made into valid JSON.
 """
 
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from itertools import groupby
-from typing import Any, Literal, NamedTuple
+from typing import Literal, NamedTuple
 
 import msgspec
 
+from spmd.text.arguments import is_object
 from spmd.text.dialects import GRANITE, Thinking, ToolCallFormat
+from spmd.text.schemas import Schema
 from spmd.text.text_reader import SPACE, WORD, TextReader, Waiting
+from spmd.text.xml_calls import XmlCallReader
 
 PROSE = re.compile(r"[^<\[{,;]*")  # no marker or call starts with one of these characters
 SPACE_OR_BRACES = re.compile(r"[\s}]*")
 CLOSERS = "</tool_call>", "</|tool_call|>"
-MAX_DEPTH = 64  # of arguments, which a chat template recurses into when they are sent back
 
 Kind = Literal["reasoning", "content", "call", "arguments"]
 
 
 class Part(NamedTuple):
-    kind: Kind  # a call's text is its name, and its arguments are the next part
+    kind: Kind  # a call's text is its name, and its arguments are the parts that follow
     text: str
 
 
@@ -40,14 +43,20 @@ class _CallObject(msgspec.Struct):
 
 class AnswerParser:
     def __init__(
-        self, thinking: Thinking | None, dialect: ToolCallFormat | None, tools: Collection[str]
+        self, thinking: Thinking | None, dialect: ToolCallFormat | None, tools: Mapping[str, Schema]
     ) -> None:
+        """`tools` has the schema of each function's parameters."""
         self.calls = 0
+        self.is_in_call = False  # at the end, whether the last call was cut off
         self._thinking, self._dialect, self._tools = thinking, dialect, tools
         # Granite 3.1 often spells its opener as Qwen does.
         self._openers = [dialect.opener] if dialect and dialect.opener else []
         self._openers += ["<tool_call>"] * (dialect == GRANITE)
         self._reader, self._parts = TextReader(), list[Part]()
+        self._xml = None
+        if dialect and dialect.tags:
+            self._xml = XmlCallReader(self._reader, dialect, dialect.tags, tools)
+        self._late_closer = ""  # of reasoning that a call has ended
         self._space = list[str]()  # held back, since white space next to markup is dropped
         self._space_before_call = ""
         self._has_content = self._follows_call = False
@@ -72,10 +81,9 @@ class AnswerParser:
             # Without an opener, only a brace that starts the answer can begin the calls.
             is_first = not (self._has_content or self.calls)
             may_be_bare = is_first and not self._openers and character == "{"
-            if self._dialect and (call := (yield from self._call(may_be_bare))):
-                self._add_call(call)
-                yield from self._end_of_call()
-            else:
+            if self._late_closer and (yield from reader.take(self._late_closer)):
+                self._late_closer = ""
+            elif not (yield from self._xml_call() if self._xml else self._json_call(may_be_bare)):
                 self._add_text("content", self._prose(start))
         if not self._follows_call:
             self._parts.append(Part("content", self._take_space()))
@@ -91,6 +99,9 @@ class AnswerParser:
             if not (yield from reader.peek()):
                 self._parts.append(Part("reasoning", self._take_space()))
                 return
+            if (yield from self._xml_call(is_reasoning=True)):  # Qwen3.5 may skip the closer
+                self._late_closer = thinking.closer
+                return
             self._add_text("reasoning", self._prose(reader.at))
         self._space.clear()
         yield from reader.take_all(SPACE)
@@ -100,6 +111,25 @@ class AnswerParser:
         self._reader.at = max(self._reader.at, start + 1)
         self._reader.take_available(PROSE)
         return self._reader.since(start)
+
+    def _xml_call(self, is_reasoning: bool = False) -> Waiting[bool]:
+        """Streams the call that starts here, if one does."""
+        if not (
+            self._xml and (name := (yield from self._xml.name(is_reasoning, self._follows_call)))
+        ):
+            return False
+        self._add_call(name)
+        self.is_in_call = True
+        self.is_in_call = not (yield from self._xml.arguments(name, self._add_arguments))
+        return True
+
+    def _json_call(self, may_be_bare: bool) -> Waiting[bool]:
+        if not (self._dialect and (call := (yield from self._call(may_be_bare)))):
+            return False
+        self._add_call(call.name)
+        self._add_arguments(call.arguments)
+        yield from self._end_of_call()
+        return True
 
     def _call(self, may_be_bare: bool) -> Waiting[_Call | None]:
         """Returns the call that starts here, or None with the reader where the search goes on."""
@@ -132,7 +162,7 @@ class AnswerParser:
             return None
         yield from reader.take_all(SPACE)
         arguments = yield from reader.take_object()
-        return _Call(name, arguments) if arguments and _is_object(arguments) else None
+        return _Call(name, arguments) if arguments and is_object(arguments) else None
 
     def _call_object(self, is_expected: bool) -> Waiting[_Call | None]:
         """Reads a call that is written as one JSON object, with its keys in any order."""
@@ -150,7 +180,7 @@ class AnswerParser:
         if not is_expected and self._openers and not arguments:
             return None
         arguments = "{}" if arguments in ("", "null") else arguments
-        if not (call.name and _is_object(arguments)):
+        if not (call.name and is_object(arguments)):
             return None
         self._in_calls = True
         return _Call(call.name, arguments)
@@ -171,8 +201,11 @@ class AnswerParser:
                 return True
         return False
 
-    def _add_call(self, call: _Call) -> None:
-        self._parts += Part("call", call.name), Part("arguments", call.arguments)
+    def _add_arguments(self, text: str) -> None:
+        self._parts.append(Part("arguments", text))
+
+    def _add_call(self, name: str) -> None:
+        self._parts.append(Part("call", name))
         self.calls += 1
         space = self._take_space()
         if not (self._follows_call and self._space_before_call):
@@ -191,17 +224,3 @@ class AnswerParser:
     def _take_space(self) -> str:
         space, self._space = "".join(self._space), []
         return space
-
-
-def _is_object(text: str) -> bool:
-    """Returns whether it is a valid JSON object that is not nested too deeply."""
-    try:
-        value = msgspec.json.decode(text, type=dict[str, Any])
-    except (msgspec.DecodeError, RecursionError):
-        return False
-    level: list[Any] = [value]
-    for _ in range(MAX_DEPTH):
-        lists = (each.values() if isinstance(each, dict) else each for each in level)
-        if not (level := [x for each in lists for x in each if isinstance(x, dict | list)]):
-            return True
-    return False

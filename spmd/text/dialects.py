@@ -5,6 +5,21 @@ from typing import NamedTuple
 THINKING = ("<think>", "</think>"), ("[THINK]", "[/THINK]")
 
 
+class ParameterTags(NamedTuple):
+    """Arguments in XML: `key`, a name, `value`, the raw value within `padding`, `closer`, `gap`.
+
+    Values other than strings are written as JSON.
+    """
+
+    key: str
+    value: str
+    closer: str
+    gap: str = "\n"
+    padding: str = ""
+    json_value: str = ""  # replaces `value` for all but strings, where the tag gives the type
+    has_python_literals: bool = False  # whether the template prints True, False and None
+
+
 class ToolCallFormat(NamedTuple):
     """A tool-call format: `start`, each call as head + name + middle + arguments + tail, `end`."""
 
@@ -15,6 +30,7 @@ class ToolCallFormat(NamedTuple):
     tail: str
     between: str | None  # what separates calls; None if there can be only one
     end: str = ""
+    tags: ParameterTags | None = None  # without them, the arguments are a JSON object
 
     def write(self, calls: list[tuple[str, str]]) -> str:
         each = (f"{self.head}{name}{self.middle}{args}{self.tail}" for name, args in calls)
@@ -29,17 +45,76 @@ GRANITE = ToolCallFormat("<|tool_call|>", "<|tool_call|>[", _NAME, _ARGUMENTS, "
 MISTRAL = ToolCallFormat("[TOOL_CALLS]", "[TOOL_CALLS][", _NAME, _ARGUMENTS, "}", ", ", "]")
 MISTRAL_BARE = ToolCallFormat("[TOOL_CALLS]", "", "[TOOL_CALLS]", "[ARGS]", "", "")
 LLAMA = ToolCallFormat("", "", _NAME, '", "parameters": ', "}", None)
-CALL_MARKERS = "<tool_call>", "</tool_call>", "<|tool_call|>", "[TOOL_CALLS]", "[ARGS]", "[CALL_ID]"
+
+QWEN_XML = ToolCallFormat(
+    opener="<tool_call>",
+    start="<tool_call>\n",
+    head="<function=",
+    middle=">\n",
+    tail="</function>",
+    between="\n</tool_call>\n<tool_call>\n",
+    end="\n</tool_call>",
+    tags=ParameterTags("<parameter=", ">", "</parameter>", padding="\n", has_python_literals=True),
+)
+DSML = "\uff5cDSML\uff5c"
+
+
+def _glm(gap: str) -> ToolCallFormat:
+    tags = ParameterTags("<arg_key>", f"</arg_key>{gap}<arg_value>", "</arg_value>", gap)
+    return ToolCallFormat("<tool_call>", "", "<tool_call>", gap, "</tool_call>", gap, "", tags)
+
+
+def _invoke(block: str, prefix: str, value: str, json_value: str = "") -> ToolCallFormat:
+    key, closer = f'<{prefix}parameter name="', f"</{prefix}parameter>"
+    return ToolCallFormat(
+        opener=f"<{block}>",
+        start=f"<{block}>\n",
+        head=f'<{prefix}invoke name="',
+        middle='">\n',
+        tail=f"</{prefix}invoke>",
+        between="\n",
+        end=f"\n</{block}>",
+        tags=ParameterTags(key, value, closer, json_value=json_value),
+    )
+
+
+GLM_4_5, GLM_4_7 = _glm("\n"), _glm("")
+MINIMAX = _invoke("minimax:tool_call", "", '">')
+DEEPSEEK_V3_2, DEEPSEEK_V4 = (
+    _invoke(DSML + block, DSML, '" string="true">', '" string="false">')
+    for block in ("function_calls", "tool_calls")
+)
+# The parts of any format that a tokenizer may have as special tokens.
+CALL_MARKERS = (
+    *("<tool_call>", "</tool_call>", "<|tool_call|>", "[TOOL_CALLS]", "[ARGS]", "[CALL_ID]"),
+    *("<arg_key>", "</arg_key>", "<arg_value>", "</arg_value>"),
+    *("<minimax:tool_call>", "</minimax:tool_call>", DSML),
+)
 
 
 def find_dialect(template: str) -> ToolCallFormat | None:
+    if any(tag in template for tag in ("<function=", "<arg_key>", "invoke name=")):
+        # Only the template can write earlier calls in XML.
+        return _xml_dialect(template) if "tool_calls" in template else None
     if "[TOOL_CALLS]" in template:
         return MISTRAL_BARE if "[ARGS]" in template else MISTRAL
     if "<|tool_call|>" in template:
         return GRANITE
     if "<tool_call>" in template:
-        return None if "<function=" in template else TAGGED
+        return TAGGED
     return LLAMA if "ipython" in template and '"parameters"' in template else None
+
+
+def _xml_dialect(template: str) -> ToolCallFormat | None:
+    if DSML in template:
+        return DEEPSEEK_V3_2 if "function_calls>" in template else DEEPSEEK_V4
+    if "<minimax:tool_call>" in template:
+        return MINIMAX
+    if "<tool_call>" not in template:
+        return None
+    if "<arg_key>" in template:
+        return GLM_4_5 if "</arg_key>\n" in template.replace("\\n", "\n") else GLM_4_7
+    return QWEN_XML if "<parameter=" in template else None
 
 
 class Thinking(NamedTuple):

@@ -11,6 +11,7 @@ import pytest
 from playwright.sync_api import expect, sync_playwright
 
 from support import jobs
+from support.answers import published_template
 from support.servers import FAMILIES, family_model, metrics, serving
 
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -222,6 +223,47 @@ def test_strict_tools_hold_when_the_model_chooses(qwen):
     jsonschema.validate(json.loads(calls.message.tool_calls[0].function.arguments), SCHEMA)
     (talks,) = chat(qwen, logit_bias={"259": -100}, **options | {"max_tokens": 9}).choices
     assert talks.message.content and not talks.message.tool_calls
+
+
+def test_qwen_3_5_reasons_and_streams_typed_calls(tmp_path):
+    properties = {
+        "content": {"type": "string", "minLength": 150, "maxLength": 150},
+        "name": {"type": "string", "pattern": "^[1-9]{3}$"},
+        "line": {"type": "integer", "minimum": 1, "maximum": 99},
+        "force": {"type": "boolean"},
+        "trip": {"$ref": "#/$defs/trip"},
+    }
+    schema = {"properties": properties, "required": [*properties], "$defs": {"trip": SCHEMA}}
+    function = {"name": "write", "parameters": schema, "strict": True}
+    options = {"tools": [{"type": "function", "function": function}], "max_tokens": 900}
+    options |= {"tool_choice": "required", "parallel_tool_calls": False}
+    silent = options | {"extra_body": {"chat_template_kwargs": {"enable_thinking": False}}}
+    model = family_model(tmp_path / "m", "qwen-xml", published_template("Qwen3.5-4B"))
+    with serving(model, ranks=1) as server:
+        # Reasoning ends with </think>, or with <tool_call>, or is turned off.
+        for biases in ({"262": 2, "259": -100}, {"259": 1, "262": -100}, None):
+            asked = options | {"logit_bias": biases} if biases else silent
+            (choice,) = chat(server, **asked).choices
+            (call,) = choice.message.tool_calls
+            jsonschema.validate(json.loads(call.function.arguments), schema)
+            assert (choice.finish_reason, choice.message.content) == ("tool_calls", None)
+            assert bool(getattr(choice.message, "reasoning_content", None)) == bool(biases)
+
+        create = server.client.chat.completions.create
+        chunks = create(model="any", messages=SKY, seed=1, stream=True, **silent)
+        deltas = [each for chunk in chunks for each in chunk.choices[0].delta.tool_calls or ()]
+        assert [bool(each.id) for each in deltas] == [True] + [False] * (len(deltas) - 1)
+        assert len(deltas) > 20  # a slow client may get several tokens at once
+
+        (cut,) = chat(server, **silent | {"max_tokens": 120}).choices
+        assert cut.finish_reason == "length"
+        with pytest.raises(json.JSONDecodeError):
+            json.loads(cut.message.tool_calls[0].function.arguments)
+        (stopped,) = chat(server, stop="</parameter>", **silent).choices
+        assert stopped.finish_reason == "stop" and stopped.message.tool_calls
+        for said in (choice.message, cut.message):
+            result = {"role": "tool", "tool_call_id": said.tool_calls[0].id, "content": "Done."}
+            assert chat(server, [*SKY, said, result], **silent | {"max_tokens": 1}).choices
 
 
 def test_special_tokens_in_a_request_stay_text(qwen):

@@ -18,11 +18,18 @@ TURN = (
 START = "{% if tools %}{{ tools | tojson }}{% endif %}"
 END = "<|im_start|>assistant\n"
 THINK = "{% if think is defined %}<think>\n{% else %}<think>\n\n</think>\n\n{% endif %}{{ nudge }}"
+QWEN_TOKENS = [(text, False) for text in ("<tool_call>", "</tool_call>", "<think>", "</think>")]
 # How each family's template writes a call, and the tokens that it adds: (text, is special).
 FAMILIES = {
     "qwen": (
         "<tool_call>\n{{ c.function | tojson }}\n</tool_call>",
-        [(text, False) for text in ("<tool_call>", "</tool_call>", "<think>", "</think>")],
+        QWEN_TOKENS,
+    ),
+    "qwen-xml": (
+        "<tool_call>\n<function={{ c.function.name }}>\n"
+        "{% for key, value in c.function.arguments | items %}"
+        "<parameter={{ key }}>\n{{ value }}\n</parameter>\n{% endfor %}</function>\n</tool_call>",
+        QWEN_TOKENS,
     ),
     "llama": ('{# ipython #}{"name": "{{ c.function.name }}", "parameters": {}}', []),
     "mistral": ("[TOOL_CALLS][{{ c.function | tojson }}]", [("[TOOL_CALLS]", True)]),
@@ -34,14 +41,14 @@ FAMILIES = {
 }
 
 
-def family_model(folder, family):
+def family_model(folder, family, template=None):
     call, tokens = FAMILIES[family]
     tiny.write_checkpoint(folder, tiny.BASE | {"max_position_embeddings": 4096})
     tokenizer = tiny.byte_tokenizer()
     tokenizer.add_tokens([AddedToken(text, special=is_special) for text, is_special in tokens])
     tokenizer.save(str(folder / "tokenizer.json"))
     calls = f"{{% for c in m.tool_calls %}}{call}{{% endfor %}}" if call else "{# <|tool_call|> #}"
-    template = START + TURN.replace("CALLS", calls) + END + THINK * (family == "qwen")
+    template = template or START + TURN.replace("CALLS", calls) + END + THINK * (family == "qwen")
     config = {"chat_template": template, "eos_token": "<|im_end|>"}
     (folder / "tokenizer_config.json").write_text(json.dumps(config))
     return resolve(str(folder), "q8_0")

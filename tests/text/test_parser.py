@@ -1,7 +1,6 @@
 """Reasoning and tool calls, as models write them and however the text is cut."""
 
 import json
-from itertools import accumulate, cycle, pairwise, takewhile
 
 import pytest
 from hypothesis import given, settings
@@ -10,30 +9,14 @@ from hypothesis import strategies as st
 from spmd.server import bodies
 from spmd.server.messages import render_leniently, template_message, template_tool
 from spmd.text import dialects as d
-from spmd.text.answer_parser import AnswerParser
 from spmd.text.template import ChatTemplate
 from spmd.text.text_reader import TextReader
-from support import jobs
+from support.answers import parse, published_template
 
 THINK = d.Thinking("<think>", "</think>", is_open=False)
 A, F = '{"x": "}\\"</tool_call>\\\\", "y": [{}]}', '{"name": "f", "arguments": '
 CALL = d.TAGGED.write([("f", "{}")])
 WITH_OPENERS = [d.TAGGED, d.GRANITE, d.MISTRAL, d.MISTRAL_BARE]
-
-
-def parse(text, thinking, dialect, *sizes):
-    parser, found = AnswerParser(thinking, dialect, {"f", "g"}), ["", "", []]
-    cuts = [*takewhile(lambda at: at < len(text), accumulate(cycle(sizes), initial=0)), len(text)]
-    parts = [part for start, stop in pairwise(cuts) for part in parser.feed(text[start:stop])]
-    for kind, piece in [*parts, *parser.feed("", is_final=True)]:
-        if kind == "call":
-            found[2].append([piece, ""])
-        elif kind == "arguments":
-            found[2][-1][1] += piece
-        else:
-            found[kind == "content"] += piece
-    assert parser.calls == len(found[2])
-    return found
 
 
 @pytest.mark.parametrize(
@@ -211,12 +194,10 @@ PUBLISHED = {
 
 def published(name):
     """Returns a template's source, and a function that renders messages with it."""
-    path = jobs.PEERS / "llama.cpp" / "models" / "templates" / f"{name}.jinja"
-    if not path.exists():
-        jobs.lacks("benchmarks/tools/fetch-llama-cpp, for its templates")
-    template = ChatTemplate(path.read_text(), {"bos_token": "", "eos_token": ""})
+    source = published_template(name)
+    template = ChatTemplate(source, {"bos_token": "", "eos_token": ""})
     tools = {"tools": [template_tool(bodies.Function("f"))]}
-    return path.read_text(), lambda turns: render_leniently(
+    return source, lambda turns: render_leniently(
         lambda messages: template.render(messages, tools), list(map(template_message, turns))
     )
 
