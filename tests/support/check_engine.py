@@ -14,16 +14,16 @@ PROMPTS = [f"{SHARED}. {tail}" for tail in ("Go.", "Then add one.", "Backwards!"
 SAMPLERS = [
     {"temperature": 0},
     {"temperature": 0.5, "seed": 3, "top_p": 0.9, "frequency_penalty": 0.05, "logprobs": 2},
+    {"temperature": 0, "logit_bias": {10: 60, 20: 60}, "logprobs": 1},  # n-grams are often right
 ]
 
 
 def outcomes(llm, prompts):
-    done = [
-        each
-        for sampler in SAMPLERS
+    return {
+        (str(each.prompt_token_ids), n): each
+        for n, sampler in enumerate(SAMPLERS)
         for each in llm.generate(prompts, max_tokens=50, ignore_eos=True, **sampler)
-    ]
-    return {(str(each.prompt_token_ids), each.logprobs is None): each for each in done}
+    }
 
 
 def check(found, what):
