@@ -1,59 +1,119 @@
-"""A Qwen3-shaped GGUF of random Q4_0 weights, with no tokenizer: enough for llama-bench."""
+"""Writes a GGUF of random weights in the shape of a Qwen3 or Qwen3.5, which llama.cpp runs too.
+
+python benchmarks/random_gguf.py tests/shapes/qwen3.5-27b q4_k.gguf --layers 8 --kind Q4_K
+llama-quantize --allow-requantize q4_k.gguf model.gguf Q4_K_M
+"""
 
 import json
+from functools import cache
+from math import prod
 from pathlib import Path
+from typing import Any, Literal
 
+import cyclopts
 import gguf
 import numpy as np
+from numpy.typing import NDArray
+from tokenizers import pre_tokenizers
 
-BLOCK = np.dtype([("scale", "<f2"), ("codes", "u1", 16)])
+from spmd.models.families.qwen3_5 import Qwen35
+from spmd.models.families.registry import family_of_config
+from spmd.models.family import Family, SourceHints
+from spmd.models.gguf_keys import COMMON_KEYS
+from spmd.models.tensors import Sensitivity, Tensor
+
+Kind = Literal["Q4_0", "Q4_K"]
+Q4_0 = np.dtype([("scale", "<f2"), ("codes", "u1", 16)])
+Q4_K = np.dtype([("scale", "<f2"), ("minimum", "<f2"), ("factors", "u1", 12), ("codes", "u1", 128)])
 
 
-def write(folder: Path, out: Path) -> None:
-    config, rng = json.loads((folder / "config.json").read_text()), np.random.default_rng(0)
-    hidden, inner, width = config["hidden_size"], config["intermediate_size"], config["head_dim"]
-    heads, kv_heads = config["num_attention_heads"], config["num_key_value_heads"]
-    writer = gguf.GGUFWriter(out, "qwen3")
-    writer.add_block_count(config["num_hidden_layers"])
-    writer.add_context_length(config["max_position_embeddings"])
-    writer.add_embedding_length(hidden)
-    writer.add_feed_forward_length(inner)
-    writer.add_head_count(heads)
-    writer.add_head_count_kv(kv_heads)
-    writer.add_layer_norm_rms_eps(config["rms_norm_eps"])
-    writer.add_vocab_size(config["vocab_size"])
-    writer.add_tokenizer_model("none")
-
-    queries, keys, vocabulary = heads * width, kv_heads * width, config["vocab_size"]
-    layer = {
-        "attn_norm": (hidden,),
-        "ffn_norm": (hidden,),
-        "attn_q_norm": (width,),
-        "attn_k_norm": (width,),
-        "attn_q": (queries, hidden),
-        "attn_k": (keys, hidden),
-        "attn_v": (keys, hidden),
-        "attn_output": (hidden, queries),
-        "ffn_down": (hidden, inner),
-        "ffn_gate": (inner, hidden),
-        "ffn_up": (inner, hidden),
-    }
-    shapes = dict.fromkeys(("token_embd", "output"), (vocabulary, hidden)) | {
-        "output_norm": (hidden,)
-    }
-    for n in range(config["num_hidden_layers"]):
-        shapes |= {f"blk.{n}.{name}": shape for name, shape in layer.items()}
-    matrices = {}
-    for shape in {shape for shape in shapes.values() if len(shape) == 2}:
-        blocks = np.empty((shape[0], shape[1] // 32), BLOCK)
-        blocks["scale"] = rng.choice([-0.2, 0.2], blocks.shape) * shape[1] ** -0.5
-        blocks["codes"] = rng.integers(256, size=blocks["codes"].shape, dtype=np.uint8)
-        matrices[shape] = blocks.view(np.uint8)
-    for name, shape in shapes.items():
-        kind = gguf.GGMLQuantizationType.Q4_0 if shape in matrices else None
-        data = matrices[shape] if kind else np.ones(shape, np.float32)
-        writer.add_tensor(f"{name}.weight", data, raw_dtype=kind)
+def write(folder: Path, out: Path, *, layers: int | None = None, kind: Kind = "Q4_0") -> None:
+    family = _read_family(folder, layers)
+    writer, names = gguf.GGUFWriter(out, family.gguf_architecture), family.gguf_names()
+    _add_keys(writer, family)
+    _add_tokenizer(writer, family.vocab_size)
+    tensors = {}
+    for tensor in family.spec().tensors():
+        # The converter merges these projections for the dense model only.
+        is_merged = family.gguf_architecture == "qwen35" and tensor.role.startswith("delta")
+        name = names[tensor.role][-1 if is_merged else 0]
+        stack = [tensor.experts] if tensor.experts else []
+        shape = *stack, *name.rows(tensor).shape, *tensor.source_shape[1:]
+        tensors[name.pattern.format(layer=tensor.layer)] = tensor, shape
+    rng = np.random.default_rng(0)
+    for spelled, (tensor, shape) in tensors.items():
+        if tensor.columns and tensor.sensitivity is not Sensitivity.UNQUANTIZED:
+            writer.add_tensor(
+                spelled, _blocks(kind, shape), raw_dtype=gguf.GGMLQuantizationType[kind]
+            )
+        else:
+            writer.add_tensor(spelled, _floats(tensor, shape, rng).astype(np.float32).squeeze())
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()
     writer.close()
+
+
+def _read_family(folder: Path, layers: int | None) -> Family:
+    config = json.loads((folder / "config.json").read_text())
+    text = config.get("text_config", config)
+    text["mtp_num_hidden_layers"] = 0
+    if layers:
+        text |= {"num_hidden_layers": layers, "layer_types": None}
+    return family_of_config(config["model_type"]).from_config(config, SourceHints())
+
+
+def _add_keys(writer: gguf.GGUFWriter, family: Family) -> None:
+    fields = COMMON_KEYS | dict(family.gguf_keys)
+    keys: dict[str, Any] = {key: getattr(family, field, None) for key, field in fields.items()}
+    keys |= {"attention.value_length": family.head_size(0), "rope.freq_base": family.rope_base}
+    keys["rope.dimension_count"] = family.rotary_size(0)
+    if isinstance(family, Qwen35):
+        keys["ssm.inner_size"] = family.linear_num_value_heads * family.linear_value_head_dim
+        writer.add_rope_dimension_sections([11, 11, 10, 0])
+    for key, value in keys.items():
+        if value:
+            add = writer.add_float32 if isinstance(value, float) else writer.add_uint32
+            add(f"{family.gguf_architecture}.{key}", value)
+
+
+def _add_tokenizer(writer: gguf.GGUFWriter, size: int) -> None:
+    """Every id has text, so that sampling has the whole vocabulary to choose from."""
+    words = [*sorted(pre_tokenizers.ByteLevel.alphabet()), "~~"]
+    writer.add_tokenizer_model("gpt2")
+    writer.add_tokenizer_pre("gpt-2")
+    writer.add_token_list(words + [f"<{id}>" for id in range(len(words), size)])
+    writer.add_token_types([gguf.TokenType.NORMAL] * size)
+    writer.add_token_merges(["~ ~"])  # llama.cpp wants some
+    writer.add_chat_template("{{ messages[-1].content }}")
+
+
+@cache
+def _blocks(kind: Kind, shape: tuple[int, ...]) -> NDArray[np.uint8]:
+    """Centred on zero, and sized so that a row's length is about 1."""
+    rng, (values, _) = (
+        np.random.default_rng(shape),
+        gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType[kind]],
+    )
+    blocks = np.empty(prod(shape) // values, Q4_0 if kind == "Q4_0" else Q4_K)
+    blocks["codes"] = rng.integers(256, size=blocks["codes"].shape, dtype=np.uint8)
+    step = 0.2 * shape[-1] ** -0.5
+    if kind == "Q4_0":
+        blocks["scale"] = rng.choice([-step, step], len(blocks))
+    else:
+        blocks["factors"] = 0x66  # each scale equals its minimum, and they average 30
+        blocks["scale"] = step / 30
+        blocks["minimum"] = 7.5 * blocks["scale"]
+    return blocks.view(np.uint8).reshape(*shape[:-1], -1)
+
+
+def _floats(tensor: Tensor, shape: tuple[int, ...], rng: np.random.Generator) -> NDArray[Any]:
+    if tensor.role == "decay_rate":  # heads that remember for a few positions, up to thousands
+        return -np.exp(rng.uniform(-7, 0, shape))
+    if tensor.role.endswith("norm"):
+        return np.ones(shape)
+    return rng.standard_normal(shape) / np.sqrt(shape[-1])
+
+
+if __name__ == "__main__":
+    cyclopts.run(write)

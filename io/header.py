@@ -6,7 +6,7 @@ from functools import cached_property
 from math import prod
 from typing import NamedTuple
 
-from spmd.kernels.formats import BLOCK, FORMATS, LANES, SUPER_TILES, IntegerFormat
+from spmd.kernels.formats import BLOCK, FORMATS, LANES, IntegerFormat
 from spmd.models.spec import EMBEDDING, ModelSpec
 from spmd.models.tensors import Axis, Tensor
 from spmd.record import Record
@@ -80,7 +80,7 @@ class Header(Record, frozen=True, dict=True):
         shapes = {tensor.name: (panels, strips, tiles // panels * format.tile_bytes)}
         if format.super_bytes:
             # Like the tiles, they are ordered so that a rank's share is contiguous.
-            columns = -(-tiles // SUPER_TILES)
+            columns = -(-tiles // format.super_tiles)
             order = (columns, strips) if tensor.is_row_parallel else (strips, columns)
             shapes[tensor.name + SUPERS] = (*order, format.super_bytes)
         return dict(shapes)

@@ -14,7 +14,7 @@ from spmd.io.model_file import Manifest, ModelFile
 from spmd.io.open_file import OpenFile
 from spmd.io.parts import DatasetSlice, Part
 from spmd.io.sigbus import libc
-from spmd.kernels.formats import FORMATS, SUPER_TILES, Bytes, Floats, Matrix
+from spmd.kernels.formats import FORMATS, Bytes, Floats, Matrix
 from spmd.models.tensors import round_up
 
 FAULT_AROUND = 1 << 16  # bytes that one page fault maps
@@ -70,7 +70,7 @@ def _map_part(model: ModelFile, part: Part) -> Matrix | Floats:
         by_strip = supers[0].reshape(len(supers[0]), -1, format.super_bytes).swapaxes(0, 1)
     else:
         by_strip = supers[0].reshape(data.shape[1], -1, format.super_bytes)
-    return Matrix(format, data, by_strip, part.tiles.start % SUPER_TILES)
+    return Matrix(format, data, by_strip, part.tiles.start % format.super_tiles)
 
 
 def _map_box(file: OpenFile, dataset: int, box: DatasetSlice) -> Bytes:

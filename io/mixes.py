@@ -5,8 +5,9 @@ from math import prod
 
 import numpy as np
 
+from spmd.io.sources.blocks import exact_format
 from spmd.io.sources.source import Source
-from spmd.kernels.formats import FORMATS, Floats
+from spmd.kernels.formats import Floats, IntegerFormat
 from spmd.models.spec import ModelSpec
 from spmd.models.tensors import Sensitivity, Tensor, tensor_name
 
@@ -45,25 +46,21 @@ def choose_formats(source: Source, quant: str | None) -> tuple[str, dict[str, st
         log.info(
             "%s is quantised already, and keeps its bits: --quant is unused.", source.path.name
         )
-    formats = {t.name: kinds[t.name] if _is_kept(source, t) else CONVERTED for t in matrices}
-    if changed := sorted({kinds[name].upper() for name in kinds if formats[name] != kinds[name]}):
+    kept = {tensor.name: _kept_format(source, tensor) for tensor in matrices}
+    if changed := sorted({kinds[name].upper() for name in kinds if not kept[name]}):
         log.info(
             "Converting %s weights to %s, which rounds them again.", ", ".join(changed), CONVERTED
         )
-    return "as stored", formats
+    return "as stored", {name: format or CONVERTED for name, format in kept.items()}
 
 
-def _is_kept(source: Source, tensor: Tensor) -> bool:
-    """Whether a matrix's values can move into tiles as they are."""
+def _kept_format(source: Source, tensor: Tensor) -> str | None:
+    """The format into whose tiles a matrix's values can move as they are."""
     assert tensor.columns
-    kind, *others = {each.stored.kind.name.lower() for each in source.tensors[tensor.name]}
-    splits_blocks = kind.startswith("q") and tensor.columns.length != tensor.columns.source_length
-    return (
-        kind in FORMATS
-        and not others
-        and not splits_blocks
-        and source.tensors[tensor.name][0].columns is None
-    )
+    format, *others = {exact_format(each) for each in source.tensors[tensor.name]}
+    is_padded = tensor.columns.length != tensor.columns.source_length
+    splits_blocks = isinstance(format, IntegerFormat) and is_padded
+    return format.name if format and not others and not splits_blocks else None
 
 
 def _format(quant: str, tensor: Tensor) -> str:

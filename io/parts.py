@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from spmd.io.header import SUPERS, Header
-from spmd.kernels.formats import BLOCK, SUPER_TILES
+from spmd.kernels.formats import BLOCK, FORMATS
 from spmd.models.tensors import Tensor
 
 
@@ -96,7 +96,8 @@ class Part(NamedTuple):
             panels = shape[0] if tensor.is_row_parallel else 1
             columns = self.columns
             if columns and name.endswith(SUPERS):  # neighbours share those that span their border
-                columns = range(self.tiles.start // SUPER_TILES, -(-self.tiles.stop // SUPER_TILES))
+                each = FORMATS[header.formats[tensor.name]].super_tiles
+                columns = range(self.tiles.start // each, -(-self.tiles.stop // each))
             grid = [panels, tensor.rows.units, tensor.stacked, 1]
             held = [columns, self.rows, self.experts, None]
             if tensor.experts and not tensor.interleave:

@@ -15,7 +15,7 @@ from spmd.errors import UserError
 from spmd.io.cache_folder import cache_folder
 from spmd.io.header import Header
 from spmd.io.mixes import choose_formats, column_importance, count_weights
-from spmd.io.sources.blocks import READERS, read_codes
+from spmd.io.sources.blocks import READERS, exact_format, read_codes
 from spmd.io.sources.source import Source
 from spmd.io.writer import Writer, writing
 from spmd.kernels.formats import FORMATS, LANES, Codes, Floats, Matrix
@@ -88,30 +88,23 @@ def _convert(
     tensor, rows = chunk.tensor, chunk.source_rows()
     if not rows:  # all padding, and the file starts as zeros
         return 0
-    selected, name = (
-        source.tensors[tensor.name][chunk.expert],
-        header.formats.get(tensor.name, "f32"),
-    )
-    stored = selected.stored
+    selected = source.tensors[tensor.name][chunk.expert]
+    format = FORMATS[header.formats.get(tensor.name, "f32")]
     try:
         if tensor.columns is None:
             writer.write_vector(tensor, chunk.pad_rows(_finite(selected.read(rows))))
             return len(rows)
-        if stored.kind in READERS and stored.kind.name.lower() == name:
-            codes, factors, supers = read_codes(
-                stored.read_bytes(selected.stored_rows(rows)), stored.kind
-            )
+        if selected.stored.kind in READERS and exact_format(selected) == format:
+            codes, factors, supers = read_codes(selected, rows, format)
             supers = None if supers is None else chunk.pad_rows(_finite(supers))
             content = Codes(chunk.pad_rows(codes), chunk.pad_rows(_finite(factors)), supers)
-            matrix = Matrix.pack(FORMATS[name], content, tensor.columns.units)
+            matrix = Matrix.pack(format, content, tensor.columns.units)
         else:
             weights = chunk.pad_rows(tensor.columns.pad_columns(_finite(selected.read(rows))))
-            matrix = quantizer.encode(
-                weights, FORMATS[name], tensor.columns.units, chunk.importance
-            )
+            matrix = quantizer.encode(weights, format, tensor.columns.units, chunk.importance)
     except FloatingPointError:
-        problem = f"{tensor.name} has values that {name} cannot hold (NaN, or too large)"
-        raise UserError(f"{stored.path}: {problem}") from None
+        problem = f"{tensor.name} has values that {format.name} cannot hold (NaN, or too large)"
+        raise UserError(f"{selected.stored.path}: {problem}") from None
     writer.write_rows(tensor, chunk.expert, chunk.rows.start, matrix)
     return len(rows) * tensor.columns.source_length
 

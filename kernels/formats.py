@@ -8,7 +8,7 @@ Each format is described once, in `FORMATS`. The NumPy reader below, the CPU ker
 kernels take every offset and width from that description, through `FormatConstants`.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import accumulate
 from typing import Any, NamedTuple
@@ -22,7 +22,7 @@ Bytes = NDArray[np.uint8]
 LANES = 16  # rows in a tile
 BLOCK = 32  # columns in a tile
 QUADS = BLOCK // 4  # a quad is four columns, which an integer dot product takes at a time
-SUPER_TILES = 8  # neighbouring tiles that share a super-scale, like a K-quant's super-block
+SUPER_TILES = 8  # neighbouring tiles that usually share a super-scale: a K-quant's super-block
 VECTOR_BYTES = 4 * LANES
 MAX_PLANES = 2
 F16, BF16, F32 = 1, 2, 3  # float types
@@ -56,6 +56,7 @@ class FormatConstants(NamedTuple):
     has_minimum: int = 0
     has_supers: int = 0
     super_bytes: int = 0
+    super_tiles: int = SUPER_TILES
 
 
 class Codes(NamedTuple):
@@ -63,7 +64,7 @@ class Codes(NamedTuple):
 
     codes: Bytes  # [rows, columns]
     factors: NDArray[Any]  # [rows, tiles, factors]: a tile's scales, then its minimum if it has one
-    supers: NDArray[np.float16] | None = None  # [rows, tiles / 8, scale and minimum]: multipliers
+    supers: NDArray[np.float16] | None = None  # [rows, super-blocks, scale and minimum]
 
 
 @dataclass(frozen=True)
@@ -74,6 +75,7 @@ class FloatFormat:
     float_type: int
     dtype: np.dtype[Any]  # NumPy has no bf16, so that is kept as its bits
     super_bytes = 0
+    super_tiles = SUPER_TILES
 
     @property
     def tile_bytes(self) -> int:
@@ -112,6 +114,7 @@ class IntegerFormat:
     has_minimum: bool = False  # otherwise codes are centred on zero
     has_supers: bool = False  # factors are int8 multiples of an f16 super-scale, otherwise f16
     scales: int = 1  # across a tile's 32 columns
+    super_tiles: int = SUPER_TILES  # that share a super-scale
 
     @property
     def bits(self) -> int:
@@ -123,7 +126,7 @@ class IntegerFormat:
 
     @property
     def super_bytes(self) -> int:
-        """For each 8 tiles of a strip: an f16 vector for the scales, and one for the minimums."""
+        """For each super-block of a strip: an f16 vector of scales, and one of minimums."""
         return 2 * LANES * (1 + self.has_minimum) if self.has_supers else 0
 
     @property
@@ -151,6 +154,7 @@ class IntegerFormat:
             has_minimum=int(self.has_minimum),
             has_supers=int(self.has_supers),
             super_bytes=self.super_bytes,
+            super_tiles=self.super_tiles,
         )
 
     @cached_property
@@ -196,7 +200,7 @@ class IntegerFormat:
         factors = matrix.factors.astype(np.float32)
         rows, blocks, _ = factors.shape
         if matrix.supers is not None:
-            factors *= matrix.supers[:, (np.arange(blocks) + super_offset) // SUPER_TILES]
+            factors *= matrix.supers[:, (np.arange(blocks) + super_offset) // self.super_tiles]
         steps = matrix.codes.reshape(rows, blocks, self.scales, -1) - np.float32(self.zero)
         weights: Floats = steps * factors[:, :, : self.scales, None]
         if self.has_minimum:
@@ -222,7 +226,14 @@ _FORMATS: list[WeightFormat] = [
     IntegerFormat("q5_s", (4, 1), has_supers=True),
     IntegerFormat("q6_s", (4, 2), has_supers=True),
 ]
-FORMATS = {each.name: each for each in _FORMATS}
+# By the format that each derives from: the same with a super-scale for each 128 columns. It can
+# hold the same values when heads of that width change places.
+HALVED_SUPERS = {
+    each.name: replace(each, name=f"{each.name}_128", super_tiles=SUPER_TILES // 2)
+    for each in _FORMATS
+    if isinstance(each, IntegerFormat) and each.has_supers
+}
+FORMATS = {each.name: each for each in (*_FORMATS, *HALVED_SUPERS.values())}
 
 
 @dataclass(frozen=True)
@@ -235,8 +246,8 @@ class Matrix:
 
     format: WeightFormat
     data: Bytes  # [panels, strips, bytes of a run], with any stride between panels
-    supers: Bytes | None = None  # [strips, tiles / 8, format.super_bytes], with any strides
-    super_offset: int = 0  # the first tile's index among the 8 that share its super-scale
+    supers: Bytes | None = None  # [strips, super-blocks, format.super_bytes], with any strides
+    super_offset: int = 0  # the first tile's index among those that share its super-scale
 
     @classmethod
     def pack(cls, format: WeightFormat, content: Floats | Codes, panels: int = 1) -> "Matrix":

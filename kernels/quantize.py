@@ -10,7 +10,6 @@ from spmd.kernels.cpu.abi import ScaleSearchArgs
 from spmd.kernels.formats import (
     BLOCK,
     LANES,
-    SUPER_TILES,
     Codes,
     FloatFormat,
     Floats,
@@ -64,8 +63,8 @@ class Quantizer:
         self._kernel(pointer(args), 0, best.size // LANES, pointer(scratch))
 
         if format.has_supers:
-            supers = _super_scales(best)
-            units = supers.repeat(SUPER_TILES, axis=1)[:, : best.shape[1]].astype(np.float32)
+            supers = _super_scales(best, format.super_tiles)
+            units = supers.repeat(format.super_tiles, 1)[:, : best.shape[1]].astype(np.float32)
             factors = np.rint(best / units).astype(np.int8)
             scales = factors * units
         else:
@@ -77,8 +76,8 @@ class Quantizer:
         return Codes(codes.astype(np.uint8).reshape(weights.shape), factors, supers)
 
 
-def _super_scales(scales: Floats) -> NDArray[np.float16]:
-    starts = range(0, scales.shape[1], SUPER_TILES)
+def _super_scales(scales: Floats, tiles: int) -> NDArray[np.float16]:
+    starts = range(0, scales.shape[1], tiles)
     smallest = np.maximum.reduceat(np.abs(scales), starts, axis=1) / 127
     # Rounded up, so that every scale still fits in an int8 and none is divided by zero.
     supers: NDArray[np.float16] = np.nextafter(smallest.astype(np.float16), np.float16(np.inf))

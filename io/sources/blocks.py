@@ -8,16 +8,43 @@ from gguf import GGML_QUANT_SIZES
 from gguf import GGMLQuantizationType as Kind
 from numpy.typing import NDArray
 
-from spmd.kernels.formats import BLOCK, Bytes, Codes
+from spmd.io.sources.stored import Selected
+from spmd.kernels.formats import BLOCK, FORMATS, HALVED_SUPERS, Bytes, Codes, WeightFormat
+from spmd.models.selections import Indexes
 
 
-def read_codes(rows: Bytes, kind: Kind) -> Codes:
-    codes, factors, supers = READERS[kind](rows.reshape(-1, GGML_QUANT_SIZES[kind][1]))
+def exact_format(selected: Selected) -> WeightFormat | None:
+    """The format that holds a matrix's values as they are stored, if there is one."""
+    kind, columns = selected.stored.kind, selected.columns
+    if not (usual := FORMATS.get(kind.name.lower())) or selected.convert:
+        return None
+    if kind not in READERS or columns is None:
+        return usual
+    for format in usual, HALVED_SUPERS.get(usual.name, usual):
+        width = BLOCK * (format.super_tiles if format.super_bytes else 1)
+        if _moves_whole_blocks(columns, width):
+            return format
+    return None
+
+
+def read_codes(selected: Selected, rows: range, format: WeightFormat) -> Codes:
+    """`format` is the matrix's `exact_format`."""
+    kind, data = selected.stored.kind, selected.stored.read_bytes(selected.stored_rows(rows))
+    codes, factors, supers = READERS[kind](data.reshape(-1, GGML_QUANT_SIZES[kind][1]))
     codes = codes.reshape(len(rows), -1)
     factors = factors.reshape(len(rows), codes.shape[1] // BLOCK, -1)
-    return Codes(
-        codes, factors, None if supers is None else supers.reshape(len(rows), -1, supers.shape[1])
-    )
+    if supers is not None:
+        supers = supers.reshape(len(rows), -1, supers.shape[1])
+    if (columns := selected.columns) is None:
+        return Codes(codes, factors, supers)
+    if supers is not None:  # each of our super-blocks lies within a stored one
+        supers = supers.take(columns[:: BLOCK * format.super_tiles] // GGML_QUANT_SIZES[kind][0], 1)
+    return Codes(codes.take(columns, 1), factors.take(columns[::BLOCK] // BLOCK, 1), supers)
+
+
+def _moves_whole_blocks(columns: Indexes, width: int) -> bool:
+    starts = columns[::width] // width * width
+    return np.array_equal(columns, (starts[:, None] + np.arange(width)).ravel())
 
 
 def _halves(data: Bytes) -> NDArray[np.float16]:

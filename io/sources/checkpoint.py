@@ -1,6 +1,7 @@
 """A Hugging Face checkpoint folder: config.json, safetensors files and a tokenizer."""
 
 from pathlib import Path
+from typing import NamedTuple
 
 import msgspec
 import numpy as np
@@ -9,6 +10,7 @@ from msgspec.structs import replace
 from safetensors import SafetensorError, safe_open
 
 from spmd.errors import UserError, about, reading
+from spmd.io.sources import fp8
 from spmd.io.sources.source import Source, TextAssets, find_tensors
 from spmd.io.sources.stored import Stored
 from spmd.io.sources.text_files import complete_text, read_json, read_text
@@ -18,18 +20,25 @@ from spmd.models.spec import ModelSpec
 
 INDEX = "model.safetensors.index.json"
 ADAPTER_CONFIG = "adapter_config.json"
+KINDS = {"F32": Kind.F32, "F16": Kind.F16, "BF16": Kind.BF16, fp8.DTYPE: fp8.KIND}
+
+
+class Config(NamedTuple):
+    named: type[Family]  # by `model_type`
+    family: Family  # of the text model, if the named one wraps it
+    spec: ModelSpec
+    quantization: fp8.Fp8Config | None
 
 
 def open_checkpoint(folder: Path, text: TextAssets | None, rope_theta: float | None) -> Source:
     refuse_adapter(folder)
-    kind, family, spec = _read_config(folder, rope_theta)
+    named, family, spec, quantization = _read_config(folder, rope_theta)
     names = family.in_rope_order(family.checkpoint_names())
-    stored = {
-        ours: tensor
-        for file in weight_files(folder)
-        for name, tensor in _list_tensors(folder / file).items()
-        if (ours := kind.checkpoint_name(name))
-    }
+    stored: dict[str, Stored] = {}
+    for file in _weight_files(folder, named):
+        stored |= _list_tensors(folder / file, named)
+    with about(folder, "checkpoint"):
+        stored = fp8.with_scales(stored, quantization)
     if spec.lm_head.tied:
         embedding, output = (names[r][0].pattern for r in ("embedding", "output"))
         if _differ(stored.get(embedding), stored.get(output)):  # transformers believes the weights
@@ -54,26 +63,32 @@ def refuse_adapter(folder: Path) -> None:
 
 def read_spec(path: Path, rope_theta: float | None = None) -> ModelSpec:
     """`path` is a checkpoint's folder, or the config itself."""
-    return _read_config(path, rope_theta)[-1]
+    return _read_config(path, rope_theta).spec
 
 
-def _read_config(path: Path, rope_theta: float | None) -> tuple[type[Family], Family, ModelSpec]:
-    """Returns the family that the config names, that of its text model, and the model."""
+def needed_files(folder: Path) -> list[str]:
+    """The files with weights, but for those that hold only what the model does not use."""
+    return _weight_files(folder, _read_config(folder, None).named)
+
+
+def _read_config(path: Path, rope_theta: float | None) -> Config:
     path = path / "config.json" if path.is_dir() else path
-    config = read_json(path)
+    raw = read_json(path)
     with about(path, "model config"):
-        kind = family_of_config(config.get("model_type"))
-        family = kind.from_config(config, SourceHints(rope_theta))
-        return kind, family, family.spec()
+        named = family_of_config(raw.get("model_type"))
+        family = named.from_config(raw, SourceHints(rope_theta))
+        text = raw["text_config"] if isinstance(raw.get("text_config"), dict) else {}
+        quantization = fp8.read_quantization((text | raw).get("quantization_config"))
+        return Config(named, family, family.spec(), quantization)
 
 
-def weight_files(folder: Path) -> list[str]:
+def _weight_files(folder: Path, family: type[Family]) -> list[str]:
     # Saving a model whole leaves an earlier index behind, and transformers passes that over.
     if (folder / "model.safetensors").exists() or not (folder / INDEX).exists():
         return ["model.safetensors"]
     with reading(folder / INDEX, "index", KeyError, AttributeError, TypeError):
-        names = read_json(folder / INDEX)["weight_map"].values()
-        return sorted({Path(name).name for name in names})
+        files = read_json(folder / INDEX)["weight_map"].items()
+        return sorted({Path(file).name for name, file in files if family.checkpoint_name(name)})
 
 
 def _differ(embedding: Stored | None, output: Stored | None) -> bool:
@@ -84,7 +99,7 @@ def _differ(embedding: Stored | None, output: Stored | None) -> bool:
     return not np.array_equal(embedding.read(rows), output.read(rows))
 
 
-def _list_tensors(path: Path) -> dict[str, Stored]:
+def _list_tensors(path: Path, family: type[Family]) -> dict[str, Stored]:
     """The library checks the header. It would also map the whole file, so we do the reading."""
     with reading(path, "safetensors file", SafetensorError), path.open("rb") as file:
         safe_open(path, "numpy")
@@ -93,8 +108,10 @@ def _list_tensors(path: Path) -> dict[str, Stored]:
     entries.pop("__metadata__", None)
     stored = {}
     for name, entry in entries.items():
-        if entry["dtype"] not in ("F32", "F16", "BF16"):
-            raise UserError(f"{path}: {name} is {entry['dtype']}; use an f32, f16 or bf16 model")
+        if not (ours := family.checkpoint_name(name)):
+            continue
+        if (dtype := entry["dtype"]) not in KINDS:
+            raise UserError(f"{path}: {name} is {dtype}; use a model in {', '.join(KINDS)}")
         offset = 8 + header_bytes + entry["data_offsets"][0]
-        stored[name] = Stored(path, offset, Kind[entry["dtype"]], tuple(entry["shape"]))
+        stored[ours] = Stored(path, offset, KINDS[dtype], tuple(entry["shape"]))
     return stored

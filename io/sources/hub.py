@@ -29,9 +29,8 @@ def download(repo: str) -> Path:
     from spmd.io.sources.checkpoint import (
         ADAPTER_CONFIG,
         INDEX,
-        read_spec,
+        needed_files,
         refuse_adapter,
-        weight_files,
     )
     from spmd.io.sources.text_files import TEXT_FILES
 
@@ -39,8 +38,7 @@ def download(repo: str) -> Path:
     refuse_adapter(folder)
     if not (folder / "config.json").exists():
         raise UserError(f"{repo} has no config.json; for a GGUF model, download one file of it")
-    read_spec(folder)
-    return _fetch(repo, weight_files(folder), revision=folder.name)
+    return _fetch(repo, needed_files(folder), revision=folder.name)
 
 
 def download_config(repo: str) -> Path:

@@ -76,12 +76,7 @@ def select(tensor: Tensor, name: Name, spelled: str, stored: Stored) -> list[Sel
     stack = [tensor.experts] if tensor.experts and not name.is_per_expert else []
     expected = (*stack, *shape, *tensor.source_shape[1:])
     is_vector = tensor.columns is None
-    # Formats differ in which dimensions of 1 they keep.
-    if _squeezed(stored.shape) != _squeezed(expected) or stored.shape[-1:] != expected[-1:]:
+    if not stored.has_shape(expected) or stored.shape[-1:] != expected[-1:]:
         raise UserError(f"{spelled} is {stored.shape}, but the model's settings say {expected}")
     starts = [expert * prod(shape) for expert in range(prod(stack))]
     return [Selected(stored, rows, is_vector, at, name.columns, name.convert) for at in starts]
-
-
-def _squeezed(shape: tuple[int, ...]) -> list[int]:
-    return [size for size in shape if size != 1]

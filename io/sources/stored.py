@@ -32,6 +32,10 @@ class Stored:
     def row_count(self) -> int:
         return prod(self.shape[:-1])
 
+    def has_shape(self, shape: tuple[int, ...]) -> bool:
+        """Files differ in which dimensions of 1 they keep."""
+        return [n for n in self.shape if n != 1] == [n for n in shape if n != 1]
+
     def read_bytes(self, rows: Indexes) -> Bytes:
         """[rows, bytes]. Each run of neighbouring rows is one read."""
         ascending, places = np.unique(rows, return_inverse=True)

@@ -14,7 +14,7 @@ import pyopencl as cl
 
 from spmd.kernels.backend import PAGE
 from spmd.kernels.errors import BackendError
-from spmd.kernels.formats import BLOCK, SUPER_TILES
+from spmd.kernels.formats import BLOCK
 from spmd.kernels.opencl.devices import DeviceInfo
 from spmd.kernels.runtime.caching import (
     announce_compiling,
@@ -25,7 +25,7 @@ from spmd.kernels.runtime.caching import (
 )
 
 SOURCES = Path(__file__).with_name("cl")
-CONSTANTS = {"BLOCK": BLOCK, "PAGE": PAGE, "SUPER_TILES": SUPER_TILES}
+CONSTANTS = {"BLOCK": BLOCK, "PAGE": PAGE}
 
 
 class Device:

@@ -49,13 +49,11 @@ NEUTRAL_OPTIONS: dict[str, tuple[Any, ...]] = {
     "transformers_weights": (),
 }
 
-WRAPPER_OPTIONS = ("quantization_config", "tie_word_embeddings")
-
 
 def text_config(raw: Mapping[str, Any]) -> dict[str, Any]:
     """The config of the text model within a model that also has vision."""
     text = msgspec.convert(raw.get("text_config"), dict[str, Any])
-    return text | {name: raw[name] for name in WRAPPER_OPTIONS if name in raw}
+    return text | {name: value for name, value in raw.items() if name == "tie_word_embeddings"}
 
 
 class SourceHints(NamedTuple):
@@ -96,12 +94,6 @@ class Family(Struct, kw_only=True, dict=True):
     @classmethod
     def from_config(cls, raw: Mapping[str, Any], hints: SourceHints) -> "Family":
         """As in transformers, a field of another family means nothing."""
-        if raw.get("quantization_config") is not None:
-            method = msgspec.convert(raw["quantization_config"], dict[str, Any]).get("quant_method")
-            raise UserError(
-                f"a quantization_config (method {method!r:.30}) is not supported; "
-                "use the model's BF16 checkpoint, or a GGUF file"
-            )
         for option, values in NEUTRAL_OPTIONS.items():
             if option not in cls.__struct_fields__ and raw.get(option) not in (None, *values):
                 raise UserError(f"{option}={raw[option]!r:.60} is not supported")

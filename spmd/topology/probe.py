@@ -15,7 +15,7 @@ from spmd.io.cache_folder import DiskCache
 from spmd.io.header import Header
 from spmd.kernels import ops
 from spmd.kernels.backend import Backend, Capacity, Executable, Segment
-from spmd.kernels.formats import BLOCK, FORMATS, LANES, SUPER_TILES, Matrix
+from spmd.kernels.formats import BLOCK, FORMATS, LANES, Matrix
 from spmd.topology.cluster import Speeds
 
 log = logging.getLogger(__name__)
@@ -105,9 +105,9 @@ class Probe(NamedTuple):
 
 def _matrices(name: str, size: int) -> dict[str, Matrix]:
     format, strips, tiles = FORMATS[name], SIDE // LANES, SIDE // BLOCK
-    shapes = (1, strips, tiles * format.tile_bytes), (strips, tiles // SUPER_TILES, -1)
+    shapes = (1, strips, tiles * format.tile_bytes), (strips, tiles // -1)
     data_bytes = strips * tiles * format.tile_bytes
-    each = data_bytes + strips * tiles // SUPER_TILES * format.super_bytes
+    each = data_bytes + strips * tiles // format.super_tiles * format.super_bytes
     memory = mmap.mmap(-1, max(size // each, 1) * each)  # shared, so in small pages, as files are
     rows = np.frombuffer(memory, np.uint8).reshape(-1, each)
     rows[:] = 0x31  # an ordinary number in every format

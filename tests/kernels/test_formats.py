@@ -5,9 +5,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from spmd.kernels.formats import FORMATS, IntegerFormat, Matrix
-from support.matrices import random_codes
+from support.matrices import TESTED_FORMATS, random_codes
 
-INTEGER_FORMATS = [name for name, format in FORMATS.items() if isinstance(format, IntegerFormat)]
+INTEGER_FORMATS = [
+    name for name, format in TESTED_FORMATS.items() if isinstance(format, IntegerFormat)
+]
 
 
 @pytest.mark.parametrize("name", INTEGER_FORMATS)

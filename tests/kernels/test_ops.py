@@ -16,9 +16,9 @@ from spmd.kernels.ops import Buffer, Rows
 from spmd.kernels.reference import Reference
 from spmd.sampling.sampler import SampleRequest, SamplingParams
 from support import backends
-from support.matrices import random_codes
+from support.matrices import TESTED_FORMATS, random_codes
 
-each_format = pytest.mark.parametrize("format", FORMATS.values(), ids=FORMATS)
+each_format = pytest.mark.parametrize("format", TESTED_FORMATS.values(), ids=TESTED_FORMATS)
 row_counts, thread_counts = st.integers(1, 40), st.integers(1, 3)
 
 
@@ -204,7 +204,7 @@ def test_a_norm_over_the_sums_of_squares_of_all_runs_is_an_rms_norm(backend, row
     np.testing.assert_allclose(found, expected, 1e-5)
 
 
-@pytest.mark.parametrize("name", FORMATS)
+@pytest.mark.parametrize("name", [n for n in TESTED_FORMATS if not n.endswith("_128")])
 def test_embed_gives_zeros_for_other_ranks_tokens(backend, name):
     program = [ops.Embed("table", 16, Buffer("out", 320), scale=3.0)]
     weights = {"table": matrix(FORMATS[name], 48, 320)}

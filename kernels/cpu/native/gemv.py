@@ -62,7 +62,7 @@ def stream_tiles(
                 if n > 0 and n >= count:
                     continue
                 at = run_at(args, panel, stored[n], format.tile_bytes) + within * format.tile_bytes
-                supers = supers_at(args, stored[n], k)
+                supers = supers_at(args, stored[n], k, format)
                 prefetch_tile(at + ahead, format)
                 if height == 1 and format.bits < 8:  # unpacking keeps the loads from running ahead
                     for line in range(0, format.tile_bytes, 64):

@@ -67,7 +67,7 @@ def unpack_chunk(
     run_bytes, (panel, within) = args.run_tiles * format.tile_bytes, divmod(start, args.run_tiles)
     for k in range(chunk.depth):
         offset = panel * args.panel_step + strip * run_bytes + within * format.tile_bytes
-        supers = supers_at(args, strip, start + k)
+        supers = supers_at(args, strip, start + k, format)
         chunk.upcoming[k] = offset + ahead * run_bytes
         if format.has_supers:
             prefetch(supers + ahead * args.supers_strip_step)

@@ -7,7 +7,7 @@ stored interleaved, a few strips of each at a time.
 from typing import NamedTuple
 
 from spmd.kernels.cpu.abi import Group, MatmulArgs
-from spmd.kernels.formats import LANES, SUPER_TILES
+from spmd.kernels.formats import LANES, FormatConstants
 from spmd.kernels.runtime.abi import BytePtr, FloatPtr
 from spmd.kernels.runtime.native.language import inline
 from spmd.kernels.runtime.native.memory import reader
@@ -51,6 +51,6 @@ def run_at(args: MatmulArgs, panel: int, strip: int, tile_bytes: int) -> BytePtr
 
 
 @inline
-def supers_at(args: MatmulArgs, strip: int, tile: int) -> BytePtr:
-    column = (tile + args.super_offset) // SUPER_TILES
+def supers_at(args: MatmulArgs, strip: int, tile: int, format: FormatConstants) -> BytePtr:
+    column = (tile + args.super_offset) // format.super_tiles
     return args.supers + strip * args.supers_strip_step + column * args.supers_column_step

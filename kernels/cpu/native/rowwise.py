@@ -19,7 +19,7 @@ from spmd.kernels.cpu.abi import (
 from spmd.kernels.cpu.native.dot import code_parts, zero_point_sums
 from spmd.kernels.cpu.native.integer_tile import run_length
 from spmd.kernels.cpu.native.tiles import load_floats, tile_factor, tile_quad
-from spmd.kernels.formats import BLOCK, LANES, QUADS, SUPER_TILES, FormatConstants
+from spmd.kernels.formats import BLOCK, LANES, QUADS, FormatConstants
 from spmd.kernels.ops import GELU_CUBIC, GELU_LINEAR, MIN_DECAY
 from spmd.kernels.runtime.abi import BytePtr, FloatPtr, LongPtr
 from spmd.kernels.runtime.native.language import Floats, inline
@@ -112,7 +112,7 @@ def embed(
         for column in range(args.width):
             tile = args.table + (strip * blocks + column // BLOCK) * format.tile_bytes
             supers = args.supers + strip * args.supers_strip_step
-            supers += column // (BLOCK * SUPER_TILES) * args.supers_column_step
+            supers += column // (BLOCK * format.super_tiles) * args.supers_column_step
             weights = tile_column(tile, supers, column % BLOCK, format)
             out[column] = lane(weights * splat(args.scale), row_in_strip)
 

@@ -154,7 +154,7 @@ class Qwen35(Family, kw_only=True):
             delta_output=in_gguf("ssm_out.weight"),
             ffn_norm=in_gguf("post_attention_norm.weight"),
         )
-        return self.gguf_head_order(with_names(names, **self.gguf_merged()))
+        return self.gguf_head_order(with_names(self.gguf_merged(), **names))
 
     def gguf_merged(self) -> Names:
         """The other layout, in which projections of the same input are one tensor."""
