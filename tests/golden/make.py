@@ -38,12 +38,12 @@ def load(name, kind=AutoModelForCausalLM):
     return model
 
 
-def tiny_logits(name):
+def tiny_logits(name, tokens, kept):
     config = tiny.CONFIGS[name]
     kind = AutoModelForImageTextToText if config.get("is_wrapped") else AutoModelForCausalLM
     with tempfile.TemporaryDirectory() as folder:
         model = load(tiny.write_checkpoint(Path(folder, name), config), kind)
-        return model(torch.tensor([tiny.TOKENS])).logits[0, tiny.KEPT]
+        return model(torch.tensor([tokens])).logits[0, kept]
 
 
 def real_answers(name):
@@ -100,4 +100,6 @@ if __name__ == "__main__":
             lines = [json.dumps(answer) + "\n" for answer in real_answers(name)]
             (HERE / f"{name}.jsonl").write_text("".join(lines))
         else:
-            np.save(HERE / f"{name}.npy", tiny_logits(name))
+            np.save(HERE / f"{name}.npy", tiny_logits(name, tiny.TOKENS, tiny.KEPT))
+        if name in tiny.RECURRENT:
+            np.save(HERE / f"{name}-long.npy", tiny_logits(name, tiny.LONG_TOKENS, tiny.LONG_KEPT))

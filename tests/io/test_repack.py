@@ -159,6 +159,8 @@ def test_no_code_from_a_model_folder_is_run(tmp_path):
         ("llama-3.1-8b", 8.03, "q4"),
         ("qwen3-8b", 8.19, "q4"),
         ("qwen3-30b-a3b", 30.53, "q4"),
+        ("qwen3.5-27b", 26.9, "q4"),
+        ("qwen3.5-35b-a3b", 34.66, "q4"),
         ("nemotron-51b", 51.5, "q4"),
     ],
 )

@@ -19,7 +19,6 @@ from support.jobs import thorough
 # Logits of the tiny models are about 1 in size. The f16 KV cache is the only rounding we add.
 TOLERANCE = 5e-3
 BEYOND_GGUF = {"qwen2-window", "qwen3-moe-mixed", "deci-odd", "gelu", "ministral"}
-BEYOND_GGUF |= {"qwen3.5", "qwen3.5-moe", "qwen3-next"}
 
 
 def error(logits, name):

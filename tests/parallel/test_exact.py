@@ -16,6 +16,7 @@ MODELS = [
     ("mixtral", "f16"),
     ("deci-odd", "q8_0"),
     ("olmo2", "q4"),
+    ("qwen3.5-moe", "q4"),
 ]
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
@@ -60,7 +61,8 @@ def test_exact_holds_across_hosts_with_several_ranks(cases, alone):
 def test_exact_holds_on_opencl_in_any_step(model_file):
     if not first_device().divides_exactly:
         pytest.skip("this device has no --exact")
-    models = model_file("qwen3-moe", "q4"), model_file("deci-odd", "q8_0")
+    models = [model_file(name, "q4") for name in ("qwen3-moe", "qwen3-next")]
+    models.append(model_file("deci-odd", "q8_0"))
     whole = jobs.logits([(model, tiny.TOKENS) for model in models], device="opencl")
     shorter = [(model, tiny.TOKENS[:140]) for model in models]
     found = jobs.logits(shorter, ranks=3, cluster={"exact": True}, device="opencl")

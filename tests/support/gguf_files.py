@@ -15,6 +15,9 @@ ARCHITECTURES = {
     "nemotron-nas": "deci",
     "granitemoehybrid": "granite",
     "ministral3": "mistral3",
+    "qwen3_5_text": "qwen35",
+    "qwen3_5_moe_text": "qwen35moe",
+    "qwen3_next": "qwen3next",
 }
 STACKED = {"w1": "gate", "w3": "up", "w2": "down"}
 
@@ -28,12 +31,56 @@ def adjacent_pairs(weights, head_dim):
     )
 
 
+def delta_net_tensors(config, weights):
+    """One layer's, from those under `linear_attn.`. A config's `is_merged` picks the layout."""
+    keys, heads = config["linear_num_key_heads"], config["linear_num_value_heads"]
+    key_rows = keys * config["linear_key_head_dim"]
+
+    def tiled(rows, start=0):
+        if config["model_type"] == "qwen3_next":
+            return rows
+        each = np.split(rows[start:], heads)
+        order = sorted(range(heads), key=lambda head: head % (heads // keys))
+        return np.concatenate([rows[:start], *(each[head] for head in order)])
+
+    found = {
+        "ssm_conv1d.weight": tiled(weights["conv1d.weight"][:, 0], 2 * key_rows),
+        "ssm_a": tiled(-np.exp(weights["A_log"])),
+        "ssm_dt.bias": tiled(weights["dt_bias"]),
+        "ssm_norm.weight": weights["norm.weight"],
+        "ssm_out.weight": tiled(weights["out_proj.weight"].T).T,
+    }
+    if config["model_type"] == "qwen3_next":
+        fused = weights["in_proj_qkvz.weight"]
+        by_head, size = fused.reshape(keys, -1, fused.shape[1]), key_rows // keys
+        parts = np.split(by_head, [size, 2 * size, by_head.shape[1] // 2 + size], axis=1)
+        *qkv, z = (each.reshape(-1, fused.shape[1]) for each in parts)
+        apart = {"attn_qkv": np.concatenate(qkv), "attn_gate": z}
+        merged = {"ssm_in": fused}
+        found["ssm_ba.weight"] = weights["in_proj_ba.weight"]
+    else:
+        qkv = tiled(weights["in_proj_qkv.weight"], 2 * key_rows)
+        z, b, a = (tiled(weights[f"in_proj_{letter}.weight"]) for letter in "zba")
+        apart = {"attn_qkv": qkv, "attn_gate": z, "ssm_beta": b, "ssm_alpha": a}
+        merged = {"attn_qkv_gate": np.vstack([qkv, z]), "ssm_beta_alpha": np.vstack([b, a])}
+    projections = merged if config.get("is_merged") else apart
+    return found | {f"{name}.weight": values for name, values in projections.items()}
+
+
 def gguf_tensors(config):
     arch = ARCHITECTURES.get(config["model_type"], config["model_type"])
     known = {name: key for key, name in gguf.MODEL_ARCH_NAMES.items()}[arch]
     names, found = gguf.get_tensor_name_map(known, config["num_hidden_layers"]), {}
-    for name, values in tiny.weights(config).items():
-        values, block = values.astype(np.float32), "blk." + name.split(".")[min(2, name.count("."))]
+    weights = {name: values.astype(np.float32) for name, values in tiny.weights(config).items()}
+    for layer in range(config["num_hidden_layers"]):
+        if tiny.is_recurrent(config, layer):
+            module = f"model.layers.{layer}.linear_attn."
+            own = {k.removeprefix(module): weights.pop(k) for k in list(weights) if module in k}
+            found |= {f"blk.{layer}.{k}": v for k, v in delta_net_tensors(config, own).items()}
+    for name, values in weights.items():
+        block = "blk." + name.split(".")[min(2, name.count("."))]
+        if "norm" in name and "linear_num_key_heads" in config:
+            values = values + 1
         if re.search(r"[qk]_proj", name) and not arch.startswith(("qwen", "olmo2")):
             values = adjacent_pairs(values, config["head_dim"])
         if expert := re.search(r"experts\.\d+\.([a-z0-9]+)", name):
@@ -43,7 +90,9 @@ def gguf_tensors(config):
             found[f"{block}.ffn_gate.weight"], found[f"{block}.ffn_up.weight"] = np.split(values, 2)
         elif "shared_mlp.output" in name:
             found[f"{block}.ffn_down.weight"] = values
-        elif "input_linear" in name:
+        elif "experts.down_proj" in name:
+            found[f"{block}.ffn_down_exps.weight"] = values
+        elif "input_linear" in name or "experts.gate_up_proj" in name:
             found[f"{block}.ffn_gate_exps.weight"], found[f"{block}.ffn_up_exps.weight"] = np.split(
                 values, 2, 1
             )
@@ -85,13 +134,27 @@ def gguf_keys(config):
         "logit_scale": config.get("logits_scaling"),
     }
     rope = config.get("rope_scaling") or config.get("rope_parameters") or tiny.LLAMA3_ROPE
-    if rope != tiny.LLAMA3_ROPE:
+    if rope["rope_type"] not in ("llama3", "default"):
         keys["rope.scaling.yarn_log_multiplier"] = rope.get("mscale_all_dim")
         keys["attention.temperature_scale"] = rope.get("llama_4_scaling_beta")
         keys["rope.scaling.type"], keys["rope.scaling.factor"] = rope["rope_type"], rope["factor"]
         keys["rope.scaling.original_context_length"] = rope.get("original_max_position_embeddings")
     if config["model_type"] == "granitemoehybrid":
         keys["attention.head_count_kv"] = [config["num_key_value_heads"]] * len(layers)
+    if heads := config.get("linear_num_value_heads"):
+        keys |= {
+            "ssm.conv_kernel": config["linear_conv_kernel_dim"],
+            "ssm.state_size": config["linear_key_head_dim"],
+            "ssm.group_count": config["linear_num_key_heads"],
+            "ssm.time_step_rank": heads,
+            "ssm.inner_size": heads * config["linear_value_head_dim"],
+            "full_attention_interval": config.get("full_attention_interval", 4),
+            "rope.dimension_count": config["head_dim"] // 4,
+            "expert_shared_feed_forward_length": config.get("shared_expert_intermediate_size"),
+        }
+        if config["layer_types"]:
+            keys["attention.recurrent_layers"] = [tiny.is_recurrent(config, n) for n in layers]
+            keys["rope.dimension_sections"] = [*rope["mrope_section"], 0]
     if blocks := config.get("block_configs"):
         heads, halves = config["num_attention_heads"], [block["attention"] for block in blocks]
         keys["attention.head_count"] = [0 if half.get("no_op") else heads for half in halves]
@@ -144,7 +207,7 @@ def write_gguf(path, config=tiny.BASE, kind=Kind.F16, changes=None, parts=1):
         if value is not None:
             adders[type(value)](key, value)
     for seed, (name, values) in enumerate(tensors.items()):
-        if values.ndim == 1 or "gate_inp" in name:
+        if values.ndim == 1 or "gate_inp" in name or "conv1d" in name:
             writer.add_tensor(name, values)
         elif kind in (Kind.F32, Kind.F16, Kind.BF16):
             writer.add_tensor(

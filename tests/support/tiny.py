@@ -10,6 +10,8 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 TOKENS = np.random.RandomState(0).randint(0, 259, 150).tolist()
 KEPT = slice(4, None, 5)  # the positions whose logits are golden
+LONG_TOKENS = np.random.RandomState(1).randint(0, 259, 2100).tolist()
+LONG_KEPT = [*range(99, 2100, 100), 2090]
 SPECIALS = ["<|endoftext|>", "<|im_start|>", "<|im_end|>"]
 TEMPLATE = (
     "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
@@ -144,6 +146,7 @@ CHANGES = {
     "deci-odd": deci((ABSENT, ABSENT), ({"n_heads_in_group": 1}, ABSENT), (LINEAR, LINEAR)),
 }
 CONFIGS = {name: BASE | changes for name, changes in CHANGES.items()}
+RECURRENT = [name for name, config in CONFIGS.items() if "linear_num_key_heads" in config]
 
 
 def shapes(config):

@@ -71,6 +71,7 @@ with job() as world:
             **{"plan": "pipeline" if "stages" in task["cluster"] else "tensor"} | task["cluster"]
         )
         rank = RankSettings(threads=threads, device=task.get("device", "cpu"))
-        settings = ModelSettings(model=model, context=256, rank=rank, cluster=cluster)
+        context = max(len(tokens), 256)
+        settings = ModelSettings(model=model, context=context, rank=rank, cluster=cluster)
         work = partial(save, tokens, folder / f"{n}.npy")
         lead(world, settings, work, Workload(scores_prompts=True))
