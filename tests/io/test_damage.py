@@ -16,6 +16,7 @@ from support.dllama_files import write_m, write_t
 from support.gguf_files import Kind, write_gguf
 
 FORMATS = ["model.safetensors", "llama.gguf", "deci.gguf", "model.m", "tokens.t", "model.h5"]
+FORMATS += ["qwen3.5.gguf"]
 GARBAGE = st.one_of(
     st.binary(min_size=1, max_size=8),
     st.sampled_from([b"\xff" * 8, b"\0" * 8, b"\xff\xff\xff\x7f", b"\0\0\0\1", b"\0\0\x10"]),
@@ -29,6 +30,7 @@ def files(tmp_path_factory, model_file):
     tokens = write_t(folder / "tokens.t")
     write_gguf(folder / "llama.gguf", tiny.CONFIGS["mixtral"], Kind.Q4_0)
     write_gguf(folder / "deci.gguf", tiny.CONFIGS["deci"], Kind.Q4_0)
+    write_gguf(folder / "qwen3.5.gguf", tiny.CONFIGS["qwen3.5-moe"], Kind.Q4_0)
     write_m(folder / "model.m", tiny.CONFIGS["qwen3-moe"])
     shutil.copy(model_file("llama", "q4"), folder / "model.h5")
     openers = [
@@ -38,6 +40,7 @@ def files(tmp_path_factory, model_file):
         (lambda path: open_source(str(path), str(tokens)), 128),
         (lambda path: open_text(str(path)), 400),
         (lambda path: Manifest.read(path), 16000),
+        (lambda path: open_source(str(path)), 1600),
     ]
     return {name: (folder / name, *each) for name, each in zip(FORMATS, openers, strict=True)}
 
