@@ -1,12 +1,14 @@
 """A device with its shapes, as a `Backend`."""
 
 from dataclasses import dataclass, replace
+from functools import partial
 
 import pyopencl as cl
 
 from spmd.kernels import ops
 from spmd.kernels.backend import Capacity, Executable, Weights
 from spmd.kernels.communicator import Communicator
+from spmd.kernels.opencl.checks import check_recurrent_kernels
 from spmd.kernels.opencl.device import Device
 from spmd.kernels.opencl.executable import OpenClExecutable
 from spmd.kernels.opencl.shapes import Shapes
@@ -42,7 +44,11 @@ class OpenClBackend:
         beside: Executable | None = None,
     ) -> Executable:
         target = self.compiler, self.device, self.shapes
+        alone = partial(
+            OpenClExecutable, compiler=self.compiler, device=self.device, shapes=self.shapes
+        )
         try:
+            check_recurrent_kernels(self.device.info, alone, program)
             return OpenClExecutable(
                 program, weights, capacity, *target, communicator, self.times_kernels
             )

@@ -83,6 +83,10 @@ class Commands:
         args = abi.TimesArgs(pointer(self._events), len(self.calls), *functions)
         self._add(op, "read_times", args, ALWAYS)
 
+    def release(self) -> None:
+        """Lets go of the kernels and their buffers. No call may be made after this."""
+        self._kept.clear()
+
     def check(self) -> None:
         """Raises a BackendError if the driver reported an error during the last step."""
         if code := int(self._failure[0]):

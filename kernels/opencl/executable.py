@@ -87,7 +87,11 @@ class OpenClExecutable:
         return found
 
     def close(self) -> None:
+        """Frees device memory now, since the garbage collector cannot tell when it is short."""
         self._pool.close()
+        self._table = self._table[:0]  # its calls name what is freed
+        self._commands.release()
+        self._workspace.release()
 
     def _step(self, batch: Sequence[Segment], top_k_filters: Sequence[TopKFilter]) -> Floats:
         self._inputs.fill(batch, top_k_filters)

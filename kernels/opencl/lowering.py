@@ -21,6 +21,7 @@ from spmd.kernels.step_rows import NO_SLOT
 MAX_HEADS = 8  # the query heads that one work-group of `attend` in attention.cl takes
 GATINGS = {"silu": 1, "gelu_tanh": 2}  # see `emit` in matmul.cl
 GELU = {"GELU_LINEAR": f"{ops.GELU_LINEAR}f", "GELU_CUBIC": f"{ops.GELU_CUBIC}f"}
+STATE_CONSTANTS = {"MAX_DRAFT": MAX_DRAFT, "NO_SLOT": NO_SLOT}
 MAX_CANDIDATES = 2 * MAX_TOP_K - 1
 
 
@@ -310,11 +311,11 @@ class Lowering:
 
     def _causal_conv(self, op: ops.CausalConv) -> None:
         weight = self._workspace.vector(op.weight, op.x.width * op.taps)
-        path, constants = "state causal_conv causal_conv", _state_constants(op.state)
+        path, constants = "state causal_conv causal_conv", STATE_CONSTANTS | {"TAPS": op.taps}
         for part in self._workspace.state(op.state):
             grid = self._items(part.heads * op.head_width // 4)
             args = self._step, *part, weight, self._buffer(op.x), op.x.width // 4
-            self._launch(path, self._inputs.scans, grid, *args, TAPS=op.taps, **constants)
+            self._launch(path, self._inputs.scans, grid, *args, **constants)
 
     def _delta_rule(self, op: ops.DeltaRule) -> None:
         held, inputs = self._buffer, self._inputs
@@ -322,9 +323,8 @@ class Lowering:
         keys = held(op.queries), held(op.keys), op.keys.width, op.group, op.head_offset
         decays = held(op.decay), op.decay.width, 0 if op.decays_per_channel else op.first_gate
         betas = held(op.beta), op.beta.width, op.first_gate
-        constants = _state_constants(op.state) | {
+        constants = STATE_CONSTANTS | {
             "KEY_WIDTH": op.key_width,
-            "VALUE_WIDTH": op.value_width,
             "DECAYS_PER_CHANNEL": int(op.decays_per_channel),
             "L2_EPSILON": f"{ops.L2_EPSILON}f",
             "PARTS": KEY_PARTS,
@@ -335,20 +335,8 @@ class Lowering:
             grid = Grid(part.heads * op.value_width // LANES, (items, 1), is_grouped=True)
             path, out = "state delta_rule delta_rule", (float(op.scale), held(op.out))
             self._launch(path, inputs.scans, grid, *args, *out, **constants)
-            path, grid = (
-                "state delta_rule keep_drafts",
-                self._items(part.heads * op.state.draft_floats),
-            )
+            path, grid = "state delta_rule keep_drafts", self._items(part.heads * part.draft_floats)
             self._launch(path, inputs.scans_if_drafted, grid, *args, **constants)
-
-
-def _state_constants(state: ops.State) -> dict[str, object]:
-    return {
-        "STATE_FLOATS": state.floats,
-        "DRAFT_FLOATS": state.draft_floats,
-        "MAX_DRAFT": MAX_DRAFT,
-        "NO_SLOT": NO_SLOT,
-    }
 
 
 def _cache_constants(cache: ops.Cache) -> dict[str, int]:

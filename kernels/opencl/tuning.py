@@ -11,6 +11,7 @@ from spmd.kernels import ops
 from spmd.kernels.backend import Capacity, Executable, Segment, Weights
 from spmd.kernels.errors import BackendError
 from spmd.kernels.formats import BLOCK, FORMATS, Codes, Floats, Matrix
+from spmd.kernels.opencl.checks import check_close
 from spmd.kernels.opencl.devices import DeviceInfo
 from spmd.kernels.opencl.shapes import DOTS, ON_GPU, ON_PROCESSOR, Shapes
 from spmd.kernels.reference import Reference
@@ -31,7 +32,7 @@ def tune(info: DeviceInfo, bind: Bind) -> Shapes:
     best = ON_GPU if info.is_gpu else ON_PROCESSOR
     small, large = _layer(CHECKED_WIDTH), _layer(TIMED_WIDTH)
     expected = _results(bind(best, *small, CAPACITY))
-    _check(info, expected, *small)
+    check_close(info, expected, _steps(Reference(*small).run))
     for field, values, rows in _choices(info):
         to_beat = _seconds(bind(best, *large, CAPACITY), rows)
         for shapes in (best._replace(**{field: value}) for value in values):
@@ -96,12 +97,6 @@ def _steps(run: Callable[[list[Segment]], Floats]) -> Floats:
 def _results(executable: Executable) -> Floats:
     with closing(executable):
         return _steps(executable.run)
-
-
-def _check(info: DeviceInfo, found: Floats, program: ops.Program, weights: Weights) -> None:
-    expected = _steps(Reference(program, weights).run)
-    if not np.abs(found - expected).max() < 0.05 * np.abs(expected).max():
-        raise BackendError(f"{info.identity} computes wrong results; try a newer driver")
 
 
 def _seconds(executable: Executable, rows: int) -> float:

@@ -33,6 +33,8 @@ class StateBuffer(NamedTuple):
     drafts: cl.Buffer
     first_head: int
     heads: int
+    floats: int
+    draft_floats: int
 
 
 class Workspace:
@@ -61,6 +63,11 @@ class Workspace:
             self._matrices[name] = upload(self._device, name, matrix, layout)
         return self._matrices[name]
 
+    def release(self) -> None:
+        for memo in (self.scratch, self.cache, self.state, self.vector):
+            memo.cache_clear()
+        self._matrices.clear()
+
     def _scratch(self, name: str, kind: ops.Rows, row_bytes: int) -> cl.Buffer:
         return self._device.allocate(self.max_rows(kind) * row_bytes, f"a step's {name}")
 
@@ -74,7 +81,7 @@ class Workspace:
         buffers = []
         for first, heads in self._split_heads(cache.heads, head_bytes):
             memory = self._device.allocate(heads * head_bytes, "a head of the KV cache")
-            size = 1 + pages * PAGE * heads * 2
+            size = 4 + pages * PAGE * heads * 2
             exponents = self._device.allocate(size, "the KV cache's exponents")
             cl.enqueue_copy(self._device.queue, exponents, np.zeros(size, np.uint8))
             buffers.append(CacheBuffer(memory, exponents, first, heads, cache.head_width, *group))
@@ -93,7 +100,9 @@ class Workspace:
                 self._device.allocate(heads * size, "a head of the recurrent state", "--batch")
                 for size in sizes
             )
-            buffers.append(StateBuffer(memory, drafts, first, heads))
+            buffers.append(
+                StateBuffer(memory, drafts, first, heads, state.floats, state.draft_floats)
+            )
         return buffers
 
     def _split_heads(self, heads: int, head_bytes: int) -> list[tuple[int, int]]:

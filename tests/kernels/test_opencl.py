@@ -12,33 +12,39 @@ import pytest
 from spmd.io.cache_folder import DiskCache
 from spmd.io.mapping import map_parts
 from spmd.io.model_file import Manifest
-from spmd.kernels.backend import Capacity, Segment
+from spmd.kernels import ops
+from spmd.kernels.backend import Capacity, Segment, StateSlots
 from spmd.kernels.errors import BackendError
+from spmd.kernels.formats import FORMATS, Matrix
 from spmd.kernels.opencl import tuning
 from spmd.kernels.opencl.shapes import Shapes
+from spmd.kernels.reference import Reference
 from spmd.parallel.builder import build_program
 from spmd.parallel.shard import Shard
 from support import jobs, tiny
 from support.backends import backend_named
+from support.matrices import random_codes
 
 OCLGRIND = Path("/usr/lib/oclgrind/liboclgrind-rt-icd.so")
+CAPACITY = Capacity(3, (2,), 1, 32)
 STEPS = [[Segment(tiny.TOKENS[:3], 0, [[1]])], [Segment(tiny.TOKENS[3:4], 3, [[1]])]]
 
 
-def bind(backend, path, capacity=Capacity(3, (2,), 1, 32)):  # noqa: B008
+def bind(backend, path, capacity=CAPACITY):
     manifest = Manifest.read(path)
     shard = Shard.whole(manifest.header)
     program, weights = build_program(shard), map_parts(manifest, shard.parts())
     return closing(backend.bind(program, weights, capacity))
 
 
-def logits(backend, path, *capacity):
-    with bind(backend, path, *capacity) as executable:
-        return [executable.run(step).copy() for step in STEPS]
+def logits(backend, path, capacity=CAPACITY, steps=STEPS):
+    with bind(backend, path, capacity) as executable:
+        return [executable.run(step).copy() for step in steps]
 
 
-def test_opencl_shapes_change_no_bit(model_file):
-    model = model_file("qwen3-moe", "q4_0")
+@pytest.mark.parametrize("name", ["qwen3-moe", "qwen3.5"])
+def test_opencl_shapes_change_no_bit(model_file, name):
+    model = model_file(name, "q4_0")
     tuned, other = (logits(backend_named(name), model) for name in ("opencl", "opencl-groups"))
     np.testing.assert_array_equal(tuned, other)
 
@@ -54,6 +60,64 @@ def test_opencl_buffers_respect_the_largest_allocation(model_file, monkeypatch):
     np.testing.assert_array_equal(logits(backend, model, capacity), whole)
     with pytest.raises(BackendError, match=r"KV cache needs.*lower --context"):
         logits(backend, model, Capacity(3, (99,), 1, 32))
+
+
+def test_opencl_recurrent_state_respects_the_largest_allocation(model_file, monkeypatch):
+    backend, model = backend_named("opencl"), model_file("qwen3.5", "q4_0")
+    capacity = Capacity(3, (2,), 1, 32, sequences=2, snapshots=2)
+    steps = [
+        [STEPS[0][0]._replace(drafts=2, state=StateSlots(slot=1, snapshots=((2, 3),)))],
+        [STEPS[1][0]._replace(state=StateSlots(slot=1, accepted=2))],
+        [Segment(tiny.TOKENS[2:4], 2, [[1]], state=StateSlots(source=3))],
+    ]
+    first, second = logits(backend, model)
+    # Four of the six heads fit in a buffer.
+    monkeypatch.setattr(backend.device, "info", backend.device.info._replace(largest_buffer=70_000))
+    np.testing.assert_array_equal(logits(backend, model, capacity, steps), [first, second, second])
+    with pytest.raises(BackendError, match=r"recurrent state needs.*lower --batch"):
+        logits(backend, model, capacity._replace(sequences=99))
+
+
+def test_a_matmul_reads_what_an_op_has_changed_in_place():
+    """The norm leaves a quantised copy of its result, which the op makes stale."""
+    x, normed, gate, out = (ops.Buffer(name, 64) for name in "xngo")
+    rng, backend, batch = np.random.default_rng(0), backend_named("opencl"), STEPS[0]
+    weights = {
+        name: rng.uniform(-2, 0, size).astype("f4") for name, size in (("w", 64), ("c", 256))
+    }
+    weights["m"] = Matrix.pack(FORMATS["q4_0"], random_codes(FORMATS["q4_0"], 64, 64))
+    for op in (
+        ops.SigmoidGate(normed, gate),
+        ops.GatedNorm(normed, gate, "w", 64, 64, 1e-6),
+        ops.CausalConv(normed, "c", 32, 4),
+        ops.Decay(normed, "w", "w"),
+    ):
+        norm = ops.AddNorm(x, None, "w", 1e-6, normed)
+        program = ops.Program((norm, op, ops.Matmul(normed, "m", out)), out)
+        reference = Reference(program, weights)
+        with closing(backend.bind(program, weights, CAPACITY)) as executable:
+            for buffer in (x, gate):
+                reference.buffers[buffer] = values = rng.standard_normal((3, 64), np.float32)
+                executable.write(buffer, values)
+            np.testing.assert_allclose(executable.run(batch), reference.run(batch), 2e-5, 2e-5)
+
+
+def test_closing_frees_the_weights_and_caches_without_the_garbage_collector(
+    model_file, monkeypatch
+):
+    backend, buffers = backend_named("opencl"), []
+    allocate = backend.device.allocate
+
+    def watched(size, what, *flag):
+        buffers.append((what, buffer := allocate(size, what, *flag)))
+        return buffer
+
+    monkeypatch.setattr(backend.device, "allocate", watched)
+    with bind(backend, model_file("mixtral")) as executable:
+        executable.run(STEPS[0])
+    # The references that remain are those of the list, of the loop and of getrefcount.
+    held = [what for what, buffer in buffers if sys.getrefcount(buffer) > 3]
+    assert held == ["a step's page tables"]
 
 
 def test_an_opencl_step_has_no_python_call_for_each_kernel(model_file):
@@ -85,25 +149,42 @@ def test_opencl_tuning_refuses_a_driver_that_computes_wrong():
         tuning.tune(backend.device.info, bind_badly)
 
 
+def test_a_driver_that_runs_recurrent_kernels_wrong_is_refused_only_for_their_models(
+    model_file, monkeypatch
+):
+    backend = backend_named("opencl")
+    kernel = backend.device.kernel
+
+    def miscompiled(files, name, constants):
+        return kernel(
+            files, name, constants | {"L2_EPSILON": "1e3f"} if "delta" in files else constants
+        )
+
+    monkeypatch.setattr(backend.device, "kernel", miscompiled)
+    assert np.isfinite(logits(backend, model_file("qwen3-moe", "q4_0"))).all()
+    with pytest.raises(BackendError, match="computes wrong results"):
+        bind(backend, model_file("qwen3.5", "q4_0"))
+
+
 @pytest.mark.parametrize(
     "chosen",
     [
         "(test_matmul and (f16 or q6_k) and not bf16) or (q4_k and (experts or embed))"
-        " or attention or add_norm or copy or top_k or cache_groups",
-        jobs.thorough("test_matmul"),
-        jobs.thorough("test_gated_matmul"),
-        jobs.thorough("not (test_matmul or test_gated_matmul or None-False or 8-False)"),
+        " or attention or add_norm or copy or top_k or cache_groups"
+        " or (accepted_drafts and True) or snapshot or decay or sigmoid_gate or gated_norm",
+        jobs.thorough("not long_context"),  # which takes an interpreter minutes
     ],
-    ids=["each kernel", "each format", "each format, gated", "the other ops"],
+    ids=["each kernel", "each format and op"],
 )
 def test_opencl_kernels_have_no_race_or_bad_access_under_oclgrind(tmp_path, chosen):
     if not shutil.which("oclgrind"):
         jobs.lacks("oclgrind")
     (tmp_path / "oclgrind.icd").write_text(str(OCLGRIND))
-    tests, chosen = Path(__file__).with_name("test_ops.py"), f"opencl-groups and ({chosen})"
+    tests = [Path(__file__).with_name(f"test_{name}.py") for name in ("ops", "recurrent_ops")]
+    chosen = f"opencl-groups and ({chosen})"
     options = "-s", "--tb=line", "--hypothesis-profile", "examples"
     done = jobs.run(
-        jobs.python("-m", "pytest", tests, "-k", chosen, *options),
+        jobs.python("-m", "pytest", *tests, "-k", chosen, *options),
         check=False,
         OCL_ICD_VENDORS=str(tmp_path),
         OCLGRIND_DATA_RACES="1",

@@ -7,7 +7,7 @@
 // A buffer holds `heads` of the cache from `first_head` on, as [page, head, place, key and value].
 // Each of those is f16; or if IS_QUANTIZED, int8 and then its scale.
 // An f16 key or value is multiplied by 2 ** exponent, which is 1 unless it would overflow f16.
-// `exponents` is a flag that says whether any is not 0, and then [slot, head, key and value].
+// `exponents` is an int that says whether any is not 0, and then [slot, head, key and value].
 #define CACHE global uchar *cache, global uchar *exponents, int first_head, int heads, int width, \
     int cache_group, int cache_groups
 #define SLOT(position) \
@@ -19,7 +19,7 @@ INLINE size_t entry(int slot, int head, int heads, int width) {
 }
 
 INLINE size_t exponent_at(int slot, int head, int heads) {
-    return 1 + ((size_t)slot * heads + head) * 2;
+    return sizeof(int) + ((size_t)slot * heads + head) * 2;
 }
 
 INLINE float power_of_two(int exponent) { return as_float((exponent + 127) << 23); }
@@ -104,7 +104,7 @@ kernel void rope_store(
     global uchar *own_exponents = exponents + exponent_at(slot, n, heads);
     own_exponents[0] = store_side(keys + at, cache, width);
     own_exponents[1] = store_side(values + at, cache + SIDE_BYTES, width);
-    if (own_exponents[0] || own_exponents[1]) exponents[0] = 1;
+    if (own_exponents[0] || own_exponents[1]) atomic_or((global int *)exponents, 1);
 }
 
 INLINE int part_length(int seen) {
@@ -149,7 +149,7 @@ kernel void attend(
     size_t place = ((size_t)part * get_num_groups(1) + r) * query_heads + first;
     queries += (r * query_heads + first) * octets;
     partial += place * octets;
-    bool has_exponents = exponents[0];
+    bool has_exponents = *(global int *)exponents;
 
     SHARED_LOOP(h, own_heads) softmax[h] = (float2)(-FLT_MAX, 0);
     for (int at = start; at < stop; at += CHUNK) {

@@ -1,37 +1,37 @@
 // The convolution over a sequence's last TAPS rows. A head's state is the TAPS - 1 before the next.
 
-#define QUADS (DRAFT_FLOATS / 4)  // in a head
 #define AHEAD 8  // rows that are read together, so that their latencies overlap
 
 INLINE void push(float4 *past, float4 newest) {
     UNROLL for (int t = 0; t < TAPS - 1; t++) past[t] = t < TAPS - 2 ? past[t + 1] : newest;
 }
 
-INLINE void store_past(const float4 *past, global float *state, int quad) {
-    UNROLL for (int t = 0; t < TAPS - 1; t++) ((global float4 *)state)[t * QUADS + quad] = past[t];
+INLINE void store_past(const float4 *past, global float *state, int quad, int quads) {
+    UNROLL for (int t = 0; t < TAPS - 1; t++) ((global float4 *)state)[t * quads + quad] = past[t];
 }
 
 // A work item for each segment and four columns, which it takes through the segment's rows.
 kernel void causal_conv(
     global const int *step, STATE, global const float4 *weight, global float4 *x, int width
 ) {
-    int head = get_global_id(0) / QUADS, quad = get_global_id(0) % QUADS;
+    int quads = draft_floats / 4;  // in a row of a head
+    int head = get_global_id(0) / quads, quad = get_global_id(0) % quads;
     if (head >= heads) return;
     Scan scan = scan_of(step, get_global_id(1));
     int committed = scan.rows - scan.drafts;
-    x += scan.row * width + (first_head + head) * QUADS + quad;
+    x += scan.row * width + (first_head + head) * quads + quad;
 
     float4 taps[TAPS], past[TAPS - 1];
     UNROLL for (int t = 0; t < TAPS; t++)
-        taps[t] = weight[((first_head + head) * TAPS + t) * QUADS + quad];
+        taps[t] = weight[((first_head + head) * TAPS + t) * quads + quad];
     UNROLL for (int t = 0; t < TAPS - 1; t++) {
         past[t] = 0;
         if (scan.source != NO_SLOT)
-            past[t] = ((global float4 *)STATE_AT(scan.source, head))[t * QUADS + quad];
+            past[t] = ((global float4 *)STATE_AT(scan.source, head))[t * quads + quad];
     }
     for (int n = 0; n < scan.accepted; n++)
         push(past, ((global float4 *)DRAFT_AT(scan.slot, n, head))[quad]);
-    if (!committed) store_past(past, STATE_AT(scan.slot, head), quad);
+    if (!committed) store_past(past, STATE_AT(scan.slot, head), quad, quads);
 
     for (int start = 0; start < scan.rows; start += AHEAD) {
         float4 given[AHEAD];
@@ -45,9 +45,9 @@ kernel void causal_conv(
             push(past, given[i]);
             if (n >= committed)
                 ((global float4 *)DRAFT_AT(scan.slot, n - committed, head))[quad] = given[i];
-            if (n == committed - 1) store_past(past, STATE_AT(scan.slot, head), quad);
+            if (n == committed - 1) store_past(past, STATE_AT(scan.slot, head), quad, quads);
             int snapshot = row_of(step, scan.row + n).snapshot;
-            if (snapshot != NO_SLOT) store_past(past, STATE_AT(snapshot, head), quad);
+            if (snapshot != NO_SLOT) store_past(past, STATE_AT(snapshot, head), quad, quads);
         }
     }
 }

@@ -5,6 +5,7 @@
 // has one column of one part. On a processor, it has the whole strip. The bits are the same.
 
 #define DEPTH (KEY_WIDTH / PARTS)  // channels in a part
+#define VALUE_WIDTH (floats / KEY_WIDTH)
 #define STRIPS (VALUE_WIDTH / 16)
 #define DECAYS (DECAYS_PER_CHANNEL ? KEY_WIDTH : 1)
 #define CHUNK (KEY_WIDTH < 1024 ? 1024 / KEY_WIDTH : 1)  // rows brought to local memory together
@@ -22,8 +23,9 @@ typedef float Columns;
 #define CHANNEL ((part + p) * DEPTH + i)
 
 // In memory, a head is [strip, channel of a part, part, column], so work items read side by side.
-#define IN_MEMORY(slot) ((global Columns *)STATE_AT(slot, head)) \
-    [((strip * DEPTH + i) * OWN_PARTS + p) * ITEMS + item]
+#define IN_MEMORY(slot) \
+    ((global Columns *)(STATE_AT(slot, head) + strip * KEY_WIDTH * 16) + item) \
+    [(i * OWN_PARTS + p) * ITEMS]
 
 // Widths are of rows, in floats. `first_decay` and `first_beta` are the first head's columns.
 #define INPUTS global const float *queries, global const float *keys, int keys_width, \
@@ -35,7 +37,9 @@ typedef float Columns;
 typedef struct { global const float *query, *key, *value, *decay, *beta; } Given;
 
 // A draft row keeps its key, and then these. It needs no query, since it has given its result.
-enum { KEPT_VALUE = KEY_WIDTH, KEPT_BETA = KEPT_VALUE + VALUE_WIDTH, KEPT_DECAY = KEPT_BETA + 16 };
+#define KEPT_VALUE KEY_WIDTH
+#define KEPT_BETA (KEPT_VALUE + VALUE_WIDTH)
+#define KEPT_DECAY (KEPT_BETA + 16)
 
 // Rows count from the segment's first. Those before it are the accepted drafts.
 INLINE Given given_at(Scan scan, int n, int head, STATE, INPUTS) {
@@ -56,8 +60,9 @@ INLINE Given given_at(Scan scan, int n, int head, STATE, INPUTS) {
     return given;
 }
 #define GIVEN_AT(n) given_at( \
-    scan, n, head, states, kept, first_head, heads, queries, keys, keys_width, group, head_offset, \
-    values, values_width, decays, decays_width, first_decay, betas, betas_width, first_beta \
+    scan, n, head, states, kept, first_head, heads, floats, draft_floats, \
+    queries, keys, keys_width, group, head_offset, values, values_width, \
+    decays, decays_width, first_decay, betas, betas_width, first_beta \
 )
 
 INLINE float inverse_length(global const float16 *x) {
@@ -147,7 +152,7 @@ kernel __attribute__((reqd_work_group_size(ITEMS, 1, 1))) void delta_rule(
 // A work item for each segment, head and float of a draft row. It is a launch of its own, since
 // all of a head's work-groups must first have read the drafts that these replace.
 kernel void keep_drafts(global const int *step, STATE, INPUTS) {
-    int head = get_global_id(0) / DRAFT_FLOATS, i = get_global_id(0) % DRAFT_FLOATS;
+    int head = get_global_id(0) / draft_floats, i = get_global_id(0) % draft_floats;
     if (head >= heads) return;
     Scan scan = scan_of(step, get_global_id(1));
     for (int n = 0; n < scan.drafts; n++) {
