@@ -70,7 +70,7 @@ def stream_tiles(
                 if format.has_supers:
                     prefetch_to_l2(supers + 2 * args.supers_strip_step)
                 unpack(at, supers, tile, False, format)
-                accumulate(totals + n * height, height, tile, block, x_step, False, format)
+                accumulate(totals + n * height, (height, 1), tile, block, x_step, False, format)
     for n in range(streams):
         for row in range(height if n < count else 0):
             store(tasks.out + columns[n] + row * out_step, totals[n * height + row])

@@ -18,17 +18,19 @@ from spmd.kernels.runtime.native.memory import as_int_vectors, as_longs, float_r
 from spmd.kernels.runtime.native.target import ISA
 from spmd.kernels.runtime.native.vector import load, splat, store
 
-MAX_HEIGHT = min(ISA.vectors // 2, 8)  # rows that share each load of a weight
+# Strips that share each load of an activation. With one, those loads are what limits Zen 5.
+WIDTH = 2 if ISA.vectors >= 32 else 1
+MAX_HEIGHT = 6 if WIDTH > 1 else ISA.vectors // 2  # rows that share each load of a weight
 MAX_GEMV_ROWS = min(MAX_HEIGHT, STREAMS)  # rows that are multiplied as the weights stream by
 MAX_UNPACKED = 320  # vectors unpacked at a time; they stay in L1 and their activations in L2
 
 
 class Chunk(NamedTuple):
-    """Some of a strip's tiles, unpacked into scratch memory."""
+    """Some tiles of WIDTH strips, unpacked into scratch memory as [depth, strip]."""
 
     tiles: IntsPtr
     depth: int
-    upcoming: LongPtr  # for each, where the same tile of the next strip is among the weights
+    upcoming: LongPtr  # for each, where the same tile of the next strips is among the weights
     resume: bool
 
 
@@ -39,41 +41,49 @@ def microkernel(
     chunk: Chunk,
     x: BytePtr,
     out: FloatPtr,
+    next_out: int,
     prefetches: bool,
     format: FormatConstants,
 ) -> None:
     """Multiplies a chunk by `height` rows, whose totals stay in registers."""
     x_step, out_step = args.panels * args.run_tiles * QUANTIZED_BYTES, args.strips * LANES
     totals = float_registers()
-    for row in range(height):
-        totals[row] = load(out + row * out_step) if chunk.resume else splat(0.0)
-        prefetch(out + (height + row) * out_step)
+    for n in range(WIDTH * height):
+        at = out + n % height * out_step + n // height * next_out
+        totals[n] = load(at) if chunk.resume else splat(0.0)
+        prefetch(at + height * out_step)
     for k in range(chunk.depth):
         if prefetches:  # here, so that memory is read while the arithmetic runs
-            prefetch_tile(args.weights + chunk.upcoming[k], format)
+            for n in range(WIDTH):
+                prefetch_tile(args.weights + chunk.upcoming[k * WIDTH + n], format)
         for row in range(height):
             prefetch(x + (height + row) * x_step + k * QUANTIZED_BYTES)
-        tile = chunk.tiles + k * unpacked_vectors(format)
-        accumulate(totals, height, tile, x + k * QUANTIZED_BYTES, x_step, True, format)
-    for row in range(height):
-        store(out + row * out_step, totals[row])
+        tiles = chunk.tiles + k * WIDTH * unpacked_vectors(format)
+        accumulate(totals, (height, WIDTH), tiles, x + k * QUANTIZED_BYTES, x_step, True, format)
+    for n in range(WIDTH * height):
+        store(out + n % height * out_step + n // height * next_out, totals[n])
 
 
 @inline
-def unpack_chunk(
-    args: MatmulArgs, strip: int, ahead: int, start: int, chunk: Chunk, format: FormatConstants
+def unpack_strip(
+    args: MatmulArgs,
+    strip: int,
+    ahead: int,
+    start: int,
+    chunk: Chunk,
+    place: int,
+    format: FormatConstants,
 ) -> None:
-    """Unpacks a chunk of a strip, from tile `start` on. The next strip is `ahead` further on."""
+    """Unpacks one strip of a chunk, from tile `start` on. Its successor is `ahead` further on."""
     run_bytes, (panel, within) = args.run_tiles * format.tile_bytes, divmod(start, args.run_tiles)
     for k in range(chunk.depth):
         offset = panel * args.panel_step + strip * run_bytes + within * format.tile_bytes
-        supers = supers_at(args, strip, start + k, format)
-        chunk.upcoming[k] = offset + ahead * run_bytes
+        supers, at = supers_at(args, strip, start + k, format), k * WIDTH + place
+        chunk.upcoming[at] = offset + ahead * run_bytes
         if format.has_supers:
             prefetch(supers + ahead * args.supers_strip_step)
-        unpack(
-            args.weights + offset, supers, chunk.tiles + k * unpacked_vectors(format), True, format
-        )
+        into = chunk.tiles + at * unpacked_vectors(format)
+        unpack(args.weights + offset, supers, into, True, format)
         within += 1
         if within == args.run_tiles:
             panel, within = panel + 1, 0
@@ -83,25 +93,31 @@ def unpack_chunk(
 def gemm(
     args: MatmulArgs, tasks: TaskRange, x: BytePtr, scratch: BytePtr, format: FormatConstants
 ) -> None:
-    """The matmul of a prefill step. It unpacks each tile once, for all rows."""
+    """The matmul of a prefill step. It unpacks each tile once, for all rows.
+
+    WIDTH strips go to the task of the first. A last strip with no partner stands in for it too.
+    """
     blocks = args.panels * args.run_tiles
-    fitting = MAX_UNPACKED // unpacked_vectors(format)
-    max_depth = fitting // 8 * 8
+    fitting = MAX_UNPACKED // (WIDTH * unpacked_vectors(format))
+    max_depth = fitting // 4 * 4
     tiles = as_int_vectors(scratch)
     for n in range((blocks + max_depth - 1) // max_depth):
         chunk = Chunk(
             tiles, min(max_depth, blocks - n * max_depth), as_longs(tiles + MAX_UNPACKED), n > 0
         )
-        for strip in range(tasks.first, tasks.last):
-            stored, after = stored_strip(args, tasks, strip), stored_strip(args, tasks, strip + 1)
-            unpack_chunk(args, stored, after - stored, n * max_depth, chunk, format)
-            row = 0
+        for first in range((tasks.first + WIDTH - 1) // WIDTH * WIDTH, tasks.last, WIDTH):
+            for place in range(WIDTH):
+                strip = min(first + place, args.strips - 1)
+                stored = stored_strip(args, tasks, strip)
+                ahead = stored_strip(args, tasks, strip + WIDTH) - stored
+                unpack_strip(args, stored, ahead, n * max_depth, chunk, place, format)
+            row, next_out = 0, LANES if first + 1 < args.strips else 0
             for halvings in range(4):
-                height = MAX_HEIGHT >> halvings
-                while height > 0 and row + height <= tasks.rows:
+                height = MAX_HEIGHT if halvings == 0 else 8 >> halvings
+                while (halvings == 0 or height < MAX_HEIGHT) and row + height <= tasks.rows:
                     block = x + (row * blocks + n * max_depth) * QUANTIZED_BYTES
-                    out = tasks.out + (row * args.strips + strip) * LANES
-                    microkernel(height, args, chunk, block, out, row == 0, format)
+                    out = tasks.out + (row * args.strips + first) * LANES
+                    microkernel(height, args, chunk, block, out, next_out, row == 0, format)
                     row += height
 
 

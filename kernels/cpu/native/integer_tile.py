@@ -31,6 +31,9 @@ from spmd.kernels.runtime.native.vector import (
 )
 
 
+Shape = tuple[int, int]  # how many activation rows, and how many tiles of different strips
+
+
 @inline
 def unpacked_vectors(format: FormatConstants) -> int:
     """Returns how many vectors `unpack` writes."""
@@ -85,17 +88,19 @@ def start_of_run(block: BytePtr, first: int, run: int, format: FormatConstants) 
 
 @inline
 def add_dots(
-    sums: IntsPtr, height: int, tile: IntsPtr, first: int, count: int, x: BytePtr, x_step: int
+    sums: IntsPtr, shape: Shape, tiles: IntsPtr, run: range, x: BytePtr, x_step: int, size: int
 ) -> None:
-    """Adds `count` of the unpacked vectors, times the activations in their columns."""
-    for step in range(count):
-        codes = tile[first + step]
+    """Adds a run of each tile's `size` unpacked vectors, times the activations in their columns."""
+    height, width = shape
+    for step in range(run.stop - run.start):
         for row in range(height):
-            activations = splat_int(as_ints(x + row * x_step)[(first + step) % QUADS])
-            if step == 0:
-                sums[row] = begin_dots(sums[row], codes, activations)
-            else:
-                sums[row] = dot(sums[row], codes, activations)
+            activations = splat_int(as_ints(x + row * x_step)[(run.start + step) % QUADS])
+            for n in range(width):
+                at, codes = n * height + row, tiles[n * size + run.start + step]
+                if step == 0:
+                    sums[at] = begin_dots(sums[at], codes, activations)
+                else:
+                    sums[at] = dot(sums[at], codes, activations)
 
 
 @inline
@@ -120,35 +125,37 @@ def add_paired_dots(
 @inline
 def accumulate(
     totals: FloatsPtr,
-    height: int,
-    tile: IntsPtr,
+    shape: Shape,
+    tiles: IntsPtr,
     x: BytePtr,
     x_step: int,
     is_paired: bool,
     format: FormatConstants,
 ) -> None:
-    """Adds an unpacked tile times one quantised block of each of `height` rows to `totals`."""
+    """Adds unpacked tiles times one quantised block of each row to `totals` [tile, row]."""
     sums, accumulators, vectors = int_registers(), int_registers(), QUADS * code_parts(format.bits)
-    run, factors = run_length(format.bits, not format.has_minimum, format.scales), tile + vectors
-    for row in range(height):
-        accumulators[row] = splat_int(EMPTY_ACCUMULATOR)
+    run = run_length(format.bits, not format.has_minimum, format.scales)
+    (height, width), size = shape, unpacked_vectors(format)
+    for at in range(width * height):
+        accumulators[at] = splat_int(EMPTY_ACCUMULATOR)
     for n in range(vectors // run):
-        for row in range(height):
-            sums[row] = start_of_run(x + row * x_step, n * run, run, format)
+        for at in range(width * height):
+            sums[at] = start_of_run(x + at % height * x_step, n * run, run, format)
         if PAIRS and is_paired:
-            add_paired_dots(sums, height, tile, n * run, run, x, x_step)
+            add_paired_dots(sums, height, tiles, n * run, run, x, x_step)
         else:
-            add_dots(sums, height, tile, n * run, run, x, x_step)
-        if format.scales > 1:
-            multiplier = factors[1 + n]
-        else:
-            part = n * run // QUADS  # the second part of a code is its high 4 bits
-            multiplier = as_multiplier(splat_int(1 << (4 * part)))
-        for row in range(height):
-            accumulators[row] = end_dots(accumulators[row], sums[row], multiplier)
-    for row in range(height):
-        block = as_floats(x + row * x_step + BLOCK)
+            add_dots(sums, shape, tiles, range(n * run, (n + 1) * run), x, x_step, size)
+        for at in range(width * height):
+            if format.scales > 1:
+                multiplier = tiles[at // height * size + vectors + 1 + n]
+            else:
+                part = n * run // QUADS  # the second part of a code is its high 4 bits
+                multiplier = as_multiplier(splat_int(1 << (4 * part)))
+            accumulators[at] = end_dots(accumulators[at], sums[at], multiplier)
+    for at in range(width * height):
+        block = as_floats(x + at % height * x_step + BLOCK)
+        factors = tiles + at // height * size + vectors
         factor = from_bits(factors[0]) * splat(block[0])
-        totals[row] = fma(accumulated(accumulators[row]), factor, totals[row])
+        totals[at] = fma(accumulated(accumulators[at]), factor, totals[at])
         if format.has_minimum:
-            totals[row] = fma(from_bits(factors[1]), splat(block[1]), totals[row])
+            totals[at] = fma(from_bits(factors[1]), splat(block[1]), totals[at])
