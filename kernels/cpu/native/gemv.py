@@ -1,4 +1,4 @@
-"""The integer matmul of a decode step, which is bound by memory.
+"""The integer matmul of a few rows, as in a decode step or an expert, which is bound by memory.
 
 A processor's own read-ahead starts slowly, and an expert's weights lie in runs too short for it
 to get going. So a thread reads several streams at once: panels, or else strips that lie far apart.
@@ -9,7 +9,7 @@ from spmd.kernels.cpu.native.integer_tile import accumulate, unpack
 from spmd.kernels.cpu.native.matmul_tasks import TaskRange, run_at, stored_strip, supers_at
 from spmd.kernels.cpu.native.tiles import prefetch_tile
 from spmd.kernels.formats import LANES, FormatConstants
-from spmd.kernels.runtime.abi import BytePtr
+from spmd.kernels.runtime.abi import BytePtr, FloatPtr
 from spmd.kernels.runtime.native.language import inline
 from spmd.kernels.runtime.native.memory import (
     float_registers,
@@ -18,11 +18,19 @@ from spmd.kernels.runtime.native.memory import (
     prefetch,
     prefetch_to_l2,
 )
+from spmd.kernels.runtime.native.target import ISA
 from spmd.kernels.runtime.native.vector import load, splat, store
 
 STREAMS = 4  # for one row; more rows leave registers for fewer
+MAX_HEIGHT = min(ISA.vectors // 2, 8)  # rows that are multiplied as the weights stream by
+MAX_ROWS = 3 * MAX_HEIGHT  # further passes find the weights in cache, but unpack them again
 # Bytes between a prefetch and its use, as measured best on Zen 4.
 AHEAD, NEAR = 2304, 256  # into L2, and on into L1
+
+
+@inline
+def streams_for(rows: int) -> int:
+    return max(STREAMS // rows, 1)
 
 
 @inline
@@ -40,20 +48,22 @@ def stream_tiles(
     streamed: range,
     panels: range,
     x: BytePtr,
+    out: FloatPtr,
     format: FormatConstants,
 ) -> None:
     """Multiplies some tasks' strips side by side, a tile of each at a time, in registers."""
     tile, totals, stored = int_registers(), float_registers(), long_registers()
     x_step, out_step = args.panels * args.run_tiles * QUANTIZED_BYTES, args.strips * LANES
-    streams, count, columns = STREAMS // height, streamed.stop - streamed.start, long_registers()
-    strip_ahead = AHEAD // 2 if height == 1 else AHEAD * height
+    streams, count, columns = streams_for(height), streamed.stop - streamed.start, long_registers()
+    strip_ahead = AHEAD // 2 if height == 1 else AHEAD * min(height, STREAMS)
     ahead = AHEAD if args.panels > 1 else strip_ahead
     for n in range(streams):
-        strip = strip_of_task(args, min(streamed.start + n, streamed.stop - 1), streams)
+        task = min(streamed.start + n, streamed.stop - 1)
+        strip = strip_of_task(args, task, streams_for(tasks.rows))
         stored[n], columns[n] = stored_strip(args, tasks, strip), strip * LANES
         for row in range(height):
-            out = tasks.out + columns[n] + row * out_step
-            totals[n * height + row] = load(out) if panels.start > 0 else splat(0.0)
+            so_far = out + columns[n] + row * out_step
+            totals[n * height + row] = load(so_far) if panels.start > 0 else splat(0.0)
     for panel in range(panels.start, panels.stop):
         for within in range(args.run_tiles):
             k = panel * args.run_tiles + within
@@ -73,18 +83,24 @@ def stream_tiles(
                 accumulate(totals + n * height, (height, 1), tile, block, x_step, False, format)
     for n in range(streams):
         for row in range(height if n < count else 0):
-            store(tasks.out + columns[n] + row * out_step, totals[n * height + row])
+            store(out + columns[n] + row * out_step, totals[n * height + row])
 
 
 @inline
-def gemv(
-    height: int, args: MatmulArgs, tasks: TaskRange, x: BytePtr, format: FormatConstants
-) -> None:
-    together = STREAMS // height if args.panels == 1 else 1
+def gemv(args: MatmulArgs, tasks: TaskRange, x: BytePtr, format: FormatConstants) -> None:
+    together = streams_for(tasks.rows) if args.panels == 1 else 1
+    passes = (tasks.rows + MAX_HEIGHT - 1) // MAX_HEIGHT
+    rows_per_pass = (tasks.rows + passes - 1) // passes
     for n in range((args.panels + STREAMS - 1) // STREAMS):
         panels = range(n * STREAMS, min((n + 1) * STREAMS, args.panels))
-        task = tasks.first
+        task, row = tasks.first, 0
         while task < tasks.last:
             streamed = range(task, min(task + together, tasks.last))
-            stream_tiles(height, args, tasks, streamed, panels, x, format)
-            task += together
+            block = x + row * args.panels * args.run_tiles * QUANTIZED_BYTES
+            out, rows = tasks.out + row * args.strips * LANES, min(rows_per_pass, tasks.rows - row)
+            for height in range(1, MAX_HEIGHT + 1):
+                if rows == height:
+                    stream_tiles(height, args, tasks, streamed, panels, block, out, format)
+            row += rows
+            if row == tasks.rows:
+                task, row = task + together, 0

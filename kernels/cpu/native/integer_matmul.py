@@ -7,7 +7,7 @@ bits depend neither on the number of rows in the step nor on how the work is div
 from typing import NamedTuple
 
 from spmd.kernels.cpu.abi import QUANTIZED_BYTES, MatmulArgs
-from spmd.kernels.cpu.native.gemv import STREAMS, gemv
+from spmd.kernels.cpu.native.gemv import MAX_ROWS, gemv
 from spmd.kernels.cpu.native.integer_tile import accumulate, unpack, unpacked_vectors
 from spmd.kernels.cpu.native.matmul_tasks import TaskRange, stored_strip, supers_at, tasks_at
 from spmd.kernels.cpu.native.tiles import prefetch_tile
@@ -21,7 +21,6 @@ from spmd.kernels.runtime.native.vector import load, splat, store
 # Strips that share each load of an activation. With one, those loads are what limits Zen 5.
 WIDTH = 2 if ISA.vectors >= 32 else 1
 MAX_HEIGHT = 6 if WIDTH > 1 else ISA.vectors // 2  # rows that share each load of a weight
-MAX_GEMV_ROWS = min(MAX_HEIGHT, STREAMS)  # rows that are multiplied as the weights stream by
 MAX_UNPACKED = 320  # vectors unpacked at a time; they stay in L1 and their activations in L2
 
 
@@ -128,9 +127,8 @@ def matmul(
     while first < last:
         tasks = tasks_at(args, first, last)
         x = args.x + tasks.first_row * args.panels * args.run_tiles * QUANTIZED_BYTES
-        for height in range(1, MAX_GEMV_ROWS + 1):
-            if tasks.rows == height:
-                gemv(height, args, tasks, x, format)
-        if tasks.rows > MAX_GEMV_ROWS:
+        if tasks.rows <= MAX_ROWS:
+            gemv(args, tasks, x, format)
+        else:
             gemm(args, tasks, x, scratch, format)
         first += tasks.last - tasks.first
