@@ -53,5 +53,5 @@ def test_a_model_has_the_bits_that_it_has_here(arm_python, model_file):
     def launch(script, *arguments, ranks):
         return ["env", "QEMU_CPU=cortex-a76", arm_python, script, *arguments]
 
-    cases = [(model_file("qwen3-moe", "q4_0"), tiny.TOKENS[:40])]
+    cases = [(model_file("qwen3.5-moe", "q4_0"), tiny.TOKENS[:40])]
     np.testing.assert_array_equal(jobs.logits(cases, launch), jobs.logits(cases))

@@ -81,6 +81,7 @@ def check(backend, steps, program, weights=None, threads=1, tolerance=2e-5):
     thread_counts,
 )
 @example(rows=11, strips=2, panels=2, run=3, threads=1)
+@example(rows=35, strips=5, panels=3, run=7, threads=2)  # a strip is left without a partner
 @example(rows=2, strips=23, panels=1, run=2, threads=3)  # streams of strips, and some left over
 @example(rows=3, strips=3, panels=9, run=1, threads=1)  # the same of panels
 def test_matmul(backend, format, rows, strips, panels, run, threads):

@@ -5,6 +5,7 @@ to get going. So a thread reads several streams at once: panels, or else strips 
 """
 
 from spmd.kernels.cpu.abi import QUANTIZED_BYTES, MatmulArgs
+from spmd.kernels.cpu.native.dot import PAIRS
 from spmd.kernels.cpu.native.integer_tile import accumulate, unpack
 from spmd.kernels.cpu.native.matmul_tasks import TaskRange, run_at, stored_strip, supers_at
 from spmd.kernels.cpu.native.tiles import prefetch_tile
@@ -23,7 +24,8 @@ from spmd.kernels.runtime.native.vector import load, splat, store
 
 STREAMS = 4  # for one row; more rows leave registers for fewer
 MAX_HEIGHT = min(ISA.vectors // 2, 8)  # rows that are multiplied as the weights stream by
-MAX_ROWS = 3 * MAX_HEIGHT  # further passes find the weights in cache, but unpack them again
+# Further passes find the weights in cache, but unpack them again, and cannot pair their rows.
+MAX_ROWS = MAX_HEIGHT if PAIRS else 3 * MAX_HEIGHT
 # Bytes between a prefetch and its use, as measured best on Zen 4.
 AHEAD, NEAR = 2304, 256  # into L2, and on into L1
 

@@ -30,7 +30,6 @@ from spmd.kernels.runtime.native.vector import (
     splat_int,
 )
 
-
 Shape = tuple[int, int]  # how many activation rows, and how many tiles of different strips
 
 
