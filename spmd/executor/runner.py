@@ -153,6 +153,8 @@ class Runner:
         self.mailbox.close()
         self._progress.watch([], is_on_device=False)
         self.worker.close()
+        if self.draft:
+            self.draft.executable.close()
         with self.world.together():
             if problem:
                 raise problem

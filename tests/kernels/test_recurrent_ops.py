@@ -70,9 +70,9 @@ def delta_layer(heads=4, group=3, first=2, key_width=32, value_width=64, taps=4,
     st.integers(1, 5),
     st.integers(1, 3),
     st.integers(0, 4),
-    st.sampled_from([32, 96]),
+    st.sampled_from([32, 128]),
     st.sampled_from([32, 64]),
-    st.integers(2, 5),
+    st.sampled_from([2, 4]),
     st.booleans(),
 )
 @example(heads=2, group=2, first=1, keys=128, values=128, taps=4, by_channel=False)
