@@ -42,8 +42,17 @@ class Header(Record, frozen=True, dict=True):
     @cached_property
     def tensors(self) -> list[Tensor]:
         """Every tensor once, as this file has it."""
-        declared = {each.name: each for own in self._by_sublayer.values() for each in own}
+        every = self.mtp.tensors if self.mtp else [], *self._by_sublayer.values()
+        declared = {each.name: each for own in every for each in own}
         return [declared[name] for name in self.layouts]
+
+    @cached_property
+    def mtp(self) -> "Header | None":
+        """The model's MTP head, as a model of its own in the same file."""
+        if not (spec := self.spec.mtp_spec):
+            return None
+        layouts = {each.name: self.layouts[each.name] for each in spec.tensors()}
+        return Header(spec, self.text, self.quant, self.formats, layouts)
 
     def sublayer_tensors(self, index: int) -> list[Tensor]:
         return self._by_sublayer[index]

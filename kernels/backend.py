@@ -90,6 +90,9 @@ class Executable(Protocol):
 
     def write(self, buffer: Buffer, values: Floats) -> None: ...
 
+    def read(self, buffer: Buffer) -> Floats:
+        """Returns a copy of the last step's rows of a buffer."""
+
     def run(self, batch: Sequence[Segment]) -> Floats:
         """Runs one step. Returns the program's result buffer, which is valid until the next."""
 
@@ -123,7 +126,7 @@ class Backend(Protocol):
         """Allocates a program's memory and loads its kernels.
 
         `beside` is an executable of this backend that never runs at the same time as the new one,
-        so the two may share threads.
+        so the two may share threads. With the same `weights`, they share copies of those too.
         """
 
 

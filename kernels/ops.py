@@ -353,11 +353,16 @@ class DeltaRule:
 
 @dataclass(frozen=True)
 class Copy:
-    """Copies as many of the rows and columns of `x` as `out` holds."""
+    """Copies the rows of `x` that `out` holds, and as many columns as both have room for."""
 
     x: Buffer
     out: Buffer
     first_column: int = 0
+    first_out_column: int = 0
+
+    @property
+    def columns(self) -> int:
+        return min(self.x.width - self.first_column, self.out.width - self.first_out_column)
 
 
 @dataclass(frozen=True)
@@ -423,6 +428,7 @@ Op = (
 class Program:
     ops: tuple[Op, ...]
     result: Buffer
+    hidden: Buffer | None = None  # the input of the LM head, if it has that
 
     @property
     def ropes(self) -> list[Rope]:

@@ -86,7 +86,11 @@ class Reference:
                 buffers[op.out] = self._delta_rule(op)
             case ops.Copy():
                 x = buffers[op.x] if op.x.rows is op.out.rows else buffers[op.x][self._wanted]
-                buffers[op.out] = x[:, op.first_column :][:, : op.out.width]
+                out = np.zeros((len(x), op.out.width), np.float32)
+                if op.first_out_column:
+                    out[:] = buffers[op.out]
+                copied = x[:, op.first_column :][:, : op.columns]
+                out[:, op.first_out_column :][:, : op.columns], buffers[op.out] = copied, out
             case _:
                 raise ValueError(f"the reference runs on one rank, so it has no {op}")
 

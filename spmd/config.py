@@ -81,7 +81,12 @@ class ModelSettings(RepackSettings):
     max_step_tokens: Annotated[int | None, Parameter(validator=Number(gte=1))] = None
     """The most tokens in a forward pass, up to 256. Default: as many as do not stall streams."""
     draft: str = "auto"
-    """Speculative decoding: auto or ngram (prompt lookup), none, or a small draft model."""
+    """Speculative decoding: ngram (prompt lookup), mtp (also the model's own draft head), auto
+    (that head where it pays), none, or a small draft model."""
+    mtp_placement: Literal["auto", "split", "one"] = "auto"
+    """Split that head over ranks, or run it on one. auto follows the planner's forecast."""
+    mtp_vocabulary: Literal["auto", "full", "reduced"] = "auto"
+    """The tokens that it may draft. auto is the first quarter, while the text keeps to those."""
     trace: Path | None = None
     """Write every rank's ops and waits to this file, for Perfetto."""
     rank: RankSettings = RankSettings()
@@ -91,11 +96,16 @@ class ModelSettings(RepackSettings):
     def workload_fields(self) -> dict[str, Any]:
         """The fields of a `Workload` that these flags set."""
         tokens = {"context": self.context, "cache_tokens": self.cache_tokens}
-        return tokens | {"quantizes_cache": self.cache_type == "q8"}
+        return tokens | {
+            "quantizes_cache": self.cache_type == "q8",
+            "mtp": {"auto": "auto", "mtp": "always"}.get(self.draft.lower(), "never"),
+            "mtp_placement": self.mtp_placement,
+            "mtp_vocabulary": self.mtp_vocabulary,
+        }
 
     @property
     def has_draft_model(self) -> bool:
-        return self.draft.lower() not in ("auto", "ngram", "none")
+        return self.draft.lower() not in ("auto", "ngram", "mtp", "none")
 
 
 @Parameter(name="*", group="Sampling")

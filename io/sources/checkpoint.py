@@ -11,7 +11,7 @@ from safetensors import SafetensorError, safe_open
 
 from spmd.errors import UserError, about, reading
 from spmd.io.sources import fp8
-from spmd.io.sources.source import Source, TextAssets, find_tensors
+from spmd.io.sources.source import Source, TextAssets, drop_absent_mtp, find_tensors
 from spmd.io.sources.stored import Stored
 from spmd.io.sources.text_files import complete_text, read_json, read_text
 from spmd.models.families.registry import family_of_config
@@ -39,6 +39,8 @@ def open_checkpoint(folder: Path, text: TextAssets | None, rope_theta: float | N
         stored |= _list_tensors(folder / file, named)
     with about(folder, "checkpoint"):
         stored = fp8.with_scales(stored, quantization)
+    stored = {ours: each for name, each in stored.items() if (ours := family.mtp_name(name))}
+    spec = drop_absent_mtp(spec, names, stored)
     if spec.lm_head.tied:
         embedding, output = (names[r][0].pattern for r in ("embedding", "output"))
         if _differ(stored.get(embedding), stored.get(output)):  # transformers believes the weights

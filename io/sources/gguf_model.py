@@ -6,7 +6,7 @@ from spmd.errors import UserError, about
 from spmd.io.sources.gguf_header import Metadata, keys_under, read_gguf
 from spmd.io.sources.gguf_text import gguf_text
 from spmd.io.sources.paths import gguf_parts
-from spmd.io.sources.source import Source, TextAssets, find_tensors
+from spmd.io.sources.source import Source, TextAssets, drop_absent_mtp, find_tensors
 from spmd.io.sources.stored import Stored
 from spmd.models.families.registry import family_of_gguf
 from spmd.models.family import Family, SourceHints
@@ -19,10 +19,10 @@ def open_gguf(path: Path, text: TextAssets | None, rope_theta: float | None) -> 
     metadata, stored = read_gguf(gguf_parts(path))
     with about(path, "GGUF model"):
         family = _read_family(metadata, stored, rope_theta)
-        spec = family.spec()
         stored.pop(DIVISORS, None)
         weights = {ours: each for name, each in stored.items() if (ours := family.gguf_name(name))}
         names = family.in_rope_order(family.gguf_names(), family.gguf_permuted)
+        spec = drop_absent_mtp(family.spec(), names, weights)
         tensors = find_tensors(spec, names, weights)
         return Source(path, spec, tensors, gguf_text(metadata, text), is_converted=True)
 

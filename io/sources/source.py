@@ -6,6 +6,7 @@ from math import prod
 from pathlib import Path
 from typing import NamedTuple
 
+from msgspec.structs import replace
 from tokenizers import Tokenizer
 
 from spmd.errors import UserError
@@ -42,6 +43,13 @@ class Source:
     text: TextAssets
     is_converted: bool  # a GGUF or .m file, whose maker has already chosen its formats
     provenance: Provenance = field(default_factory=Provenance)
+
+
+def drop_absent_mtp(spec: ModelSpec, names: Names, stored: Mapping[str, Stored]) -> ModelSpec:
+    """Fine-tunes and conversions often leave the MTP head out, and keep its line in the config."""
+    tensors = (each for each in spec.tensors() if each.role == "mtp_projection")
+    spelled = (_spell(name, tensor)[0] for tensor in tensors for name in names[tensor.role])
+    return replace(spec, mtp=None) if spec.mtp and not stored.keys() & spelled else spec
 
 
 def find_tensors(spec: ModelSpec, names: Names, stored: Mapping[str, Stored]) -> Tensors:

@@ -230,9 +230,9 @@ class CopyArgs(NamedTuple):
     x: FloatPtr
     x_width: int
     sources: LongPtr  # the row of x for each row of out
-    first_column: int
     out: FloatPtr
-    width: int
+    out_width: int
+    columns: int
 
 
 class ClearArgs(NamedTuple):

@@ -28,7 +28,7 @@ class CpuExecutable:
         beside: "CpuExecutable | None" = None,
     ) -> None:
         """It borrows the threads of `beside`, since two sets would spin on each other's cores."""
-        self._communicator = communicator
+        self._communicator, self._result = communicator, program.result
         kept = SequenceMemory.allocate(program, capacity)
         self._micro_batches = [
             _MicroBatch(program, Workspace(program, weights, capacity, kept), channel)
@@ -45,7 +45,7 @@ class CpuExecutable:
         addresses = compiler.load(kernels)
         self._tables = [call_table(calls, addresses) for calls in steps]
         self._timelines = list(map(empty_timeline, steps))
-        self.timeline = self._timelines[0]
+        self.timeline, self._used = self._timelines[0], self._micro_batches[:1]
         scratch_bytes = self._micro_batches[0].lowering.scratch_bytes
         if beside and beside._pool.scratch_bytes >= scratch_bytes:
             self._pool: Pool = beside._pool
@@ -55,6 +55,9 @@ class CpuExecutable:
     def write(self, buffer: ops.Buffer, values: Floats) -> None:
         self._micro_batches[0].workspace.memory(buffer)[: len(values)] = values
 
+    def read(self, buffer: ops.Buffer) -> Floats:
+        return np.concatenate([micro_batch.rows_of(buffer) for micro_batch in self._used])
+
     def run(self, batch: Sequence[Segment]) -> Floats:
         rows = sum(len(segment.tokens) for segment in batch)
         overlaps = self._communicator and self._communicator.overlaps(rows)
@@ -62,11 +65,9 @@ class CpuExecutable:
         is_split = len(parts) > 1
         for micro_batch, part in zip(self._micro_batches, parts, strict=False):
             micro_batch.fill(part)
-        self.timeline = self._timelines[is_split]
+        self.timeline, self._used = self._timelines[is_split], self._micro_batches[: len(parts)]
         self._pool.step(self._tables[is_split], self.timeline.clock)
-        if is_split:
-            return np.concatenate([micro_batch.result() for micro_batch in self._micro_batches])
-        return self._micro_batches[0].result()
+        return self.read(self._result) if is_split else self._used[0].rows_of(self._result)
 
     def run_filtered(self, batch: Sequence[Segment], top_k_filters: Sequence[TopKFilter]) -> Floats:
         return self.run(batch)  # the logits are in the host's memory already
@@ -79,7 +80,7 @@ class _MicroBatch:
     """The program lowered for one micro-batch, with activations and a channel of its own."""
 
     def __init__(self, program: ops.Program, workspace: Workspace, channel: Channel | None) -> None:
-        self.workspace, self._channel, self._result = workspace, channel, program.result
+        self.workspace, self._channel = workspace, channel
         self.lowering = Lowering(program, workspace, channel)  # the table points into its records
 
     def fill(self, batch: Sequence[Segment]) -> None:
@@ -87,6 +88,5 @@ class _MicroBatch:
         if self._channel:
             self._channel.prepare(self.workspace.inputs.counts.tolist())
 
-    def result(self) -> Floats:
-        rows = self.workspace.inputs.counts[self._result.rows]
-        return self.workspace.memory(self._result)[:rows]
+    def rows_of(self, buffer: ops.Buffer) -> Floats:
+        return self.workspace.memory(buffer)[: self.workspace.inputs.counts[buffer.rows]]

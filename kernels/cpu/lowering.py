@@ -87,9 +87,7 @@ class Lowering:
             case ops.DeltaRule():
                 self._delta_rule(op)
             case ops.Copy():
-                same_rows = op.x.rows is op.out.rows
-                sources = self._inputs.every_row if same_rows else self._inputs.output_rows
-                self._copy(buffer_of(op.x), pointer(sources), buffer_of(op.out), op.first_column)
+                self._copy(op)
             case _:
                 self._transfer(op, buffer_of(op.x).rows)
 
@@ -129,11 +127,13 @@ class Lowering:
         )
         self._add(native("rowwise:add_norm"), args)
 
-    def _copy(self, x: Activations, sources: LongPtr, out: Activations, first: int = 0) -> None:
-        if first + out.width > x.width:
-            raise ValueError("a copy reaches past its source")
-        args = abi.CopyArgs(out.rows, x.at, x.width, sources, first, out.at, out.width)
-        self._add(native("rowwise:copy"), args)
+    def _copy(self, op: ops.Copy) -> None:
+        memory, inputs = self._workspace.memory, self._inputs
+        sources = inputs.every_row if op.x.rows is op.out.rows else inputs.output_rows
+        x = pointer(memory(op.x)[:, op.first_column :]), op.x.width, pointer(sources)
+        out = pointer(memory(op.out)[:, op.first_out_column :]), op.out.width
+        rows = self._workspace.buffer(op.out).rows
+        self._add(native("rowwise:copy"), abi.CopyArgs(rows, *x, *out, op.columns))
 
     def _matmul(self, x: Activations, weight: str, out: Activations, interleave: int = 0) -> None:
         grouping, strips = x.grouping, out.width // LANES
@@ -226,7 +226,8 @@ class Lowering:
     def _expert_gated_matmul(self, op: ops.ExpertGatedMatmul, x: Activations) -> None:
         _, sources, grouping = self._sort(op.experts)
         routed = self._workspace.temporary("routed", x.width, grouping)
-        self._copy(x, sources, routed)
+        args = abi.CopyArgs(routed.rows, x.at, x.width, sources, routed.at, x.width, x.width)
+        self._add(native("rowwise:copy"), args)
         inner = self._workspace.buffer(op.out)._replace(grouping=grouping)
         self._gated_matmul(op, routed, inner, op.interleave)
 

@@ -43,6 +43,7 @@ class OpenClBackend:
         communicator: Communicator | None = None,
         beside: Executable | None = None,
     ) -> Executable:
+        assert beside is None or isinstance(beside, OpenClExecutable)
         target = self.compiler, self.device, self.shapes
         alone = partial(
             OpenClExecutable, compiler=self.compiler, device=self.device, shapes=self.shapes
@@ -50,7 +51,7 @@ class OpenClBackend:
         try:
             check_recurrent_kernels(self.device.info, alone, program)
             return OpenClExecutable(
-                program, weights, capacity, *target, communicator, self.times_kernels
+                program, weights, capacity, *target, communicator, self.times_kernels, beside
             )
         except cl.Error as error:
             raise self.device.failure(" ".join(str(error).split())[:600]) from error

@@ -31,10 +31,13 @@ class OpenClExecutable:
         shapes: Shapes,
         communicator: Communicator | None = None,
         times_kernels: bool = False,
+        beside: "OpenClExecutable | None" = None,
     ) -> None:
         self._queue, self._result = device.queue, program.result
         self._channel = communicator.channels[0] if communicator else None
         self._workspace = workspace = Workspace(device, weights, capacity)
+        if beside:
+            workspace.share_matrices(beside._workspace)
         self._inputs = inputs = Inputs(device, capacity, program)
         self._commands = commands = Commands(device, times_kernels)
         self._candidates = np.zeros((capacity.outputs, 1 + MAX_CANDIDATES, 2), np.int32)
@@ -64,6 +67,12 @@ class OpenClExecutable:
             cl.enqueue_copy(
                 self._queue, self._workspace.buffer(buffer), np.ascontiguousarray(values)
             )
+
+    def read(self, buffer: ops.Buffer) -> Floats:
+        values = np.empty((self._inputs.counts[buffer.rows], buffer.width), np.float32)
+        if values.size:
+            cl.enqueue_copy(self._queue, values, self._workspace.buffer(buffer))
+        return values
 
     def run(self, batch: Sequence[Segment]) -> Floats:
         return self._step(batch, ())

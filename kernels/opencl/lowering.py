@@ -61,9 +61,8 @@ class Lowering:
             case ops.Add():
                 self._by_vectors("rowwise add", op.out, held(op.branch), float(op.branch_scale))
             case ops.Copy():
-                if op.first_column + op.out.width > op.x.width:
-                    raise ValueError("a copy reaches past its source")
-                source = held(op.x), op.x.width // LANES, op.first_column // LANES
+                columns = op.x.width, op.first_column, op.first_out_column, op.columns
+                source = held(op.x), *(each // LANES for each in columns)
                 keeps_outputs = op.x.rows is not op.out.rows
                 self._by_vectors("rowwise copy", op.out, self._step, keeps_outputs, *source)
             case ops.AddNorm():

@@ -46,6 +46,11 @@ class Workspace:
         self.vector = cache(self._vector)
         self._matrices: dict[str, DeviceMatrix] = {}
 
+    def share_matrices(self, other: "Workspace") -> None:
+        """Uses the matrices that `other` has uploaded, if it has the same weights."""
+        if other._weights is self._weights:
+            self._matrices = other._matrices
+
     def max_rows(self, kind: ops.Rows) -> int:
         return self._capacity.rows if kind is ops.Rows.TOKENS else self._capacity.outputs
 

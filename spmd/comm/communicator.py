@@ -50,10 +50,10 @@ class MpiCommunicator:
         compiler: Compiler,
     ) -> None:
         self._group, self._sync, self.program = group, sync, program
+        self._comm, self._compiler = comm, compiler
         self._collectives = [
             op for op in program.ops if isinstance(op, ops.AllReduce | ops.AllGather)
         ]
-        self.weight_bytes = weight_bytes
         self._pass_seconds = weight_bytes / PASS_BYTES_PER_S
         self._is_tuned = (
             len(group.hosts) > 1 and sync.collectives != "mpi" and bool(self._collectives)
@@ -75,10 +75,22 @@ class MpiCommunicator:
         wires |= {each.plain for each in wires} | ({self._tuned_wire} if self._is_tuned else set())
         return [PLAY, BARRIER, *(k for each in wires for k in each.kernels)] if wires else []
 
-    def tune(self, low_traffic: bool, topology: Topology) -> None:
-        """All ranks of the group call this together, before the first step."""
-        if self._is_tuned:
-            kinds = sorted({_kind(op) for op in self._collectives})
+    def for_program(self, program: ops.Program) -> "MpiCommunicator":
+        """Returns one for a small program that the same group runs between steps of this one's."""
+        sync = self._sync._replace(may_overlap=False)
+        return MpiCommunicator(self._comm, self._group, sync, program, 0, self._compiler)
+
+    def tune(
+        self, low_traffic: bool, topology: Topology, tuned: "MpiCommunicator | None" = None
+    ) -> None:
+        """All ranks of the group call this together, before the first step.
+
+        `tuned` is another of the same group, whose tuning may serve.
+        """
+        kinds = sorted({_kind(op) for op in self._collectives})
+        if tuned and tuned._tuning and tuned._tuning.covers(kinds):
+            self._tuning = tuned._tuning
+        elif self._is_tuned:
             tuner = Tuner(self._group, self._players[0], self._tuned_wire, self._sync.collectives)
             links = topology.measured_links(self._group.peers.ranks)
             self._tuning = tuner.tune(kinds, low_traffic=low_traffic, links=links)

@@ -8,6 +8,7 @@ from typing import NamedTuple
 from spmd.config import SamplingSettings
 from spmd.engine.draft_model import DraftModel
 from spmd.engine.kv_cache_manager import KVCacheManager
+from spmd.engine.mtp_drafter import MtpDrafter
 from spmd.engine.prompts import Prompts
 from spmd.engine.request import Request, RequestOptions, TokenOutput
 from spmd.engine.scheduler import ScheduledSequence, Scheduler
@@ -44,12 +45,13 @@ class Engine:
     def _reset(self) -> None:
         """Empties the KV cache, and queues every unfinished request again."""
         runner, self._speculator = self.runner, None
+        self._mtp = MtpDrafter(runner) if runner.mtp else None
         if runner.speculates:
             draft = runner.draft
             model = draft and DraftModel(
                 runner.run_draft, draft.vocabulary, KVCacheManager(draft.pools, draft.states)
             )
-            self._speculator = Speculator(model)
+            self._speculator = Speculator(model or self._mtp)
         cache, spare = KVCacheManager(runner.pools, runner.states), MAX_DRAFT * runner.speculates
         self._scheduler = Scheduler[Request](cache, runner.sequences, self._stages, spare)
         self._in_flight: deque[_StepInFlight] = deque()
@@ -152,8 +154,9 @@ class Engine:
             tokens, outputs = request.tokens[start:stop] + draft, len(draft) + is_last
             batch.append(Segment(tokens, start, page_tables, outputs, len(draft), state))
             logits_requests += [request.sample_request(draft[:n]) for n in range(outputs)]
+        slots = self._mtp.slots(each.sequence for each in scheduled) if self._mtp else ()
         started = time.perf_counter()
-        self.runner.submit(Step(batch, logits_requests))
+        self.runner.submit(Step(batch, logits_requests, slots))
         self._in_flight.append(_StepInFlight(scheduled, drafts, started - began, started))
 
     def _accept(

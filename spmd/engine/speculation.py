@@ -13,6 +13,7 @@ from weakref import WeakKeyDictionary
 
 from spmd.engine.acceptance import AcceptanceRates, StepCost
 from spmd.engine.draft_model import DraftModel
+from spmd.engine.mtp_drafter import MtpDrafter
 from spmd.engine.ngram import LENGTHS, NgramProposer
 from spmd.engine.request import Request
 from spmd.kernels.backend import MAX_DRAFT
@@ -38,7 +39,7 @@ class Draft:
 
 
 class Speculator:
-    def __init__(self, model: DraftModel | None) -> None:
+    def __init__(self, model: DraftModel | MtpDrafter | None) -> None:
         self._model = model
         self._acceptance = AcceptanceRates(LOOKUP_PRIORS + MODEL_PRIORS)
         self._model_acceptance = AcceptanceRates([0.7])  # over all of its confidences

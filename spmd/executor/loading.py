@@ -1,6 +1,7 @@
 """From settings to a loaded model. All ranks call these together."""
 
 import logging
+from functools import partial
 from typing import NamedTuple
 
 from spmd.comm.communicator import CollectiveConfig, MpiCommunicator
@@ -10,6 +11,7 @@ from spmd.distributed.mailbox import Mailbox
 from spmd.distributed.world import World
 from spmd.errors import UserError
 from spmd.executor.model_files import open_models
+from spmd.executor.mtp_loading import MtpBinder
 from spmd.executor.shipping import obtain
 from spmd.executor.survey import discover, settle_devices
 from spmd.executor.trace import Recorder, check_trace_path
@@ -22,6 +24,7 @@ from spmd.io.shard_file import ranges_of
 from spmd.kernels.backend import Capacity, Executable, Weights
 from spmd.parallel.builder import build_program
 from spmd.parallel.config import ParallelConfig
+from spmd.parallel.mtp import MtpParts
 from spmd.parallel.plan import STEP_ROWS
 from spmd.parallel.shard import Shard
 from spmd.planner.cache_size import PoolSize, StatePoolSize, pool_pages
@@ -88,17 +91,20 @@ def load(
         topology.measure(header, low_traffic=ships_shards)
     decision = _decide(world, header, topology.cluster, parallel, workload, replicas)
 
-    plan, shard, device = decision.plans[decision.replica_of(world.rank)], None, topology.device
+    replica, shard, device = decision.replica_of(world.rank), None, topology.device
+    plan, mtp = decision.plans[replica], decision.mtp_plans[replica]
     for stage in plan.stages:
         if world.rank in stage.ranks:
             is_heterogeneous = topology.cluster.is_heterogeneous(stage.ranks)
-            shard = Shard(header, plan, world.rank, is_heterogeneous, workload.quantizes_cache)
+            options = is_heterogeneous, workload.quantizes_cache, bool(mtp)
+            shard = Shard(header, plan, world.rank, *options)
     parts = shard.parts() if shard else []
+    mtp_parts = mtp.parts(shard) if mtp and shard else MtpParts([], [], [])
     pools, states, capacity = _size_cache(header, decision, workload, header.spec.context)
     threads = topology.rank_infos[world.rank].threads
     info = RankSummary(world.host, device.backend.name, device.backend.kernels, threads)
     is_leader = world.rank in decision.leaders
-    wanted = ranges_of(found.layout, parts, is_leader and not found.local)
+    wanted = ranges_of(found.layout, parts + mtp_parts.added, is_leader and not found.local)
     model, draft = obtain(world, *found, wanted), None
     if found_draft:
         whole = Shard.whole(found_draft.manifest.header)
@@ -109,7 +115,7 @@ def load(
     recorder = Recorder(world, settings.trace) if settings.trace else None
     worker = Worker(world, mailbox, recorder, files)
     communicator = _join_stage(world, shard, parts, topology, parallel)
-    executable = loaded_draft = None
+    executable = loaded_draft = head = None
 
     with world.together():
         if plan.exact and len(plan.ranks) > 1 and device.info and not device.info.divides_exactly:
@@ -117,8 +123,13 @@ def load(
                 f"{device.info.name} divides too roughly for --exact; give --device cpu"
             )
         if model and shard and communicator:
-            weights = _weights(model, parts, device)
+            weights = _weights(model, parts + mtp_parts.joined, device)
             executable = device.backend.bind(communicator.program, weights, capacity, communicator)
+            if mtp:
+                binder = MtpBinder(
+                    device.backend, partial(_weights, model, device=device), capacity
+                )
+                head = binder.bind(mtp, shard, executable, weights, communicator, mailbox)
         if draft and is_leader:
             program, weights = build_program(whole), _weights(draft, draft_parts, device)
             draft_pools, draft_states, draft_capacity = _size_cache(
@@ -131,15 +142,13 @@ def load(
             file.check()
     if shard and communicator and executable:
         communicator.tune(ships_shards, topology)
-        worker.set_shard(
-            executable,
-            communicator,
-            DistributedSampler(mailbox, shard) if shard.has_logits else None,
-        )
+        if head and head.communicator:
+            head.communicator.tune(ships_shards, topology, communicator)
+        sampler = DistributedSampler(mailbox, shard) if shard.has_logits else None
+        worker.set_shard(executable, communicator, sampler, head)
+        mapped = sum(part.size(header) for part in parts + mtp_parts.added)
         paths = tuple(communicator.describe())
-        info = info._replace(
-            mapped_bytes=communicator.weight_bytes, layers=shard.layers, paths=paths
-        )
+        info = info._replace(mapped_bytes=mapped, layers=shard.layers, paths=paths)
     ranks = world.collect(info, RankSummary)
     return Loaded(model or found.manifest, decision, ranks, worker, pools, states, loaded_draft)
 

@@ -13,6 +13,7 @@ from spmd.distributed.messages import encode
 from spmd.distributed.world import World
 from spmd.errors import UserError
 from spmd.executor.loading import load
+from spmd.executor.mtp_worker import DraftStep
 from spmd.executor.worker import Cost, Step, StepResults
 from spmd.kernels.backend import Segment
 from spmd.kernels.formats import Floats
@@ -33,7 +34,7 @@ class Broadcast(Struct, array_like=True, tag=True):
     value: Raw
 
 
-Command = Step | Broadcast | Literal["report", "stop"]
+Command = Step | DraftStep | Broadcast | Literal["report", "stop"]
 
 
 class Runner:
@@ -50,8 +51,9 @@ class Runner:
         self.max_step_tokens = settings.max_step_tokens
         self.leaders, replica = decision.leaders, decision.replica_of(world.rank)
         self.plan, self._leader = decision.plans[replica], decision.leaders[replica]
+        self.mtp = decision.mtp_plans[replica]
+        self._mtp_ranks = self.mtp.within(self.plan).ranks if self.mtp else []
         self._followers = decision.replica_ranks[replica][1:]
-        self._working = [rank for rank in self.plan.ranks if rank != self._leader]
         self._sampling_rank = self.plan.stages[-1].ranks[0]
         self._results: deque[list[Any] | None] = deque()  # None until the sampling rank sends them
         self._reported = Cost()
@@ -61,7 +63,7 @@ class Runner:
 
     def _watch_steps(self) -> None:
         self._progress = self.world.progress
-        executables = [self.worker.executable] if self.worker.executable else []
+        executables = self.worker.executables
         if self.draft:
             executables.append(self.draft.executable)
         self._progress.watch(executables, self.ranks[self.world.rank].device != "cpu")
@@ -109,10 +111,12 @@ class Runner:
         self.mailbox.post(self._followers, Topic.COMMAND, Broadcast(Raw(encode(value))))
         self.mailbox.flush()
 
-    def submit(self, step: Step) -> None:
+    def submit(self, step: Step | DraftStep) -> None:
         """Runs the leader's part. In a pipeline, later stages go on while the next is begun."""
+        ranks = self._mtp_ranks if isinstance(step, DraftStep) else self.plan.ranks
+        others = [rank for rank in ranks if rank != self._leader]
         with self._progress:
-            self.mailbox.post(self._working, Topic.COMMAND, step, ready=self._own_stage)
+            self.mailbox.post(others, Topic.COMMAND, step, ready=self._own_stage)
             results = self.worker.run(step)
         self._results.append(results if step.logits_requests else [])
 
@@ -121,6 +125,10 @@ class Runner:
         assert self.draft
         with self._progress:
             return self.draft.executable.run(batch)
+
+    @property
+    def has_steps_in_flight(self) -> bool:
+        return bool(self._results)
 
     def collect(self) -> list[Any]:
         """Returns the results of the oldest step that has not been collected."""

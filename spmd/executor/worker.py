@@ -11,9 +11,10 @@ from msgspec import Struct
 from spmd.comm.communicator import MpiCommunicator
 from spmd.distributed.mailbox import Mailbox
 from spmd.distributed.world import World
+from spmd.executor.mtp_worker import BoundHead, DraftStep, MtpWorker
 from spmd.executor.trace import Recorder
 from spmd.io.open_file import FileChangedError, OpenFile
-from spmd.kernels.backend import Executable, Segment
+from spmd.kernels.backend import Executable, Segment, Timeline
 from spmd.sampling.distributed_sampler import DistributedSampler
 from spmd.sampling.logits_requests import AllLogits, NllRequest
 from spmd.sampling.sampler import Sample, SampleRequest
@@ -25,6 +26,7 @@ StepResults = list[Sample | float | bytes | None]
 class Step(Struct, array_like=True, tag=True):
     batch: Sequence[Segment]
     logits_requests: Sequence[SampleRequest | NllRequest | AllLogits]  # one for each output row
+    mtp_slots: Sequence[int] = ()  # one for each segment, if an MTP head is to follow the step
 
 
 class Cost(NamedTuple):
@@ -46,6 +48,7 @@ class _LoadedShard(NamedTuple):
     executable: Executable
     communicator: MpiCommunicator
     sampler: DistributedSampler | None
+    mtp: MtpWorker | None
 
 
 class Worker:
@@ -65,20 +68,37 @@ class Worker:
         executable: Executable,
         communicator: MpiCommunicator,
         sampler: DistributedSampler | None,
+        head: BoundHead | None,
     ) -> None:
-        self._shard = _LoadedShard(executable, communicator, sampler)
+        mtp = MtpWorker(head, executable, self._record) if head else None
+        self._shard = _LoadedShard(executable, communicator, sampler, mtp)
 
     @property
     def executable(self) -> Executable | None:
         return self._shard.executable if self._shard else None
 
-    def run(self, step: Step) -> list[Any] | None:
+    @property
+    def executables(self) -> list[Executable]:
+        if not (shard := self._shard):
+            return []
+        return [shard.executable, *(shard.mtp.head.executables if shard.mtp else ())]
+
+    def run(self, step: Step | DraftStep) -> list[Any] | None:
         """Runs a step. On the sampling rank, returns the result of each logits request."""
         self._check_files()  # a pipeline's stage passes its result on before the step returns
         if not self._shard:
             return None
-        (executable, _, sampler), requests = self._shard, step.logits_requests
-        started, waited = time.monotonic_ns(), self._mailbox.waited
+        started, waited = time.monotonic(), self._sync + self._mailbox.waited
+        if isinstance(step, DraftStep):
+            results = self._shard.mtp.draft(step) if self._shard.mtp else None
+        else:
+            results = self._run_target(self._shard, step)
+        self._compute += time.monotonic() - started - (self._sync + self._mailbox.waited - waited)
+        return results
+
+    def _run_target(self, shard: _LoadedShard, step: Step) -> list[Any] | None:
+        (executable, _, sampler, mtp), requests = shard, step.logits_requests
+        started = time.monotonic_ns()
         top_k_filters = sampler.top_k_filters(requests) if sampler else []
         if top_k_filters:
             logits = executable.run_filtered(step.batch, top_k_filters)
@@ -86,13 +106,15 @@ class Worker:
             logits = executable.run(step.batch)
         self._check_files()
         results = sampler.result(requests, logits) if sampler and requests else None
-        timeline, ended = executable.timeline, time.monotonic_ns()
-        sync = float((timeline.clock[1:] - timeline.clock[:-1]) @ timeline.is_sync) / 1e9
-        self._compute += (ended - started) / 1e9 - sync - (self._mailbox.waited - waited)
-        self._sync += sync
-        if self._recorder:
-            self._recorder.add(step.batch, timeline, started, ended)
+        self._record(step.batch, executable.timeline, started)
+        if mtp and step.mtp_slots:
+            mtp.follow(step.batch, step.mtp_slots)
         return results
+
+    def _record(self, batch: Sequence[Segment], timeline: Timeline, started: int) -> None:
+        self._sync += float((timeline.clock[1:] - timeline.clock[:-1]) @ timeline.is_sync) / 1e9
+        if self._recorder:
+            self._recorder.add(batch, timeline, started, time.monotonic_ns())
 
     def _check_files(self) -> None:
         """Ends a job whose weights have changed. A single rank raises the error instead."""
@@ -115,8 +137,10 @@ class Worker:
 
     @property
     def total(self) -> Cost:
-        channels: list[Mailbox | MpiCommunicator]
-        channels = [self._mailbox, self._shard.communicator] if self._shard else [self._mailbox]
+        channels: list[Mailbox | MpiCommunicator] = [self._mailbox]
+        if shard := self._shard:
+            of_head = shard.mtp.head.communicator if shard.mtp else None
+            channels += [each for each in (shard.communicator, of_head) if each]
         sent, received = sum(c.sent for c in channels), sum(c.received for c in channels)
         return Cost(self._compute * 1e3, (self._sync + self._mailbox.waited) * 1e3, sent, received)
 
@@ -129,6 +153,7 @@ class Worker:
         """All ranks call this together."""
         if self._shard:
             self._shard.communicator.close()
-            self._shard.executable.close()
+        for executable in self.executables:
+            executable.close()
         if self._recorder:
             self._recorder.write()

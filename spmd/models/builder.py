@@ -72,5 +72,8 @@ class Builder(Protocol):
     def replicated(self, x: Buffer, role: str) -> Buffer:
         """All of x @ weight.T, with the same bits on every rank."""
 
+    def logits(self, hidden: Buffer, role: str) -> Buffer:
+        """A `column_parallel` of the final hidden states, in the rows whose logits are wanted."""
+
     def sharded_norm(self, inputs: Mapping[str, Buffer], epsilon: float) -> None:
         """RMS-normalises column-parallel results in place, each over the columns of all ranks."""

@@ -23,7 +23,7 @@ from spmd.models.layers.sublayer import AnyLayer, Sublayer
 from spmd.models.layers.vocabulary import Embedding, LmHead
 from spmd.models.rope import Positive, Rope, RopeScaling, scale_rope
 from spmd.models.selections import Indexes, reordered, rope_order
-from spmd.models.spec import DecoderLayer, ModelSpec
+from spmd.models.spec import DecoderLayer, ModelSpec, MtpHead
 from spmd.models.tensor_names import CHECKPOINT_NAMES, GGUF_NAMES, ROPE_ROLES, Names, with_changes
 from spmd.models.tensors import Tensor
 
@@ -115,6 +115,10 @@ class Family(Struct, kw_only=True, dict=True):
         """A stored tensor's name as `checkpoint_names` has it, or None if it is not needed."""
         return None if stored.endswith("rotary_emb.inv_freq") else stored
 
+    def mtp_name(self, name: str) -> str | None:
+        """Renames a result of `checkpoint_name`, making an MTP head the layer after the last."""
+        return name
+
     def gguf_name(self, stored: str) -> str | None:
         """The same for `gguf_names`."""
         return stored
@@ -150,13 +154,17 @@ class Family(Struct, kw_only=True, dict=True):
             raise UserError(f"{kinds} is not supported in a {self.model_type} model")
         ends = self.embedding(), layers, self.lm_head()
         context = self.scaling.context(self.max_position_embeddings)
-        return ModelSpec(self.model_type, self.hidden_size, context, *ends)
+        return ModelSpec(self.model_type, self.hidden_size, context, *ends, mtp=self.mtp_head())
 
     def embedding(self) -> Embedding:
         return Embedding(self.vocab_size)
 
     def lm_head(self) -> LmHead:
         return LmHead(self.vocab_size, self.norm("final_norm"), self.tie_word_embeddings)
+
+    def mtp_head(self) -> MtpHead | None:
+        """The head that the config speaks of. A source without its tensors has none."""
+        return None
 
     def decoder_layer(self, index: int) -> DecoderLayer:
         attention, ffn = self.attention(index), self.ffn(index)
@@ -215,6 +223,10 @@ class Family(Struct, kw_only=True, dict=True):
 
     def norm(self, role: str) -> RmsNorm:
         return RmsNorm(role, self.rms_norm_eps)
+
+    def make_mtp_head(self, layer: DecoderLayer) -> MtpHead:
+        norms = self.norm("mtp_embedding_norm"), self.norm("mtp_hidden_norm")
+        return MtpHead(*norms, layer, self.norm("mtp_final_norm"))
 
     def make_rope(self, index: int, base: float, scaling: RopeScaling) -> Rope:
         size = self.rotary_size(index)

@@ -3,8 +3,12 @@
 from collections.abc import Iterator, Sequence
 from functools import cached_property
 
+from msgspec import structs
+
 from spmd.errors import UserError
 from spmd.models.layers.base import CacheGroup
+from spmd.models.layers.mtp import MtpEmbedding
+from spmd.models.layers.norm import RmsNorm
 from spmd.models.layers.sublayer import Sublayer
 from spmd.models.layers.vocabulary import Embedding, LmHead
 from spmd.models.tensors import Tensor
@@ -16,6 +20,19 @@ EMBEDDING = -1  # as the index of a sublayer
 class DecoderLayer(Record, frozen=True):
     attention: Sublayer | None
     ffn: Sublayer | None
+
+
+class MtpHead(Record, frozen=True):
+    """A multi-token prediction head: one more layer, which drafts the token after the next.
+
+    Its row at a position takes the token there and the model's final hidden state at the position
+    before, which is zeros at position 0. It shares the model's embedding and output matrix.
+    """
+
+    embedding_norm: RmsNorm
+    hidden_norm: RmsNorm
+    layer: DecoderLayer
+    final_norm: RmsNorm
 
 
 class ModelSpec(Record, frozen=True, dict=True):
@@ -30,6 +47,7 @@ class ModelSpec(Record, frozen=True, dict=True):
     layers: tuple[DecoderLayer, ...]
     lm_head: LmHead
     safe_context: int | None = None  # beyond it, a window that the source has lost may matter
+    mtp: MtpHead | None = None
 
     @property
     def vocabulary(self) -> int:
@@ -55,6 +73,21 @@ class ModelSpec(Record, frozen=True, dict=True):
     def is_recurrent(self) -> bool:
         return any(each.attention.layer.is_recurrent for each in self.layers if each.attention)
 
+    @cached_property
+    def mtp_spec(self) -> "MtpSpec | None":
+        if not (mtp := self.mtp):
+            return None
+        norms = {"embedding_norm": mtp.embedding_norm, "hidden_norm": mtp.hidden_norm}
+        embedding = MtpEmbedding(self.vocabulary, self.embedding.scale, **norms)
+        parts = embedding, (mtp.layer,), structs.replace(self.lm_head, norm=mtp.final_norm)
+        return MtpSpec(self.family, self.hidden, self.context, *parts, number=len(self.layers))
+
+    @property
+    def mtp_cache_group(self) -> int:
+        """The group whose pages the MTP head uses, as its layer is like one of the model's."""
+        assert self.mtp_spec
+        return self.cache_groups.index(self.mtp_spec.cache_groups[0])
+
     def sublayer(self, index: int) -> Embedding | Sublayer | LmHead | None:
         if index in (EMBEDDING, self.sublayer_count - 1):
             return self.embedding if index == EMBEDDING else self.lm_head
@@ -69,11 +102,24 @@ class ModelSpec(Record, frozen=True, dict=True):
     def tensors(self) -> list[Tensor]:
         """Every tensor once, in the order in which a forward pass first reads them.
 
-        A tied embedding is as its LM head describes it.
+        A tied embedding is as its LM head describes it. An MTP head's own tensors come last.
         """
         indexes = range(EMBEDDING, self.sublayer_count)
-        return [*{t.name: t for index in indexes for t in self.sublayer_tensors(index)}.values()]
+        own = {t.name: t for index in indexes for t in self.sublayer_tensors(index)}
+        of_head = self.mtp_spec.tensors() if self.mtp_spec else []
+        return [*own.values(), *(each for each in of_head if each.name not in own)]
 
     def check_tokens(self, tokens: Sequence[int]) -> None:
         if (highest := max(tokens, default=0)) >= self.vocabulary:
             raise UserError(f"the tokenizer gave id {highest}, which the model has no row for")
+
+
+class MtpSpec(ModelSpec, frozen=True, kw_only=True, dict=True):
+    """An MTP head as a model of one layer, so that it is split, built and priced like any other."""
+
+    number: int  # of the layer after the model's last, which its own tensors are named for
+
+    def sublayer_tensors(self, index: int) -> Iterator[Tensor]:
+        for tensor in super().sublayer_tensors(index):
+            is_shared = tensor.role in ("embedding", self.lm_head.role)
+            yield tensor if is_shared else tensor._replace(layer=self.number)

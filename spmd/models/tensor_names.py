@@ -61,6 +61,10 @@ CHECKPOINT_NAMES: Names = {
     "expert_down": in_checkpoint("mlp.experts.down_proj"),
     "final_norm": (Name("model.norm.weight"),),
     "output": (Name("lm_head.weight"),),
+    "mtp_embedding_norm": in_checkpoint("enorm.weight"),
+    "mtp_hidden_norm": in_checkpoint("hnorm.weight"),
+    "mtp_projection": in_checkpoint("eh_proj.weight"),
+    "mtp_final_norm": in_checkpoint("shared_head.norm.weight"),
 }
 EXPERTS_APART: Names = {
     f"expert_{role}": in_checkpoint(f"mlp.experts.{{expert}}.{role}_proj.weight")
@@ -102,6 +106,10 @@ GGUF_NAMES: Names = {
     "shared_router": in_gguf("ffn_gate_inp_shexp.weight"),
     "final_norm": (Name("output_norm.weight"),),
     "output": (Name("output.weight"),),
+    "mtp_embedding_norm": in_gguf("nextn.enorm.weight"),
+    "mtp_hidden_norm": in_gguf("nextn.hnorm.weight"),
+    "mtp_projection": in_gguf("nextn.eh_proj.weight"),
+    "mtp_final_norm": (*in_gguf("nextn.shared_head_norm.weight"), Name("output_norm.weight")),
 }
 # The tensors whose rows llama.cpp's converter reorders for some families, so that rope turns
 # adjacent pairs.

@@ -24,7 +24,8 @@ def build_program(shard: Shard) -> ops.Program:
     logits = [builder.build(index) for index in shard.sublayers][-1]
     if not shard.has_logits and shard.targets:
         builder.emit(ops.Send(builder.residual, shard.targets))
-    return ops.Program(tuple(builder.ops), logits or Buffer("logits", 0, Rows.OUTPUTS))
+    result = logits or Buffer("logits", 0, Rows.OUTPUTS)
+    return ops.Program(tuple(builder.ops), result, builder.hidden)
 
 
 def sublayer_ops(shard: Shard, index: int) -> list[ops.Op]:
@@ -43,10 +44,13 @@ class _Builder:
         self._is_alone = len(shard.stage.ranks) == 1
         self._gathers = shard.plan.exact and not self._is_alone
         # Nothing after the last attention reaches a cache, so only rows with wanted logits go on.
-        self._last_attention = 2 * len(self._spec.layers) - 2
-        is_past_it = shard.stage.first_sublayer > self._last_attention
+        # But an MTP head has a cache too, which needs the final hidden state of every row.
+        lm_head = self._spec.sublayer_count - 1
+        self._drops_rows_at = lm_head if shard.feeds_mtp else lm_head - 2
+        is_past_it = shard.stage.first_sublayer > self._drops_rows_at
         self._rows = Rows.OUTPUTS if is_past_it else Rows.TOKENS
         self.residual = self.buffer("residual", self._spec.hidden)
+        self.hidden: Buffer | None = None
         self._index, self._tensors = EMBEDDING, dict[str, Tensor]()
 
     def build(self, index: int) -> Buffer | None:
@@ -175,6 +179,10 @@ class _Builder:
         self.emit(ops.AllGather(own, (out.width, *[0] * (len(shard.stage.ranks) - 1)), out))
         return out
 
+    def logits(self, hidden: Buffer, role: str) -> Buffer:
+        self.hidden = hidden
+        return self.column_parallel(self._drop_unwanted_rows(hidden) or hidden, role)
+
     def sharded_norm(self, inputs: Mapping[str, Buffer], epsilon: float) -> None:
         """Each unit's sum of squares has a column that one rank fills, so adding them is exact."""
         axes = [self._tensors[role].rows for role in inputs]
@@ -212,8 +220,8 @@ class _Builder:
         return whole
 
     def _drop_unwanted_rows(self, x: Buffer | None = None) -> Buffer | None:
-        """In the last attention sublayer, cuts the residual and `x` down to the output rows."""
-        if self._index != self._last_attention or self._rows is Rows.OUTPUTS:
+        """Once no cache needs other rows, cuts the residual and `x` down to the output rows."""
+        if self._index != self._drops_rows_at or self._rows is Rows.OUTPUTS:
             return x
         self._rows, is_residual = Rows.OUTPUTS, x == self.residual
         self.residual = self._copy(self.residual)

@@ -20,6 +20,7 @@ class Shard:
     rank: int
     is_heterogeneous: bool = False  # whether the ranks of its stage differ in their arithmetic
     quantizes_cache: bool = False
+    feeds_mtp: bool = False  # whether the job runs the model's MTP head
 
     @classmethod
     def whole(cls, header: Header) -> "Shard":

@@ -86,6 +86,9 @@ def remedies(planner: Planner, choice: PlanChoice) -> Iterator[str]:
         if shorter.fits:
             flag = "--cache-tokens" if workload.cache_tokens else "--context"
             yield f"It would fit with {flag} {shorter.context}."
+    no_head = workload._replace(mtp="never")
+    if workload.mtp == "always" and Planner(header, cluster, parallel, no_head).would_fit():
+        yield "It would fit with --draft ngram."
     q8_cache = workload._replace(quantizes_cache=True)
     if not workload.quantizes_cache and Planner(header, cluster, parallel, q8_cache).would_fit():
         yield "It would fit with --cache-type q8."

@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from spmd.kernels.backend import PAGE
 from spmd.kernels.opencl.shapes import ATTENTION_PARTS
 from spmd.parallel.config import ParallelConfig
+from spmd.parallel.mtp import MtpPlan
 from spmd.parallel.plan import STEP_ROWS, Plan, Stage, chunk_rows
 from spmd.planner.cache_size import pool_pages
 from spmd.planner.cost_model import SHARED_BUFFERS, CostModel
@@ -51,6 +52,13 @@ class RankForecast(NamedTuple):
     kv_bytes_per_token: dict[int | None, Array]  # by the window of the caches
 
 
+class MtpForecast(NamedTuple):
+    plan: MtpPlan
+    draft_s: float  # for one draft token
+    syncs: int  # its collectives
+    speedup: float
+
+
 @dataclass(frozen=True)
 class Forecast:
     plan: Plan
@@ -61,6 +69,7 @@ class Forecast:
     decode_s: float
     network_s: float  # the part of that which is sync
     prefill_s: float  # for a token
+    mtp: MtpForecast | None = None  # if there is one, `ranks` counts its memory, but not its time
 
     def seconds(self, workload: Workload) -> float:
         return workload.seconds(self.decode_s, self.prefill_s)

@@ -9,6 +9,7 @@ import msgspec
 import numpy as np
 
 from spmd.errors import UserError
+from spmd.parallel.mtp import MtpPlan
 from spmd.parallel.plan import Plan
 from spmd.planner import advice
 from spmd.planner.layouts import even_groups
@@ -25,6 +26,7 @@ class Decision(NamedTuple):
     cache_tokens: int
     sequences: int  # the most at once
     remarks: list[str]
+    mtp_plans: list[MtpPlan | None]  # of each replica
 
     @property
     def leaders(self) -> list[int]:
@@ -122,4 +124,6 @@ def _join(planner: Planner, replicas: list[_Replica]) -> Decision:
     if sequences < (workload.sequences if workload.is_server else workload.concurrency):
         remarks.append(f"Memory holds the state of {sequences} sequences, so others will wait.")
     replica_ranks = [replica.ranks for replica in replicas]
-    return Decision(plans, replica_ranks, context, tokens, sequences, remarks)
+    heads = [replica.choice.forecast.mtp for replica in replicas]
+    mtp_plans = [head.plan if head else None for head in heads]
+    return Decision(plans, replica_ranks, context, tokens, sequences, remarks, mtp_plans)

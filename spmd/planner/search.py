@@ -13,6 +13,7 @@ from spmd.planner.candidates import Candidates, Groups, fill
 from spmd.planner.cost_model import CostModel
 from spmd.planner.forecast import Forecast, Forecaster
 from spmd.planner.layouts import lay_out
+from spmd.planner.mtp import MtpForecaster
 from spmd.planner.workload import Workload
 from spmd.topology.cluster import Cluster
 
@@ -53,6 +54,8 @@ class Planner:
         trained, asked = self.header.spec.context, workload.context
         parallel.check(len(cluster.ranks))
         workload.check()
+        if workload.mtp == "always" and not self.header.mtp:
+            raise UserError("this model has no multi-token head for --draft mtp; try --draft auto")
         if asked and asked > trained:
             raise UserError(f"--context {asked} is more than the model's limit of {trained}")
         self.asked_tokens = asked = workload.cache_tokens or asked  # of cache
@@ -71,6 +74,21 @@ class Planner:
         return any(each.spec.is_recurrent for each in (self.header, self.workload.draft) if each)
 
     def _choose(self) -> PlanChoice:
+        """An MTP head is fitted into the plan afterwards, as another plan may change the text."""
+        plain = self._choose_plan()
+        if self.workload.mtp == "never" or not self.header.mtp:
+            return plain
+        head = MtpForecaster(self.header, self.cluster, self.parallel, self.workload)
+        choices = [plain] * (self.workload.mtp == "auto")
+        choices += map(self._with_context, head.options(plain.forecast))
+
+        def cost(choice: PlanChoice) -> tuple[float, float]:
+            speedup = choice.forecast.mtp.speedup / TIE if choice.forecast.mtp else 1
+            return choice.shortfall, min(choice.context, AMPLE_CONTEXT) ** -CONTEXT_WORTH / speedup
+
+        return min(choices, key=cost)
+
+    def _choose_plan(self) -> PlanChoice:
         """Returns the best trade of speed against context, or the nearest miss if nothing fits."""
         if self.parallel.plan_file:
             plan = read_plan(self.parallel, self.header.spec, len(self.cluster.ranks))

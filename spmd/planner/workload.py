@@ -1,6 +1,6 @@
 """The load that a job is planned for: its context, its sequences and its cache."""
 
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from spmd.errors import UserError
 from spmd.io.header import Header
@@ -24,6 +24,9 @@ class Workload(NamedTuple):
     draft: Header | None = None
     quantizes_cache: bool = False
     is_server: bool = False  # whether requests come from many clients, at any time
+    mtp: Literal["auto", "always", "never"] = "never"  # whether to load the model's MTP head
+    mtp_placement: Literal["auto", "split", "one"] = "auto"
+    mtp_vocabulary: Literal["auto", "full", "reduced"] = "auto"
 
     def check(self) -> None:
         context, tokens = self.context, self.cache_tokens

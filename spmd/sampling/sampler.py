@@ -126,14 +126,14 @@ class SampleRequest(LogitsRequest, frozen=True):
         if not np.isfinite(best).any():
             return Candidates(indices + first_id, best)
         if params.top_k and not params.is_greedy:
-            indices = _top_k_indices(logits, params.top_k)
+            indices = top_k_indices(logits, params.top_k)
         elif not params.is_greedy:
             near = np.flatnonzero(logits >= best[0] - NOISE_SPAN * params.temperature)
             near_logits = logits if len(near) == len(logits) else logits[near]
             near += first_id
             indices = self._possible_winners(Candidates(near, near_logits)).ids - first_id
         if self.logprobs:
-            indices = np.union1d(indices, _top_k_indices(logits, self.logprobs))
+            indices = np.union1d(indices, top_k_indices(logits, self.logprobs))
         return Candidates(indices + first_id, logits[indices])
 
     def mass_query(self, candidates: Candidates) -> MassQuery | None:
@@ -164,7 +164,7 @@ class SampleRequest(LogitsRequest, frozen=True):
         if params.is_greedy:
             return int(candidates.ids[candidates.logits.argmax()])
         if params.top_k:
-            candidates = candidates.keep(_top_k_indices(candidates.logits, params.top_k))
+            candidates = candidates.keep(top_k_indices(candidates.logits, params.top_k))
         ids, logits = self._possible_winners(candidates)
         relative_probs = np.exp((logits - np.float64(logits[0])) / params.temperature)
         passes = relative_probs >= params.min_p
@@ -194,7 +194,7 @@ class SampleRequest(LogitsRequest, frozen=True):
         return candidates.keep(np.array(winners[::-1]))
 
 
-def _top_k_indices(logits: Floats, count: int) -> Ids:
+def top_k_indices(logits: Floats, count: int) -> Ids:
     """Returns the indices of the `count` largest logits and any ties, without those of -inf."""
     kth = np.partition(logits, -count)[-count] if count < len(logits) else -np.inf
     return np.flatnonzero(logits >= kth if kth > -np.inf else logits > kth)

@@ -156,6 +156,11 @@ def shapes(config):
         found["lm_head.weight"] = (vocabulary, hidden)
     for layer in range(config["num_hidden_layers"]):
         found |= {f"model.layers.{layer}.{k}": v for k, v in layer_shapes(config, layer).items()}
+    if config.get("mtp_num_hidden_layers"):  # its layer is like layer 1, which has attention
+        found |= {f"mtp.layers.0.{k}": v for k, v in layer_shapes(config, 1).items()}
+        for norm in ("pre_fc_norm_embedding", "pre_fc_norm_hidden", "norm"):
+            found[f"mtp.{norm}.weight"] = (hidden,)
+        found["mtp.fc.weight"] = (hidden, 2 * hidden)
     return found
 
 

@@ -83,8 +83,8 @@ def clear(args: ClearArgs, first: int, last: int, scratch: BytePtr) -> None:
 @inline
 def copy(args: CopyArgs, first: int, last: int, scratch: BytePtr) -> None:
     for row in task_rows(args.rows, first, last):
-        x = args.x + args.sources[row] * args.x_width + args.first_column
-        copy_floats(x, args.out + row * args.width, args.width)
+        x = args.x + args.sources[row] * args.x_width
+        copy_floats(x, args.out + row * args.out_width, args.columns)
 
 
 @inline

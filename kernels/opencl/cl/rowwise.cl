@@ -7,11 +7,11 @@ kernel void clear(global float16 *out, int width) {
 
 kernel void copy(
     global const int *step, int keeps_outputs, global const float16 *x, int x_width, int first,
-    global float16 *out, int width
+    int first_out, int columns, global float16 *out, int width
 ) {
     int i = get_global_id(0), row = get_global_id(1);
     int source = keeps_outputs ? row_of(step, row).source : row;
-    if (i < width) out[row * width + i] = x[source * x_width + first + i];
+    if (i < columns) out[row * width + first_out + i] = x[source * x_width + first + i];
 }
 
 kernel void add(global const float16 *branch, float scale, global float16 *out, int width) {

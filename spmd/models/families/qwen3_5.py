@@ -21,7 +21,7 @@ from spmd.models.layers.gated_delta_net import CONVOLVED, GatedDeltaNet
 from spmd.models.layers.sublayer import AnyLayer
 from spmd.models.rope import RopeScaling
 from spmd.models.selections import Indexes, conv_taps, reordered, section
-from spmd.models.spec import DecoderLayer
+from spmd.models.spec import DecoderLayer, MtpHead
 from spmd.models.tensor_names import (
     EXPERTS_APART,
     Name,
@@ -43,9 +43,18 @@ BY_VALUE_HEAD = (
     "decay_bias",
     "decay_rate",
 )
+MTP_NAMES = {
+    "mtp_embedding_norm": (Name("mtp.pre_fc_norm_embedding.weight", convert=one_plus),),
+    "mtp_hidden_norm": (Name("mtp.pre_fc_norm_hidden.weight", convert=one_plus),),
+    "mtp_projection": (Name("mtp.fc.weight"),),
+    "mtp_final_norm": (Name("mtp.norm.weight", convert=one_plus),),
+}
 CENTRED_NORMS = "attention_norm", "ffn_norm", "query_norm", "key_norm", "final_norm"
-UNUSED = re.compile(r"(model\.)?(visual|mtp)\.")
+# Only the first MTP head is used, with the model's own embedding and output matrix.
+UNUSED = re.compile(r"(model\.)?visual\.|mtp\.(layers\.[1-9]|embed_tokens)")
+GGUF_UNUSED = re.compile(r"blk\.\d+\.nextn\.(embed_tokens|shared_head_head)\.")
 LAYER_TYPES = "full_attention", "linear_attention"
+MtpLayers = Annotated[int, Meta(ge=0, le=16)]
 
 
 class MropeScaling(RopeScaling):
@@ -85,7 +94,7 @@ class Qwen35(Family, kw_only=True):
     linear_num_key_heads: Count = 16
     linear_num_value_heads: Count = 32
     output_gate_type: Literal["silu", "swish"] | None = None
-    mtp_num_hidden_layers: Annotated[int, Meta(ge=0, le=16)] = 0
+    mtp_num_hidden_layers: MtpLayers = 0
     gguf_rotary_size: Count | None = None
 
     # Reading a source
@@ -99,7 +108,7 @@ class Qwen35(Family, kw_only=True):
         """GGUF counts the multi-token head among the layers."""
         config = super().config_from_gguf(keys) | {"partial_rotary_factor": 1.0}
         layers = msgspec.convert(config.get("num_hidden_layers"), Count)
-        layers -= msgspec.convert(config.get("mtp_num_hidden_layers", 0), int)
+        layers -= msgspec.convert(config.setdefault("mtp_num_hidden_layers", 0), int)
         width = msgspec.convert(config.get("gguf_values_width"), Width)
         heads = msgspec.convert(config.get("linear_num_value_heads"), Count)
         if (recurrent := config.get("gguf_recurrent_layers")) is not None:
@@ -110,11 +119,18 @@ class Qwen35(Family, kw_only=True):
     @classmethod
     def checkpoint_name(cls, stored: str) -> str | None:
         stored = re.sub(r"^model\.language_model\.", "model.", stored)
+        stored = re.sub(r"^model\.mtp\.", "mtp.", stored)
         return None if UNUSED.match(stored) else super().checkpoint_name(stored)
+
+    def mtp_name(self, name: str) -> str | None:
+        if name.startswith("mtp.") and not self.mtp_num_hidden_layers:
+            return None
+        return re.sub(r"^mtp\.layers\.0\.", f"model.layers.{self.num_hidden_layers}.", name)
 
     def gguf_name(self, stored: str) -> str | None:
         heads = range(self.num_hidden_layers, self.num_hidden_layers + self.mtp_num_hidden_layers)
-        return None if stored.startswith(tuple(f"blk.{n}." for n in heads)) else stored
+        is_later_head = stored.startswith(tuple(f"blk.{n}." for n in heads[1:]))
+        return None if is_later_head or GGUF_UNUSED.match(stored) else stored
 
     def checkpoint_names(self) -> Names:
         names = with_names(
@@ -123,6 +139,7 @@ class Qwen35(Family, kw_only=True):
                 **self.gated_queries("model.layers.{layer}.self_attn.q_proj"),
             },
             **self.checkpoint_projections(),
+            **MTP_NAMES,
             **self.convolutions("model.layers.{layer}.linear_attn.conv1d.weight"),
             decay_bias=in_checkpoint("linear_attn.dt_bias"),
             decay_rate=in_checkpoint("linear_attn.A_log", convert=_decay_rate),
@@ -207,6 +224,11 @@ class Qwen35(Family, kw_only=True):
             return super().decoder_layer(index)
         delta_net, ffn = self.delta_net(), self.ffn(index)
         return DecoderLayer(self.sublayer("attention", delta_net), self.sublayer("ffn", ffn))
+
+    def mtp_head(self) -> MtpHead | None:
+        if not self.mtp_num_hidden_layers:
+            return None
+        return self.make_mtp_head(super().decoder_layer(self.num_hidden_layers))
 
     def layer_type(self, index: int) -> str:
         if self.layer_types:

@@ -2,7 +2,7 @@
 
 from msgspec.structs import replace
 
-from spmd.models.families.qwen3_5 import PER_HEAD, PROJECTED, Qwen35Moe
+from spmd.models.families.qwen3_5 import PER_HEAD, PROJECTED, MtpLayers, Qwen35Moe
 from spmd.models.family import Count
 from spmd.models.layers.moe import Moe
 from spmd.models.layers.sublayer import AnyLayer
@@ -16,6 +16,7 @@ class Qwen3Next(Qwen35Moe, kw_only=True):
     num_experts: Count = 512
     num_experts_per_tok: Count = 10
     norm_topk_prob: bool = True
+    mtp_num_hidden_layers: MtpLayers = 1  # its config leaves this out
     decoder_sparse_step: Count = 1
     mlp_only_layers: list[int] | None = None
 

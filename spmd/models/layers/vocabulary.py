@@ -38,4 +38,4 @@ class LmHead(Record, frozen=True):
 
     def forward(self, b: Builder) -> Buffer:
         """The logits of this rank's part of the vocabulary."""
-        return b.column_parallel(self.norm.forward(b, b.residual, self.scale), self.role)
+        return b.logits(self.norm.forward(b, b.residual, self.scale), self.role)
