@@ -47,6 +47,11 @@ class PlanReport:
         if self.choice.fits:
             rates = f"decode {1 / forecast.decode_s:.1f}, prefill {1 / forecast.prefill_s:.1f}"
             print(f"\nForecast tokens/s: {rates}.\nBottleneck: {advice.bottleneck(self.choice)}")
+            if mtp := forecast.mtp:
+                print(
+                    f"MTP head: {mtp.plan.describe(forecast.plan)}, with {mtp.draft_s * 1e3:.1f} "
+                    f"ms and {mtp.syncs} collectives for a draft token. Decode is without drafts."
+                )
             for line in self._advice:
                 print(line)
         if len(self._scaling) > 1:
@@ -84,6 +89,8 @@ class PlanReport:
             "context": self.choice.context,
             "decode_tok_s": 1 / forecast.decode_s,
             "prefill_tok_s": 1 / forecast.prefill_s,
+            "mtp": forecast.mtp and forecast.mtp.plan.describe(forecast.plan),
+            "draft_ms": forecast.mtp and forecast.mtp.draft_s * 1e3,
             "bottleneck": advice.bottleneck(self.choice),
             "advice": " ".join(self._advice),
         }
@@ -111,7 +118,10 @@ class PlanReport:
             "recv_bytes": int(figures.recv_bytes[rank]),
         }
         if with_tensors:
-            found["tensors"] = {p.tensor.name: p.shape for p in (shard.parts() if shard else ())}
+            of_head = forecast.mtp.plan.parts(shard) if shard and forecast.mtp else None
+            parts = shard.parts() if shard else []
+            parts += of_head.joined + of_head.apart if of_head else []
+            found["tensors"] = {part.tensor.name: part.shape for part in parts}
         return found
 
 

@@ -1,4 +1,4 @@
-"""The multi-token head: its logits, the text that it leaves unchanged, and where it is run."""
+"""The multi-token head: its logits, the text that it leaves unchanged, and its sources."""
 
 import json
 import pickle
@@ -7,11 +7,16 @@ from functools import cache
 import numpy as np
 import pytest
 
+import spmd
+from spmd.engine import speculation
+from spmd.errors import UserError
+from spmd.executor.mtp_worker import DraftStep
 from spmd.io.repack import repack
 from spmd.io.sources.opening import open_source
-from support import jobs, mtp_forward, tiny
+from support import gguf_files, jobs, mtp_forward, tiny
+from support.backends import first_device
 
-TOLERANCE = 0.02  # of logits that are about 1; the KV cache is f16
+TOLERANCE = 0.002  # of logits that are about 1; the KV cache is f16
 SPLIT, ONE = {"mtp_placement": "split"}, {"mtp_placement": "one"}
 FULL, REDUCED = {"mtp_vocabulary": "full"}, {"mtp_vocabulary": "reduced"}
 PIPELINE = {"plan": "pipeline", "stages": 2}
@@ -20,10 +25,11 @@ PIPELINE = {"plan": "pipeline", "stages": 2}
 @pytest.fixture(scope="session")
 def with_head(tmp_path_factory):
     @cache
-    def make(name):
+    def make(name, quant="f16", is_gguf=False):
         folder = tmp_path_factory.mktemp("mtp")
-        source = tiny.write_checkpoint(folder / name, mtp_forward.CONFIGS[name])
-        repack(open_source(str(source)), folder / "model.h5", "f16")
+        write = gguf_files.write_gguf if is_gguf else tiny.write_checkpoint
+        source = write(folder / f"{name}{'.gguf' * is_gguf}", mtp_forward.CONFIGS[name])
+        repack(open_source(str(source)), folder / "model.h5", quant)
         return folder / "model.h5"
 
     return make
@@ -48,12 +54,12 @@ def check_drafts(folder, cases, ranks=None, launch=jobs.python):
         assert len(errors) > 100 and max(errors) < TOLERANCE, (name, options, np.sort(errors)[-5:])
         for event in ("cached", "accepted", "was_preempted"):
             assert any(each[event] and each["drafts"] for each in outcomes), event
-        print(name, options, len(errors), np.sort(errors)[-3:])
 
 
 def test_the_head_agrees_with_numpy_on_one_rank(with_head, tmp_path):
-    cases = [("dense", FULL), ("moe", FULL), ("dense", REDUCED)]
-    check_drafts(tmp_path, [(name, with_head(name), SPLIT | options) for name, options in cases])
+    """The cases on more ranks are from checkpoints."""
+    cases = [(name, with_head(name, is_gguf=True), SPLIT | FULL) for name in mtp_forward.CONFIGS]
+    check_drafts(tmp_path, cases)
 
 
 def test_the_head_agrees_with_numpy_on_three_ranks(with_head, tmp_path):
@@ -65,3 +71,67 @@ def test_the_head_agrees_with_numpy_on_three_ranks(with_head, tmp_path):
         ("moe", ONE | REDUCED | {"cluster": PIPELINE | {"shares": "0,1,1"}}),
     ]
     check_drafts(tmp_path, [(name, with_head(name), options) for name, options in cases], 3)
+
+
+@pytest.mark.parametrize(("ranks", "device"), [(None, "opencl"), thorough(3, "cpu,opencl,opencl")])
+def test_the_head_agrees_with_numpy_on_opencl(with_head, tmp_path, ranks, device):
+    first_device()
+    cases = [("dense", SPLIT | FULL), *[("moe", SPLIT | REDUCED)] * bool(ranks)]
+    cases = [(name, with_head(name), options | {"device": device}) for name, options in cases]
+    check_drafts(tmp_path, cases, ranks)
+
+
+@pytest.mark.alone
+def test_the_head_agrees_with_numpy_across_hosts(with_head, tmp_path):
+    """Long steps go in halves there. An exact pipeline's last stage has no Allreduce of its own."""
+    clusters = {"wire": "f32"}, PIPELINE | {"exact": True, "shares": "1,1,2,2"}
+    cases = [("dense", with_head("dense"), SPLIT | FULL | {"cluster": each}) for each in clusters]
+    with jobs.network([2, 1, 1]) as launch:
+        check_drafts(tmp_path, cases, launch=launch)
+
+
+@pytest.mark.parametrize(
+    ("name", "ranks", "options"),
+    [
+        ("dense", 3, {"plan": "tensor"} | SPLIT),
+        thorough("moe", 2, {"plan": "tensor"} | ONE | REDUCED),
+        thorough("moe", 3, PIPELINE | SPLIT | {"exact": True}),
+        thorough("dense", None, {"device": "opencl"} | REDUCED),
+    ],
+    ids=str,
+)
+def test_the_head_changes_no_token(with_head, name, ranks, options):
+    arguments = with_head(name, "q4"), "mtp", json.dumps(options)
+    jobs.run(jobs.python(jobs.HERE / "check_engine.py", *arguments, ranks=ranks))
+
+
+def test_a_source_without_the_tensors_has_no_head_whatever_its_config_says(tmp_path):
+    config = mtp_forward.CONFIGS["dense"]
+    tensors = {name: each for name, each in tiny.weights(config).items() if "mtp" not in name}
+    source = tiny.write_checkpoint(tmp_path / "bare", config, tensors)
+    with pytest.raises(UserError, match="has no multi-token head for --draft mtp"):
+        spmd.LLM(source, draft="mtp", device="cpu")
+    keys = {"qwen35.block_count": 4, "qwen35.nextn_predict_layers": 1}
+    gguf = gguf_files.write_gguf(tmp_path / "bare.gguf", tiny.CONFIGS["qwen3.5"], changes=keys)
+    assert open_source(str(gguf)).spec.mtp is None
+
+
+def test_a_head_that_lacks_a_tensor_is_refused(tmp_path):
+    tensors = tiny.weights(config := mtp_forward.CONFIGS["dense"])
+    del tensors["mtp.norm.weight"]
+    with pytest.raises(UserError, match=r"no tensor mtp\.norm\.weight"):
+        open_source(str(tiny.write_checkpoint(tmp_path / "cut", config, tensors)))
+
+
+def test_the_vocabulary_is_reduced_only_while_the_text_keeps_to_it(with_head, monkeypatch):
+    with spmd.LLM(with_head("dense"), draft="mtp", device="cpu", **REDUCED) as llm:
+        drafter, submit, steps = llm._engine._mtp, llm._runner.submit, []
+        drafter._max_missed = 0.05
+        monkeypatch.setattr(speculation, "RETRY_STEPS", -1)
+        monkeypatch.setattr(speculation.Speculator, "_look_up", lambda *_: speculation.Draft())
+        monkeypatch.setattr(llm._runner, "submit", lambda step: (steps.append(step), submit(step)))
+        for token, is_reduced in ((5, True), (200, False)):
+            steps.clear()
+            llm.generate("x" * 9, raw=True, max_tokens=90, logit_bias={token: 100})
+            choices = [step.is_reduced for step in steps if isinstance(step, DraftStep)]
+            assert not choices[0] and choices[-1] == is_reduced

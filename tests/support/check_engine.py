@@ -52,3 +52,5 @@ for how in ("ngram", draft):
     with spmd.LLM(model, draft=how, cache_tokens=192, **options) as llm:
         found = [*check(outcomes(llm, PROMPTS[:1]), how), *check(outcomes(llm, PROMPTS), how)]
         assert sum(each.drafted_tokens for each in found), how
+        has_run = llm.rank or llm._engine._speculator._model_step_cost.per_row
+        assert has_run or how == "ngram", "it never drafted"
