@@ -24,9 +24,8 @@ def cost_model(shape):
     return CostModel(outline(str(jobs.HERE.parent / "shapes" / shape), "q4", None, None))
 
 
-def planner(shape, cluster, mtp="auto", plan="tensor", **workload):
-    cluster = build_cluster([cluster]) if isinstance(cluster, Machines) else cluster
-    parallel = ParallelConfig(plan=plan)
+def planner(shape, machines, mtp="auto", plan="tensor", **workload):
+    cluster, parallel = build_cluster([machines]), ParallelConfig(plan=plan)
     return Planner(cost_model(shape), cluster, parallel, Workload(mtp=mtp, **workload))
 
 
@@ -55,19 +54,16 @@ def test_the_head_keeps_the_plan_and_is_counted(shape, machines, plan, placement
 
 @pytest.mark.parametrize("shape", [DENSE, MOE])
 def test_the_head_is_split_unless_links_are_slow(shape):
-    cluster = build_cluster([Machines(count=4, memory="30G")])
-    mtp = planner(shape, cluster).choose().forecast.mtp
+    mtp = planner(shape, Machines(count=4)).choose().forecast.mtp
     assert mtp.plan.is_split and mtp.syncs == 4 and 0 < mtp.plan.max_missed < 0.3
-    slow = build_cluster([Machines(count=4, memory="30G")])
-    slow.links[..., 0] = 0.02
-    mtp = planner(shape, slow).choose().forecast.mtp
+    mtp = planner(shape, Machines(count=4, latency_us=10_000)).choose().forecast.mtp
     assert not mtp.plan.is_split and mtp.syncs == 0
 
 
 def test_auto_leaves_out_a_head_that_does_not_fit_or_pay():
     roomy = Machines(count=2, memory="30G")
     used = planner(DENSE, roomy, "never", context=4096).choose().forecast.memory(4096).max()
-    tight = Machines(count=2, memory=f"{int(used / 1e6) + 20}M")
+    tight = Machines(count=2, memory=f"{int(used / 2**20) + 20}M")
     choice = planner(DENSE, tight, context=4096).choose()
     assert choice.fits and not choice.forecast.mtp
     required = planner(DENSE, tight, "always", context=4096)
