@@ -12,9 +12,12 @@ from spmd.engine import speculation
 from spmd.errors import UserError
 from spmd.executor.mtp_worker import DraftStep
 from spmd.io.repack import repack
+from spmd.io.resolve import resolve
 from spmd.io.sources.opening import open_source
 from support import gguf_files, jobs, mtp_forward, tiny
 from support.backends import first_device
+from support.converter import converted
+from support.jobs import thorough
 
 TOLERANCE = 0.002  # of logits that are about 1; the KV cache is f16
 SPLIT, ONE = {"mtp_placement": "split"}, {"mtp_placement": "one"}
@@ -81,6 +84,15 @@ def test_the_head_agrees_with_numpy_on_opencl(with_head, tmp_path, ranks, device
     check_drafts(tmp_path, cases, ranks)
 
 
+@pytest.mark.thorough
+def test_the_head_agrees_with_numpy_from_the_files_of_llama_cpps_converter(tmp_path):
+    cases = []
+    for name, family in (("dense", "qwen3.5"), ("moe", "qwen3-next")):
+        path = converted(tmp_path / name, family, mtp_forward.CONFIGS[name])
+        cases.append((name, resolve(str(path)), SPLIT | FULL))
+    check_drafts(tmp_path, cases, 2)
+
+
 @pytest.mark.alone
 def test_the_head_agrees_with_numpy_across_hosts(with_head, tmp_path):
     """Long steps go in halves there. An exact pipeline's last stage has no Allreduce of its own."""
@@ -93,8 +105,8 @@ def test_the_head_agrees_with_numpy_across_hosts(with_head, tmp_path):
 @pytest.mark.parametrize(
     ("name", "ranks", "options"),
     [
-        ("dense", 3, {"plan": "tensor"} | SPLIT),
-        thorough("moe", 2, {"plan": "tensor"} | ONE | REDUCED),
+        ("dense", 2, {"plan": "tensor"} | SPLIT),
+        thorough("moe", 3, {"plan": "tensor"} | ONE | REDUCED),
         thorough("moe", 3, PIPELINE | SPLIT | {"exact": True}),
         thorough("dense", None, {"device": "opencl"} | REDUCED),
     ],

@@ -3,8 +3,6 @@
 Their short sequences are in test_logits.py, with every other family's.
 """
 
-import json
-import os
 import subprocess
 
 import gguf
@@ -17,14 +15,10 @@ from spmd.io.parts import Part
 from spmd.io.resolve import resolve
 from support import jobs, tiny
 from support.backends import first_device
+from support.converter import converted
 from support.jobs import thorough
 
 TOLERANCE = 5e-3  # as in test_logits.py
-ARCHITECTURES = {
-    "qwen3.5": "Qwen3_5ForConditionalGeneration",
-    "qwen3.5-moe": "Qwen3_5MoeForConditionalGeneration",
-    "qwen3-next": "Qwen3NextForCausalLM",
-}
 
 
 def errors(cases, **launch):
@@ -83,20 +77,6 @@ def test_the_tolerance_catches_a_wrong_decay_and_a_wrong_order_of_heads(tmp_path
         folder = tiny.write_checkpoint(tmp_path / str(n), config, changed)
         cases.append(("qwen3.5", resolve(str(folder), "f16")))
     assert min(errors(cases)) > 10 * TOLERANCE
-
-
-def converted(folder, name, config):
-    """The GGUF that llama.cpp's converter makes of a tiny model."""
-    python, source = os.environ.get("TORCH_PYTHON"), jobs.PEERS / "llama.cpp"
-    if not python or not source.exists():
-        pytest.skip("needs llama.cpp's source, and in TORCH_PYTHON a Python for its converter")
-    tiny.write_checkpoint(folder, config)
-    raw = json.loads((folder / "config.json").read_text())
-    (folder / "config.json").write_text(json.dumps(raw | {"architectures": [ARCHITECTURES[name]]}))
-    path = folder.with_name(f"{name}.gguf")
-    flags = "--outtype", "f32", "--no-mtp", "--outfile", path
-    subprocess.run([python, jobs.HERE / "convert_to_gguf.py", source, folder, *flags], check=True)
-    return path
 
 
 @pytest.mark.thorough

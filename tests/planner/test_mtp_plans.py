@@ -5,7 +5,6 @@ from functools import cache
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from support import jobs
 
 from spmd.io.outline import outline
 from spmd.parallel.config import ParallelConfig
@@ -15,6 +14,7 @@ from spmd.planner.cost_model import CostModel
 from spmd.planner.search import Planner
 from spmd.planner.workload import Workload
 from spmd.topology.cluster_file import Machines, build_cluster
+from support import jobs
 
 DENSE, MOE = "qwen3.5-27b", "qwen3.5-35b-a3b"
 

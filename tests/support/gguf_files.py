@@ -20,6 +20,13 @@ ARCHITECTURES = {
     "qwen3_next": "qwen3next",
 }
 STACKED = {"w1": "gate", "w3": "up", "w2": "down"}
+MTP_NAMES = {
+    "layers.0.": "",
+    "fc": "nextn.eh_proj",
+    "pre_fc_norm_embedding": "nextn.enorm",
+    "pre_fc_norm_hidden": "nextn.hnorm",
+    "norm": "nextn.shared_head_norm",
+}
 
 
 def adjacent_pairs(weights, head_dim):
@@ -67,11 +74,18 @@ def delta_net_tensors(config, weights):
     return found | {f"{name}.weight": values for name, values in projections.items()}
 
 
+def as_last_layer(config, name):
+    """Renames a multi-token head's tensor as one of the layer after the last."""
+    for ours, theirs in MTP_NAMES.items():
+        name = name.replace(f"mtp.{ours}", f"model.layers.{config['num_hidden_layers']}.{theirs}")
+    return name
+
+
 def gguf_tensors(config):
     arch = ARCHITECTURES.get(config["model_type"], config["model_type"])
     known = {name: key for key, name in gguf.MODEL_ARCH_NAMES.items()}[arch]
-    names, found = gguf.get_tensor_name_map(known, config["num_hidden_layers"]), {}
-    weights = {name: values.astype(np.float32) for name, values in tiny.weights(config).items()}
+    names, found = gguf.get_tensor_name_map(known, config["num_hidden_layers"] + 1), {}
+    weights = {as_last_layer(config, k): v.astype("f4") for k, v in tiny.weights(config).items()}
     for layer in range(config["num_hidden_layers"]):
         if tiny.is_recurrent(config, layer):
             module = f"model.layers.{layer}.linear_attn."
@@ -86,6 +100,8 @@ def gguf_tensors(config):
         if expert := re.search(r"experts\.\d+\.([a-z0-9]+)", name):
             name = f"{block}.ffn_{STACKED.get(expert[1], expert[1])}_exps.weight"
             found[name] = np.concatenate([found.get(name, values[None][:0]), values[None]])
+        elif "nextn" in name:
+            found[name.replace("model.layers", "blk")] = values
         elif "shared_mlp.input" in name:
             found[f"{block}.ffn_gate.weight"], found[f"{block}.ffn_up.weight"] = np.split(values, 2)
         elif "shared_mlp.output" in name:
@@ -115,7 +131,8 @@ def gguf_keys(config):
     layers = range(config["num_hidden_layers"])
     keys = {
         "embedding_length": config["hidden_size"],
-        "block_count": len(layers),
+        "block_count": len(layers) + config.get("mtp_num_hidden_layers", 0),
+        "nextn_predict_layers": config.get("mtp_num_hidden_layers"),
         "context_length": config["max_position_embeddings"],
         "feed_forward_length": config["intermediate_size"],
         "attention.head_count": config["num_attention_heads"],
