@@ -17,6 +17,7 @@ from spmd.parallel.config import ParallelConfig
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 DEFAULT_BATCH, MAX_BATCH = 32, 128  # sequences at once
+DRAFT_WORDS = ("auto", "ngram", "mtp", "none")  # any other --draft names a model
 MAX_STOPS = 64
 MAX_STOP_TOKENS = 1024
 S = TypeVar("S")
@@ -105,7 +106,7 @@ class ModelSettings(RepackSettings):
 
     @property
     def has_draft_model(self) -> bool:
-        return self.draft.lower() not in ("auto", "ngram", "mtp", "none")
+        return self.draft.lower() not in DRAFT_WORDS
 
 
 @Parameter(name="*", group="Sampling")

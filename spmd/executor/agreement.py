@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Mapping
 from dataclasses import is_dataclass
 
+from spmd.config import DRAFT_WORDS
 from spmd.distributed.world import JobError, World, printable
 from spmd.parallel.config import NAMED_PLANS
 
@@ -17,12 +18,12 @@ ROOT_ONLY = {
 # Rank 0 decides these for all, so another rank may leave them at this default.
 DECIDED_BY_ROOT = {
     **dict.fromkeys(("context", "cache_tokens", "max_step_tokens", "shares", "stages"), "unset"),
-    **dict.fromkeys(("experts", "draft", "replicas"), "auto"),
+    **dict.fromkeys(("experts", "draft", "mtp_placement", "mtp_vocabulary", "replicas"), "auto"),
 }
 # Other ranks read these only as the leaders of replicas, which need --input.
 REQUEST_DEFAULTS = {"sampling", "system", "raw", "template_arg"}
 # Besides these keywords, these flags take a path, which may differ between hosts.
-WORDS = {"plan": NAMED_PLANS, "draft": ("auto", "ngram", "none")}
+WORDS = {"plan": NAMED_PLANS, "draft": DRAFT_WORDS}
 
 
 def check_agreement(world: World, command: str, settings: Mapping[str, object]) -> None:
