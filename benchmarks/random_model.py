@@ -51,7 +51,7 @@ def write(folder: Path, out: Path, *, quant: Quant = "q4_0") -> None:
             if not (columns := tensor.columns):
                 writer.write_vector(tensor, np.ones(tensor.rows.length, np.float32))
                 continue
-            for expert in range(tensor.experts):
+            for expert in range(tensor.stacked):
                 for first in range(0, tensor.rows.length, ROWS):
                     shape = min(ROWS, tensor.rows.length - first), columns.length, columns.units
                     matrix = rows(*shape, header.formats[tensor.name])

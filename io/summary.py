@@ -21,6 +21,7 @@ def summarise(manifest: Manifest) -> dict[str, str]:
         "layers": f"{len(spec.layers)}, {spec.hidden} wide",
         "attention": _tally(layer.attention for layer in spec.layers),
         "ffn": _tally(layer.ffn for layer in spec.layers),
+        **({"multi-token head": "yes"} if spec.mtp else {}),
         "vocabulary": f"{spec.vocabulary}, {'tied' if spec.lm_head.tied else 'untied'}",
         "context": f"{spec.context}{by_default}",
         "chat template": "yes" if header.text.chat_template else "no",

@@ -1,10 +1,9 @@
 """A small model that drafts tokens for the target model. It runs on one rank, and sends nothing."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 
 import numpy as np
-from msgspec import structs
 
 from spmd.engine.kv_cache_manager import KVCacheManager
 from spmd.engine.request import Request
@@ -12,6 +11,7 @@ from spmd.engine.sequence import Sequence
 from spmd.kernels.backend import Segment
 from spmd.kernels.formats import Floats
 from spmd.parallel.plan import STEP_ROWS
+from spmd.sampling.draft_request import DraftRequest
 
 
 @dataclass(eq=False)
@@ -98,9 +98,8 @@ class DraftModel:
 
 
 def _sample(request: Request, draft: list[int], logits: Floats) -> tuple[int, float]:
-    """Samples with the target model's noise, so that similar logits give the same token."""
-    sampling = request.sample_request(draft)
-    sampling = structs.replace(sampling, params=replace(sampling.params, top_p=1.0), logprobs=None)
+    """Returns a token and its probability, which is exact here since the row is whole."""
+    sampling = DraftRequest.like(request.sample_request(draft))
     if not np.isfinite(logits.max()):
         return 0, 0.0
     shortlist = sampling.shortlist(logits, 0)

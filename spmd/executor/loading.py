@@ -126,9 +126,8 @@ def load(
             weights = _weights(model, parts + mtp_parts.joined, device)
             executable = device.backend.bind(communicator.program, weights, capacity, communicator)
             if mtp:
-                binder = MtpBinder(
-                    device.backend, partial(_weights, model, device=device), capacity
-                )
+                limits = capacity._replace(sequences=decision.sequences)
+                binder = MtpBinder(device.backend, partial(_weights, model, device=device), limits)
                 head = binder.bind(mtp, shard, executable, weights, communicator, mailbox)
         if draft and is_leader:
             program, weights = build_program(whole), _weights(draft, draft_parts, device)

@@ -20,7 +20,7 @@ class MtpBinder:
     def __init__(
         self, backend: Backend, map_weights: Callable[[list[Part]], Weights], capacity: Capacity
     ) -> None:
-        """`capacity` is the target's."""
+        """`capacity` is the target's, with a slot for each sequence that may run."""
         self._backend, self._map_weights, self._capacity = backend, map_weights, capacity
 
     def bind(

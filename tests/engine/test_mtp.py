@@ -76,6 +76,13 @@ def test_the_head_agrees_with_numpy_on_three_ranks(with_head, tmp_path):
     check_drafts(tmp_path, [(name, with_head(name), options) for name, options in cases], 3)
 
 
+@pytest.mark.thorough
+def test_the_head_runs_from_shipped_shards_of_which_some_are_empty(with_head, tmp_path):
+    shipped = {"is_shipped": True}
+    cases = [("dense", SPLIT | REDUCED), ("moe", ONE | FULL | {"cluster": PIPELINE})]
+    check_drafts(tmp_path, [(name, with_head(name), each | shipped) for name, each in cases], 8)
+
+
 @pytest.mark.parametrize(("ranks", "device"), [(None, "opencl"), thorough(3, "cpu,opencl,opencl")])
 def test_the_head_agrees_with_numpy_on_opencl(with_head, tmp_path, ranks, device):
     first_device()
@@ -115,6 +122,20 @@ def test_the_head_agrees_with_numpy_across_hosts(with_head, tmp_path):
 def test_the_head_changes_no_token(with_head, name, ranks, options):
     arguments = with_head(name, "q4"), "mtp", json.dumps(options)
     jobs.run(jobs.python(jobs.HERE / "check_engine.py", *arguments, ranks=ranks))
+
+
+def test_a_model_without_recurrent_layers_drafts_for_a_whole_batch(tmp_path, monkeypatch):
+    config = mtp_forward.CONFIGS["dense"] | {"layer_types": ["full_attention"] * 3}
+    source, answers = tiny.write_checkpoint(tmp_path / "plain", config), {}
+    monkeypatch.setattr(speculation, "MARGIN", 0.1)
+    monkeypatch.setattr(speculation, "RETRY_STEPS", -1)
+    monkeypatch.setattr(speculation.Speculator, "_look_up", lambda *_: speculation.Draft())
+    sampling = {"seed": 1, "temperature": 3, "max_tokens": 20, "ignore_eos": True}
+    for how in ("none", "mtp"):
+        with spmd.LLM(source, draft=how, device="cpu", quant="f16", context=64, batch=8) as llm:
+            answers[how] = llm.generate(list("abcdefgh"), **sampling)
+    assert [a.token_ids for a in answers["mtp"]] == [a.token_ids for a in answers["none"]]
+    assert all(each.drafted_tokens for each in answers["mtp"])
 
 
 def test_a_source_without_the_tensors_has_no_head_whatever_its_config_says(tmp_path):

@@ -21,6 +21,7 @@ from spmd.engine import speculation
 from spmd.engine.engine import Engine
 from spmd.engine.mtp_drafter import MtpDrafter
 from spmd.executor.sequence import CachedSequence
+from spmd.io.model_file import Manifest
 from spmd.kernels.backend import Candidates
 from spmd.parallel.config import ParallelConfig
 from spmd.planner.workload import Workload
@@ -108,6 +109,8 @@ DraftRequest.shortlist, DraftRequest.result = whole_shortlist, result_with_logit
 folder = Path(sys.argv[1])
 with job() as world:
     for n, (model, options) in enumerate(json.loads((folder / "cases.json").read_text())):
+        if options.pop("is_shipped", False):
+            Manifest.open_if_here = lambda self: None
         cluster = ParallelConfig(**{"plan": "tensor"} | options.pop("cluster", {}))
         options |= {"rank": RankSettings(device=options.pop("device", "cpu")), "cluster": cluster}
         settings = ModelSettings(model=model, draft="mtp", context=128, cache_tokens=224, **options)
