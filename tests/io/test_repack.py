@@ -9,6 +9,7 @@ import pytest
 import xxhash
 from hypothesis import given
 from hypothesis import strategies as st
+from msgspec import structs
 
 from spmd.errors import UserError
 from spmd.io import repack as repacking
@@ -166,7 +167,8 @@ def test_no_code_from_a_model_folder_is_run(tmp_path):
 )
 def test_real_configs_give_their_models_sizes(name, billions, quant):
     spec = read_spec(Path(__file__).parents[1] / "shapes" / name)
-    assert count_weights(spec) / 1e9 == pytest.approx(billions, abs=0.01)
+    bare = structs.replace(spec, mtp=None)  # transformers leaves out a multi-token head
+    assert count_weights(bare) / 1e9 == pytest.approx(billions, abs=0.01)
     assert default_quant(spec) == quant
 
 

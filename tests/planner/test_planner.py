@@ -70,7 +70,7 @@ def test_a_plan_covers_the_model_once_and_respects_memory(shape, kinds, plan, co
         held = weights + forecast.kv_bytes(choice.context)[rank]
         assert not choice.fits or held < asked.cluster.hosts[rank].memory
         for part in shard.parts():
-            if any(part[1:]) and part.tensor.role not in ("key", "value"):
+            if any(part[1:]) and part.tensor.columns and part.tensor.rows.group == 1:
                 values[part.tensor] = values.get(part.tensor, 0) + math.prod(part.shape)
     for tensor, count in values.items():
         assert count == tensor.stacked * tensor.rows.length * tensor.columns.length
