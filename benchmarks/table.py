@@ -9,7 +9,7 @@ import tempfile
 import time
 from collections.abc import Iterator
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from pathlib import Path
 from typing import Literal, get_args
@@ -24,7 +24,9 @@ from contest import AVX2_KERNELS, CORES, DECODE, PEERS, Contest, Rates
 from spmd.io.model_file import Manifest
 from spmd.planner.cost_model import CostModel
 
-Section = Literal["formats", "avx2", "models", "lengths", "sequences", "interfaces", "start"]
+Section = Literal[
+    "formats", "avx2", "models", "recurrent", "lengths", "sequences", "interfaces", "start"
+]
 HERE, SMOLLM2 = Path(__file__).parent, "HuggingFaceTB/SmolLM2-{}-Instruct"
 BASE, GRANITE = SMOLLM2.format("1.7B"), "ibm-granite/granite-3.1-1b-a400m-instruct"
 SHAPE = HERE.parent / "tests" / "shapes" / "qwen3-8b"
@@ -58,6 +60,19 @@ def contest(source: str | Path, format: str, quant: str | None = None) -> Iterat
             origin = (source, model, "--quant", quant) if quant else (gguf, model)
             output(sys.executable, "-m", "spmd.repack", *origin)
         yield Contest(gguf, model)
+
+
+def cut_down(shape: Path) -> Path:
+    """A GGUF file of 8 layers of random weights, in the types that llama.cpp picks for Q4_K_M."""
+    gguf = PEERS / "gguf" / f"{shape.name}-8-layers.Q4_K_M.gguf"
+    if not gguf.exists():
+        gguf.parent.mkdir(exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=gguf.parent) as folder:
+            uniform, mixed = Path(folder, "uniform.gguf"), Path(folder, "mixed.gguf")
+            random_gguf.write(shape, uniform, layers=8, kind="Q4_K")
+            output(PEERS / "bin" / "llama-quantize", "--allow-requantize", uniform, mixed, "Q4_K_M")
+            mixed.rename(gguf)
+    return gguf
 
 
 def show(label: str, peer: Rates, ours: Rates, share: str = "") -> None:
@@ -105,6 +120,16 @@ def models(_: Contest) -> None:
             race(f"{Path(source).name}, {format}", game)
 
 
+def recurrent(_: Contest) -> None:
+    for name in ("qwen3.5-27b", "qwen3.5-35b-a3b"):
+        with tempfile.TemporaryDirectory() as folder:
+            game = Contest(cut_down(SHAPE.with_name(name)), Path(folder, "model.h5"))
+            output(sys.executable, "-m", "spmd.repack", game.gguf, game.model)
+            race(label := f"8 layers of {name}, Q4_K_M", game)
+            cost = float(output(sys.executable, HERE / "verify_cost.py", game.model))
+            print(f"| {label}: a step with 3 drafts | | {cost:.2f} plain steps | |", flush=True)
+
+
 def lengths(game: Contest) -> None:
     for prefill, depth in ((16, 0), (4096, 0), (512, 4096)):
         race(f"a prompt of {prefill} at depth {depth}", game, prefill, depth)
@@ -140,7 +165,8 @@ def start(game: Contest) -> None:
 def table(*sections: Section) -> None:
     """Cells are spmd's tokens/s over llama.cpp's, for SmolLM2-1.7B in Q4_0 unless named."""
     print("| | prefill | decode | of read speed |\n| --- | --- | --- | --- |", flush=True)
-    with contest(BASE, "Q4_0") as game:
+    needs_base = not sections or {*sections} & {"lengths", "sequences", "interfaces", "start"}
+    with contest(BASE, "Q4_0") if needs_base else nullcontext() as game:
         for section in sections or get_args(Section):
             globals()[section](game)
 
