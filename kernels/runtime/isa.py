@@ -12,6 +12,18 @@ MACHINE = platform.machine()
 ARM_FEATURES = {"dotprod": (16, 20), "i8mm": (26, 13)}
 
 
+class Prefetch(NamedTuple):
+    """How a decode step reads its weights from memory. It changes no bits."""
+
+    streams: int  # strips that one row reads side by side
+    far: int  # bytes between a prefetch and its use
+    near: int  # if not 0, `far` prefetches only into L2, and so many bytes ahead on into L1
+
+
+USUAL_PREFETCH = Prefetch(streams=4, far=2304, near=256)  # as measured best on Zen 4
+PREFETCHES = {"znver5": Prefetch(streams=2, far=4608, near=0)}  # by LLVM's name of a processor
+
+
 class InstructionSet(NamedTuple):
     name: str
     machine: str
@@ -20,6 +32,7 @@ class InstructionSet(NamedTuple):
     vectors: int  # how many 16-lane vectors the registers hold
     dot: Literal["vpdpbusd", "vpmaddubsw", "sdot", "smlal", "plain"]
     has_fma_and_f16: bool = True
+    prefetch: Prefetch = USUAL_PREFETCH
 
     @property
     def llvm_features(self) -> str:
@@ -63,4 +76,6 @@ def available() -> tuple[InstructionSet, ...]:
         host = {name: word(key) >> bit & 1 for name, (key, bit) in ARM_FEATURES.items()}
     else:
         host = llvm.get_host_cpu_features() if MACHINE == "x86_64" else {}
-    return tuple(isa for isa in ALL if isa.machine == MACHINE and all(map(host.get, isa.features)))
+    usable = (isa for isa in ALL if isa.machine == MACHINE and all(map(host.get, isa.features)))
+    prefetch = PREFETCHES.get(llvm.get_host_cpu_name(), USUAL_PREFETCH)
+    return tuple(isa._replace(prefetch=prefetch) for isa in usable)

@@ -14,7 +14,7 @@ from spmd.kernels.formats import BLOCK, LANES
 from spmd.kernels.ops import L2_EPSILON
 from spmd.kernels.runtime.abi import BytePtr, FloatPtr
 from spmd.kernels.runtime.native.language import Floats, inline
-from spmd.kernels.runtime.native.memory import as_floats, float_registers, prefetch_to_l2
+from spmd.kernels.runtime.native.memory import as_floats, float_registers
 from spmd.kernels.runtime.native.vector import fma, load, sigmoid, splat, square_root, store
 from spmd.kernels.step_rows import NO_SLOT, Scan
 
@@ -99,7 +99,6 @@ def apply_row(
         for i in range(0, depth, CHAINS):
             for n in range(CHAINS * VECTORS):
                 at, channel = block + i * BLOCK + n * LANES, i + n // VECTORS
-                prefetch_to_l2(old + at + depth * BLOCK)
                 state = load(old + at) * splat(decay[channel])
                 state = fma(splat(key[channel]), deltas[n % VECTORS], state)
                 store(new + at, state)

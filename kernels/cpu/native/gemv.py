@@ -22,16 +22,16 @@ from spmd.kernels.runtime.native.memory import (
 from spmd.kernels.runtime.native.target import ISA
 from spmd.kernels.runtime.native.vector import load, splat, store
 
-STREAMS = 4  # for one row; more rows leave registers for fewer
+STREAMS, FAR, NEAR = ISA.prefetch
+PANELS = 4  # that are read side by side
 MAX_HEIGHT = min(ISA.vectors // 2, 8)  # rows that are multiplied as the weights stream by
 # Further passes find the weights in cache, but unpack them again, and cannot pair their rows.
 MAX_ROWS = MAX_HEIGHT if PAIRS else 3 * MAX_HEIGHT
-# Bytes between a prefetch and its use, as measured best on Zen 4.
-AHEAD, NEAR = 2304, 256  # into L2, and on into L1
 
 
 @inline
 def streams_for(rows: int) -> int:
+    """More rows leave registers for fewer."""
     return max(STREAMS // rows, 1)
 
 
@@ -57,8 +57,8 @@ def stream_tiles(
     tile, totals, stored = int_registers(), float_registers(), long_registers()
     x_step, out_step = args.panels * args.run_tiles * QUANTIZED_BYTES, args.strips * LANES
     streams, count, columns = streams_for(height), streamed.stop - streamed.start, long_registers()
-    strip_ahead = AHEAD // 2 if height == 1 else AHEAD * min(height, STREAMS)
-    ahead = AHEAD if args.panels > 1 else strip_ahead
+    strip_ahead = FAR // 2 if height == 1 else FAR * min(height, STREAMS)
+    ahead = FAR if args.panels > 1 else strip_ahead
     for n in range(streams):
         task = min(streamed.start + n, streamed.stop - 1)
         strip = strip_of_task(args, task, streams_for(tasks.rows))
@@ -75,10 +75,12 @@ def stream_tiles(
                     continue
                 at = run_at(args, panel, stored[n], format.tile_bytes) + within * format.tile_bytes
                 supers = supers_at(args, stored[n], k, format)
-                prefetch_tile(at + ahead, format)
-                if height == 1 and format.bits < 8:  # unpacking keeps the loads from running ahead
+                if NEAR:
+                    prefetch_tile(at + ahead, format)
+                # Unpacking keeps the loads from running ahead by themselves.
+                if not NEAR or (height == 1 and format.bits < 8):
                     for line in range(0, format.tile_bytes, 64):
-                        prefetch(at + NEAR + line)
+                        prefetch(at + (NEAR or ahead) + line)
                 if format.has_supers:
                     prefetch_to_l2(supers + 2 * args.supers_strip_step)
                 unpack(at, supers, tile, False, format)
@@ -93,8 +95,8 @@ def gemv(args: MatmulArgs, tasks: TaskRange, x: BytePtr, format: FormatConstants
     together = streams_for(tasks.rows) if args.panels == 1 else 1
     passes = (tasks.rows + MAX_HEIGHT - 1) // MAX_HEIGHT
     rows_per_pass = (tasks.rows + passes - 1) // passes
-    for n in range((args.panels + STREAMS - 1) // STREAMS):
-        panels = range(n * STREAMS, min((n + 1) * STREAMS, args.panels))
+    for n in range((args.panels + PANELS - 1) // PANELS):
+        panels = range(n * PANELS, min((n + 1) * PANELS, args.panels))
         task, row = tasks.first, 0
         while task < tasks.last:
             streamed = range(task, min(task + together, tasks.last))
