@@ -16,12 +16,12 @@ class Prefetch(NamedTuple):
     """How a decode step reads its weights from memory. It changes no bits."""
 
     streams: int  # strips that one row reads side by side
-    far: int  # bytes between a prefetch and its use
+    far: int  # bytes between the prefetch of a strip and its use
     near: int  # if not 0, `far` prefetches only into L2, and so many bytes ahead on into L1
 
 
-USUAL_PREFETCH = Prefetch(streams=4, far=2304, near=256)  # as measured best on Zen 4
-PREFETCHES = {"znver5": Prefetch(streams=2, far=4608, near=0)}  # by LLVM's name of a processor
+USUAL_PREFETCH = Prefetch(streams=4, far=1152, near=256)  # as measured best on Zen 4
+PREFETCHES = {"znver5": Prefetch(streams=2, far=2304, near=0)}  # by LLVM's name of a processor
 
 
 class InstructionSet(NamedTuple):

@@ -23,7 +23,7 @@ from spmd.kernels.runtime.native.target import ISA
 from spmd.kernels.runtime.native.vector import load, splat, store
 
 STREAMS, FAR, NEAR = ISA.prefetch
-PANELS = 4  # that are read side by side
+PANEL_AHEAD = 2304  # bytes
 MAX_HEIGHT = min(ISA.vectors // 2, 8)  # rows that are multiplied as the weights stream by
 # Further passes find the weights in cache, but unpack them again, and cannot pair their rows.
 MAX_ROWS = MAX_HEIGHT if PAIRS else 3 * MAX_HEIGHT
@@ -57,8 +57,8 @@ def stream_tiles(
     tile, totals, stored = int_registers(), float_registers(), long_registers()
     x_step, out_step = args.panels * args.run_tiles * QUANTIZED_BYTES, args.strips * LANES
     streams, count, columns = streams_for(height), streamed.stop - streamed.start, long_registers()
-    strip_ahead = FAR // 2 if height == 1 else FAR * min(height, STREAMS)
-    ahead = FAR if args.panels > 1 else strip_ahead
+    strip_ahead = FAR if height == 1 else 2 * FAR * min(height, STREAMS)
+    ahead = PANEL_AHEAD if args.panels > 1 else strip_ahead
     for n in range(streams):
         task = min(streamed.start + n, streamed.stop - 1)
         strip = strip_of_task(args, task, streams_for(tasks.rows))
@@ -95,8 +95,10 @@ def gemv(args: MatmulArgs, tasks: TaskRange, x: BytePtr, format: FormatConstants
     together = streams_for(tasks.rows) if args.panels == 1 else 1
     passes = (tasks.rows + MAX_HEIGHT - 1) // MAX_HEIGHT
     rows_per_pass = (tasks.rows + passes - 1) // passes
-    for n in range((args.panels + PANELS - 1) // PANELS):
-        panels = range(n * PANELS, min((n + 1) * PANELS, args.panels))
+    # With narrow panels or many rows, fewer would load and store the totals too often.
+    side_by_side = STREAMS if args.run_tiles > 2 and tasks.rows <= 4 else 4
+    for n in range((args.panels + side_by_side - 1) // side_by_side):
+        panels = range(n * side_by_side, min((n + 1) * side_by_side, args.panels))
         task, row = tasks.first, 0
         while task < tasks.last:
             streamed = range(task, min(task + together, tasks.last))
