@@ -169,6 +169,7 @@ class Forecaster:
         ranks.other_bytes[members] += STEP_ROWS * 4 * self._spec.hidden * buffers
         sublayers = self._cost_model.stage(plan, stage, self._cluster.is_heterogeneous(members))
         compute = sync = busy = chunk = chunk_sync = staging = 0.0
+        activations = {}  # sublayers that differ only in their weights' formats share theirs
         for sublayer, count, priced in sublayers:
             work, is_logits = Work(*priced.work.T), sublayer == self._spec.sublayer_count - 1
             window = self._cost_model.window(sublayer)
@@ -184,7 +185,7 @@ class Forecaster:
             ranks.slot_bytes[members] += count * work.state_bytes
             ranks.draft_row_bytes[members] += count * work.draft_bytes
             max_rows = self._workload.outputs if is_logits else STEP_ROWS
-            ranks.other_bytes[members] += work.row_bytes * max_rows
+            activations[self._spec.sublayer(sublayer)] = work.row_bytes * max_rows
             ranks.compute_s[members] += count * token
             for op in priced.collectives:
                 one, bulk = fabric.price(op, 1), fabric.price(op, rows)
@@ -193,6 +194,7 @@ class Forecaster:
                 staging = max(staging, STEP_ROWS * float(one.received.max()))
                 ranks.sent_bytes[members] += count * one.sent
                 ranks.recv_bytes[members] += count * one.received
+        ranks.other_bytes[members] += sum(activations.values())
         sync = max(sync, busy - compute)
         ranks.sync_s[members] += sync
         ranks.process_bytes[members] += 2 * staging + TUNING_BYTES * bool(busy)
