@@ -17,7 +17,8 @@ from spmd.io.mixes import formats_for
 from spmd.io.model_file import Provenance
 from spmd.io.sources.checkpoint import read_spec
 from spmd.io.writer import writing
-from spmd.kernels.formats import FORMATS, Matrix
+from spmd.kernels.format_registry import FORMATS
+from spmd.kernels.formats import Matrix
 from spmd.kernels.quantize import Quantizer
 from spmd.kernels.runtime import isa
 from spmd.kernels.runtime.compiler import Compiler

@@ -6,7 +6,8 @@ from functools import cached_property
 from math import prod
 from typing import NamedTuple
 
-from spmd.kernels.formats import BLOCK, FORMATS, LANES, IntegerFormat
+from spmd.kernels.format_registry import FORMATS
+from spmd.kernels.formats import BLOCK, LANES, IntegerFormat
 from spmd.models.spec import EMBEDDING, ModelSpec
 from spmd.models.tensors import Axis, Tensor
 from spmd.record import Record

@@ -14,7 +14,8 @@ from spmd.io.model_file import Manifest, ModelFile
 from spmd.io.open_file import OpenFile
 from spmd.io.parts import DatasetSlice, Part
 from spmd.io.sigbus import libc
-from spmd.kernels.formats import FORMATS, Bytes, Floats, Matrix
+from spmd.kernels.format_registry import FORMATS
+from spmd.kernels.formats import Bytes, Floats, Matrix
 from spmd.models.tensors import round_up
 
 FAULT_AROUND = 1 << 16  # bytes that one page fault maps

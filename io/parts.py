@@ -7,7 +7,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from spmd.io.header import SUPERS, Header
-from spmd.kernels.formats import BLOCK, FORMATS
+from spmd.kernels.format_registry import FORMATS
+from spmd.kernels.formats import BLOCK
 from spmd.models.tensors import Tensor
 
 

@@ -18,7 +18,8 @@ from spmd.io.mixes import choose_formats, column_importance, count_weights
 from spmd.io.sources.blocks import READERS, exact_format, read_codes
 from spmd.io.sources.source import Source
 from spmd.io.writer import Writer, writing
-from spmd.kernels.formats import FORMATS, LANES, Codes, Floats, Matrix
+from spmd.kernels.format_registry import FORMATS
+from spmd.kernels.formats import LANES, Codes, Floats, Matrix
 from spmd.kernels.quantize import Quantizer
 from spmd.kernels.runtime import isa
 from spmd.kernels.runtime.caching import CacheError

@@ -4,11 +4,11 @@ A block is 32 consecutive weights of one row, as in GGUF. A tile is one block fr
 with one row in each vector lane, so a kernel never sums across lanes and a row's result does not
 depend on its neighbours. A strip is all the tiles of those 16 rows.
 
-Each format is described once, in `FORMATS`. The NumPy reader below, the CPU kernels and the OpenCL
-kernels take every offset and width from that description, through `FormatConstants`.
+Each format is described once, in format_registry.py. The NumPy reader below, the CPU kernels and
+the OpenCL kernels take every offset and width from that description, through `FormatConstants`.
 """
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
 from itertools import accumulate
 from typing import Any, NamedTuple
@@ -25,7 +25,10 @@ QUADS = BLOCK // 4  # a quad is four columns, which an integer dot product takes
 SUPER_TILES = 8  # neighbouring tiles that usually share a super-scale: a K-quant's super-block
 VECTOR_BYTES = 4 * LANES
 MAX_PLANES = 2
+TABLE_SIZE = 16
 F16, BF16, F32 = 1, 2, 3  # float types
+# The other types of a factor. All but E8M0, a power of two, are multiples of a super-scale.
+INT8, UINT4, E8M0, E4M3 = 4, 5, 6, 7
 
 
 class Plane(NamedTuple):
@@ -43,6 +46,21 @@ class Plane(NamedTuple):
 NO_PLANE = Plane(0, 0, 0)
 
 
+class GridConstants(NamedTuple):
+    """See `grid_formats.GridFormat`."""
+
+    first_entry: int  # of its grid, in `all_grids`
+    index_bits: int
+    width: int
+    sign_bits: int
+    scale_bits: int
+    divisor: int
+    header_bytes: int
+    first_index_bit: int  # in the header, of the first index's high bits
+    first_sign_bit: int
+    signs_offset: int  # in bytes, of the plane of signs
+
+
 class FormatConstants(NamedTuple):
     """A format as the integers that a kernel is compiled for."""
 
@@ -57,14 +75,18 @@ class FormatConstants(NamedTuple):
     has_supers: int = 0
     super_bytes: int = 0
     super_tiles: int = SUPER_TILES
+    factor_type: int = F16
+    table_bits: int = 0  # of the codes that are looked up in `table`, if any are
+    table: tuple[int, ...] = (0,) * (TABLE_SIZE // 4)  # each value plus `zero`, four to a word
+    grid: GridConstants | None = None
 
 
 class Codes(NamedTuple):
-    """A quantised matrix before tiling: weight = scale * (code - zero) - minimum."""
+    """A quantised matrix before tiling. See `IntegerFormat`."""
 
     codes: Bytes  # [rows, columns]
-    factors: NDArray[Any]  # [rows, tiles, factors]: a tile's scales, then its minimum if it has one
-    supers: NDArray[np.float16] | None = None  # [rows, super-blocks, scale and minimum]
+    factors: NDArray[Any]  # [rows, tiles, factors]: a tile's scales, then any minimums
+    supers: NDArray[Any] | None = None  # [rows, super-blocks, scale and minimum]
 
 
 @dataclass(frozen=True)
@@ -91,11 +113,11 @@ class FloatFormat:
         if self.float_type == BF16:
             bits = weights.view(np.uint32)
             values = (bits + 0x7FFF + (bits >> 16 & 1)) >> 16  # to nearest, ties to even
-        strips = _in_lanes(values.astype(self.dtype))
+        strips = in_lanes(values.astype(self.dtype))
         return strips.view(np.uint8).reshape(len(strips), -1)
 
     def unpack(self, strips: Bytes) -> Floats:
-        stored = _in_rows(strips.view(self.dtype).reshape(len(strips), -1, LANES))
+        stored = in_rows(strips.view(self.dtype).reshape(len(strips), -1, LANES))
         if self.float_type == BF16:
             return (stored.astype(np.uint32) << 16).view(np.float32)
         return stored.astype(np.float32)
@@ -103,35 +125,56 @@ class FloatFormat:
 
 @dataclass(frozen=True)
 class IntegerFormat:
-    """Quantised weights: scale * (code - zero) - minimum.
+    """Quantised weights: scale * (code - zero) - minimum, or else scale * table[code].
 
-    A tile holds its factors, 16 lanes each: the scales, then the minimum if there is one. The bit
-    planes of its unsigned codes follow.
+    A tile holds its factors, 16 lanes each: the scales, then as many minimums if it has them. Two
+    UINT4 factors share a byte. The bit planes of its unsigned codes follow.
     """
 
     name: str
     plane_widths: tuple[int, ...]  # from the code's low bits up
     has_minimum: bool = False  # otherwise codes are centred on zero
-    has_supers: bool = False  # factors are int8 multiples of an f16 super-scale, otherwise f16
-    scales: int = 1  # across a tile's 32 columns
+    factor_type: int = F16
+    scales: int = 1  # across a tile's 32 columns. Two need a super-scale.
     super_tiles: int = SUPER_TILES  # that share a super-scale
+    table: tuple[int, ...] = ()  # the int8 value of each code, of up to 4 bits
+
+    @property
+    def code_bits(self) -> int:
+        return sum(self.plane_widths)
 
     @property
     def bits(self) -> int:
-        return sum(self.plane_widths)
+        """Of the unsigned integers that kernels multiply: the codes, or their values."""
+        if not self.table:
+            return self.code_bits
+        needed = 1 + max(max(self.table), ~min(self.table)).bit_length()
+        return needed if needed < 7 else 8  # 16-bit sums overflow too soon with 7
 
     @property
     def zero(self) -> int:
         return 0 if self.has_minimum else 1 << (self.bits - 1)
 
     @property
+    def factor_count(self) -> int:
+        return self.scales * (1 + self.has_minimum)
+
+    @property
+    def has_supers(self) -> bool:
+        return self.factor_type not in (F16, E8M0)
+
+    @property
+    def super_dtype(self) -> np.dtype[Any]:
+        return np.dtype("<f4" if self.factor_type == E4M3 else "<f2")
+
+    @property
     def super_bytes(self) -> int:
-        """For each super-block of a strip: an f16 vector of scales, and one of minimums."""
-        return 2 * LANES * (1 + self.has_minimum) if self.has_supers else 0
+        """For each super-block of a strip: a vector of scales, and one of minimums."""
+        return self.super_dtype.itemsize * LANES * (1 + self.has_minimum) * self.has_supers
 
     @property
     def tile_bytes(self) -> int:
-        return self._factors.itemsize + self.bits * VECTOR_BYTES
+        return self._factors.itemsize + self.code_bits * VECTOR_BYTES
 
     @cached_property
     def planes(self) -> tuple[Plane, ...]:
@@ -141,9 +184,10 @@ class IntegerFormat:
             for low_bit, width in zip(low_bits, self.plane_widths, strict=False)
         )
 
-    @cached_property
+    @property
     def constants(self) -> FormatConstants:
-        assert len(self.planes) <= MAX_PLANES
+        assert len(self.planes) <= MAX_PLANES and (self.scales == 1 or self.has_supers)
+        table = bytes(value + self.zero for value in self.table).ljust(TABLE_SIZE, b"\0")
         return FormatConstants(
             tile_bytes=self.tile_bytes,
             float_type=0,
@@ -155,12 +199,15 @@ class IntegerFormat:
             has_supers=int(self.has_supers),
             super_bytes=self.super_bytes,
             super_tiles=self.super_tiles,
+            factor_type=self.factor_type,
+            table_bits=self.code_bits if self.table else 0,
+            table=tuple(np.frombuffer(table, "<u4").tolist()),
         )
 
     @cached_property
     def _factors(self) -> np.dtype[Any]:
-        shape = self.scales + self.has_minimum, LANES
-        return np.dtype(("i1" if self.has_supers else "<f2", shape))
+        count = -(-self.factor_count // 2) if self.factor_type == UINT4 else self.factor_count
+        return np.dtype(({F16: "<f2", INT8: "i1"}.get(self.factor_type, "u1"), (count, LANES)))
 
     @cached_property
     def _tile(self) -> np.dtype[np.void]:
@@ -177,8 +224,12 @@ class IntegerFormat:
         """[rows, columns] as [strips, bytes of that strip's tiles]."""
         rows, blocks, _ = matrix.factors.shape
         tiles = np.zeros((rows // LANES, blocks), self._tile)
-        tiles["factors"] = _in_lanes(matrix.factors)
-        quads = _in_lanes(matrix.codes.view("<u4").reshape(rows, blocks, QUADS))
+        factors = matrix.factors
+        if self.factor_type == UINT4:
+            factors = factors[..., ::2].astype(np.uint8)
+            factors[..., : self.factor_count // 2] |= matrix.factors[..., 1::2].astype("u1") << 4
+        tiles["factors"] = in_lanes(factors)
+        quads = in_lanes(matrix.codes.view("<u4").reshape(rows, blocks, QUADS))
         for plane in self.planes:
             fields = (quads >> plane.low_bit) & _byte_mask(plane.width)
             for first in range(0, QUADS, plane.width):
@@ -192,48 +243,38 @@ class IntegerFormat:
             for first in range(0, QUADS, plane.width):
                 fields = (tiles[str(plane)] >> first) & _byte_mask(plane.width)
                 quads[:, :, first : first + plane.width] |= fields << plane.low_bit
-        codes = _in_rows(quads).view(np.uint8).reshape(len(strips) * LANES, -1)
-        return Codes(codes, _in_rows(tiles["factors"]))
+        codes = in_rows(quads).view(np.uint8).reshape(len(strips) * LANES, -1)
+        factors = in_rows(tiles["factors"])
+        if self.factor_type == UINT4:
+            factors = (factors[..., None] >> [0, 4] & 15).reshape(*factors.shape[:2], -1)
+        return Codes(codes, factors[..., : self.factor_count])
 
     def decode(self, matrix: Codes, super_offset: int = 0) -> Floats:
         """Returns the weights as [rows, columns]. See `Matrix` for `super_offset`."""
-        factors = matrix.factors.astype(np.float32)
+        factors = self.factor_values(matrix.factors)
         rows, blocks, _ = factors.shape
+        factors = factors.reshape(rows, blocks, -1, self.scales, 1)  # the scales, and any minimums
         if matrix.supers is not None:
-            factors *= matrix.supers[:, (np.arange(blocks) + super_offset) // self.super_tiles]
-        steps = matrix.codes.reshape(rows, blocks, self.scales, -1) - np.float32(self.zero)
-        weights: Floats = steps * factors[:, :, : self.scales, None]
+            columns = (np.arange(blocks) + super_offset) // self.super_tiles
+            factors = factors * matrix.supers[:, columns, :, None, None]
+        codes = matrix.codes.reshape(rows, blocks, self.scales, -1)
+        table = np.array(self.table, np.float32)
+        values = table[codes] if self.table else codes - np.float32(self.zero)
+        weights: Floats = values * factors[:, :, 0]
         if self.has_minimum:
-            weights -= factors[:, :, -1:, None]
+            weights -= factors[:, :, 1]
         return weights.reshape(rows, -1)
+
+    def factor_values(self, factors: NDArray[Any]) -> Floats:
+        """E8M0 and E4M3 count half, since the table of FP4 has its values doubled."""
+        if self.factor_type == E8M0:
+            return np.ldexp(np.float32(1), factors.astype(np.int32) - 128)
+        if self.factor_type == E4M3:  # moved into an f16, it lacks 8 of that exponent's bias
+            return (factors.astype(np.uint16) << 7).view(np.float16).astype(np.float32) * 128
+        return factors.astype(np.float32)
 
 
 WeightFormat = FloatFormat | IntegerFormat
-
-_FORMATS: list[WeightFormat] = [
-    FloatFormat("f32", F32, np.dtype("<f4")),
-    FloatFormat("f16", F16, np.dtype("<f2")),
-    FloatFormat("bf16", BF16, np.dtype("<u2")),
-    IntegerFormat("q4_0", (4,)),
-    IntegerFormat("q5_0", (4, 1)),
-    IntegerFormat("q8_0", (8,)),
-    IntegerFormat("q4_1", (4,), has_minimum=True),
-    IntegerFormat("q5_1", (4, 1), has_minimum=True),
-    IntegerFormat("q4_k", (4,), has_minimum=True, has_supers=True),
-    IntegerFormat("q5_k", (4, 1), has_minimum=True, has_supers=True),
-    IntegerFormat("q6_k", (4, 2), has_supers=True, scales=2),
-    IntegerFormat("q4_s", (4,), has_supers=True),
-    IntegerFormat("q5_s", (4, 1), has_supers=True),
-    IntegerFormat("q6_s", (4, 2), has_supers=True),
-]
-# By the format that each derives from: the same with a super-scale for each 128 columns. It can
-# hold the same values when heads of that width change places.
-HALVED_SUPERS = {
-    each.name: replace(each, name=f"{each.name}_128", super_tiles=SUPER_TILES // 2)
-    for each in _FORMATS
-    if isinstance(each, IntegerFormat) and each.has_supers
-}
-FORMATS = {each.name: each for each in (*_FORMATS, *HALVED_SUPERS.values())}
 
 
 @dataclass(frozen=True)
@@ -256,7 +297,7 @@ class Matrix:
             assert isinstance(format, IntegerFormat)
             strips = format.pack(content)
             if content.supers is not None:
-                supers = _in_lanes(content.supers).view(np.uint8)
+                supers = in_lanes(content.supers.astype(format.super_dtype)).view(np.uint8)
                 supers = supers.reshape(len(strips), -1, format.super_bytes)
         else:
             assert isinstance(format, FloatFormat)
@@ -287,8 +328,8 @@ class Matrix:
             return self.format.unpack(strips)
         codes = self.format.unpack(strips)
         if self.supers is not None:
-            halves = self.supers.view("<f2").reshape(*self.supers.shape[:2], -1, LANES)
-            codes = codes._replace(supers=_in_rows(halves))
+            supers = self.supers.view(self.format.super_dtype)
+            codes = codes._replace(supers=in_rows(supers.reshape(*supers.shape[:2], -1, LANES)))
         return self.format.decode(codes, self.super_offset)
 
 
@@ -297,11 +338,13 @@ def _byte_mask(width: int) -> np.uint32:
     return np.uint32(0x01010101 * (2**width - 1))
 
 
-def _in_lanes(array: NDArray[Any]) -> NDArray[Any]:
+def in_lanes(array: NDArray[Any]) -> NDArray[Any]:
     """[rows, ...] as [strips, ..., lanes]"""
-    return np.ascontiguousarray(np.moveaxis(array.reshape(-1, LANES, *array.shape[1:]), 1, -1))
+    strips = array.reshape(len(array) // LANES, LANES, *array.shape[1:])
+    return np.ascontiguousarray(np.moveaxis(strips, 1, -1))
 
 
-def _in_rows(array: NDArray[Any]) -> NDArray[Any]:
-    """The inverse of `_in_lanes`."""
-    return np.ascontiguousarray(np.moveaxis(array, -1, 1)).reshape(-1, *array.shape[1:-1])
+def in_rows(array: NDArray[Any]) -> NDArray[Any]:
+    """The inverse of `in_lanes`."""
+    shape = len(array) * LANES, *array.shape[1:-1]
+    return np.ascontiguousarray(np.moveaxis(array, -1, 1)).reshape(shape)

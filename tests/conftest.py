@@ -40,6 +40,9 @@ QUICK = (
     "server/test_api.py",
     "text/",
 )
+# Between them, the first have every kind of table, factor and grid that the second have.
+LOW_BIT_FORMATS = "q2_k", "nvfp4", "mxfp4", "iq3_xxs", "iq2_xs", "iq1_m"
+RARER_FORMATS = "q3_k", "iq4_nl", "iq4_xs", "iq3_s", "iq2_s", "iq2_xxs", "iq1_s"
 SLOW_MARKERS = "alone", "large", "thorough"
 
 
@@ -63,9 +66,14 @@ def pytest_collection_modifyitems(config, items):
         if item.path.name != "test_ops.py":
             continue
         format = case["format"].name if "format" in case else case.get("name")
-        if case["backend"] in (each.name for each in in_full):
-            continue
-        if case["backend"] in (isa.available()[0].name, "opencl"):
+        if format in RARER_FORMATS:
+            is_usual = False
+        elif format in LOW_BIT_FORMATS:
+            is_usual = case["backend"] in (isa.available()[0].name, "avx2", "opencl")
+            is_usual &= item.originalname == "test_matmul"
+        elif case["backend"] in (each.name for each in in_full):
+            is_usual = True
+        elif case["backend"] in (isa.available()[0].name, "opencl"):
             is_usual = "embed" not in item.name or format in ("f16", "q4_0", "q4_k")
         else:
             is_usual = format == "q4_0" and "matmul" in item.name

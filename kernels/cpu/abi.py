@@ -5,12 +5,11 @@ from typing import NamedTuple
 from spmd.kernels.formats import BLOCK
 from spmd.kernels.runtime.abi import BytePtr, FloatPtr, LongPtr
 
-INT8 = 4  # an element type of the KV cache, beside the float types of formats.py
 MIN_SCRATCH_BYTES = 1 << 22  # untouched, it takes no memory
 
 # A quantised block is 32 activations as int8, their f32 scale, and two more words. For weights with
 # a zero point, those are what each run of dot products starts from (`dot.zero_point_sums`). For
-# weights with a minimum, the first is minus the sum of the activations, as an f32.
+# weights with minimums, they are minus the sum of the activations under each, as f32.
 QUANTIZED_BYTES = BLOCK + 12
 
 

@@ -10,7 +10,7 @@ from spmd.kernels.calls import ALL_ROWS, PlannedCall, transfer_calls
 from spmd.kernels.communicator import Channel
 from spmd.kernels.cpu import abi
 from spmd.kernels.cpu.workspace import Activations, Grouping, Workspace
-from spmd.kernels.formats import BLOCK, F16, LANES, IntegerFormat, Matrix
+from spmd.kernels.formats import BLOCK, F16, INT8, LANES, IntegerFormat, Matrix
 from spmd.kernels.runtime.abi import Kernel, LongPtr, pointer, record
 
 
@@ -366,7 +366,7 @@ class Lowering:
 
 
 def _cache_dtype(cache: ops.Cache) -> int:
-    return abi.INT8 if cache.is_quantized else F16
+    return INT8 if cache.is_quantized else F16
 
 
 def _supers(matrix: Matrix) -> tuple[Any, int, int]:

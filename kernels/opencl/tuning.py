@@ -10,7 +10,8 @@ import numpy as np
 from spmd.kernels import ops
 from spmd.kernels.backend import Capacity, Executable, Segment, Weights
 from spmd.kernels.errors import BackendError
-from spmd.kernels.formats import BLOCK, FORMATS, Codes, Floats, Matrix
+from spmd.kernels.format_registry import FORMATS
+from spmd.kernels.formats import BLOCK, Codes, Floats, Matrix
 from spmd.kernels.opencl.checks import check_close
 from spmd.kernels.opencl.devices import DeviceInfo
 from spmd.kernels.opencl.shapes import DOTS, ON_GPU, ON_PROCESSOR, Shapes

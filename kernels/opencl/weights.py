@@ -5,10 +5,14 @@ from typing import NamedTuple
 import numpy as np
 import pyopencl as cl
 
-from spmd.kernels.formats import BF16, BLOCK, F32, LANES, Bytes, Matrix, WeightFormat
+from spmd.kernels import formats
+from spmd.kernels.formats import BLOCK, LANES, Bytes, Matrix, WeightFormat
+from spmd.kernels.grid_formats import EVEN_SIGNS, GridFormat, grid_entries
 from spmd.kernels.opencl.device import Device
 
 UPLOAD_BYTES = 1 << 22
+TYPES = "BF16", "F32", "INT8", "UINT4", "E8M0", "E4M3"
+NAMED_CONSTANTS = {name: getattr(formats, name) for name in TYPES} | {"EVEN_SIGNS": EVEN_SIGNS}
 
 
 class MatrixBuffer(NamedTuple):
@@ -16,6 +20,7 @@ class MatrixBuffer(NamedTuple):
 
     data: cl.Buffer
     supers: cl.Buffer | None
+    grid: cl.Buffer | None
     first: int
     last: int
     tiles: int
@@ -46,7 +51,10 @@ def upload(device: Device, name: str, matrix: Matrix, layout: ExpertLayout) -> D
     stored = np.arange(matrix.rows // LANES).reshape(-1, layout.experts, interleave_strips)
     order = stored.swapaxes(0, 1)[layout.held.start : layout.held.stop].ravel()
     max_strips = max(device.info.largest_buffer // (tiles * matrix.format.tile_bytes), 1)
-    buffers = []
+    buffers, grid = [], None
+    if isinstance(matrix.format, GridFormat):
+        entries = grid_entries(matrix.format.grid).view(np.uint8)
+        grid = _send(device, name, entries[None], np.arange(1))
     for first in range(0, len(order), max_strips):
         strips = order[first : first + max_strips]
         data, supers = (
@@ -54,9 +62,8 @@ def upload(device: Device, name: str, matrix: Matrix, layout: ExpertLayout) -> D
             for source in (matrix.data.swapaxes(0, 1), matrix.supers)
         )
         assert data
-        buffers.append(
-            MatrixBuffer(data, supers, first, first + len(strips), tiles, matrix.super_offset)
-        )
+        extent = first, first + len(strips), tiles, matrix.super_offset
+        buffers.append(MatrixBuffer(data, supers, grid, *extent))
     return DeviceMatrix(matrix.format, expert_rows, buffers)
 
 
@@ -74,4 +81,7 @@ def format_constants(format: WeightFormat) -> dict[str, object]:
     fields = format.constants._asdict()
     for n, plane in enumerate(fields.pop("planes")):
         fields |= {f"plane{n}_{name}": value for name, value in plane._asdict().items()}
-    return {name.upper(): value for name, value in fields.items()} | {"BF16": BF16, "F32": F32}
+    fields |= {f"table{n}": f"{word}u" for n, word in enumerate(fields.pop("table"))}
+    if grid := fields.pop("grid"):
+        fields |= {f"grid_{name}": value for name, value in grid._asdict().items()}
+    return {name.upper(): value for name, value in fields.items()} | NAMED_CONSTANTS

@@ -7,7 +7,8 @@ from collections.abc import Mapping
 from dataclasses import replace
 
 from spmd.kernels import ops
-from spmd.kernels.formats import BLOCK, FORMATS, IntegerFormat
+from spmd.kernels.format_registry import FORMATS
+from spmd.kernels.formats import BLOCK, IntegerFormat
 from spmd.kernels.ops import Buffer, Rows
 from spmd.models.builder import Routing
 from spmd.models.layers.base import CacheGroup

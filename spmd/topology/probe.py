@@ -15,7 +15,8 @@ from spmd.io.cache_folder import DiskCache
 from spmd.io.header import Header
 from spmd.kernels import ops
 from spmd.kernels.backend import Backend, Capacity, Executable, Segment
-from spmd.kernels.formats import BLOCK, FORMATS, LANES, Matrix
+from spmd.kernels.format_registry import FORMATS
+from spmd.kernels.formats import BLOCK, LANES, Matrix
 from spmd.topology.cluster import Speeds
 
 log = logging.getLogger(__name__)

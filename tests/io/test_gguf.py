@@ -19,6 +19,8 @@ from support.gguf_files import Kind, adjacent_pairs, write_gguf
 from support.vectors import tokenizer_vectors
 
 KEPT = ["F32", "F16", "BF16", "Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q8_0", "Q4_K", "Q5_K", "Q6_K"]
+LOW_BIT = ["Q2_K", "Q3_K", "IQ4_NL", "IQ4_XS", "MXFP4", "NVFP4", "IQ3_S", "IQ3_XXS", "IQ2_S"]
+LOW_BIT += ["IQ2_XS", "IQ2_XXS", "IQ1_M", "IQ1_S"]
 WIDE = tiny.BASE | {"hidden_size": 512, "intermediate_size": 768, "num_attention_heads": 8}
 WIDE |= {"head_dim": 64, "num_hidden_layers": 1, "vocab_size": 320}
 
@@ -38,7 +40,7 @@ def shards(path, ranks):
     return [map_parts(manifest, each) for each in parts]
 
 
-@pytest.mark.parametrize("kind", KEPT)
+@pytest.mark.parametrize("kind", KEPT + LOW_BIT)
 def test_values_are_kept_exactly_in_few_more_bytes(tmp_path, kind):
     path = write_gguf(tmp_path / "model.gguf", WIDE, Kind[kind])
     expected, held = decoded_by_gguf(path), shards(path, 5)
@@ -51,10 +53,11 @@ def test_values_are_kept_exactly_in_few_more_bytes(tmp_path, kind):
     queries = adjacent_pairs(joined("layers.0.query", 0), 64)
     np.testing.assert_array_equal(queries, expected["blk.0.attn_q.weight"])
     stored = sum(extent.size for extent in Manifest.read(resolve(str(path))).extents.values())
-    assert stored <= 1.03 * sum(tensor.n_bytes for tensor in gguf.GGUFReader(path).tensors)
+    allowance = 1.05 if kind in LOW_BIT else 1.03
+    assert stored <= allowance * sum(tensor.n_bytes for tensor in gguf.GGUFReader(path).tensors)
 
 
-@pytest.mark.parametrize("kind", ["IQ4_NL", "IQ4_XS"])
+@pytest.mark.parametrize("kind", ["TQ1_0", "TQ2_0"])
 def test_other_types_are_converted_with_a_line_saying_so(tmp_path, caplog, kind):
     path = write_gguf(tmp_path / "model.gguf", WIDE, Kind[kind])
     with caplog.at_level(logging.INFO):

@@ -6,7 +6,7 @@ import subprocess
 import pytest
 
 from spmd.kernels.cpu.lowering import native
-from spmd.kernels.formats import FORMATS
+from spmd.kernels.format_registry import FORMATS
 from spmd.kernels.runtime import isa
 from spmd.kernels.runtime.compiler import Compiler
 from support import jobs
@@ -46,7 +46,7 @@ import mmap, pathlib
 from spmd.kernels.runtime import isa
 from spmd.kernels.runtime.compiler import Compiler
 from spmd.kernels.cpu.lowering import native
-from spmd.kernels.formats import FORMATS
+from spmd.kernels.format_registry import FORMATS
 compiler = Compiler(isa.available()[0], pathlib.Path({str(spmd_cache / "kernels")!r}))
 kernels = [native("integer_matmul:matmul", FORMATS[name].constants) for name in ("q4_0", "q8_0")]
 compiler.compile(kernels)

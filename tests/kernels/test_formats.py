@@ -4,7 +4,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from spmd.kernels.formats import FORMATS, IntegerFormat, Matrix
+from spmd.kernels.format_registry import FORMATS
+from spmd.kernels.formats import IntegerFormat, Matrix
 from support.matrices import TESTED_FORMATS, random_codes
 
 INTEGER_FORMATS = [

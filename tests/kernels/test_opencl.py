@@ -15,7 +15,8 @@ from spmd.io.model_file import Manifest
 from spmd.kernels import ops
 from spmd.kernels.backend import Capacity, Segment, StateSlots
 from spmd.kernels.errors import BackendError
-from spmd.kernels.formats import FORMATS, Matrix
+from spmd.kernels.format_registry import FORMATS
+from spmd.kernels.formats import Matrix
 from spmd.kernels.opencl import tuning
 from spmd.kernels.opencl.shapes import Shapes
 from spmd.kernels.reference import Reference

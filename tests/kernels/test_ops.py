@@ -11,7 +11,8 @@ from hypothesis import strategies as st
 from spmd.kernels import ops
 from spmd.kernels.backend import Capacity, Segment
 from spmd.kernels.cpu.lowering import native
-from spmd.kernels.formats import FORMATS, IntegerFormat, Matrix
+from spmd.kernels.format_registry import FORMATS
+from spmd.kernels.formats import UINT4, IntegerFormat, Matrix
 from spmd.kernels.ops import Buffer, Rows
 from spmd.kernels.reference import Reference
 from spmd.sampling.sampler import SampleRequest, SamplingParams
@@ -104,8 +105,8 @@ def test_the_largest_codes_and_activations_do_not_overflow(backend, name):
 
 
 def test_a_new_format_needs_only_its_description(backend):
-    """No kernel was written for planes of 2 bits and 1."""
-    format = IntegerFormat("q3", (2, 1), has_supers=True, scales=2)
+    """No kernel was written for a table of 8 values, with scales of 4 bits."""
+    format = IntegerFormat("new", (2, 1), False, UINT4, 2, table=(-31, -20, -11, -3, 3, 9, 17, 28))
     codes, x = random_codes(format, 32, 320), Buffer("x", 320)
     weights = {"w": Matrix.pack(format, codes)}
     np.testing.assert_array_equal(weights["w"].decode(), format.decode(codes))

@@ -206,8 +206,14 @@ def random_blocks(kind, shape, seed):
         0, 256, (np.prod(shape) // values, size), np.uint8
     )
     two = kind in (Kind.Q4_1, Kind.Q5_1, Kind.Q4_K, Kind.Q5_K)
-    for high_byte in [-1] if kind == Kind.Q6_K else [1, 3][: 1 + two]:
-        blocks[:, high_byte] &= 0x87
+    last = kind in (Kind.Q3_K, Kind.Q6_K, Kind.TQ1_0, Kind.TQ2_0)
+    if kind == Kind.MXFP4:
+        blocks[:, 0] %= 120
+    elif kind == Kind.IQ1_M:  # the top nibble of each of the last four words is part of one f16
+        blocks[:, -1] &= 0x8F
+    elif kind != Kind.NVFP4:
+        for high_byte in [-3, -1] if kind == Kind.Q2_K else [-1] if last else [1, 3][: 1 + two]:
+            blocks[:, high_byte] &= 0x87
     return blocks.reshape(*shape[:-1], -1)
 
 

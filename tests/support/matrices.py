@@ -1,6 +1,8 @@
 import numpy as np
 
-from spmd.kernels.formats import FORMATS, HALVED_SUPERS, Codes
+from spmd.kernels.format_registry import FORMATS, HALVED_SUPERS
+from spmd.kernels.formats import E4M3, E8M0, F16, INT8, UINT4, Codes
+from spmd.kernels.grid_formats import GridFormat
 
 # Formats with halved super-blocks all differ from the usual ones in the same one constant.
 TESTED_FORMATS = {
@@ -11,14 +13,19 @@ TESTED_FORMATS = {
 def random_codes(format, rows, columns, seed=0):
     """Any codes and factors that the format allows, sized so that a row's length is about 1."""
     rng, blocks = np.random.default_rng([seed, rows, columns]), columns // 32
-    codes = rng.integers(0, 2**format.bits, (rows, columns), np.uint8)
-    size = 2.0 ** (1 - format.bits) / columns**0.5
-    factors = rng.uniform(-1, 1, (rows, blocks, format.scales + format.has_minimum))
-    if not format.has_supers:
-        return Codes(codes, (factors * size).astype(np.float16))
-    supers = (
-        rng.uniform(0.5, 1, (rows, -(-blocks // format.super_tiles), 1 + format.has_minimum))
-        * size
-        / 64
-    )
-    return Codes(codes, (factors * 128).astype(np.int8), supers.astype(np.float16))
+    shape = rows, blocks, format.factor_count
+    codes = rng.integers(0, 2**format.code_bits, (rows, columns), np.uint8)
+    size = columns**-0.5 / (np.abs(format.table).max() if format.table else 2 ** (format.bits - 1))
+    if format.factor_type == F16:
+        return Codes(codes, (rng.uniform(-1, 1, shape) * size).astype(np.float16))
+    if format.factor_type == E8M0:
+        exponents = rng.integers(-3, 1, shape) + 128 + int(np.log2(size))
+        return Codes(codes, exponents.astype(np.uint8))
+    low, high = {INT8: (-128, 128), UINT4: (0, 16), E4M3: (0, 127)}[format.factor_type]
+    factors = rng.integers(low, high, shape).astype(np.int8 if low else np.uint8)
+    if isinstance(format, GridFormat):  # any bytes at all are a tile
+        tiles = rng.integers(0, 256, (rows // 16, blocks * format.tile_bytes), np.uint8)
+        codes, factors, _ = format.unpack(tiles)
+    supers = rng.uniform(1, 2, (rows, -(-blocks // format.super_tiles), 1 + format.has_minimum))
+    supers *= size / np.abs(format.factor_values(factors)).max()
+    return Codes(codes, factors, supers.astype(format.super_dtype))

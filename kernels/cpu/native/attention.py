@@ -9,7 +9,6 @@ from typing import NamedTuple
 
 from spmd.kernels.backend import PAGE
 from spmd.kernels.cpu.abi import (
-    INT8,
     MAX_SPLIT_ROWS,
     PART,
     SCORE_CHUNK,
@@ -21,7 +20,7 @@ from spmd.kernels.cpu.native.cache_pages import Page, exponents_at, load_scales,
 from spmd.kernels.cpu.native.float_matmul import Product, multiply
 from spmd.kernels.cpu.native.rowwise import abs_max
 from spmd.kernels.cpu.native.softmax import begin, copy_scaled, finish, merge, weigh
-from spmd.kernels.formats import LANES
+from spmd.kernels.formats import INT8, LANES
 from spmd.kernels.runtime.abi import BytePtr, FloatPtr
 from spmd.kernels.runtime.native.language import inline
 from spmd.kernels.runtime.native.memory import as_floats, prefetch, reader

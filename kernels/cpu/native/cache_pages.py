@@ -13,8 +13,9 @@ enough to hide a position, whatever an earlier sequence left there.
 from typing import NamedTuple
 
 from spmd.kernels.backend import PAGE
-from spmd.kernels.cpu.abi import EXPONENTS_START, INT8
+from spmd.kernels.cpu.abi import EXPONENTS_START
 from spmd.kernels.cpu.native.tiles import float_bytes
+from spmd.kernels.formats import INT8
 from spmd.kernels.runtime.abi import BytePtr, FloatPtr
 from spmd.kernels.runtime.native.language import Floats, inline
 from spmd.kernels.runtime.native.memory import as_floats

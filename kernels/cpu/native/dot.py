@@ -26,6 +26,7 @@ from spmd.kernels.runtime.native.vector import (
     FLOATS,
     I32,
     INTS,
+    by_registers,
     float_bits,
     fma,
     from_bits,
@@ -76,26 +77,24 @@ def _by_halves(b: Builder, mnemonic: str, x: Value, y: Value) -> Value:
     return lanes_of(b, low, range(LANES), high)
 
 
-def _by_registers(b: Builder, intrinsic: str, lanes: int, sums: Value, *factors: Value) -> Value:
+def _dot_intrinsic(b: Builder, intrinsic: str, lanes: int, sums: Value, *factors: Value) -> Value:
     """Runs an intrinsic of (sums, bytes, bytes) on each register of so many lanes."""
-    octets, results = ir.VectorType(ir.IntType(8), 4 * lanes), []
-    for part in (range(first, first + lanes) for first in range(0, LANES, lanes)):
-        own, *operands = (lanes_of(b, x, part) for x in (sums, *factors))
-        results.append(call(b, intrinsic, own.type, own, *(b.bitcast(x, octets) for x in operands)))
-    while len(results) > 1:
-        low, high, *rest = results
-        results = [*rest, lanes_of(b, low, range(2 * low.type.count), high)]
-    return results[0]
+    octets = ir.VectorType(ir.IntType(8), 4 * lanes)
+
+    def multiply(own: Value, *operands: Value) -> Value:
+        return call(b, intrinsic, own.type, own, *(b.bitcast(x, octets) for x in operands))
+
+    return by_registers(b, lanes, multiply, sums, *factors)
 
 
 def _wide_dot(b: Builder, sums: Value, codes: Value, activations: Value) -> Value:
     if ISA.dot == "plain":
         return b.add(sums, _plain_dot(b, b.bitcast(codes, SHORTS), b.bitcast(activations, SHORTS)))
     if ISA.dot == "sdot":
-        return _by_registers(b, "llvm.aarch64.neon.sdot.v4i32.v16i8", 4, sums, codes, activations)
+        return _dot_intrinsic(b, "llvm.aarch64.neon.sdot.v4i32.v16i8", 4, sums, codes, activations)
     lanes = LANES if "avx512vnni" in ISA.features else LANES // 2
     intrinsic = f"llvm.x86.avx512.vpdpbusd.{32 * lanes}"
-    return _by_registers(b, intrinsic, lanes, sums, codes, activations)
+    return _dot_intrinsic(b, intrinsic, lanes, sums, codes, activations)
 
 
 def _long_dot(b: Builder, sums: Value, codes: Value, activations: Value) -> Value:
@@ -163,9 +162,14 @@ def _widen(b: Builder, sums: Ints, multiplier: Ints) -> Ints:
     return b.mul(total, b.ashr(multiplier, INTS(16)))
 
 
-# Widening multiplies at no cost, so 16-bit sums are accumulated as integers. 32-bit ones are
-# accumulated as floats, which multiply faster. Both stay below 2**24, and so are exact.
-EMPTY_ACCUMULATOR = 0 if NARROW else 0x80000000  # adding -0.0 is free
+# Widening multiplies at no cost, so 16-bit sums are accumulated as integers, unless their
+# multipliers are not whole. Others are accumulated as floats, which multiply faster. With whole
+# multipliers both stay below 2**24, and so are exact.
+
+
+@inline
+def empty_accumulator(is_whole: bool) -> Ints:
+    return splat_int(0 if NARROW and is_whole else 0x80000000)  # adding -0.0 is free
 
 
 @inline
@@ -177,15 +181,17 @@ def as_multiplier(times: Ints) -> Ints:
 
 
 @inline
-def end_dots(accumulator: Ints, sums: Ints, multiplier: Ints) -> Ints:
-    if NARROW:
+def end_dots(accumulator: Ints, sums: Ints, multiplier: Ints, is_whole: bool) -> Ints:
+    """A multiplier that is not whole comes as the bits of a float."""
+    if NARROW and is_whole:
         return accumulator + _widen(sums, multiplier)
-    return float_bits(fma(to_floats(sums), from_bits(multiplier), from_bits(accumulator)))
+    wide = _widen(sums, as_multiplier(splat_int(1))) if NARROW else sums
+    return float_bits(fma(to_floats(wide), from_bits(multiplier), from_bits(accumulator)))
 
 
 @inline
-def accumulated(accumulator: Ints) -> Floats:
-    return to_floats(accumulator) if NARROW else from_bits(accumulator)
+def accumulated(accumulator: Ints, is_whole: bool) -> Floats:
+    return to_floats(accumulator) if NARROW and is_whole else from_bits(accumulator)
 
 
 # With PAIRS, a vector holds two quads of each of 8 weight rows: `side` 0 or 1 of the strip.
@@ -213,7 +219,7 @@ def pair_dots(b: Builder, sums: Ints, codes: Ints, first: BytePtr, second: ByteP
     two = ir.VectorType(I32, 2)
     x, y = (b.load(b.bitcast(at, two.as_pointer()), align=4) for at in (first, second))
     activations = lanes_of(b, x, [0, 1, 2, 3] * 4, y)
-    return _by_registers(b, "llvm.aarch64.neon.smmla.v4i32.v16i8", 4, sums, activations, codes)
+    return _dot_intrinsic(b, "llvm.aarch64.neon.smmla.v4i32.v16i8", 4, sums, activations, codes)
 
 
 @instruction

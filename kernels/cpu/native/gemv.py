@@ -78,7 +78,7 @@ def stream_tiles(
                 if NEAR:
                     prefetch_tile(at + ahead, format)
                 # Unpacking keeps the loads from running ahead by themselves.
-                if not NEAR or (height == 1 and format.bits < 8):
+                if not NEAR or (height == 1 and format.tile_bytes < 512):
                     for line in range(0, format.tile_bytes, 64):
                         prefetch(at + (NEAR or ahead) + line)
                 if format.has_supers:

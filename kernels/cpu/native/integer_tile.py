@@ -1,7 +1,6 @@
 """One tile of integer weights times a block of int8 activations from each of several rows."""
 
 from spmd.kernels.cpu.native.dot import (
-    EMPTY_ACCUMULATOR,
     PAIRS,
     SIGNED,
     accumulated,
@@ -10,22 +9,28 @@ from spmd.kernels.cpu.native.dot import (
     code_parts,
     dot,
     dots_before_overflow,
+    empty_accumulator,
     end_dots,
     pair_dots,
     pair_quads,
     unpair,
 )
-from spmd.kernels.cpu.native.tiles import bit_field, tile_factor, tile_quad
-from spmd.kernels.formats import BLOCK, LANES, QUADS, FormatConstants
+from spmd.kernels.cpu.native.tiles import (
+    bit_field,
+    integer_factor,
+    own_factor,
+    super_scale,
+    tile_factor,
+    tile_quad,
+)
+from spmd.kernels.formats import BLOCK, E4M3, QUADS, FormatConstants
 from spmd.kernels.runtime.abi import BytePtr
 from spmd.kernels.runtime.native.language import FloatsPtr, Ints, IntsPtr, inline
-from spmd.kernels.runtime.native.memory import as_floats, as_halves, as_ints, int_registers
+from spmd.kernels.runtime.native.memory import as_floats, as_ints, int_registers
 from spmd.kernels.runtime.native.vector import (
     float_bits,
     fma,
     from_bits,
-    load_half,
-    load_signed_bytes,
     splat,
     splat_int,
 )
@@ -36,8 +41,14 @@ Shape = tuple[int, int]  # how many activation rows, and how many tiles of diffe
 @inline
 def unpacked_vectors(format: FormatConstants) -> int:
     """Returns how many vectors `unpack` writes."""
-    factors = 1 + format.scales if format.scales > 1 else 1 + format.has_minimum
+    factors = 1 + multipliers(format) + format.scales * format.has_minimum
     return QUADS * code_parts(format.bits) + factors
+
+
+@inline
+def multipliers(format: FormatConstants) -> int:
+    """With several scales, each part of each scale's quads has its own."""
+    return format.scales * code_parts(format.bits) if format.scales > 1 else 0
 
 
 @inline
@@ -50,25 +61,38 @@ def is_centred(format: FormatConstants) -> bool:
 def unpack(
     tile: BytePtr, supers: BytePtr, into: IntsPtr, is_paired: bool, format: FormatConstants
 ) -> None:
-    """Writes each part of each quad, ready for `dot`, and then the tile's factors."""
+    """Writes each part of each quad, ready for `dot`, and then the tile's factors.
+
+    Those are a scale for the whole tile, its `multipliers`, and its minimums.
+    """
     parts = code_parts(format.bits)
     width = format.bits // parts
+    quads = int_registers()
+    for quad in range(QUADS):  # before any store, so that quads can share their loads and lookups
+        quads[quad] = tile_quad(tile, quad, format)
     for part in range(parts):
         for quad in range(QUADS):
-            codes = bit_field(tile_quad(tile, quad, format), part * width, width, 0)
+            codes = quads[quad] if parts == 1 else bit_field(quads[quad], part * width, width, 0)
             into[part * QUADS + quad] = codes ^ splat_int(0x80808080 * is_centred(format))
     if PAIRS and is_paired:
         for pair in range(QUADS // 2):
             even, odd = into[2 * pair], into[2 * pair + 1]
             into[2 * pair], into[2 * pair + 1] = pair_quads(even, odd, 0), pair_quads(even, odd, 1)
     factors = into + parts * QUADS
-    if format.scales > 1:  # their super-scale, and then each as an integer
-        factors[0] = float_bits(load_half(as_halves(supers)))
-        for scale in range(format.scales):
-            factors[1 + scale] = as_multiplier(load_signed_bytes(tile + scale * LANES))
+    if format.scales > 1:
+        factors[0] = float_bits(super_scale(supers, 0, format, format.grid))
     else:
-        for factor in range(1 + format.has_minimum):
-            factors[factor] = float_bits(tile_factor(tile, supers, factor, format))
+        factors[0] = float_bits(tile_factor(tile, supers, 0, format))
+    for n in range(multipliers(format)):
+        part, scale = divmod(n, format.scales)
+        if format.factor_type == E4M3:
+            factors[1 + n] = float_bits(own_factor(tile, scale, format))
+        else:
+            own = integer_factor(tile, scale, format, format.grid)
+            factors[1 + n] = as_multiplier(own << (4 * part))
+    for n in range(format.scales * format.has_minimum):
+        minimum = tile_factor(tile, supers, format.scales + n, format)
+        factors[1 + multipliers(format) + n] = float_bits(minimum)
 
 
 @inline
@@ -135,8 +159,9 @@ def accumulate(
     sums, accumulators, vectors = int_registers(), int_registers(), QUADS * code_parts(format.bits)
     run = run_length(format.bits, not format.has_minimum, format.scales)
     (height, width), size = shape, unpacked_vectors(format)
+    is_whole = format.factor_type != E4M3
     for at in range(width * height):
-        accumulators[at] = splat_int(EMPTY_ACCUMULATOR)
+        accumulators[at] = empty_accumulator(is_whole)
     for n in range(vectors // run):
         for at in range(width * height):
             sums[at] = start_of_run(x + at % height * x_step, n * run, run, format)
@@ -150,11 +175,12 @@ def accumulate(
             else:
                 part = n * run // QUADS  # the second part of a code is its high 4 bits
                 multiplier = as_multiplier(splat_int(1 << (4 * part)))
-            accumulators[at] = end_dots(accumulators[at], sums[at], multiplier)
+            accumulators[at] = end_dots(accumulators[at], sums[at], multiplier, is_whole)
     for at in range(width * height):
         block = as_floats(x + at % height * x_step + BLOCK)
         factors = tiles + at // height * size + vectors
         factor = from_bits(factors[0]) * splat(block[0])
-        totals[at] = fma(accumulated(accumulators[at]), factor, totals[at])
-        if format.has_minimum:
-            totals[at] = fma(from_bits(factors[1]), splat(block[1]), totals[at])
+        totals[at] = fma(accumulated(accumulators[at], is_whole), factor, totals[at])
+        for n in range(format.scales * format.has_minimum):
+            minimum = from_bits(factors[1 + multipliers(format) + n])
+            totals[at] = fma(minimum, splat(block[1 + n]), totals[at])

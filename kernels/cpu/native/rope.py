@@ -1,11 +1,11 @@
 """What lies between the projections and attention: biases, head norms, rope and the cache."""
 
 from spmd.kernels.backend import MAX_F16, PAGE
-from spmd.kernels.cpu.abi import INT8, RopeStoreArgs
+from spmd.kernels.cpu.abi import RopeStoreArgs
 from spmd.kernels.cpu.native.cache_pages import NOT_FINITE, exponents_at, page_at
 from spmd.kernels.cpu.native.rowwise import abs_max, add_scaled, normalise, task_rows
 from spmd.kernels.cpu.native.tiles import float_bytes
-from spmd.kernels.formats import LANES
+from spmd.kernels.formats import INT8, LANES
 from spmd.kernels.runtime.abi import BytePtr, FloatPtr
 from spmd.kernels.runtime.native.language import inline
 from spmd.kernels.runtime.native.memory import as_halves

@@ -92,9 +92,10 @@ def tile_column(tile: BytePtr, supers: BytePtr, column: int, format: FormatConst
     if format.float_type:
         return load_floats(tile, column * LANES, format.float_type)
     codes = (tile_quad(tile, column // 4, format) >> (column % 4 * 8)) & splat_int(0xFF)
-    scale = tile_factor(tile, supers, column * format.scales // BLOCK, format)
+    part = column * format.scales // BLOCK
+    scale = tile_factor(tile, supers, part, format)
     if format.has_minimum:
-        return to_floats(codes) * scale - tile_factor(tile, supers, format.scales, format)
+        return to_floats(codes) * scale - tile_factor(tile, supers, format.scales + part, format)
     return to_floats(codes + splat_int(-format.zero)) * scale
 
 
@@ -246,7 +247,10 @@ def quantize_blocks(args: QuantizeArgs, first: int, last: int, scratch: BytePtr)
             store_low_bytes(out + LANES, float_bits(high))
             as_floats(out + BLOCK)[0] = lane(scale, 0)
             low, high = low - rounder, high - rounder
-            if args.bits == 0:
+            if args.bits == 0 and args.scales > 1:
+                as_floats(out + BLOCK)[1] = -lane_sum(low) * lane(scale, 0)
+                as_floats(out + BLOCK)[2] = -lane_sum(high) * lane(scale, 0)
+            elif args.bits == 0:
                 as_floats(out + BLOCK)[1] = -lane_sum(low + high) * lane(scale, 0)
             elif run == QUADS:
                 as_ints(out + BLOCK)[1] = zero_point_sums(low + high, zero)

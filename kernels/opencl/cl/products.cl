@@ -88,7 +88,7 @@ INLINE void add_tile(Strip strip, int tile, global const Input **x, int rows, Fl
             Floats steps = WIDE(convert_float)(dots[r]) - DOT_ZERO * total;
             sums[r] = MAD(steps, scale * stats.x, sums[r]);
             if (HAS_MINIMUM) {
-                Floats minimum = tile_factor(strip, tile, SCALES);
+                Floats minimum = tile_factor(strip, tile, SCALES + part);
                 sums[r] = MAD(minimum, (Floats)(-total * stats.x), sums[r]);
             }
         }

@@ -5,7 +5,7 @@ Every function gives the same bits on every instruction set that has a fused mul
 # mypy: disable-error-code="no-any-return"
 
 import operator
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from llvmlite import ir
@@ -66,6 +66,16 @@ def lanes_of(b: Builder, vector: Value, lanes: Sequence[int], second: Value = No
     return b.shuffle_vector(vector, vector if second is None else second, picks)
 
 
+def by_registers(b: Builder, lanes: int, emit: Callable[..., Value], *operands: Value) -> Value:
+    """Applies `emit` to each register of so many lanes of the operands, and joins the results."""
+    parts = (range(first, first + lanes) for first in range(0, LANES, lanes))
+    results = [emit(*(lanes_of(b, x, part) for x in operands)) for part in parts]
+    while len(results) > 1:
+        low, high, *rest = results
+        results = [*rest, lanes_of(b, low, range(2 * low.type.count), high)]
+    return results[0]
+
+
 def _spread(b: Builder, scalar: Value) -> Value:
     first = b.insert_element(ir.VectorType(scalar.type, LANES)(None), scalar, I32(0))
     return b.shuffle_vector(first, first, INTS(None))
@@ -102,6 +112,11 @@ def store(b: Builder, address: FloatPtr, value: Floats) -> None:
 @instruction
 def load_ints(b: Builder, address: Pointer[Any]) -> Ints:
     return _read(b, address, INTS)
+
+
+@instruction
+def load_bytes(b: Builder, address: BytePtr) -> Ints:
+    return b.zext(_read(b, address, OCTETS), INTS)
 
 
 @instruction
