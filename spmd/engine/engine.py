@@ -93,6 +93,7 @@ class Engine:
         # In a chat, the first stop token ends the system prompt, which other chats will share.
         first_turn = next((n for n, token in enumerate(prompt) if token in text.stop_ids), 0)
         request.branch_points.add(first_turn // PAGE)
+        request.reasoning_start = self.prompts.reasoning_start(prompt)
         self._unfinished.add(request)
         self._scheduler.add(request)
         return request

@@ -53,6 +53,12 @@ class Prompts:
         ending = self.tokenizer.decode(prompt[-16:], keeps_special=True)
         return find_thinking(self._text.chat_template or "", ending)
 
+    def reasoning_start(self, prompt: list[int]) -> int | None:
+        """Returns the position of the first token that opens reasoning, if there is one."""
+        tags = find_thinking(self._text.chat_template or "", "")
+        opener = self.tokenizer.id_of(tags.opener) if tags else None
+        return prompt.index(opener) if opener is not None and opener in prompt else None
+
     @cached_property
     def template(self) -> ChatTemplate:
         if self._text.chat_template is None:

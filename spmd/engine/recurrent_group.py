@@ -38,8 +38,11 @@ class RecurrentGroup:
             self.snapshots.retain(sequence.page_hash(hit - 1))
             if hit < _prompt_pages(sequence):  # a second request from there shows that it is shared
                 state.earlier_turn = self._turns.pop(state.source, None)
-        if state.earlier_turn:  # it parts from that turn just after the snapshot, which will do
+        if earlier := state.earlier_turn:
+            # It parts from that turn just after the snapshot, which will do.
             sequence.branch_points.discard(hit + 1)
+            if _has_earlier_reasoning(sequence):
+                state.question_end = earlier.question_end or earlier.prompt_end
         return state
 
     def reserve_snapshots(self, sequence: Sequence, state: RecurrentState, length: int) -> None:
@@ -84,9 +87,14 @@ class RecurrentGroup:
             state.answer_end = sequence.page_hash(pages - 1)
         if earlier := state.earlier_turn:
             state.earlier_turn = None
-            for page_hash in filter(None, (earlier.prompt_end, earlier.answer_end)):
-                # One that leads here still serves if the last message is edited.
-                if page_hash in sequence.hashes:
+            ends = earlier.question_end, earlier.prompt_end, earlier.answer_end
+            for page_hash in filter(None, ends):
+                if (slot := self.snapshots.find(page_hash)) is None:
+                    continue
+                if page_hash == state.question_end:
+                    self.snapshots.retain(page_hash)
+                    self._turns[slot] = state
+                elif page_hash in sequence.hashes:  # it still serves if the last message is edited
                     self.snapshots.demote(page_hash)
                 else:
                     self.snapshots.evict(page_hash)
@@ -111,6 +119,12 @@ class RecurrentGroup:
 
 def _prompt_pages(sequence: Sequence) -> int:
     return max(sequence.prompt_length - GENERATION_PROMPT_TOKENS, 0) // PAGE
+
+
+def _has_earlier_reasoning(sequence: Sequence) -> bool:
+    """A template keeps reasoning between tool calls, and drops it all at the user's next turn."""
+    start = sequence.reasoning_start
+    return start is not None and start < sequence.prompt_length - GENERATION_PROMPT_TOKENS
 
 
 def _is_kept(sequence: Sequence, pages: int) -> bool:

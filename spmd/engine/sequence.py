@@ -27,6 +27,7 @@ class RecurrentState:
     # The hashes of the snapshots that end its prompt and its answer so far.
     prompt_end: bytes | None = None
     answer_end: bytes | None = None
+    question_end: bytes | None = None  # in a run of tool calls, of the prompt that began the run
     earlier_turn: "RecurrentState | None" = None  # from one of whose ends it has started
 
 
@@ -43,6 +44,7 @@ class Sequence:
     hashes: list[bytes] = field(default_factory=list)  # of its full pages, filled in on demand
     # The lengths, in pages, of the prefixes within its prompt that later requests may well share.
     branch_points: set[int] = field(default_factory=set)
+    reasoning_start: int | None = None  # the position of the prompt's first `<think>`
     last_scheduled: int = 0  # the higher, the more recently it was in a step
     has_step_in_flight: bool = False  # whether a step that will give its next token is under way
 

@@ -4,6 +4,7 @@ from itertools import pairwise
 
 import numpy as np
 import pytest
+from tokenizers import AddedToken
 
 import spmd
 from spmd.engine import speculation
@@ -16,7 +17,7 @@ from spmd.planner.replicas import decide
 from spmd.planner.search import Planner
 from spmd.planner.workload import Workload
 from spmd.topology.cluster_file import Machines, build_cluster
-from support import jobs
+from support import jobs, tiny
 
 TEXT = "".join(np.random.default_rng(0).choice(list("abcdef "), 900))
 GREEDY = {"temperature": 0, "logprobs": 1, "ignore_eos": True}
@@ -36,6 +37,28 @@ def test_a_turn_after_dropped_reasoning_starts_from_the_last_prompt(model_file):
     for earlier, later in pairwise(chat[:4]):
         assert 0 < len(earlier.prompt_token_ids) - later.cached_tokens < PAGE + 8
     assert chat[-1].cached_tokens == 200 // PAGE * PAGE  # another chat finds the system prompt
+
+
+def test_a_question_after_tool_calls_starts_from_the_last_question(tmp_path):
+    """Reasoning stays in the prompt between tool calls, and all goes at the user's next turn."""
+    source = tiny.write_checkpoint(tmp_path / "model", tiny.CONFIGS["qwen3.5"])
+    tokenizer = tiny.byte_tokenizer()
+    tokenizer.add_tokens([AddedToken("<think>", special=False)])
+    tokenizer.save(str(source / "tokenizer.json"))
+    (source / "chat_template.jinja").write_text("{{ messages }}<think>")
+    options = {"raw": True, "max_tokens": 33, "logit_bias": {tokenizer.token_to_id("e"): 100}}
+    with spmd.LLM(source, batch=1, device="cpu", quant="f16") as llm:
+        history, questions = "", []
+        for turn in range(6):
+            history += TEXT[100 * turn :][:100]
+            prompt, calls = history, []
+            for _ in range(4):
+                calls.append(llm.generate(f"{prompt}<think>", **options))
+                prompt += f"<think>{calls[-1].text}{TEXT[-40:]}"
+            assert all(b.cached_tokens > a.cached_tokens for a, b in pairwise(calls))
+            questions.append(calls[0])
+    for earlier, later in pairwise(questions):
+        assert len(earlier.prompt_token_ids) - later.cached_tokens < PAGE + 8
 
 
 def test_a_recurrent_model_that_drafts_for_itself_is_always_right(model_file, monkeypatch):
