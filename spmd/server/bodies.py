@@ -127,6 +127,7 @@ class ChatBody(Body, kw_only=True):
     tool_choice: Literal["none", "auto", "required"] | Tool = "auto"
     parallel_tool_calls: bool = True
     chat_template_kwargs: dict[str, Any] = {}
+    reasoning_effort: Name | None = None
 
 
 class TokenizeBody(Struct):

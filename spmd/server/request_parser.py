@@ -102,7 +102,7 @@ class RequestParser:
         if self._dialect and "tool_calls" not in self._template:
             messages = [with_calls_as_text(each, self._dialect, tokenizer) for each in messages]
         tools = {"tools": list(map(template_tool, functions))} if functions else {}
-        variables = {**self._kwargs, **body.chat_template_kwargs, **tools}
+        variables = {**self._kwargs, **self._effort(body), **body.chat_template_kwargs, **tools}
         ids = render_leniently(lambda each: self._prompts.encode_chat(each, variables), messages)
 
         thinking = self._prompts.thinking(ids)
@@ -133,6 +133,14 @@ class RequestParser:
             message = f"a request may have {MAX_LOGPROBS} logprobs in all; give a max_tokens of"
             raise ApiError(f"{message} {longest} or less, or lower n", "max_tokens")
         return sampling
+
+    def _effort(self, body: bodies.ChatBody) -> dict[str, str]:
+        """Only a template can act on it, and the template says which values there are."""
+        name = "reasoning_effort"
+        if body.reasoning_effort and name not in self._template:
+            message = f"{name} is not supported by this model's chat template"
+            raise ApiError(message, name, code="unsupported_parameter")
+        return {name: body.reasoning_effort} if body.reasoning_effort else {}
 
     def _offered_functions(self, body: bodies.ChatBody) -> list[bodies.Function]:
         """Returns the tools that the model is told of."""

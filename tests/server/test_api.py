@@ -216,6 +216,11 @@ def test_reasoning_comes_apart_and_before_a_schema(qwen):
         jsonschema.validate(json.loads(choice.message.content), SCHEMA)
 
 
+def test_the_reasoning_effort_goes_to_a_template_that_reads_it(qwen):
+    plain, low = chat(qwen, max_tokens=1), chat(qwen, max_tokens=1, reasoning_effort="low")
+    assert low.usage.prompt_tokens == plain.usage.prompt_tokens + len("low")
+
+
 def test_strict_tools_hold_when_the_model_chooses(qwen):
     tools = [{"type": "function", "function": TOOLS[0]["function"] | {"strict": True}}]
     options = {"tools": tools, "max_tokens": 900, "parallel_tool_calls": False}

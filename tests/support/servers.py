@@ -18,6 +18,7 @@ TURN = (
 START = "{% if tools %}{{ tools | tojson }}{% endif %}"
 END = "<|im_start|>assistant\n"
 THINK = "{% if think is defined %}<think>\n{% else %}<think>\n\n</think>\n\n{% endif %}{{ nudge }}"
+THINK += "{{ reasoning_effort }}"
 QWEN_TOKENS = [(text, False) for text in ("<tool_call>", "</tool_call>", "<think>", "</think>")]
 # How each family's template writes a call, and the tokens that it adds: (text, is special).
 FAMILIES = {
