@@ -6,6 +6,7 @@ llama-quantize --allow-requantize q4_k.gguf model.gguf Q4_K_M
 
 import json
 from functools import cache
+from itertools import chain, islice, product
 from math import prod
 from pathlib import Path
 from typing import Any, Literal
@@ -78,13 +79,16 @@ def _add_keys(writer: gguf.GGUFWriter, family: Family) -> None:
 
 
 def _add_tokenizer(writer: gguf.GGUFWriter, size: int) -> None:
-    """Every id has text, so that sampling has the whole vocabulary to choose from."""
-    words = [*sorted(pre_tokenizers.ByteLevel.alphabet()), "~~"]
+    """Every id has text, and a merge as in Qwen's tokenizers, whose memory is mostly merges."""
+    letters = sorted(pre_tokenizers.ByteLevel.alphabet())
+    pairs = product(letters, letters)
+    triples = product(map("".join, product(letters, letters)), letters)
+    merges = list(islice(chain(pairs, triples), size - len(letters)))
     writer.add_tokenizer_model("gpt2")
     writer.add_tokenizer_pre("gpt-2")
-    writer.add_token_list(words + [f"<{id}>" for id in range(len(words), size)])
+    writer.add_token_list([*letters, *map("".join, merges)])
     writer.add_token_types([gguf.TokenType.NORMAL] * size)
-    writer.add_token_merges(["~ ~"])  # llama.cpp wants some
+    writer.add_token_merges(list(map(" ".join, merges)))
     writer.add_chat_template("{{ messages[-1].content }}")
 
 

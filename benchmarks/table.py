@@ -11,6 +11,7 @@ from collections.abc import Iterator
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from contextlib import contextmanager, nullcontext
 from dataclasses import replace
+from itertools import product
 from pathlib import Path
 from typing import Literal, get_args
 
@@ -25,12 +26,21 @@ from spmd.io.model_file import Manifest
 from spmd.planner.cost_model import CostModel
 
 Section = Literal[
-    "formats", "avx2", "models", "recurrent", "lengths", "sequences", "interfaces", "start"
+    "formats",
+    "low_bits",
+    "avx2",
+    "models",
+    "recurrent",
+    "lengths",
+    "sequences",
+    "interfaces",
+    "start",
 ]
 HERE, SMOLLM2 = Path(__file__).parent, "HuggingFaceTB/SmolLM2-{}-Instruct"
 BASE, GRANITE = SMOLLM2.format("1.7B"), "ibm-granite/granite-3.1-1b-a400m-instruct"
 SHAPE = HERE.parent / "tests" / "shapes" / "qwen3-8b"
 FORMATS = "Q4_0", "Q4_K_M", "Q5_0", "Q5_K_M", "Q6_K", "Q8_0", "F16"
+LOW_BITS = "Q2_K", "Q3_K_M", "IQ4_XS", "IQ3_XXS", "IQ2_M"
 TURNS = 3
 MIXES = {"Q4_K_M": "q4", "Q5_K_M": "q5", "Q6_K": "q6"}  # ours of about that size
 
@@ -105,6 +115,12 @@ def formats(_: Contest) -> None:
         if quant := MIXES.get(format):
             with contest(BASE, format, quant) as game:
                 race(f"`{quant}` beside {format}", game)
+
+
+def low_bits(_: Contest) -> None:
+    for source, format in product((BASE, GRANITE), LOW_BITS):
+        with contest(source, format) as game:
+            race(f"{Path(source).name}, {format}", game)
 
 
 def avx2(_: Contest) -> None:

@@ -14,7 +14,9 @@ from numpy.typing import NDArray
 from spmd.io.header import Header
 from spmd.kernels import ops
 from spmd.kernels.backend import PAGE
+from spmd.kernels.format_registry import FORMATS
 from spmd.kernels.formats import BLOCK, SUPER_TILES
+from spmd.kernels.grid_formats import GridFormat
 from spmd.models.spec import EMBEDDING
 from spmd.models.tensors import Axis
 from spmd.parallel.builder import sublayer_ops
@@ -22,7 +24,7 @@ from spmd.parallel.plan import Plan, Stage
 from spmd.parallel.shard import Shard
 from spmd.planner.cache_size import StatePoolSize, pool_pages
 from spmd.planner.experts import ExpertShape, imbalance
-from spmd.planner.op_costs import Work, price
+from spmd.planner.op_costs import Work, price, with_grid_lookups
 from spmd.planner.stages import SublayerBytes, tokenizer_bytes
 
 SHARED_BUFFERS = ("residual", "normed", "branch")  # all sublayers use the same memory for these
@@ -144,7 +146,14 @@ class CostModel:
         buffers = {v for op in program for v in vars(op).values() if isinstance(v, ops.Buffer)}
         own = [each for each in buffers if each.name not in SHARED_BUFFERS]
         held = Work(sum(sizes.values()), row_bytes=sum(each.row_bytes for each in own))
-        return Work(*np.sum([held, *(price(op, sizes) for op in program)], axis=0)), program
+        return Work(*np.sum([held, *(self._price(op, sizes) for op in program)], axis=0)), program
+
+    def _price(self, op: ops.Op, sizes: dict[str, int]) -> Work:
+        format = self.header.formats.get(getattr(op, "weight", None) or getattr(op, "up", ""))
+        work = price(op, sizes)
+        return (
+            with_grid_lookups(work) if isinstance(FORMATS.get(format or ""), GridFormat) else work
+        )
 
 
 def _part_size(shard: Shard, axis: Axis) -> tuple[int, int]:

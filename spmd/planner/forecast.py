@@ -174,7 +174,9 @@ class Forecaster:
             work, is_logits = Work(*priced.work.T), sublayer == self._spec.sublayer_count - 1
             window = self._cost_model.window(sublayer)
             read_bytes = work.read_bytes + work.kv_bytes * min(window or DEPTH, DEPTH)
-            token = read_bytes / read + work.calls * CALL_SECONDS
+            token = (
+                np.maximum(read_bytes / read, work.unpack_ops / rate) + work.calls * CALL_SECONDS
+            )
             float_ops = work.other_ops + work.attention_ops * _mean_attended(window)
             prefill = rows * (work.matmul_ops / rate + float_ops / float_rate)
             prefill += work.weight_bytes * (sublayer >= 0) / read

@@ -10,6 +10,7 @@ OPS_PER_VALUE = (
 )
 OPS_PER_STATE_VALUE = 10  # for each row, in the delta rule
 ATTENTION_COST = 1.4  # of one of its operations, beside a matmul's
+GRID_COST = 10  # of looking weights up in a grid, in rows of their matmul
 EXPERT_COST = 1.4  # of reading a byte of experts, which lie in scattered pieces
 
 
@@ -19,6 +20,7 @@ class Work(NamedTuple):
     row_bytes: float = 0  # of activations, for each row of a step
     read_bytes: float = 0  # by a step of one row
     matmul_ops: float = 0  # for each row
+    unpack_ops: float = 0  # in a step of one row, counted as a matmul's
     other_ops: float = 0
     attention_ops: float = 0  # for each row and each position that it attends to
     calls: float = 0
@@ -67,6 +69,11 @@ def price(op: ops.Op, sizes: Mapping[str, int]) -> Work:
             return Work(calls=1)  # traffic.py prices their time on the network
         case _:
             assert_never(op)
+
+
+def with_grid_lookups(work: Work) -> Work:
+    """For a matmul in a format with a grid, whose decode may well be bound by the processor."""
+    return work._replace(unpack_ops=work.matmul_ops * GRID_COST)
 
 
 def _rowwise(values: int) -> Work:
