@@ -21,6 +21,8 @@ from spmd.models.spec import ModelSpec
 
 FORMAT_NAME = "spmd-model"
 FORMAT_VERSION = 2
+# Raise this whenever the same source would be repacked differently, so that caches are renewed.
+CONVERTER_VERSION = 2
 ALIGNMENT = 4096
 CHECKSUM_BYTES = 1 << 20
 CHECKSUM_THREADS = 4

@@ -1,9 +1,12 @@
 """Converting a source into a model file, a few rows at a time on every core."""
 
+import logging
 import os
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
+from importlib.metadata import version
+from math import prod
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -15,7 +18,9 @@ from spmd.errors import UserError
 from spmd.io.cache_folder import cache_folder
 from spmd.io.header import Header
 from spmd.io.mixes import choose_formats, column_importance, count_weights
+from spmd.io.model_file import CONVERTER_VERSION
 from spmd.io.sources.blocks import READERS, exact_format, read_codes
+from spmd.io.sources.download import downloading
 from spmd.io.sources.source import Source
 from spmd.io.writer import Writer, writing
 from spmd.kernels.format_registry import FORMATS
@@ -25,6 +30,8 @@ from spmd.kernels.runtime import isa
 from spmd.kernels.runtime.caching import CacheError
 from spmd.kernels.runtime.compiler import Compiler
 from spmd.models.tensors import Tensor, round_up
+
+log = logging.getLogger(__name__)
 
 CHUNK_WEIGHTS = 1 << 19  # that one thread converts at a time
 MAX_THREADS = 48  # which bounds the memory in use
@@ -50,18 +57,22 @@ class Chunk(NamedTuple):
 def repack(source: Source, path: Path, quant: str | None = None) -> None:
     """Writes `path`, which appears only once it is whole."""
     header = Header.new(source.spec, source.text.spec, *choose_formats(source, quant))
-    label, total = f"Repacking ({header.quant})", count_weights(source.spec)
+    tensors, text = source.spec.tensors(), source.text.tokenizer_json
     try:
         quantizer = Quantizer(Compiler(isa.available()[0], cache_folder("kernels")))
         with (
-            writing(path, header, source.text.tokenizer_json, source.provenance) as writer,
-            tqdm(desc=label, total=total, unit=" weights", unit_scale=True, delay=0.5) as progress,
+            writing(path, header, text, source.provenance, _inputs(source)) as writer,
             ThreadPoolExecutor(min(len(os.sched_getaffinity(0)), MAX_THREADS)) as pool,
+            downloading(source, path.parent, writer.room, writer.resumed),
+            _progress(source, header, writer.resumed) as progress,
         ):
             convert = partial(_convert, source, header, quantizer, writer)
-            for tensor in source.spec.tensors():
+            for index, tensor in list(enumerate(tensors))[writer.resumed :]:
+                if index and tensor.layer != tensors[index - 1].layer:
+                    writer.record(index)
                 for weights in pool.map(convert, _chunks(source, tensor)):
                     progress.update(weights)
+            writer.record(len(tensors))
     except CacheError as error:
         raise UserError(str(error)) from error
     except OSError as error:
@@ -70,6 +81,19 @@ def repack(source: Source, path: Path, quant: str | None = None) -> None:
             fix = "set SPMD_CACHE to a writable folder with room, or see spmd.doctor --list-cache"
         size = header.bytes_by_format().total() // 10**6 + 1
         raise UserError(f"cannot write {path}, of {size} MB ({cause}); {fix}") from error
+
+
+def _inputs(source: Source) -> object:
+    """What the weights depend on besides the header. Only a commit is sure not to change."""
+    return source.provenance.revision and (version("spmd"), CONVERTER_VERSION)
+
+
+def _progress(source: Source, header: Header, resumed: int) -> "tqdm[Any]":
+    label, total = f"Repacking ({header.quant})", count_weights(source.spec)
+    done = sum(each.stacked * prod(each.source_shape) for each in source.spec.tensors()[:resumed])
+    if resumed:
+        log.info("Going on with an interrupted repack, from %d%%.", 100 * done // total)
+    return tqdm(desc=label, total=total, initial=done, unit=" weights", unit_scale=True, delay=0.5)
 
 
 def _chunks(source: Source, tensor: Tensor) -> Iterator[Chunk]:

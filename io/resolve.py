@@ -11,12 +11,10 @@ import h5py
 
 from spmd.errors import UserError
 from spmd.io.cache_folder import DiskCache, cache_folder
-from spmd.io.model_file import FORMAT_VERSION
+from spmd.io.model_file import CONVERTER_VERSION, FORMAT_VERSION
 from spmd.io.sources import hub
+from spmd.io.sources.hub_names import hub_name
 from spmd.io.sources.paths import is_source_file, source_files
-
-# Raise this whenever the same source would be repacked differently, so that caches are renewed.
-CONVERTER_VERSION = 2
 
 
 def resolve(
@@ -27,7 +25,7 @@ def resolve(
 ) -> Path:
     """The model file for a path or a hub id."""
     path = Path(name).expanduser()
-    if not (hub.is_hub_id(name) or path.is_dir() or is_source_file(path)):
+    if not (hub_name(name) or path.is_dir() or is_source_file(path)):
         if tokenizer or rope_theta:
             raise UserError(f"--tokenizer and --rope-theta are for repacking, and {path} is done")
         return path
@@ -35,12 +33,15 @@ def resolve(
     copies = _Copies(name, quant, tokenizer, rope_theta)
     if (cached := copies.current()).exists():
         return cached
-    from spmd.io.repack import repack  # a warm start needs neither
+    from spmd.io.repack import repack  # a warm start needs none of these
     from spmd.io.sources.opening import open_source
+    from spmd.io.writer import discard_unfinished
 
-    source = open_source(name, tokenizer, rope_theta)  # may download, and so learn the revision
+    source = open_source(name, tokenizer, rope_theta)  # may learn of a new revision
     cached, stale = copies.current(), copies.stale()
     _remember_replaced(cached, [each for each, is_same_source in stale.items() if is_same_source])
+    for each in copies.unfinished():
+        discard_unfinished(each)
     repack(source, cached, quant)
     for each in stale:
         with suppress(OSError):  # in a shared cache, it may be another user's
@@ -86,6 +87,11 @@ class _Copies(NamedTuple):
         found.pop(self.current(), None)
         return {path: is_same for path, is_same in found.items() if path.exists()}
 
+    def unfinished(self) -> set[Path]:
+        """Returns the outdated copies whose repacks were interrupted."""
+        partials = cache_folder("models").glob(f".*-{self._source_key()}-*.h5.partial")
+        return {path.with_name(path.stem[1:]) for path in partials} - {self.current()}
+
     def _states(self) -> tuple[object, object]:
         return _state(self.name), self.tokenizer and _state(self.tokenizer)
 
@@ -94,7 +100,8 @@ class _Copies(NamedTuple):
         return _hash((*places, self.quant, self.rope_theta))
 
     def _path(self, key: str) -> Path:
-        label = Path(self.name).expanduser().resolve().name[:100]
+        on_hub = hub_name(self.name)
+        label = (on_hub.label if on_hub else Path(self.name).expanduser().resolve().name)[:100]
         return cache_folder("models") / f"{'-'.join(filter(None, [label, self.quant, key]))}.h5"
 
 
@@ -118,23 +125,21 @@ def _hash(value: object) -> str:
 
 
 def _place(name: str) -> str:
-    return name if hub.is_hub_id(name) else str(Path(name).expanduser().resolve())
+    return str(hub_name(name) or Path(name).expanduser().resolve())
 
 
 def _known_states(name: str | None) -> list[object]:
     """Returns its state, after those of the other revisions that have been downloaded."""
-    if not (name and hub.is_hub_id(name)):
+    if not (name and (on_hub := hub_name(name))):
         return [name and _state(name)]
-    from huggingface_hub.constants import HF_HUB_CACHE
-
-    snapshots = Path(HF_HUB_CACHE, f"models--{name.replace('/', '--')}").glob("snapshots/*")
+    snapshots = hub.repo_folder(on_hub.repo).glob("snapshots/*")
     return [*((name, each.name) for each in snapshots), _state(name)]
 
 
 def _state(name: str) -> object:
     """What changes when a source does."""
-    if hub.is_hub_id(name):
-        return name, hub.cached_revision(name)
+    if on_hub := hub_name(name):
+        return str(on_hub), hub.cached_revision(on_hub)
     files = source_files(Path(name).expanduser().absolute())
     return (
         name

@@ -2,8 +2,9 @@
 
 import errno
 import os
+import shutil
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -11,20 +12,51 @@ from typing import Any, BinaryIO
 import h5py
 import msgspec
 import numpy as np
+import xxhash
 
+from spmd.errors import DownloadError, UserError
 from spmd.io import model_file
 from spmd.io.header import SUPERS, Header
 from spmd.io.model_file import Extent, Provenance
 from spmd.kernels.formats import LANES, Bytes, Floats, Matrix
-from spmd.kernels.runtime.caching import locked
+from spmd.kernels.runtime.caching import as_entry, locked, read_entry
 from spmd.models.tensors import Tensor
+
+
+class _Journal:
+    """How many tensors of a partial file are on the disk, and what they were made from."""
+
+    def __init__(self, partial: Path, key: str | None) -> None:
+        self._path, self._key = partial.with_suffix(".journal"), key
+        known, _, count = (read_entry(self._path) or b"").decode().partition(" ")
+        self.done = int(count) if known == key and partial.exists() else 0
+
+    def record(self, descriptor: int, done: int) -> None:
+        if self._key:
+            os.fdatasync(descriptor)
+            # It is rewritten in place, since a kill would leave a temporary file behind.
+            with self._path.open("r+b" if self.done else "wb") as file:
+                file.write(as_entry(f"{self._key} {done:12}".encode()))
+            self.done = done
+
+    def clear(self) -> None:
+        self._path.unlink(missing_ok=True)
+        self.done = 0
 
 
 class Writer:
     """Fills a file's datasets. Threads may share one."""
 
-    def __init__(self, descriptor: int, extents: dict[str, Extent]) -> None:
-        self._descriptor, self._extents = descriptor, extents
+    def __init__(
+        self, descriptor: int, extents: dict[str, Extent], journal: _Journal, room: int
+    ) -> None:
+        self._descriptor, self._extents, self._journal = descriptor, extents, journal
+        self.resumed = journal.done  # how many tensors an interrupted run has written
+        self.room = room  # the bytes that will still be free once the file is whole
+
+    def record(self, done: int) -> None:
+        """Lets a later run go on after the first so many tensors."""
+        self._journal.record(self._descriptor, done)
 
     def write_vector(self, tensor: Tensor, values: Floats) -> None:
         self._write(values.view(np.uint8), self._extents[tensor.name].offset)
@@ -52,22 +84,62 @@ class Writer:
 
 @contextmanager
 def writing(
-    path: Path, header: Header, tokenizer_json: str, provenance: Provenance
+    path: Path, header: Header, tokenizer_json: str, provenance: Provenance, inputs: object = None
 ) -> Iterator[Writer]:
-    """`path` appears only once it is whole."""
-    # One fixed name, so that the next run takes over what a killed one left behind.
-    partial = path.with_name(f".{path.name}.partial")
+    """`path` appears only once it is whole.
+
+    If `inputs` tells what else the weights depend on, an interrupted file is kept, and a later
+    run with the same arguments goes on with it.
+    """
+    partial = _partial(path)
+    identity = msgspec.json.encode([header, tokenizer_json, provenance, repr(inputs)])
     path.parent.mkdir(parents=True, exist_ok=True)
     with locked(path):
+        journal = _Journal(partial, xxhash.xxh3_128_hexdigest(identity) if inputs else None)
         try:
-            extents = _lay_out(partial, header, tokenizer_json)
+            if not (extents := _reopen(partial, header) if journal.done else None):
+                journal.clear()
+                extents = _lay_out(partial, header, tokenizer_json)
             with partial.open("r+b") as file:
-                yield Writer(file.fileno(), extents)
-                _seal(partial, model_file.checksums(file.fileno(), extents), provenance)
+                yield Writer(file.fileno(), extents, journal, _room_after(partial))
+                checksums = model_file.checksums(file.fileno(), extents)
+                journal.clear()  # a file that is half sealed cannot be sealed again
+                _seal(partial, checksums, provenance)
                 os.fsync(file.fileno())
             partial.replace(path)
+        except UserError as error:
+            if not isinstance(error, DownloadError):  # the next run would fail in the same way
+                journal.clear()
+            raise
         finally:
-            partial.unlink(missing_ok=True)
+            if not journal.done:
+                partial.unlink(missing_ok=True)
+
+
+def discard_unfinished(path: Path) -> None:
+    """Removes what an interrupted run has left of `path`, unless one is writing it now."""
+    with suppress(OSError), locked(path, wait=False):
+        _Journal(_partial(path), None).clear()
+        _partial(path).unlink()
+
+
+def _partial(path: Path) -> Path:
+    """One fixed name, so that the next run takes over what a killed one left behind."""
+    return path.with_name(f".{path.name}.partial")
+
+
+def _reopen(path: Path, header: Header) -> dict[str, Extent] | None:
+    with suppress(OSError, KeyError, ValueError), h5py.File(path, "r", locking=False) as file:
+        return model_file.find_extents(file, header)
+    return None
+
+
+def _room_after(path: Path) -> int:
+    """A file that has been laid out is sparse: its blocks are allotted as they are written."""
+    status, free = path.stat(), shutil.disk_usage(path).free
+    if (room := free - max(status.st_size - status.st_blocks * 512, 0)) < 0:
+        raise OSError(errno.ENOSPC, f"{os.strerror(errno.ENOSPC)}: {free // 10**6} MB are free")
+    return room
 
 
 class _DeferringFile:

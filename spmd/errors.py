@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from pathlib import Path
 
 
 class UserError(Exception):
@@ -13,8 +12,12 @@ class TooLongError(UserError):
     """A prompt that the context cannot hold."""
 
 
+class DownloadError(UserError):
+    """A download has failed, for a reason that a later run may find gone."""
+
+
 @contextmanager
-def reading(path: Path, what: str, *errors: type[Exception]) -> Iterator[None]:
+def reading(path: object, what: str, *errors: type[Exception]) -> Iterator[None]:
     """Turns an error in reading or parsing the file into a UserError that names it."""
     caught: tuple[type[Exception], ...] = (OSError, ValueError, RecursionError, *errors)
     try:
@@ -28,7 +31,7 @@ def reading(path: Path, what: str, *errors: type[Exception]) -> Iterator[None]:
 
 
 @contextmanager
-def about(path: Path, what: str) -> Iterator[None]:
+def about(path: object, what: str) -> Iterator[None]:
     """As `reading`, and also puts the file's name before the message of any UserError."""
     with reading(path, what):
         try:

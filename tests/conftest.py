@@ -104,6 +104,15 @@ def quantizer(spmd_cache):
     return Quantizer(Compiler(isa.available()[0], spmd_cache / "kernels"))
 
 
+@pytest.fixture
+def hub(tmp_path, monkeypatch):
+    """A stand-in for the Hub, with an empty cache, for this process and those that it starts."""
+    from support.hub import serving
+
+    with serving(tmp_path / "huggingface", monkeypatch) as server:
+        yield server
+
+
 @pytest.fixture(scope="session")
 def checkpoint(tmp_path_factory):
     from support import tiny  # its ml_dtypes takes 6 s to import under qemu

@@ -3,14 +3,14 @@
 from pathlib import Path
 from typing import NamedTuple
 
-import msgspec
 import numpy as np
 from gguf import GGMLQuantizationType as Kind
 from msgspec.structs import replace
-from safetensors import SafetensorError, safe_open
 
 from spmd.errors import UserError, about, reading
 from spmd.io.sources import fp8
+from spmd.io.sources.paths import Locate, SourceFile
+from spmd.io.sources.safetensors_header import read_header
 from spmd.io.sources.source import Source, TextAssets, drop_absent_mtp, find_tensors
 from spmd.io.sources.stored import Stored
 from spmd.io.sources.text_files import complete_text, read_json, read_text
@@ -30,13 +30,15 @@ class Config(NamedTuple):
     quantization: fp8.Fp8Config | None
 
 
-def open_checkpoint(folder: Path, text: TextAssets | None, rope_theta: float | None) -> Source:
+def open_checkpoint(
+    folder: Path, text: TextAssets | None, rope_theta: float | None, locate: Locate = Path
+) -> Source:
     refuse_adapter(folder)
     named, family, spec, quantization = _read_config(folder, rope_theta)
     names = family.in_rope_order(family.checkpoint_names())
     stored: dict[str, Stored] = {}
     for file in _weight_files(folder, named):
-        stored |= _list_tensors(folder / file, named)
+        stored |= _list_tensors(locate(folder / file), named)
     with about(folder, "checkpoint"):
         stored = fp8.with_scales(stored, quantization)
     stored = {ours: each for name, each in stored.items() if (ours := family.mtp_name(name))}
@@ -68,11 +70,6 @@ def read_spec(path: Path, rope_theta: float | None = None) -> ModelSpec:
     return _read_config(path, rope_theta).spec
 
 
-def needed_files(folder: Path) -> list[str]:
-    """The files with weights, but for those that hold only what the model does not use."""
-    return _weight_files(folder, _read_config(folder, None).named)
-
-
 def _read_config(path: Path, rope_theta: float | None) -> Config:
     path = path / "config.json" if path.is_dir() else path
     raw = read_json(path)
@@ -101,13 +98,8 @@ def _differ(embedding: Stored | None, output: Stored | None) -> bool:
     return not np.array_equal(embedding.read(rows), output.read(rows))
 
 
-def _list_tensors(path: Path, family: type[Family]) -> dict[str, Stored]:
-    """The library checks the header. It would also map the whole file, so we do the reading."""
-    with reading(path, "safetensors file", SafetensorError), path.open("rb") as file:
-        safe_open(path, "numpy")
-        header_bytes = int.from_bytes(file.read(8), "little")
-        entries = msgspec.json.decode(file.read(header_bytes))
-    entries.pop("__metadata__", None)
+def _list_tensors(path: SourceFile, family: type[Family]) -> dict[str, Stored]:
+    header_bytes, entries = read_header(path)
     stored = {}
     for name, entry in entries.items():
         if not (ours := family.checkpoint_name(name)):

@@ -1,12 +1,13 @@
 """Reading a binary header, where any count or length may be corrupt."""
 
+import os
 import struct
 from collections.abc import Iterator
 from contextlib import contextmanager
-from pathlib import Path
 from typing import Any, BinaryIO
 
 from spmd.errors import about
+from spmd.io.sources.paths import SourceFile
 
 MAX_HEADER_BYTES = 1 << 27
 MAX_ITEMS = 1 << 21
@@ -41,6 +42,8 @@ def items(count: int) -> range:
 
 
 @contextmanager
-def opened(path: Path, what: str) -> Iterator[Cursor]:
+def opened(path: SourceFile, what: str) -> Iterator[Cursor]:
     with about(path, what), path.open("rb") as file:
-        yield Cursor(file, path.stat().st_size)
+        size = file.seek(0, os.SEEK_END)
+        file.seek(0)
+        yield Cursor(file, size)

@@ -5,7 +5,6 @@ for Llama 3's vocabulary, and believes any count that it reads.
 """
 
 from functools import cache
-from pathlib import Path
 from typing import Any
 
 import gguf
@@ -15,6 +14,7 @@ from gguf import GGUFValueType as Value
 
 from spmd.errors import UserError
 from spmd.io.sources.cursor import Cursor, items, opened
+from spmd.io.sources.paths import SourceFile
 from spmd.io.sources.stored import Stored
 from spmd.models.tensors import round_up
 
@@ -34,8 +34,8 @@ NUMBERS = {
 }
 
 
-def read_gguf(paths: list[Path]) -> tuple[Metadata, dict[str, Stored]]:
-    (metadata, tensors), *others = map(_read_part, paths)
+def read_gguf(paths: list[SourceFile]) -> tuple[Metadata, dict[str, Stored]]:
+    (metadata, tensors), *others = map(read_part, paths)
     if (parts := metadata.get("split.count") or 1) != len(paths):
         raise UserError(f"{paths[0]} is one of {parts} parts, named like NAME-00001-of-00002.gguf")
     for _, more in others:
@@ -50,7 +50,7 @@ def keys_under(metadata: Metadata, prefix: str) -> Metadata:
     return {key[len(prefix) :]: value for key, value in metadata.items() if key.startswith(prefix)}
 
 
-def _read_part(path: Path) -> tuple[Metadata, dict[str, Stored]]:
+def read_part(path: SourceFile) -> tuple[Metadata, dict[str, Stored]]:
     with opened(path, "GGUF file") as cursor:
         if cursor.take(4) != b"GGUF":
             raise ValueError("it does not start with GGUF")

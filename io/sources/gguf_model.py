@@ -3,9 +3,9 @@
 from pathlib import Path
 
 from spmd.errors import UserError, about
-from spmd.io.sources.gguf_header import Metadata, keys_under, read_gguf
+from spmd.io.sources.gguf_header import Metadata, keys_under, read_gguf, read_part
 from spmd.io.sources.gguf_text import gguf_text
-from spmd.io.sources.paths import gguf_parts
+from spmd.io.sources.paths import Locate, SourceFile, gguf_parts
 from spmd.io.sources.source import Source, TextAssets, drop_absent_mtp, find_tensors
 from spmd.io.sources.stored import Stored
 from spmd.models.families.registry import family_of_gguf
@@ -15,9 +15,11 @@ from spmd.models.gguf_keys import check_head_size
 EMBEDDING, OUTPUT, DIVISORS = "token_embd.weight", "output.weight", "rope_freqs.weight"
 
 
-def open_gguf(path: Path, text: TextAssets | None, rope_theta: float | None) -> Source:
-    metadata, stored = read_gguf(gguf_parts(path))
-    with about(path, "GGUF model"):
+def open_gguf(
+    path: Path, text: TextAssets | None, rope_theta: float | None, locate: Locate = Path
+) -> Source:
+    metadata, stored = read_gguf(list(map(locate, gguf_parts(path))))
+    with about(locate(path), "GGUF model"):
         family = _read_family(metadata, stored, rope_theta)
         stored.pop(DIVISORS, None)
         weights = {ours: each for name, each in stored.items() if (ours := family.gguf_name(name))}
@@ -25,6 +27,12 @@ def open_gguf(path: Path, text: TextAssets | None, rope_theta: float | None) -> 
         spec = drop_absent_mtp(family.spec(), names, weights)
         tensors = find_tensors(spec, names, weights)
         return Source(path, spec, tensors, gguf_text(metadata, text), is_converted=True)
+
+
+def read_gguf_text(file: SourceFile) -> TextAssets:
+    metadata, _ = read_part(file)
+    with about(file, "GGUF model"):
+        return gguf_text(metadata)
 
 
 def _read_family(metadata: Metadata, stored: dict[str, Stored], rope_theta: float | None) -> Family:

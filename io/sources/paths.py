@@ -1,14 +1,42 @@
 """Which files make up a local source. Light to import, since every start asks."""
 
 import re
+from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
+from typing import Any, Literal, Protocol
 
 READ_SUFFIXES = (".json", ".jinja", ".safetensors", ".gguf")
 TEMPLATE_FOLDER = "additional_chat_templates"
+MAGICS = {b"GGUF": ".gguf", b"\xcd\xab\x00\x0a": ".m"}
+
+
+class SourceFile(Protocol):
+    """A Path, or a file on the Hub."""
+
+    @property
+    def name(self) -> str: ...
+
+    def open(self, mode: Literal["rb"], /) -> Any:
+        """Returns a context manager that has `read`, `readinto` and `seek`."""
+
+
+Locate = Callable[[Path], SourceFile]  # finds a file that may not have been downloaded
+
+
+def source_suffix(path: Path) -> str | None:
+    """Returns .gguf or .m for such a file. Ollama's have no suffix, so the first bytes count."""
+    if (suffix := path.suffix.lower()) in MAGICS.values():
+        return suffix
+    with suppress(OSError):
+        if path.is_file():  # reading a pipe would wait
+            with path.open("rb") as file:
+                return MAGICS.get(file.read(4))
+    return None
 
 
 def is_source_file(path: Path) -> bool:
-    return path.suffix.lower() in (".gguf", ".m")
+    return source_suffix(path) is not None
 
 
 def gguf_parts(path: Path) -> list[Path]:

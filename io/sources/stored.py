@@ -3,13 +3,13 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from math import prod
-from pathlib import Path
 
 import gguf
 import numpy as np
 from gguf import GGMLQuantizationType as Kind
 
 from spmd.errors import UserError
+from spmd.io.sources.paths import SourceFile
 from spmd.kernels.formats import Bytes, Floats
 from spmd.models.selections import Indexes
 
@@ -18,7 +18,7 @@ from spmd.models.selections import Indexes
 class Stored:
     """Its rows run along its last dimension, and are counted through all the others."""
 
-    path: Path
+    path: SourceFile
     offset: int
     kind: Kind  # GGUF's types include every other format's
     shape: tuple[int, ...]

@@ -91,7 +91,11 @@ def write_whole(path: Path, content: bytes) -> None:
 def write_entry(path: Path, content: bytes) -> None:
     """Writes a file of the cache, with a checksum at its end."""
     with writing_cache(path.parent):
-        write_whole(path, content + _trailer(content))
+        write_whole(path, as_entry(content))
+
+
+def as_entry(content: bytes) -> bytes:
+    return content + _trailer(content)
 
 
 def read_entry(path: Path) -> bytes | None:

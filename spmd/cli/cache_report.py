@@ -10,7 +10,7 @@ from spmd.distributed.world import World, printable
 from spmd.io.cache_folder import cache_folder
 from spmd.io.shard_file import shards_folder
 
-SMALL_KINDS = "kernels", "devices", "speeds", "links", "tuning", "verified"
+SMALL_KINDS = "kernels", "devices", "speeds", "links", "tuning", "verified", "revisions"
 SUFFIXES = ".o", ".clbin", ".json"  # of the files that spmd writes in those folders
 
 
@@ -43,12 +43,14 @@ def report_cache(world: World, cleared: str | None, as_json: bool) -> None:
 
 def _entries() -> list[tuple[str, list[Path]]]:
     shards, models = shards_folder().glob("*.shard"), cache_folder("models").glob("*.h5")
+    unfinished = cache_folder("models").glob(".*.h5.partial")
     small = {
         kind: [f for f in cache_folder(kind).glob("*") if f.suffix in SUFFIXES]
         for kind in SMALL_KINDS
     }
     return [
         *(("models", [path]) for path in sorted(models)),
+        *(("models", [path, path.with_suffix(".journal")]) for path in sorted(unfinished)),
         *(("shards", [path, path.with_suffix(".held")]) for path in sorted(shards)),
         *small.items(),
     ]

@@ -11,6 +11,7 @@ from spmd.distributed.world import World
 from spmd.errors import UserError
 from spmd.io.model_file import Manifest, ModelFile
 from spmd.io.resolve import resolve
+from spmd.io.sources.hub_names import hub_name
 from spmd.topology import host
 
 
@@ -51,7 +52,9 @@ def open_models(world: World, settings: ModelSettings) -> tuple[LocatedModel, Lo
 
 def draft_quant(name: str) -> str | None:
     """Returns the quant that a draft's source is repacked to. A draft cannot change the text."""
-    return None if Path(name).expanduser().is_file() else "q4"
+    on_hub = hub_name(name)
+    is_file = (on_hub.quant or on_hub.path) if on_hub else Path(name).expanduser().is_file()
+    return None if is_file else "q4"
 
 
 def _open_target(settings: ModelSettings) -> ModelFile:

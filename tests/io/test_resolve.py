@@ -6,12 +6,11 @@ import shutil
 from pathlib import Path
 
 import pytest
-from huggingface_hub import constants
+from huggingface_hub import hf_hub_download
 
 from spmd.io import resolve as resolving
 from spmd.io.model_file import Manifest
 from spmd.io.resolve import replaced_content_ids, resolve
-from spmd.io.sources import hub
 from support import batches, jobs
 
 RELEASED = Path(__file__).parents[1] / "released" / "2f13395"
@@ -64,18 +63,18 @@ def test_changed_files_replace_the_copy_once_the_new_one_is_whole(models, source
     assert list(models.iterdir()) == [second] != [first] and not replaced_content_ids(second)
 
 
-def test_a_newer_revision_replaces_older_ones(models, source, tmp_path, monkeypatch):
-    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path))
-    monkeypatch.setattr(hub, "download", lambda _: source)
-    repo = tmp_path / "models--owner--model"
-    (repo / "refs").mkdir(parents=True)
-    (repo / "snapshots" / "first").mkdir(parents=True)
-    released_copy(models, ("owner/model", "first"))
-    other = released_copy(models, ("another/model", "first"))
-    for revision in ("second", "third"):
-        (repo / "refs" / "main").write_text(revision)
+def test_a_newer_revision_replaces_older_ones(models, source, hub):
+    for revision in ("first", "second", "third"):
+        (source / "README.md").write_text(revision)
+        commit = hub.push("owner/model", source)
+        hf_hub_download("owner/model", "config.json")
+        if revision == "first":
+            released_copy(models, ("owner/model", commit))
+            other = released_copy(models, ("another/model", commit))
+            continue
         path = resolve("owner/model", "f16")
         assert set(models.iterdir()) == {path, other} and not replaced_content_ids(path)
+        assert Manifest.read(path).provenance == ("owner/model", commit)
 
 
 def test_a_job_resumes_on_a_renewed_repack_until_the_source_changes(models, source, tmp_path):

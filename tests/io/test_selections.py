@@ -1,8 +1,6 @@
 """Tensors that sources store fused, reordered or scaled."""
 
-import json
 import logging
-import shutil
 
 import gguf
 import ml_dtypes
@@ -15,7 +13,7 @@ from spmd.errors import UserError
 from spmd.io.mapping import map_parts
 from spmd.io.model_file import Manifest
 from spmd.io.resolve import resolve
-from spmd.io.sources import fp8, hub
+from spmd.io.sources import fp8
 from spmd.io.sources.opening import open_source
 from spmd.io.sources.stored import Stored
 from spmd.parallel.plan import Plan
@@ -120,28 +118,6 @@ def test_a_recurrent_config_that_we_cannot_follow_is_refused(tmp_path, change, m
     folder = tiny.write_checkpoint(tmp_path / "m", DENSE | change, tiny.weights(DENSE))
     with pytest.raises(UserError, match=message):
         open_source(str(folder))
-
-
-def test_a_file_that_holds_only_the_vision_tower_is_not_downloaded(
-    checkpoint, tmp_path, monkeypatch
-):
-    repo, snapshot = shutil.copytree(checkpoint("qwen3.5"), tmp_path / "repo"), tmp_path / "commit"
-    index = json.loads((repo / "model.safetensors.index.json").read_text())
-    index["weight_map"]["model.visual.pos_embed.weight"] = "vision.safetensors"
-    (repo / "model.safetensors.index.json").write_text(json.dumps(index))
-    (repo / "vision.safetensors").write_text("large")
-    snapshot.mkdir()
-
-    def fetch(_, names, revision=None):
-        for file in (file for name in names for file in repo.glob(name)):
-            shutil.copy(file, snapshot)
-        return snapshot
-
-    monkeypatch.setattr(hub, "_fetch", fetch)
-    assert_same_model("owner/model", checkpoint("qwen3.5"))
-    assert {*(f.name for f in repo.iterdir())} - {f.name for f in snapshot.iterdir()} == {
-        "vision.safetensors"
-    }
 
 
 def in_fp8(config, block):

@@ -1,0 +1,64 @@
+"""A model on the Hub, opened from its small files and the headers of its large ones."""
+
+from pathlib import Path
+
+from spmd.errors import UserError
+from spmd.io.sources.checkpoint import ADAPTER_CONFIG, INDEX, open_checkpoint, refuse_adapter
+from spmd.io.sources.gguf_choice import choose_gguf
+from spmd.io.sources.gguf_model import open_gguf, read_gguf_text
+from spmd.io.sources.hub import Snapshot
+from spmd.io.sources.paths import gguf_parts
+from spmd.io.sources.source import Source, TextAssets
+from spmd.io.sources.text_files import TEXT_FILES, read_text
+
+CONFIG, TOKENIZER = "config.json", "tokenizer.json"
+
+
+def open_hub_model(snapshot: Snapshot, text: TextAssets | None, rope_theta: float | None) -> Source:
+    if path := find_gguf(snapshot):
+        return open_gguf(path, text, rope_theta, snapshot.locate)
+    index = [] if "model.safetensors" in snapshot.files else [INDEX]
+    folder = fetch_config(snapshot, *index, *TEXT_FILES)
+    return open_checkpoint(folder, text, rope_theta, snapshot.locate)
+
+
+def read_hub_text(snapshot: Snapshot) -> TextAssets:
+    is_plain = TOKENIZER in snapshot.files and not _names_gguf(snapshot)
+    if not is_plain and (path := find_gguf(snapshot)):
+        return read_gguf_text(snapshot.locate(gguf_parts(path)[0]))
+    snapshot.locate(snapshot.folder / TOKENIZER)
+    return read_text(snapshot.fetch([CONFIG, *TEXT_FILES]) / TOKENIZER)
+
+
+def fetch_config(snapshot: Snapshot, *others: str) -> Path:
+    """Returns a checkpoint's folder."""
+    folder = snapshot.fetch([CONFIG, ADAPTER_CONFIG, *others])
+    refuse_adapter(folder)
+    snapshot.locate(folder / CONFIG)
+    return folder
+
+
+def find_gguf(snapshot: Snapshot) -> Path | None:
+    """Returns None for a checkpoint. Repositories of GGUF files often have a config too."""
+    name, suffixes = snapshot.name, {Path(file).suffix.lower() for file in snapshot.files}
+    is_checkpoint = ".gguf" not in suffixes or (
+        ".safetensors" in suffixes and CONFIG in snapshot.files
+    )
+    if is_checkpoint and not _names_gguf(snapshot):
+        return None
+    if ".gguf" not in suffixes and name.path:
+        snapshot.locate(snapshot.folder / name.path)
+        raise UserError(f"{name} is no GGUF file; download it, and give its path")
+    try:
+        return snapshot.folder / choose_gguf(name, snapshot.files)
+    except UserError:
+        snapshot.check_reachable()
+        raise
+
+
+def _names_gguf(snapshot: Snapshot) -> bool:
+    """The URL of one of a checkpoint's files stands for the checkpoint."""
+    _, _, quant, path = snapshot.name
+    if path and path in snapshot.files and "/" not in path:
+        return not path.endswith((".json", ".safetensors"))
+    return bool(quant or path)
