@@ -1,5 +1,6 @@
 """Tiny models as GGUF files, through the gguf package's writer. Imports nothing of spmd."""
 
+import itertools
 import re
 
 import gguf
@@ -218,7 +219,11 @@ def random_blocks(kind, shape, seed):
 
 
 def write_gguf(path, config=tiny.BASE, kind=Kind.F16, changes=None, parts=1):
-    """Matrices of a quantised kind are random. A change of None removes a key."""
+    """Matrices of a quantised kind are random. A change of None removes a key.
+
+    With a list of kinds, the matrices take them in turn.
+    """
+    kinds = itertools.cycle(kind if isinstance(kind, list) else [kind])
     arch, tensors = gguf_tensors(config)
     keys = {f"{arch}.{key}": value for key, value in gguf_keys(config).items()}
     keys |= text_keys(config["vocab_size"]) | (changes or {})
@@ -232,7 +237,7 @@ def write_gguf(path, config=tiny.BASE, kind=Kind.F16, changes=None, parts=1):
     for seed, (name, values) in enumerate(tensors.items()):
         if values.ndim == 1 or "gate_inp" in name or "conv1d" in name:
             writer.add_tensor(name, values)
-        elif kind in (Kind.F32, Kind.F16, Kind.BF16):
+        elif (kind := next(kinds)) in (Kind.F32, Kind.F16, Kind.BF16):
             writer.add_tensor(
                 name, gguf.quants.quantize(np.ascontiguousarray(values), kind), raw_dtype=kind
             )
