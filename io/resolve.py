@@ -100,8 +100,9 @@ class _Copies(NamedTuple):
         return _hash((*places, self.quant, self.rope_theta))
 
     def _path(self, key: str) -> Path:
-        on_hub = hub_name(self.name)
-        label = (on_hub.label if on_hub else Path(self.name).expanduser().resolve().name)[:100]
+        label = Path(self.name).expanduser().resolve().name[:100]
+        if on_hub := hub_name(self.name):  # some file systems have no colons
+            label = on_hub.label.replace(":", "-")[:100]
         return cache_folder("models") / f"{'-'.join(filter(None, [label, self.quant, key]))}.h5"
 
 

@@ -72,7 +72,8 @@ class RankSettings:
 @dataclass(frozen=True, kw_only=True)
 class ModelSettings(RepackSettings):
     model: Annotated[str, Parameter(env_var="SPMD_MODEL")] = DEFAULT_MODEL
-    """A .h5 file; or a hub id, checkpoint folder, .gguf or .m, repacked once into $SPMD_CACHE."""
+    """A .h5 file; or a Hub name (OWNER/REPO[:QUANT], or a URL), a checkpoint folder, a .gguf or a
+    .m file, repacked once into $SPMD_CACHE."""
     context: Count = None
     """The context length in tokens. Default: the model's, reduced to fit in memory."""
     cache_tokens: Count = None

@@ -32,13 +32,15 @@ def repack(
     ```
     spmd-repack HuggingFaceTB/SmolLM2-1.7B-Instruct smol.h5 --quant q4
     spmd-repack Qwen3-8B-Q4_K_M.gguf qwen.h5
+    spmd-repack unsloth/Qwen3-8B-GGUF:Q4_K_M qwen.h5
     spmd-repack llama.m llama.h5 --tokenizer llama.t
     ```
 
     Parameters
     ----------
     source
-        A hub id, a folder of safetensors files, a .gguf file or a .m file.
+        A Hub name (OWNER/REPO, with :QUANT, /FILE.gguf or @REVISION; or a URL), a folder
+        of safetensors files, a .gguf file or a .m file.
     out
         The model file to write.
     info

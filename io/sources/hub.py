@@ -96,7 +96,8 @@ def _read_ref(name: HubName) -> str | None:
 
 
 def _list_files(name: HubName) -> tuple[str, dict[str, HubFile]]:
-    from huggingface_hub import RepoFile, errors, list_repo_tree, model_info
+    from huggingface_hub import errors, list_repo_tree, model_info
+    from huggingface_hub.hf_api import RepoFile
 
     files, cache = {}, repo_folder(name.repo)
     with asking_hub(name.repo):

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from spmd.errors import DownloadError, UserError
+from spmd.io.sources.cursor import MAX_HEADER_BYTES
 
 MIN_READ_AHEAD, MAX_READ_AHEAD = 1 << 13, 1 << 22
 ATTEMPTS = 4  # at a range, without receiving a byte
@@ -71,11 +72,13 @@ class HubFile:
         with asking_hub(self.repo):
             while start < stop:
                 with self._request(start, stop) as response:
+                    at = start if response.status_code == 206 else 0
                     try:
                         for data in response.iter_bytes():
-                            yield data[: stop - start]
-                            start, failures = start + len(data), 0
-                            if start > stop:
+                            if wanted := data[max(start - at, 0) : stop - at]:
+                                yield wanted
+                                start, failures = start + len(wanted), 0
+                            if (at := at + len(data)) > stop:
                                 break
                     except Exception:  # whose type depends on the library's HTTP client
                         if failures == ATTEMPTS:
@@ -95,7 +98,8 @@ class HubFile:
         headers, timeout = utils.build_hf_headers() | wanted, constants.HF_HUB_DOWNLOAD_TIMEOUT
         with utils.http_stream_backoff("GET", url, headers=headers, timeout=timeout) as response:
             utils.hf_raise_for_status(response)
-            if start and response.status_code != 206:
+            # Some mirrors send every file from its start, which will do for a header.
+            if start > MAX_HEADER_BYTES and response.status_code != 206:
                 raise DownloadError(
                     f"the server of {self} does not send parts of files; "
                     f"run `hf download {self.repo}` first"

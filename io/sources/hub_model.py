@@ -4,7 +4,7 @@ from pathlib import Path
 
 from spmd.errors import UserError
 from spmd.io.sources.checkpoint import ADAPTER_CONFIG, INDEX, open_checkpoint, refuse_adapter
-from spmd.io.sources.gguf_choice import choose_gguf
+from spmd.io.sources.gguf_choice import DEFAULT_QUANTS, choose_gguf
 from spmd.io.sources.gguf_model import open_gguf, read_gguf_text
 from spmd.io.sources.hub import Snapshot
 from spmd.io.sources.paths import gguf_parts
@@ -50,10 +50,13 @@ def find_gguf(snapshot: Snapshot) -> Path | None:
         snapshot.locate(snapshot.folder / name.path)
         raise UserError(f"{name} is no GGUF file; download it, and give its path")
     try:
-        return snapshot.folder / choose_gguf(name, snapshot.files)
+        file = choose_gguf(name, snapshot.files)
     except UserError:
         snapshot.check_reachable()
         raise
+    if not (name.quant or name.path or DEFAULT_QUANTS[0] in file.upper()):
+        snapshot.check_reachable()  # the Hub may have a better default than the cache
+    return snapshot.folder / file
 
 
 def _names_gguf(snapshot: Snapshot) -> bool:

@@ -33,9 +33,9 @@ class HubName(NamedTuple):
 
     @property
     def label(self) -> str:
-        """A short name, which can be part of a file's."""
+        """A short name, for a server's model and for files."""
         name = Path(self.repo + self._subpath).name
-        return f"{name}-{self.quant}" if self.quant else name
+        return f"{name}:{self.quant}" if self.quant else name
 
     @property
     def _subpath(self) -> str:

@@ -10,6 +10,7 @@ from spmd.config import ModelSettings, SamplingSettings
 from spmd.distributed.world import World
 from spmd.engine.engine import Engine
 from spmd.executor.runner import Runner
+from spmd.io.sources.hub_names import hub_name
 from spmd.planner.workload import Workload
 from spmd.server.settings import ServerSettings
 
@@ -33,7 +34,8 @@ def serve_model(
             world.shutdown.hooks.append(listener.close)
 
     def work(runner: Runner) -> None:
-        engine, name = Engine(runner), Path(model.model).name.removesuffix(".h5")
+        engine, on_hub = Engine(runner), hub_name(model.model)
+        name = on_hub.label if on_hub else Path(model.model).name.removesuffix(".h5")
         parser = RequestParser(engine.prompts, runner.manifest.header.text, sampling, kwargs)
         listener.api = api = Api(engine, parser, name, server.queue, listener.loop)
         world.shutdown.hooks.append(lambda _: api.async_engine.stop())

@@ -16,7 +16,7 @@ from spmd.io.model_file import Manifest
 from spmd.io.outline import outline
 from spmd.io.repack import repack
 from spmd.io.resolve import resolve
-from spmd.io.sources import download
+from spmd.io.sources import download, hub_file
 from spmd.io.sources.opening import open_source, open_text
 from support import jobs, tiny
 from support.gguf_files import write_gguf
@@ -138,6 +138,15 @@ def test_a_small_download_is_kept_and_serves_offline(hub, checkpoint, tmp_path, 
         resolve("o/r:Q4_0")
 
 
+def test_offline_a_cached_quant_does_not_pass_for_the_default(hub, ggufs, monkeypatch):
+    hub.push("o/r", ggufs)
+    hf_hub_download("o/r", "m-Q4_0.gguf")
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    assert content("o/r:Q4_0") == content(ggufs / "m-Q4_0.gguf")
+    with pytest.raises(UserError, match="offline"):
+        resolve("o/r")
+
+
 def cut_short(repo):
     file = repo / "model-00002-of-00002.safetensors"
     file.write_bytes(file.read_bytes()[:-1])
@@ -198,15 +207,17 @@ def test_the_users_own_download_is_used_and_stays(hub, deep, large):
     assert hub.cached_weights() == [own] and own not in {path for path, *_ in hub.sent}
 
 
-def test_broken_connections_go_on_and_a_server_without_ranges_is_refused(hub, ggufs, large):
+def test_broken_connections_and_a_server_without_ranges(hub, ggufs, large, monkeypatch):
     hub.push("o/r", ggufs)
     turns = itertools.cycle([1, 2, 3])
     hub.allow = lambda wanted: -(-wanted // next(turns))
     assert content("o/r:Q8_0") == content(next(ggufs.glob("Q8_0/*")))
     mend(hub)
     hub.has_ranges = False
+    assert content("o/r:Q4_0") == content(ggufs / "m-Q4_0.gguf")
+    monkeypatch.setattr(hub_file, "MAX_HEADER_BYTES", 20_000)
     with pytest.raises(UserError, match="hf download o/r"):
-        resolve("o/r:Q4_0")
+        resolve("o/r/m-Q4_0.gguf")
 
 
 def test_free_space_is_checked_first_and_decides_what_is_kept(hub, deep, models, monkeypatch):
