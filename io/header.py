@@ -6,6 +6,8 @@ from functools import cached_property
 from math import prod
 from typing import NamedTuple
 
+from msgspec import field
+
 from spmd.kernels.format_registry import FORMATS
 from spmd.kernels.formats import BLOCK, LANES, IntegerFormat
 from spmd.models.spec import EMBEDDING, ModelSpec
@@ -14,6 +16,7 @@ from spmd.record import Record
 from spmd.text.spec import TextSpec
 
 SUPERS = ".supers"  # ends the name of a matrix's second dataset
+AS_STORED = "as stored"  # the quant of a model that has all of its source's values
 
 
 class Layout(NamedTuple):
@@ -28,17 +31,44 @@ class Layout(NamedTuple):
     interleave: int
 
 
-class Header(Record, frozen=True, dict=True):
+class Header(Record, frozen=True, dict=True, omit_defaults=True):
     spec: ModelSpec
     text: TextSpec
     quant: str
     formats: dict[str, str]  # of each matrix; vectors are f32
     layouts: dict[str, Layout]  # of each tensor, in the order of the file's checksums
+    # The source's type, for each matrix that was rounded again.
+    rounded: dict[str, str] = field(default_factory=dict)
 
     @classmethod
-    def new(cls, spec: ModelSpec, text: TextSpec, quant: str, formats: dict[str, str]) -> "Header":
+    def new(
+        cls,
+        spec: ModelSpec,
+        text: TextSpec,
+        quant: str,
+        formats: dict[str, str],
+        rounded: dict[str, str] | None = None,
+    ) -> "Header":
         """For a file that is about to be written, with the layouts that its layers now prefer."""
-        return cls(spec, text, quant, formats, layouts_of(spec.tensors()))
+        return cls(spec, text, quant, formats, layouts_of(spec.tensors()), rounded or {})
+
+    def describe_quant(self) -> str:
+        """The quant, and how much of the model was rounded a second time."""
+        if not (shares := self.rounded_shares()):
+            return self.quant
+        quant = f"partly {AS_STORED}" if self.quant == AS_STORED else self.quant
+        parts = (f"{_percent(share)} from {name}" for name, share in shares.items())
+        return f"{quant} (rounded again: {', '.join(parts)})"
+
+    def rounded_shares(self) -> dict[str, float]:
+        """The share of the weights that was rounded again from each type, the largest first."""
+        rounded = self.rounded
+        if self.quant == AS_STORED:  # which older files say even so; no source has this format
+            rounded = {name: "other types" for name, f in self.formats.items() if f == "q6_s"}
+        counts: Counter[str | None] = Counter()
+        for tensor in self.tensors:
+            counts[rounded.get(tensor.name)] += tensor.stacked * prod(tensor.source_shape)
+        return {name: count / counts.total() for name, count in counts.most_common() if name}
 
     @cached_property
     def tensors(self) -> list[Tensor]:
@@ -94,6 +124,10 @@ class Header(Record, frozen=True, dict=True):
             order = (columns, strips) if tensor.is_row_parallel else (strips, columns)
             shapes[tensor.name + SUPERS] = (*order, format.super_bytes)
         return dict(shapes)
+
+
+def _percent(share: float) -> str:
+    return f"{share:.0%}" if share >= 0.01 else "under 1%"
 
 
 def layouts_of(tensors: Iterable[Tensor]) -> dict[str, Layout]:

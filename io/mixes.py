@@ -2,10 +2,12 @@
 
 import logging
 from math import prod
+from typing import NamedTuple
 
 import numpy as np
 
-from spmd.io.sources.blocks import exact_format
+from spmd.io.header import AS_STORED
+from spmd.io.sources.exact import exact_format
 from spmd.io.sources.source import Source
 from spmd.kernels.formats import Floats, IntegerFormat
 from spmd.models.spec import ModelSpec
@@ -20,6 +22,14 @@ BY_BITS = {4: "q4_s", 5: "q5_s", 6: "q6_s", 7: "q6_s", 8: "q8_0"}
 CONVERTED = "q6_s"  # for quantised weights that we cannot keep as they are
 
 
+class Choice(NamedTuple):
+    """The fields of a `Header` that say how its matrices are stored."""
+
+    quant: str
+    formats: dict[str, str]
+    rounded: dict[str, str]
+
+
 def count_weights(spec: ModelSpec) -> int:
     return sum(tensor.stacked * prod(tensor.source_shape) for tensor in spec.tensors())
 
@@ -32,26 +42,52 @@ def formats_for(spec: ModelSpec, quant: str) -> dict[str, str]:
     return {t.name: _format(quant, t) for t in spec.tensors() if t.columns}
 
 
-def choose_formats(source: Source, quant: str | None) -> tuple[str, dict[str, str]]:
-    """Returns the name of the quant, and the weight format of each matrix."""
-    matrices = [tensor for tensor in source.spec.tensors() if tensor.columns]
-    kinds = {
-        tensor.name: source.tensors[tensor.name][0].stored.kind.name.lower() for tensor in matrices
-    }
-    if not source.is_converted or (quant and {*kinds.values()} <= {"f32", "f16", "bf16"}):
-        quant = quant or default_quant(source.spec)
-        return quant, formats_for(source.spec, quant)
+def choose_formats(source: Source, quant: str | None) -> Choice:
+    """Quantised matrices keep their values where a format holds them."""
+    matrices = {tensor.name: tensor for tensor in source.spec.tensors() if tensor.columns}
+    types = {name: _quantized_type(source, name) for name in matrices}
+    kept = {name: _kept_format(source, tensor) for name, tensor in matrices.items()}
+    if source.is_converted:
+        is_mix = bool(quant) and not any(types.values())
+        if quant and not is_mix:
+            name, quant = source.path.name, None
+            log.info("%s is quantised already, and keeps its bits: --quant is unused.", name)
+    else:  # FP8 has no format, and is as good a source for a mix as BF16
+        is_mix = {*types.values()} <= {None, "FP8"}
 
+    formats, rounded = {}, {}
+    quant = quant or (default_quant(source.spec) if is_mix else None)
+    for name, tensor in matrices.items():
+        stored, format = source.tensors[name][0].stored, kept[name]
+        if tensor.sensitivity is Sensitivity.UNQUANTIZED and not source.is_converted:
+            formats[name] = "f32"
+        elif format and (types[name] or not quant):
+            formats[name] = format
+        else:
+            formats[name] = _format(quant, tensor) if quant else _nearest_format(source, name)
+            if types[name] or not quant:
+                rounded[name] = types[name] or stored.type_name
+    if rounded:
+        sources = ", ".join(sorted({*rounded.values()}))
+        targets = ", ".join(sorted({formats[name] for name in rounded}))
+        log.info("Converting %s weights to %s, which rounds them again.", sources, targets)
     if quant:
-        log.info(
-            "%s is quantised already, and keeps its bits: --quant is unused.", source.path.name
-        )
-    kept = {tensor.name: _kept_format(source, tensor) for tensor in matrices}
-    if changed := sorted({kinds[name].upper() for name in kinds if not kept[name]}):
-        log.info(
-            "Converting %s weights to %s, which rounds them again.", ", ".join(changed), CONVERTED
-        )
-    return "as stored", {name: format or CONVERTED for name, format in kept.items()}
+        is_partly = any(types[name] and kept[name] for name in matrices)
+        return Choice(f"{quant} and {AS_STORED}" if is_partly else quant, formats, rounded)
+    return Choice(f"partly {AS_STORED}" if rounded else AS_STORED, formats, rounded)
+
+
+def _quantized_type(source: Source, name: str) -> str | None:
+    types = (each.stored.type_name for each in source.tensors[name] if each.stored.is_quantized)
+    return next(types, None)
+
+
+def _nearest_format(source: Source, name: str) -> str:
+    """For a matrix that cannot be kept: enough bits that little more is lost."""
+    stored = [each.stored for each in source.tensors[name]]
+    if not any(each.is_quantized for each in stored):
+        return stored[0].kind.name.lower()
+    return "q8_0" if max(each.bits for each in stored) >= 8 else CONVERTED
 
 
 def _kept_format(source: Source, tensor: Tensor) -> str | None:

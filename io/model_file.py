@@ -35,6 +35,7 @@ class Provenance(NamedTuple):
 
     source: str | None = None  # a hub id, or the name of a file or folder
     revision: str | None = None  # the hub's commit
+    adapter: str | None = None  # the name and a hash of the LoRA adapter that was merged
 
 
 class Extent(NamedTuple):

@@ -19,12 +19,12 @@ from spmd.io.cache_folder import cache_folder
 from spmd.io.header import Header
 from spmd.io.mixes import choose_formats, column_importance, count_weights
 from spmd.io.model_file import CONVERTER_VERSION
-from spmd.io.sources.blocks import READERS, exact_format, read_codes
 from spmd.io.sources.download import downloading
+from spmd.io.sources.exact import exact_format, read_codes
 from spmd.io.sources.source import Source
 from spmd.io.writer import Writer, writing
 from spmd.kernels.format_registry import FORMATS
-from spmd.kernels.formats import LANES, Codes, Floats, Matrix
+from spmd.kernels.formats import LANES, Codes, Floats, IntegerFormat, Matrix
 from spmd.kernels.quantize import Quantizer
 from spmd.kernels.runtime import isa
 from spmd.kernels.runtime.caching import CacheError
@@ -119,7 +119,7 @@ def _convert(
         if tensor.columns is None:
             writer.write_vector(tensor, chunk.pad_rows(_finite(selected.read(rows))))
             return len(rows)
-        if selected.stored.kind in READERS and exact_format(selected) == format:
+        if isinstance(format, IntegerFormat) and exact_format(selected) == format:
             codes, factors, supers = read_codes(selected, rows, format)
             supers = None if supers is None else chunk.pad_rows(_finite(supers))
             content = Codes(chunk.pad_rows(codes), chunk.pad_rows(_finite(factors)), supers)

@@ -22,22 +22,24 @@ def resolve(
     quant: str | None = None,
     tokenizer: str | None = None,
     rope_theta: float | None = None,
+    lora: str | None = None,
 ) -> Path:
     """The model file for a path or a hub id."""
     path = Path(name).expanduser()
     if not (hub_name(name) or path.is_dir() or is_source_file(path)):
-        if tokenizer or rope_theta:
-            raise UserError(f"--tokenizer and --rope-theta are for repacking, and {path} is done")
+        if tokenizer or rope_theta or lora:
+            flags = "--tokenizer, --rope-theta and --lora"
+            raise UserError(f"{flags} are for repacking, and {path} is done")
         return path
 
-    copies = _Copies(name, quant, tokenizer, rope_theta)
+    copies = _Copies(name, quant, tokenizer, rope_theta, lora)
     if (cached := copies.current()).exists():
         return cached
     from spmd.io.repack import repack  # a warm start needs none of these
     from spmd.io.sources.opening import open_source
     from spmd.io.writer import discard_unfinished
 
-    source = open_source(name, tokenizer, rope_theta)  # may learn of a new revision
+    source = open_source(name, tokenizer, rope_theta, lora)  # may learn of a new revision
     cached, stale = copies.current(), copies.stale()
     _remember_replaced(cached, [each for each, is_same_source in stale.items() if is_same_source])
     for each in copies.unfinished():
@@ -65,6 +67,7 @@ class _Copies(NamedTuple):
     quant: str | None
     tokenizer: str | None
     rope_theta: float | None
+    lora: str | None
 
     def current(self) -> Path:
         version = f"v{FORMAT_VERSION}.{CONVERTER_VERSION}"
@@ -77,6 +80,7 @@ class _Copies(NamedTuple):
         found = {
             self._path(_hash((*each, self.rope_theta, 1))): each == states
             for each in product(*map(_known_states, (self.name, self.tokenizer)))
+            if not self.lora
         }
         pattern = re.compile(rf".*-{self._source_key()}-(\w+)-v(\d+)\.(\d+)\.h5", re.DOTALL)
         for path in cache_folder("models").glob("*.h5"):
@@ -92,11 +96,15 @@ class _Copies(NamedTuple):
         partials = cache_folder("models").glob(f".*-{self._source_key()}-*.h5.partial")
         return {path.with_name(path.stem[1:]) for path in partials} - {self.current()}
 
-    def _states(self) -> tuple[object, object]:
-        return _state(self.name), self.tokenizer and _state(self.tokenizer)
+    def _states(self) -> tuple[object, ...]:
+        return tuple(name and _state(name) for name in self._names())
+
+    def _names(self) -> tuple[str | None, ...]:
+        """An adapter counts only if there is one, so that copies made without keep their names."""
+        return self.name, self.tokenizer, *filter(None, [self.lora])
 
     def _source_key(self) -> str:
-        places = _place(self.name), self.tokenizer and _place(self.tokenizer)
+        places = (name and _place(name) for name in self._names())
         return _hash((*places, self.quant, self.rope_theta))
 
     def _path(self, key: str) -> Path:

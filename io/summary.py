@@ -12,11 +12,12 @@ def summarise(manifest: Manifest) -> dict[str, str]:
     header, spec = manifest.header, manifest.spec
     sizes = header.bytes_by_format()
     weights, sampling = count_weights(spec), header.text.sampling
+    source, revision, adapter = manifest.provenance
     by_default = f", {spec.safe_context} by default" if spec.safe_context else ""
     return {
         "family": spec.family,
         "weights": f"{weights / 1e6:,.0f} million, {8 * sizes.total() / weights:.2f} bits each",
-        "quant": header.quant,
+        "quant": header.describe_quant(),
         "formats": ", ".join(f"{name} {size / 1e6:.1f} MB" for name, size in sizes.most_common()),
         "layers": f"{len(spec.layers)}, {spec.hidden} wide",
         "attention": _tally(layer.attention for layer in spec.layers),
@@ -29,7 +30,8 @@ def summarise(manifest: Manifest) -> dict[str, str]:
         "sampling": ", ".join(
             f"{key} {getattr(sampling, key):g}" for key in sampling.__struct_fields__
         ),
-        "source": " at ".join(filter(None, manifest.provenance)) or "not recorded",
+        "source": " at ".join(filter(None, (source, revision))) or "not recorded",
+        **({"adapter": adapter} if adapter else {}),
         "format version": str(manifest.version),
         "content id": manifest.content_id,
     }

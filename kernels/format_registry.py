@@ -53,3 +53,11 @@ HALVED_SUPERS = {
     if isinstance(each, IntegerFormat) and each.has_supers
 }
 FORMATS = {each.name: each for each in (*_FORMATS, *HALVED_SUPERS.values())}
+# For a checkpoint's groups of integers, whose scales are often in bf16.
+FORMATS["q4_k_32"] = replace(HALVED_SUPERS["q4_k"], name="q4_k_32", super_tiles=1)
+BF16_SCALES = {
+    each.name: replace(each, name=f"{each.name}_bf16", half_type=BF16)
+    for each in map(FORMATS.get, ("q4_0", "q8_0", "q4_s_128", "q4_k_128", "q4_k_32"))
+    if isinstance(each, IntegerFormat)
+}
+FORMATS |= {each.name: each for each in BF16_SCALES.values()}

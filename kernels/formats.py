@@ -76,6 +76,7 @@ class FormatConstants(NamedTuple):
     super_bytes: int = 0
     super_tiles: int = SUPER_TILES
     factor_type: int = F16
+    half_type: int = F16
     table_bits: int = 0  # of the codes that are looked up in `table`, if any are
     table: tuple[int, ...] = (0,) * (TABLE_SIZE // 4)  # each value plus `zero`, four to a word
     grid: GridConstants | None = None
@@ -119,7 +120,7 @@ class FloatFormat:
     def unpack(self, strips: Bytes) -> Floats:
         stored = in_rows(strips.view(self.dtype).reshape(len(strips), -1, LANES))
         if self.float_type == BF16:
-            return (stored.astype(np.uint32) << 16).view(np.float32)
+            return _from_bf16(stored)
         return stored.astype(np.float32)
 
 
@@ -138,6 +139,7 @@ class IntegerFormat:
     scales: int = 1  # across a tile's 32 columns. Two need a super-scale.
     super_tiles: int = SUPER_TILES  # that share a super-scale
     table: tuple[int, ...] = ()  # the int8 value of each code, of up to 4 bits
+    half_type: int = F16  # or BF16, which then takes F16's place in the factors or super-scales
 
     @property
     def code_bits(self) -> int:
@@ -200,6 +202,7 @@ class IntegerFormat:
             super_bytes=self.super_bytes,
             super_tiles=self.super_tiles,
             factor_type=self.factor_type,
+            half_type=self.half_type,
             table_bits=self.code_bits if self.table else 0,
             table=tuple(np.frombuffer(table, "<u4").tolist()),
         )
@@ -224,7 +227,7 @@ class IntegerFormat:
         """[rows, columns] as [strips, bytes of that strip's tiles]."""
         rows, blocks, _ = matrix.factors.shape
         tiles = np.zeros((rows // LANES, blocks), self._tile)
-        factors = matrix.factors
+        factors = self.to_stored(matrix.factors) if self.factor_type == F16 else matrix.factors
         if self.factor_type == UINT4:
             factors = factors[..., ::2].astype(np.uint8)
             factors[..., : self.factor_count // 2] |= matrix.factors[..., 1::2].astype("u1") << 4
@@ -245,6 +248,7 @@ class IntegerFormat:
                 quads[:, :, first : first + plane.width] |= fields << plane.low_bit
         codes = in_rows(quads).view(np.uint8).reshape(len(strips) * LANES, -1)
         factors = in_rows(tiles["factors"])
+        factors = self.from_stored(factors) if self.factor_type == F16 else factors
         if self.factor_type == UINT4:
             factors = (factors[..., None] >> [0, 4] & 15).reshape(*factors.shape[:2], -1)
         return Codes(codes, factors[..., : self.factor_count])
@@ -264,6 +268,15 @@ class IntegerFormat:
         if self.has_minimum:
             weights -= factors[:, :, 1]
         return weights.reshape(rows, -1)
+
+    def to_stored(self, scales: NDArray[Any]) -> NDArray[Any]:
+        """Returns float factors or super-scales as they are stored. BF16's bits pose as F16's."""
+        if self.half_type == BF16:
+            return (scales.astype(np.float32).view(np.uint32) >> 16).astype("<u2").view("<f2")
+        return scales.astype(self.super_dtype)
+
+    def from_stored(self, scales: NDArray[Any]) -> NDArray[Any]:
+        return _from_bf16(scales.view("<u2")) if self.half_type == BF16 else scales
 
     def factor_values(self, factors: NDArray[Any]) -> Floats:
         """E8M0 and E4M3 count half, since the table of FP4 has its values doubled."""
@@ -297,7 +310,7 @@ class Matrix:
             assert isinstance(format, IntegerFormat)
             strips = format.pack(content)
             if content.supers is not None:
-                supers = in_lanes(content.supers.astype(format.super_dtype)).view(np.uint8)
+                supers = in_lanes(format.to_stored(content.supers)).view(np.uint8)
                 supers = supers.reshape(len(strips), -1, format.super_bytes)
         else:
             assert isinstance(format, FloatFormat)
@@ -328,9 +341,13 @@ class Matrix:
             return self.format.unpack(strips)
         codes = self.format.unpack(strips)
         if self.supers is not None:
-            supers = self.supers.view(self.format.super_dtype)
+            supers = self.format.from_stored(self.supers.view(self.format.super_dtype))
             codes = codes._replace(supers=in_rows(supers.reshape(*supers.shape[:2], -1, LANES)))
         return self.format.decode(codes, self.super_offset)
+
+
+def _from_bf16(bits: NDArray[np.uint16]) -> Floats:
+    return (bits.astype(np.uint32) << 16).view(np.float32)
 
 
 def _byte_mask(width: int) -> np.uint32:

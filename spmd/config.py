@@ -38,11 +38,13 @@ Biases = Annotated[dict[int, float], Parameter(converter=_biases, accepts_keys=F
 @dataclass(frozen=True, kw_only=True)
 class RepackSettings:
     quant: Quant | None = None
-    """The weight format. Default: chosen by the model's size; a .gguf or .m file keeps its own."""
+    """The weight format. Default: chosen by the model's size; a quantised source keeps its own."""
     tokenizer: str | None = None
     """Use this tokenizer in place of the model's: a .t file, a tokenizer.json or a hub id."""
     rope_theta: Annotated[float | None, Parameter(validator=Number(gt=1, lt=1e15))] = None
     """The RoPE base frequency, for a model file that does not give it."""
+    lora: str | None = None
+    """Merge this PEFT LoRA adapter into the model: a folder or a hub id."""
 
 
 @Parameter(name="*", group="Each rank")

@@ -56,7 +56,9 @@ def plan(
         with world.together():
             cluster, header, draft = described.cluster_or_none(), None, None
             if world.is_root:
-                header = outline(model.model, model.quant, model.tokenizer, model.rope_theta)
+                header = outline(
+                    model.model, model.quant, model.tokenizer, model.rope_theta, model.lora
+                )
                 if model.has_draft_model:
                     draft = outline(model.draft, draft_quant(model.draft), None, None)
             workload = Workload(draft=draft, **model.workload_fields)

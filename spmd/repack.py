@@ -70,7 +70,11 @@ def _convert(source: str, out: Path, settings: RepackSettings) -> None:
     if out.exists() and (out.suffix.lower() != ".h5" or not out.is_file()):
         raise UserError(f"{out} exists and is not a .h5 file; choose another name")
     check_replaceable(out, MODEL_SIGNATURE, "model")
-    repack(open_source(source, settings.tokenizer, settings.rope_theta), out, settings.quant)
+    repack(
+        open_source(source, settings.tokenizer, settings.rope_theta, settings.lora),
+        out,
+        settings.quant,
+    )
     print(f"Wrote {out} ({out.stat().st_size / 1e6:.0f} MB).", file=sys.stderr)
 
 

@@ -4,13 +4,14 @@ from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
-from gguf import GGMLQuantizationType as Kind
 from msgspec.structs import replace
 
 from spmd.errors import UserError, about, reading
-from spmd.io.sources import fp8
-from spmd.io.sources.paths import Locate, SourceFile
-from spmd.io.sources.safetensors_header import read_header
+from spmd.io.sources import lora
+from spmd.io.sources.paths import Locate
+from spmd.io.sources.quantization_config import Scheme, read_schemes
+from spmd.io.sources.quantized import join_quantized, spare_biases
+from spmd.io.sources.safetensors_header import list_tensors
 from spmd.io.sources.source import Source, TextAssets, drop_absent_mtp, find_tensors
 from spmd.io.sources.stored import Stored
 from spmd.io.sources.text_files import complete_text, read_json, read_text
@@ -19,28 +20,28 @@ from spmd.models.family import Family, SourceHints
 from spmd.models.spec import ModelSpec
 
 INDEX = "model.safetensors.index.json"
-ADAPTER_CONFIG = "adapter_config.json"
-KINDS = {"F32": Kind.F32, "F16": Kind.F16, "BF16": Kind.BF16, fp8.DTYPE: fp8.KIND}
+MODELOPT_CONFIG = "hf_quant_config.json"  # which its earlier releases write, and no other
 
 
 class Config(NamedTuple):
     named: type[Family]  # by `model_type`
     family: Family  # of the text model, if the named one wraps it
     spec: ModelSpec
-    quantization: fp8.Fp8Config | None
+    schemes: list[Scheme]
 
 
 def open_checkpoint(
     folder: Path, text: TextAssets | None, rope_theta: float | None, locate: Locate = Path
 ) -> Source:
-    refuse_adapter(folder)
-    named, family, spec, quantization = _read_config(folder, rope_theta)
+    named, family, spec, schemes = _read_config(folder, rope_theta)
     names = family.in_rope_order(family.checkpoint_names())
     stored: dict[str, Stored] = {}
     for file in _weight_files(folder, named):
-        stored |= _list_tensors(locate(folder / file), named)
+        listed = list_tensors(locate(folder / file))
+        stored |= {name: each for name, each in listed.items() if named.checkpoint_name(name)}
     with about(folder, "checkpoint"):
-        stored = fp8.with_scales(stored, quantization)
+        stored = join_quantized(stored, schemes)
+    stored = {ours: each for name, each in stored.items() if (ours := named.checkpoint_name(name))}
     stored = {ours: each for name, each in stored.items() if (ours := family.mtp_name(name))}
     spec = drop_absent_mtp(spec, names, stored)
     if spec.lm_head.tied:
@@ -50,24 +51,29 @@ def open_checkpoint(
         else:
             stored.pop(output, None)
     with about(folder, "checkpoint"):
-        tensors = find_tensors(spec, names, stored)
+        tensors = find_tensors(spec, names, stored, spare_biases(stored))
     text = complete_text(text, folder) if text else read_text(folder / "tokenizer.json")
-    return Source(folder, spec, tensors, text, is_converted=False)
+    return Source(folder, spec, tensors, text, is_converted=False, family=family, wrapper=named)
 
 
 def refuse_adapter(folder: Path) -> None:
     """transformers would apply it, so the weights alone are another model."""
-    for name in (ADAPTER_CONFIG, "adapter_model.safetensors", "adapter_model.bin"):
+    for name in lora.CONFIG, lora.WEIGHTS, lora.PICKLED:
         if (folder / name).exists():
             raise UserError(
-                f"{folder / name} belongs to a LoRA adapter, which is not supported; merge it into "
-                "the model with PEFT's merge_and_unload(), or move it away to run the base model"
+                f"{folder / name} belongs to a LoRA adapter; to merge it, name it with --lora and "
+                "its base as the model, or move it away to run the base model"
             )
 
 
 def read_spec(path: Path, rope_theta: float | None = None) -> ModelSpec:
     """`path` is a checkpoint's folder, or the config itself."""
     return _read_config(path, rope_theta).spec
+
+
+def is_quantized(path: Path) -> bool:
+    """`path` is a checkpoint's folder, or the config itself."""
+    return bool(_read_config(path, None).schemes)
 
 
 def _read_config(path: Path, rope_theta: float | None) -> Config:
@@ -77,8 +83,10 @@ def _read_config(path: Path, rope_theta: float | None) -> Config:
         named = family_of_config(raw.get("model_type"))
         family = named.from_config(raw, SourceHints(rope_theta))
         text = raw["text_config"] if isinstance(raw.get("text_config"), dict) else {}
-        quantization = fp8.read_quantization((text | raw).get("quantization_config"))
-        return Config(named, family, family.spec(), quantization)
+        quantization = (text | raw).get("quantization_config")
+        if quantization is None and (modelopt := path.with_name(MODELOPT_CONFIG)).exists():
+            quantization = read_json(modelopt).get("quantization")
+        return Config(named, family, family.spec(), read_schemes(quantization))
 
 
 def _weight_files(folder: Path, family: type[Family]) -> list[str]:
@@ -96,16 +104,3 @@ def _differ(embedding: Stored | None, output: Stored | None) -> bool:
         return False
     rows = np.arange(min(output.shape[0], 256))
     return not np.array_equal(embedding.read(rows), output.read(rows))
-
-
-def _list_tensors(path: SourceFile, family: type[Family]) -> dict[str, Stored]:
-    header_bytes, entries = read_header(path)
-    stored = {}
-    for name, entry in entries.items():
-        if not (ours := family.checkpoint_name(name)):
-            continue
-        if (dtype := entry["dtype"]) not in KINDS:
-            raise UserError(f"{path}: {name} is {dtype}; use a model in {', '.join(KINDS)}")
-        offset = 8 + header_bytes + entry["data_offsets"][0]
-        stored[ours] = Stored(path, offset, KINDS[dtype], tuple(entry["shape"]))
-    return stored

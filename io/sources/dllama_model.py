@@ -67,7 +67,7 @@ def open_dllama(path: Path, text: TextAssets | None, rope_theta: float | None) -
         tensors = _locate(path, cursor, spec, names, _choice(header, Key.WEIGHTS, KINDS))
         if not text:
             raise UserError("a .m file holds no tokenizer; give its .t file with --tokenizer")
-        return Source(path, spec, tensors, text, is_converted=True)
+        return Source(path, spec, tensors, text, is_converted=True, family=family)
 
 
 def read_pairs(cursor: Cursor) -> dict[int, int]:

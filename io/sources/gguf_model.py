@@ -3,6 +3,7 @@
 from pathlib import Path
 
 from spmd.errors import UserError, about
+from spmd.io.sources.fp4 import with_gguf_scales
 from spmd.io.sources.gguf_header import Metadata, keys_under, read_gguf, read_part
 from spmd.io.sources.gguf_text import gguf_text
 from spmd.io.sources.paths import Locate, SourceFile, gguf_parts
@@ -22,11 +23,13 @@ def open_gguf(
     with about(locate(path), "GGUF model"):
         family = _read_family(metadata, stored, rope_theta)
         stored.pop(DIVISORS, None)
+        stored = with_gguf_scales(stored)
         weights = {ours: each for name, each in stored.items() if (ours := family.gguf_name(name))}
         names = family.in_rope_order(family.gguf_names(), family.gguf_permuted)
         spec = drop_absent_mtp(family.spec(), names, weights)
         tensors = find_tensors(spec, names, weights)
-        return Source(path, spec, tensors, gguf_text(metadata, text), is_converted=True)
+        text = gguf_text(metadata, text)
+        return Source(path, spec, tensors, text, is_converted=True, family=family)
 
 
 def read_gguf_text(file: SourceFile) -> TextAssets:
@@ -37,7 +40,7 @@ def read_gguf_text(file: SourceFile) -> TextAssets:
 
 def _read_family(metadata: Metadata, stored: dict[str, Stored], rope_theta: float | None) -> Family:
     if metadata.get("general.type") == "adapter":
-        raise UserError("it is a LoRA adapter; merge it into its model with llama-export-lora")
+        raise UserError("it is a LoRA adapter; merge its PEFT form into its model with --lora")
     architecture = str(metadata.get("general.architecture"))
     keys = keys_under(metadata, f"{architecture}.")
     kind = family_of_gguf(architecture, keys)

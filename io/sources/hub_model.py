@@ -3,7 +3,8 @@
 from pathlib import Path
 
 from spmd.errors import UserError
-from spmd.io.sources.checkpoint import ADAPTER_CONFIG, INDEX, open_checkpoint, refuse_adapter
+from spmd.io.sources import lora
+from spmd.io.sources.checkpoint import INDEX, MODELOPT_CONFIG, open_checkpoint, refuse_adapter
 from spmd.io.sources.gguf_choice import DEFAULT_QUANTS, choose_gguf
 from spmd.io.sources.gguf_model import open_gguf, read_gguf_text
 from spmd.io.sources.hub import Snapshot
@@ -14,11 +15,13 @@ from spmd.io.sources.text_files import TEXT_FILES, read_text
 CONFIG, TOKENIZER = "config.json", "tokenizer.json"
 
 
-def open_hub_model(snapshot: Snapshot, text: TextAssets | None, rope_theta: float | None) -> Source:
+def open_hub_model(
+    snapshot: Snapshot, text: TextAssets | None, rope_theta: float | None, has_lora: bool
+) -> Source:
     if path := find_gguf(snapshot):
         return open_gguf(path, text, rope_theta, snapshot.locate)
     index = [] if "model.safetensors" in snapshot.files else [INDEX]
-    folder = fetch_config(snapshot, *index, *TEXT_FILES)
+    folder = fetch_config(snapshot, has_lora, *index, *TEXT_FILES)
     return open_checkpoint(folder, text, rope_theta, snapshot.locate)
 
 
@@ -30,12 +33,20 @@ def read_hub_text(snapshot: Snapshot) -> TextAssets:
     return read_text(snapshot.fetch([CONFIG, *TEXT_FILES]) / TOKENIZER)
 
 
-def fetch_config(snapshot: Snapshot, *others: str) -> Path:
+def fetch_config(snapshot: Snapshot, has_lora: bool, *others: str) -> Path:
     """Returns a checkpoint's folder."""
-    folder = snapshot.fetch([CONFIG, ADAPTER_CONFIG, *others])
-    refuse_adapter(folder)
+    folder = snapshot.fetch([CONFIG, MODELOPT_CONFIG, lora.CONFIG, *others])
+    if not has_lora:
+        refuse_adapter(folder)
     snapshot.locate(folder / CONFIG)
     return folder
+
+
+def fetch_adapter(snapshot: Snapshot) -> Path:
+    """Returns its folder. The config is checked before the weights are fetched."""
+    snapshot.locate(snapshot.folder / lora.CONFIG)
+    lora.read_config(snapshot.fetch([lora.CONFIG]))
+    return snapshot.fetch([lora.WEIGHTS])
 
 
 def find_gguf(snapshot: Snapshot) -> Path | None:

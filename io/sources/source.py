@@ -1,6 +1,6 @@
 """What repacking needs from a model in any format, and finding its tensors by name."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from math import prod
 from pathlib import Path
@@ -12,6 +12,7 @@ from tokenizers import Tokenizer
 from spmd.errors import UserError
 from spmd.io.model_file import Provenance
 from spmd.io.sources.stored import Selected, Stored
+from spmd.models.family import Family
 from spmd.models.spec import ModelSpec
 from spmd.models.tensor_names import Name, Names
 from spmd.models.tensors import Tensor
@@ -42,38 +43,47 @@ class Source:
     tensors: Tensors
     text: TextAssets
     is_converted: bool  # a GGUF or .m file, whose maker has already chosen its formats
+    family: Family
+    wrapper: type[Family] | None = None  # the family that a checkpoint's config names
     provenance: Provenance = field(default_factory=Provenance)
+
+    def checkpoint_name(self, stored: str) -> str | None:
+        """A checkpoint's name as the family has it, or None if the model has no use for it."""
+        name = (self.wrapper or self.family).checkpoint_name(stored)
+        return name and self.family.mtp_name(name)
 
 
 def drop_absent_mtp(spec: ModelSpec, names: Names, stored: Mapping[str, Stored]) -> ModelSpec:
     """Fine-tunes and conversions often leave the MTP head out, and keep its line in the config."""
     tensors = (each for each in spec.tensors() if each.role == "mtp_projection")
-    spelled = (_spell(name, tensor)[0] for tensor in tensors for name in names[tensor.role])
+    spelled = (spell(name, tensor)[0] for tensor in tensors for name in names[tensor.role])
     return replace(spec, mtp=None) if spec.mtp and not stored.keys() & spelled else spec
 
 
-def find_tensors(spec: ModelSpec, names: Names, stored: Mapping[str, Stored]) -> Tensors:
-    """Every tensor that the spec calls for. Any other in `stored` is refused."""
-    found, used = {}, set()
+def find_tensors(
+    spec: ModelSpec, names: Names, stored: Mapping[str, Stored], spare: Collection[str] = ()
+) -> Tensors:
+    """Every tensor that the spec calls for. Any other in `stored` is refused, unless `spare`."""
+    found, used = {}, set(spare)
     for tensor in spec.tensors():
         if not (candidates := names.get(tensor.role)):
             raise UserError(f"this format has no name for {tensor.name}")
-        name = next((n for n in candidates if _spell(n, tensor)[0] in stored), candidates[0])
-        if missing := [each for each in _spell(name, tensor) if each not in stored]:
+        name = next((n for n in candidates if spell(n, tensor)[0] in stored), candidates[0])
+        if missing := [each for each in spell(name, tensor) if each not in stored]:
             raise UserError(f"there is no tensor {missing[0]}, which the model calls for")
         found[tensor.name] = [
             matrix
-            for each in _spell(name, tensor)
+            for each in spell(name, tensor)
             for matrix in select(tensor, name, each, stored[each])
         ]
-        used.update(_spell(name, tensor))
+        used.update(spell(name, tensor))
     # A tensor that we would skip means arithmetic that we would skip.
     if unused := stored.keys() - used:
         raise UserError(f"{min(unused):.100} has no place in a {spec.family} model")
     return found
 
 
-def _spell(name: Name, tensor: Tensor) -> list[str]:
+def spell(name: Name, tensor: Tensor) -> list[str]:
     count = tensor.experts if name.is_per_expert else 1
     return [name.pattern.format(layer=tensor.layer, expert=n) for n in range(count)]
 

@@ -13,6 +13,8 @@ from spmd.io.sources.paths import SourceFile
 from spmd.kernels.formats import Bytes, Floats
 from spmd.models.selections import Indexes
 
+FLOAT_KINDS = Kind.F32, Kind.F16, Kind.BF16
+
 
 @dataclass(frozen=True)
 class Stored:
@@ -27,6 +29,20 @@ class Stored:
     def size(self) -> int:
         values, size = gguf.GGML_QUANT_SIZES[self.kind]
         return prod(self.shape) // values * size
+
+    @property
+    def type_name(self) -> str:
+        return self.kind.name
+
+    @property
+    def bits(self) -> float:
+        """For each value."""
+        values, size = gguf.GGML_QUANT_SIZES[self.kind]
+        return 8 * size / values
+
+    @property
+    def is_quantized(self) -> bool:
+        return self.kind not in FLOAT_KINDS
 
     @property
     def row_count(self) -> int:
@@ -49,11 +65,25 @@ class Stored:
         return data if np.array_equal(ascending, rows) else data[places]
 
     def read(self, rows: Indexes) -> Floats:
-        values: Floats = gguf.quants.dequantize(self.read_bytes(rows), self.kind)
-        return values.reshape(len(rows), -1)
+        return self.decode(self.read_bytes(rows))
+
+    def decode(self, data: Bytes) -> Floats:
+        values: Floats = gguf.quants.dequantize(data, self.kind)
+        return values.reshape(len(data), -1)
 
     def read_all(self) -> Floats:
         return self.read(np.arange(self.row_count)).reshape(self.shape)
+
+
+@dataclass(frozen=True)
+class Raw(Stored):
+    """A safetensors type that has no values by itself. Its `kind` gives only its size."""
+
+    dtype: str
+
+    @property
+    def type_name(self) -> str:
+        return self.dtype
 
 
 @dataclass(frozen=True, eq=False)
@@ -66,6 +96,8 @@ class Selected:
     first_row: int = 0  # from which `rows` count, in a stack of experts
     columns: Indexes | None = None  # if they are stored in another order
     convert: Callable[[Floats], Floats] | None = None
+    update: "Selected | None" = None  # a LoRA adapter's, which is added
+    magnitudes: "Selected | None" = None  # DoRA's, to which each row is then scaled
 
     def stored_rows(self, rows: range) -> Indexes:
         return self.first_row + self.rows[rows.start : rows.stop]
@@ -77,5 +109,10 @@ class Selected:
             values = self.stored.read(self.stored_rows(rows))
         if self.columns is not None:
             values = values.take(self.columns, axis=1)
-        with np.errstate(over="ignore"):  # repacking refuses what is not finite
-            return self.convert(values) if self.convert else values
+        with np.errstate(all="ignore"):  # repacking refuses what is not finite
+            values = self.convert(values) if self.convert else values
+            if self.update:
+                values = values + self.update.read(rows)
+            if self.magnitudes:
+                values *= (self.magnitudes.read(rows) / np.linalg.norm(values, axis=1))[:, None]
+        return values

@@ -27,7 +27,7 @@ def print_table(header: Sequence[str], rows: Iterable[Sequence[object]], file: T
 
 
 def print_ranks(runner: Runner) -> None:
-    name, quant = runner.manifest.path.name, runner.manifest.header.quant
+    name, quant = runner.manifest.path.name, runner.manifest.header.describe_quant()
     copies = f"{len(runner.leaders)} copies, the first " * (len(runner.leaders) > 1)
     head = f", MTP head {runner.mtp.describe(runner.plan)}" if runner.mtp else ""
     say(f"{name}: {quant}, context {runner.context}, {copies}{runner.plan.describe()}{head}")

@@ -31,7 +31,7 @@ class PlanReport:
         if as_json:
             print(json.dumps(self._summary() | {"ranks": ranks}), flush=True)
             return
-        forecast, quant = self.choice.forecast, self.planner.header.quant
+        forecast, quant = self.choice.forecast, self.planner.header.describe_quant()
         print(f"{forecast.plan.describe()}; {quant}, context {self.choice.context}\n")
         rows = [_cells(number, rank) for number, rank in enumerate(ranks)]
         columns = [c for c in COLUMNS.split(",") if c != "state MB" or self.planner.is_recurrent]
@@ -86,6 +86,7 @@ class PlanReport:
             "fits": self.choice.fits,
             "plan": forecast.plan.describe(),
             "quant": self.planner.header.quant,
+            "rounded_again": self.planner.header.rounded_shares(),
             "context": self.choice.context,
             "decode_tok_s": 1 / forecast.decode_s,
             "prefill_tok_s": 1 / forecast.prefill_s,

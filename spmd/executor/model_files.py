@@ -58,7 +58,9 @@ def draft_quant(name: str) -> str | None:
 
 
 def _open_target(settings: ModelSettings) -> ModelFile:
-    path = resolve(settings.model, settings.quant, settings.tokenizer, settings.rope_theta)
+    path = resolve(
+        settings.model, settings.quant, settings.tokenizer, settings.rope_theta, settings.lora
+    )
     manifest, is_given = ModelFile.read(path), path == Path(settings.model).expanduser()
     if is_given:
         manifest.check_quant(settings.quant)

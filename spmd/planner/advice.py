@@ -5,6 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from spmd.io.header import AS_STORED
 from spmd.parallel.config import ParallelConfig
 from spmd.planner.search import MIN_CONTEXT, PlanChoice, Planner
 from spmd.topology.cluster import Cluster, through_a_switch
@@ -95,7 +96,8 @@ def remedies(planner: Planner, choice: PlanChoice) -> Iterator[str]:
     alone = workload._replace(sequences=1)
     if alone != workload and Planner(planner.cost_model, cluster, parallel, alone).would_fit():
         yield "It would fit with a smaller --batch."
-    for quant in SMALLER_QUANTS:
+    is_kept = AS_STORED in header.quant and header.is_quantized  # whatever --quant says
+    for quant in () if is_kept else SMALLER_QUANTS:
         smaller = with_quant(header.spec, quant)
         if Planner(smaller, cluster, parallel, workload).would_fit():
             yield f"It would fit with --quant {quant}."

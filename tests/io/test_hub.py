@@ -87,7 +87,7 @@ def test_gguf_names_give_their_files_and_then_need_no_hub(hub, ggufs):
         hub.requests.clear()
         assert {name: content(name) for name in names} == names
     assert not hub.requests
-    assert Manifest.read(resolve("hf.co/o/r:Q4_0")).provenance == ("o/r:Q4_0", commit)
+    assert Manifest.read(resolve("hf.co/o/r:Q4_0")).provenance == ("o/r:Q4_0", commit, None)
 
 
 def test_a_file_is_known_by_its_first_bytes(ggufs, tmp_path):

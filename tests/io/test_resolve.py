@@ -74,7 +74,7 @@ def test_a_newer_revision_replaces_older_ones(models, source, hub):
             continue
         path = resolve("owner/model", "f16")
         assert set(models.iterdir()) == {path, other} and not replaced_content_ids(path)
-        assert Manifest.read(path).provenance == ("owner/model", commit)
+        assert Manifest.read(path).provenance == ("owner/model", commit, None)
 
 
 def test_a_job_resumes_on_a_renewed_repack_until_the_source_changes(models, source, tmp_path):

@@ -162,8 +162,8 @@ def test_fp8_with_the_wrong_scales_is_refused(tmp_path):
     name = "model.layers.0.mlp.up_proj.weight"
     cases = {
         "no quantization_config": (tiny.BASE, stored),
-        r"blocks of \(32, 32\) need": (fp8_config(tiny.BASE, [32, 32]), stored),
-        "not a matrix with a": (
+        r"_scale_inv is BF16 \(., .\), and should be": (fp8_config(tiny.BASE, [32, 32]), stored),
+        "there is no .*_scale_inv": (
             config,
             {k: v for k, v in stored.items() if k != f"{name}_scale_inv"},
         ),

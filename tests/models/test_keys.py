@@ -119,7 +119,7 @@ def test_the_original_length_may_stand_outside_the_rope_scaling(folder):
             {"add_prefix_space": True, "tokenizer_class": "GPT2Tokenizer"},
             "add_prefix_space",
         ),
-        ("adapter_config", {"peft_type": "LORA"}, "LoRA adapter.*merge_and_unload"),
+        ("adapter_config", {"peft_type": "LORA"}, "LoRA adapter.*--lora"),
     ],
 )
 def test_a_checkpoints_key_that_we_cannot_follow_is_refused(folder, file, keys, message):

@@ -218,13 +218,14 @@ def random_blocks(kind, shape, seed):
     return blocks.reshape(*shape[:-1], -1)
 
 
-def write_gguf(path, config=tiny.BASE, kind=Kind.F16, changes=None, parts=1):
+def write_gguf(path, config=tiny.BASE, kind=Kind.F16, changes=None, parts=1, more=None):
     """Matrices of a quantised kind are random. A change of None removes a key.
 
     With a list of kinds, the matrices take them in turn.
     """
     kinds = itertools.cycle(kind if isinstance(kind, list) else [kind])
     arch, tensors = gguf_tensors(config)
+    tensors |= more or {}
     keys = {f"{arch}.{key}": value for key, value in gguf_keys(config).items()}
     keys |= text_keys(config["vocab_size"]) | (changes or {})
     limit = -(-len(tensors) // parts) if parts > 1 else 0

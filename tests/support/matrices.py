@@ -1,13 +1,13 @@
 import numpy as np
 
-from spmd.kernels.format_registry import FORMATS, HALVED_SUPERS
+from spmd.kernels.format_registry import BF16_SCALES, FORMATS, HALVED_SUPERS
 from spmd.kernels.formats import E4M3, E8M0, F16, INT8, UINT4, Codes
 from spmd.kernels.grid_formats import GridFormat
 
-# Formats with halved super-blocks all differ from the usual ones in the same one constant.
-TESTED_FORMATS = {
-    n: f for n, f in FORMATS.items() if f not in HALVED_SUPERS.values() or n == "q4_k_128"
-}
+# The variants differ from the usual formats in one or two constants, so a few stand for all.
+VARIANTS = [*HALVED_SUPERS.values(), *BF16_SCALES.values(), FORMATS["q4_k_32"]]
+TESTED_VARIANTS = "q4_k_128", "q4_k_32_bf16", "q4_0_bf16"
+TESTED_FORMATS = {n: f for n, f in FORMATS.items() if f not in VARIANTS or n in TESTED_VARIANTS}
 
 
 def random_codes(format, rows, columns, seed=0):
@@ -17,7 +17,7 @@ def random_codes(format, rows, columns, seed=0):
     codes = rng.integers(0, 2**format.code_bits, (rows, columns), np.uint8)
     size = columns**-0.5 / (np.abs(format.table).max() if format.table else 2 ** (format.bits - 1))
     if format.factor_type == F16:
-        return Codes(codes, (rng.uniform(-1, 1, shape) * size).astype(np.float16))
+        return Codes(codes, format.from_stored(format.to_stored(rng.uniform(-1, 1, shape) * size)))
     if format.factor_type == E8M0:
         exponents = rng.integers(-3, 1, shape) + 128 + int(np.log2(size))
         return Codes(codes, exponents.astype(np.uint8))
@@ -28,4 +28,4 @@ def random_codes(format, rows, columns, seed=0):
         codes, factors, _ = format.unpack(tiles)
     supers = rng.uniform(1, 2, (rows, -(-blocks // format.super_tiles), 1 + format.has_minimum))
     supers *= size / np.abs(format.factor_values(factors)).max()
-    return Codes(codes, factors, supers.astype(format.super_dtype))
+    return Codes(codes, factors, format.from_stored(format.to_stored(supers)))

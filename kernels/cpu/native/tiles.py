@@ -71,7 +71,7 @@ def integer_factor(
 def own_factor(tile: BytePtr, factor: int, format: FormatConstants) -> Floats:
     """Returns a factor without its super-scale. See `IntegerFormat.factor_values`."""
     if format.factor_type == F16:
-        return load_half(as_halves(tile) + factor * LANES)
+        return load_floats(tile, factor * LANES, format.half_type)
     if format.factor_type == E8M0:
         return from_bits(load_bytes(tile + factor * LANES) << 23) * splat(0.5)
     if format.factor_type == E4M3:
@@ -85,7 +85,9 @@ def super_scale(
 ) -> Floats:
     if grid is not None:
         return load_half(as_halves(supers)) * splat(1 / grid.divisor)
-    return load_floats(supers, index * LANES, F32 if format.factor_type == E4M3 else F16)
+    return load_floats(
+        supers, index * LANES, F32 if format.factor_type == E4M3 else format.half_type
+    )
 
 
 @inline

@@ -47,6 +47,10 @@ INLINE Floats load_f16(global const uchar *at, int index) {
 #endif
 }
 
+INLINE Floats load_bf16(global const uchar *at, int index) {
+    return WIDE(as_float)(WIDE(convert_uint)(*(global const WIDE(ushort) *)(at + 2 * index)) << 16);
+}
+
 #if FLOAT_TYPE
 
 INLINE Floats tile_column(Strip strip, int tile, int column) {
@@ -55,13 +59,17 @@ INLINE Floats tile_column(Strip strip, int tile, int column) {
 #if FLOAT_TYPE == F32
     return *(global const Floats *)(at + 4 * index);
 #elif FLOAT_TYPE == BF16
-    return WIDE(as_float)(WIDE(convert_uint)(*(global const WIDE(ushort) *)(at + 2 * index)) << 16);
+    return load_bf16(at, index);
 #else
     return load_f16(at, index);
 #endif
 }
 
 #else
+
+INLINE Floats load_scales(global const uchar *at, int index) {
+    return HALF_TYPE == BF16 ? load_bf16(at, index) : load_f16(at, index);
+}
 
 INLINE Words load_bytes(Strip strip, int tile, int vector) {
     global const uchar *at = strip.data + tile * TILE_BYTES + vector * 16 + strip.lane;
@@ -159,7 +167,7 @@ INLINE Floats own_factor(Strip strip, int tile, int factor) {
     Words mantissa = (stored & 7u) | min(exponent, 1u) << 3;
     return WIDE(convert_float)(mantissa << max(exponent, 1u)) * 0x1p-11f;
 #else
-    return load_f16(at, factor * 16 + strip.lane);
+    return load_scales(at, factor * 16 + strip.lane);
 #endif
 }
 
@@ -172,7 +180,7 @@ INLINE Floats tile_factor(Strip strip, int tile, int factor) {
 #if FACTOR_TYPE == E4M3
     Floats super = *(global const Floats *)(at + 4 * strip.lane);
 #else
-    Floats super = load_f16(at, factor / SCALES * 16 + strip.lane);
+    Floats super = load_scales(at, factor / SCALES * 16 + strip.lane);
 #endif
     return own_factor(strip, tile, factor) * super;
 #else
