@@ -30,7 +30,7 @@ class Fp4(Stored):
     def read_bytes(self, rows: Indexes) -> Bytes:
         pairs, scales = self.codes.read_bytes(rows), self.scales.read_bytes(rows)
         if (scales >= FIRST_INVALID_SCALE[self.kind]).any():
-            raise FloatingPointError
+            raise UserError(f"{self.scales.path} has a scale that is NaN or negative")
         # GGUF has the first half of a scale's codes in the low nibbles.
         halves = np.stack([pairs & 15, pairs >> 4], -1).reshape(scales.size, 2, -1)
         blocks = len(rows), self.shape[-1] // GGML_QUANT_SIZES[self.kind][0], -1

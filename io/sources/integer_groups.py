@@ -20,14 +20,14 @@ AWQ_PLACES = np.array([0, 4, 1, 5, 2, 6, 3, 7])  # of 8 rows' nibbles in their w
 
 
 class WholeTensors:
-    """Keeps the tensors of the last few matrices, so that threads can share one reading of each.
+    """Keeps the tensors of the latest matrix, so that threads can share one reading of each.
 
     GPTQ and AWQ store a matrix transposed, and so each of its rows is spread over all the bytes.
     """
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
-        self._read = lru_cache(8)(lambda each: each.read_bytes(np.arange(each.row_count)))
+        self._read = lru_cache(4)(lambda each: each.read_bytes(np.arange(each.row_count)))
 
     def read(self, stored: Stored, dtype: str) -> NDArray[Any]:
         with self._lock:

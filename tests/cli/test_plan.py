@@ -3,7 +3,7 @@ import re
 
 import pytest
 
-from support import jobs
+from support import jobs, quantized, tiny
 
 SHAPES, HOSTFILES = jobs.HERE.parent / "shapes", jobs.HERE.parents[1] / "hostfiles"
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -40,6 +40,14 @@ def test_json_is_printed_also_when_nothing_fits():
     found = forecast(SHAPES / "qwen3-8b", *flags)
     assert not found["fits"] and "2 such hosts" in found["advice"]
     assert "does not fit" in jobs.refusal(command(SHAPES / "qwen3-8b", *flags))
+
+
+def test_a_plan_says_what_is_rounded_again(tmp_path):
+    config, stored, _ = quantized.quantize(quantized.gptq(desc_act=True))
+    folder = tiny.write_checkpoint(tmp_path / "model", config, stored)
+    found = forecast(folder, "--cluster", HOSTFILES / "mixed-home.toml")
+    assert found["quant"] == "partly as stored"
+    assert found["rounded_again"] == {"INT4": pytest.approx(0.79, abs=0.005)}
 
 
 def test_a_start_refuses_what_does_not_fit(model_file):

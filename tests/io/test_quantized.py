@@ -230,7 +230,7 @@ def test_other_methods_are_refused_from_the_config_alone(tmp_path, config, messa
         (q.awq(), {}, {"qzeros": None}, f"there is no {UP}.qzeros"),
         (q.awq(), {}, {"scales": np.full((1, 256), np.inf, "f2")}, "cannot hold"),
         (q.awq(), {"quant_method": "fp8"}, {}, "does not call for"),
-        (q.mxfp4(True), {}, {"weight_scale": np.full((256, 4), 255, "u1")}, "cannot hold"),
+        (q.mxfp4(True), {}, {"weight_scale": np.full((256, 4), 255, "u1")}, "NaN or negative"),
         (q.nvfp4(True), {}, {"weight_global_scale": np.zeros(1, "f4")}, "cannot hold"),
         (q.nvfp4(False), {}, {"pre_quant_scale": np.ones(128, "f4")}, "has no place"),
     ],
