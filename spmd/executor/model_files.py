@@ -1,6 +1,7 @@
 """Finding the model files of a job. Only rank 0 downloads and repacks."""
 
 import os
+from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
@@ -50,6 +51,33 @@ def open_models(world: World, settings: ModelSettings) -> tuple[LocatedModel, Lo
     return model, draft[0] if draft else None
 
 
+def reference_settings(
+    world: World, settings: ModelSettings, name: str, window: int
+) -> tuple[ModelSettings, ModelSettings]:
+    """Returns the settings of a model and of its reference, with a context that suits both.
+
+    All ranks call this together. It opens both models, so that neither is refused late.
+    """
+    is_file = world.share(draft_quant(name) is None, bool)
+    is_same = name == settings.model
+    original = ModelSettings(
+        model=name,
+        quant=None if is_file else "f16",
+        tokenizer=settings.tokenizer if is_same else None,
+        rope_theta=settings.rope_theta if is_same else None,
+        draft="none",
+        rank=settings.rank,
+        cluster=settings.cluster,
+    )
+    model, reference = (open_models(world, each)[0].manifest for each in (settings, original))
+    with world.together():
+        is_alike = not world.is_root or _has_same_vocabulary(model, reference)
+        if not is_alike or model.spec.vocabulary != reference.spec.vocabulary:
+            raise UserError(f"--reference {name} has another vocabulary; give the model's source")
+    context = settings.context or min(window, model.spec.context, reference.spec.context)
+    return replace(settings, context=context), replace(original, context=context)
+
+
 def draft_quant(name: str) -> str | None:
     """Returns the quant that a draft's source is repacked to. A draft cannot change the text."""
     on_hub = hub_name(name)
@@ -72,15 +100,16 @@ def _open_draft(name: str, target: ModelFile) -> ModelFile:
         draft = ModelFile.read(resolve(name, draft_quant(name)))
     except UserError as error:
         raise UserError(f"--draft is not auto, none, ngram or a model: {error}") from None
+    if not _has_same_vocabulary(draft, target):
+        raise UserError(f"--draft {name} has another vocabulary; use a model of the same family")
+    return draft
+
+
+def _has_same_vocabulary(*models: Manifest) -> bool:
     ours, theirs = (
-        msgspec.json.decode(each.read_tokenizer(), type=_Tokenizer).model.vocab
-        for each in (draft, target)
+        msgspec.json.decode(each.read_tokenizer(), type=_Tokenizer).model.vocab for each in models
     )
     # Converters differ in whether special tokens are listed here, so the lists need not be equal.
     if isinstance(ours, dict) and isinstance(theirs, dict):
-        is_alike = sum(theirs.get(word) == id for word, id in ours.items()) > 0.95 * len(ours)
-    else:
-        is_alike = ours == theirs
-    if not is_alike:
-        raise UserError(f"--draft {name} has another vocabulary; use a model of the same family")
-    return draft
+        return sum(theirs.get(word) == id for word, id in ours.items()) > 0.95 * len(ours)
+    return ours == theirs

@@ -35,6 +35,34 @@ def test_whole_windows_are_scored_from_a_fresh_start(
     assert json.loads(done.stdout) == pytest.approx(expected, rel=1e-3)
 
 
+def test_the_divergence_from_a_reference_is_right_with_a_split_vocabulary(
+    checkpoint, model_file, tmp_path
+):
+    (tmp_path / "text").write_text(TEXT)
+    windows = np.reshape(tiny.byte_tokenizer().encode(TEXT).ids[:200], (2, 100))
+    config, changed = tiny.CONFIGS["deci"], tiny.CONFIGS["deci"] | {"rope_theta": 50.0}
+    reference, own = (
+        np.stack([deci_forward.logits(each, window[:-1]) for window in windows])
+        for each in (config, changed)
+    )
+    p, q = (np.exp(each) / np.exp(each).sum(-1, keepdims=True) for each in (reference, own))
+    model = tiny.write_checkpoint(tmp_path / "model", changed)
+    flags = "--quant", "f16", "--reference", checkpoint("deci"), "--context", 100, "--windows", 2
+    found = json.loads(jobs.run(command(model, tmp_path / "text", *flags, ranks=2)).stdout)
+    assert found["kl_divergence"] == pytest.approx((p * np.log(p / q)).sum(-1).mean(), rel=5e-3)
+    same = np.mean(p.argmax(-1) == q.argmax(-1))
+    assert same < 0.97 and found["same_top_token"] == pytest.approx(same, abs=0.011)
+    likelihoods = np.take_along_axis(q, windows[:, 1:, None], -1)
+    assert found["perplexity"] == pytest.approx(np.exp(-np.log(likelihoods).mean()), rel=1e-3)
+
+
+def test_a_reference_with_another_vocabulary_is_refused(model_file, tmp_path):
+    (tmp_path / "text").write_text(TEXT)
+    other = tiny.write_checkpoint(tmp_path / "other", tiny.BASE | {"vocab_size": 1000})
+    refusal = jobs.refusal(command(model_file(), tmp_path / "text", "--reference", other))
+    assert "has another vocabulary" in refusal
+
+
 def test_a_text_shorter_than_a_window_is_refused(model_file, tmp_path):
     (tmp_path / "text").write_text("short")
     assert "has 5 tokens" in jobs.refusal(command(model_file(), tmp_path / "text", ranks=2))
