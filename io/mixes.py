@@ -17,8 +17,8 @@ log = logging.getLogger(__name__)
 
 # The default, by the number of weights: large models lose less to rounding, and need the room.
 DEFAULTS = {7e9: "q4", 3e9: "q5", 1e9: "q6", 0: "q8_0"}
-MIXES = {"q4": 4, "q5": 5, "q6": 6}
-BY_BITS = {4: "q4_s", 5: "q5_s", 6: "q6_s", 7: "q6_s", 8: "q8_0"}
+MIXES = {"q2": 2, "q3": 3, "q4": 4, "q5": 5, "q6": 6}
+BY_BITS = {2: "q2_t", 3: "q3_t", 4: "q4_s", 5: "q5_s", 6: "q6_s", 7: "q6_s", 8: "q8_0"}
 CONVERTED = "q6_s"  # for quantised weights that we cannot keep as they are
 
 
@@ -40,6 +40,11 @@ def default_quant(spec: ModelSpec) -> str:
 
 def formats_for(spec: ModelSpec, quant: str) -> dict[str, str]:
     return {t.name: _format(quant, t) for t in spec.tensors() if t.columns}
+
+
+def with_tables(formats: dict[str, str]) -> dict[str, str]:
+    """A calibrated mix has a table for its 4-bit matrices too, which takes the same bytes."""
+    return {name: "q4_t" if each == "q4_s" else each for name, each in formats.items()}
 
 
 def choose_formats(source: Source, quant: str | None) -> Choice:

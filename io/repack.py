@@ -2,30 +2,32 @@
 
 import logging
 import os
-from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
-from functools import partial
+from collections import deque
+from collections.abc import Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
 from importlib.metadata import version
 from math import prod
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
+from msgspec import structs
 from numpy.typing import NDArray
 from tqdm import tqdm
 
 from spmd.errors import UserError
 from spmd.io.cache_folder import cache_folder
 from spmd.io.header import Header
-from spmd.io.mixes import choose_formats, column_importance, count_weights
+from spmd.io.mixes import MIXES, choose_formats, count_weights, default_quant
 from spmd.io.model_file import CONVERTER_VERSION
+from spmd.io.rounding import Job, Rounding, plain_jobs
 from spmd.io.sources.download import downloading
 from spmd.io.sources.exact import exact_format, read_codes
 from spmd.io.sources.source import Source
-from spmd.io.writer import Writer, writing
+from spmd.io.writer import writing
 from spmd.kernels.format_registry import FORMATS
 from spmd.kernels.formats import LANES, Codes, Floats, IntegerFormat, Matrix
-from spmd.kernels.quantize import Quantizer
+from spmd.kernels.quantize import Quantizer, Weighting
 from spmd.kernels.runtime import isa
 from spmd.kernels.runtime.caching import CacheError
 from spmd.kernels.runtime.compiler import Compiler
@@ -37,11 +39,19 @@ CHUNK_WEIGHTS = 1 << 19  # that one thread converts at a time
 MAX_THREADS = 48  # which bounds the memory in use
 
 
+class Sink(Protocol):
+    """Where converted weights go, such as a `Writer`."""
+
+    def write_vector(self, tensor: Tensor, values: Floats) -> None: ...
+
+    def write_rows(self, tensor: Tensor, expert: int, first_row: int, matrix: Matrix) -> None: ...
+
+
 class Chunk(NamedTuple):
     tensor: Tensor
     expert: int
     rows: range  # counting the padding
-    importance: Floats | None  # of each column
+    weighting: Weighting
 
     def source_rows(self) -> range:
         return range(*map(self.tensor.rows.values_before, (self.rows.start, self.rows.stop)))
@@ -54,24 +64,36 @@ class Chunk(NamedTuple):
         return padded
 
 
-def repack(source: Source, path: Path, quant: str | None = None) -> None:
+def repack(
+    source: Source, path: Path, quant: str | None = None, rounding: Rounding | None = None
+) -> None:
     """Writes `path`, which appears only once it is whole."""
+    quant = quant or (default_quant(source.spec) if rounding else None)
     header = Header.new(source.spec, source.text.spec, *choose_formats(source, quant))
+    _check_calibration(source, header, bool(rounding))
     tensors, text = source.spec.tensors(), source.text.tokenizer_json
     try:
         quantizer = Quantizer(Compiler(isa.available()[0], cache_folder("kernels")))
+        if rounding:
+            header = structs.replace(header, formats=rounding.formats(header, quantizer))
+        inputs = None if rounding else _inputs(source)
         with (
-            writing(path, header, text, source.provenance, _inputs(source)) as writer,
-            ThreadPoolExecutor(min(len(os.sched_getaffinity(0)), MAX_THREADS)) as pool,
+            writing(path, header, text, source.provenance, inputs) as writer,
             downloading(source, path.parent, writer.room, writer.resumed),
             _progress(source, header, writer.resumed) as progress,
         ):
-            convert = partial(_convert, source, header, quantizer, writer)
+
+            def write(jobs: Iterable[Job]) -> None:
+                for weights in convert(source, header, quantizer, writer, jobs):
+                    progress.update(weights)
+
+            if rounding:
+                write(rounding.jobs(quantizer))
+                return
             for index, tensor in list(enumerate(tensors))[writer.resumed :]:
                 if index and tensor.layer != tensors[index - 1].layer:
                     writer.record(index)
-                for weights in pool.map(convert, _chunks(source, tensor)):
-                    progress.update(weights)
+                write(plain_jobs(source, [tensor]))
             writer.record(len(tensors))
     except CacheError as error:
         raise UserError(str(error)) from error
@@ -96,18 +118,47 @@ def _progress(source: Source, header: Header, resumed: int) -> "tqdm[Any]":
     return tqdm(desc=label, total=total, initial=done, unit=" weights", unit_scale=True, delay=0.5)
 
 
-def _chunks(source: Source, tensor: Tensor) -> Iterator[Chunk]:
-    rows, importance = range(tensor.rows.length), column_importance(source, tensor)
+def _check_calibration(source: Source, header: Header, is_calibrated: bool) -> None:
+    if is_calibrated and header.quant not in (*MIXES, "q4_0", "q8_0"):
+        raise UserError(
+            f"{source.path.name} would be {header.quant}, which leaves nothing to calibrate; "
+            "give an unquantised model, and a --quant such as q4"
+        )
+    if not is_calibrated and "q2_t" in header.formats.values():
+        raise UserError("q2 is too poor without calibration; add --calibrate TEXT or --imatrix")
+
+
+def thread_count() -> int:
+    return min(len(os.sched_getaffinity(0)), MAX_THREADS)
+
+
+def convert(
+    source: Source, header: Header, quantizer: Quantizer, writer: Sink, jobs: Iterable[Job]
+) -> Iterator[int]:
+    """Yields how many weights each chunk had. It takes jobs only as threads come free."""
+    pending: deque[Future[int]] = deque()
+    layer, threads = None, thread_count()
+    with ThreadPoolExecutor(threads) as pool:
+        for chunk in (each for job in jobs for each in _chunks(job)):
+            # A download may hold only the layer that was read last.
+            while len(pending) > (2 * threads if chunk.tensor.layer == layer else 0):
+                yield pending.popleft().result()
+            pending.append(pool.submit(_convert, source, header, quantizer, writer, chunk))
+            layer = chunk.tensor.layer
+        yield from (each.result() for each in pending)
+
+
+def _chunks(job: Job) -> Iterator[Chunk]:
+    tensor, rows = job.tensor, range(job.tensor.rows.length)
     width = tensor.columns.length if tensor.columns else 0
     unit = tensor.run_rows if tensor.run_rows < len(rows) else LANES
     step = round_up(CHUNK_WEIGHTS // width + 1, unit) if width else len(rows)
-    for expert in range(tensor.stacked):
-        for start in rows[::step]:
-            yield Chunk(tensor, expert, rows[start : start + step], importance)
+    for start in rows[::step]:
+        yield Chunk(tensor, job.expert, rows[start : start + step], job.weighting)
 
 
 def _convert(
-    source: Source, header: Header, quantizer: Quantizer, writer: Writer, chunk: Chunk
+    source: Source, header: Header, quantizer: Quantizer, writer: Sink, chunk: Chunk
 ) -> int:
     """Returns how many of the source's weights it has done."""
     tensor, rows = chunk.tensor, chunk.source_rows()
@@ -126,7 +177,7 @@ def _convert(
             matrix = Matrix.pack(format, content, tensor.columns.units)
         else:
             weights = chunk.pad_rows(tensor.columns.pad_columns(_finite(selected.read(rows))))
-            matrix = quantizer.encode(weights, format, tensor.columns.units, chunk.importance)
+            matrix = quantizer.encode(weights, format, tensor.columns.units, chunk.weighting)
     except FloatingPointError:
         problem = f"{tensor.name} has values that {format.name} cannot hold (NaN, or too large)"
         raise UserError(f"{selected.stored.path}: {problem}") from None

@@ -5,7 +5,7 @@ import re
 from contextlib import suppress
 from itertools import product
 from pathlib import Path
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple, Protocol
 
 import h5py
 
@@ -16,6 +16,18 @@ from spmd.io.sources import hub
 from spmd.io.sources.hub_names import hub_name
 from spmd.io.sources.paths import is_source_file, source_files
 
+if TYPE_CHECKING:
+    from spmd.io.rounding import Rounding
+    from spmd.io.sources.source import Source
+
+
+class Calibration(Protocol):
+    @property
+    def key(self) -> object:
+        """What changes whenever the weights would."""
+
+    def open(self, source: "Source") -> "Rounding": ...
+
 
 def resolve(
     name: str,
@@ -23,6 +35,7 @@ def resolve(
     tokenizer: str | None = None,
     rope_theta: float | None = None,
     lora: str | None = None,
+    calibration: Calibration | None = None,
 ) -> Path:
     """The model file for a path or a hub id."""
     path = Path(name).expanduser()
@@ -30,9 +43,11 @@ def resolve(
         if tokenizer or rope_theta or lora:
             flags = "--tokenizer, --rope-theta and --lora"
             raise UserError(f"{flags} are for repacking, and {path} is done")
+        if calibration:
+            raise UserError(f"{path} is repacked already; calibrate the model it was made from")
         return path
 
-    copies = _Copies(name, quant, tokenizer, rope_theta, lora)
+    copies = _Copies(name, quant, tokenizer, rope_theta, lora, calibration and calibration.key)
     if (cached := copies.current()).exists():
         return cached
     from spmd.io.repack import repack  # a warm start needs none of these
@@ -44,7 +59,7 @@ def resolve(
     _remember_replaced(cached, [each for each, is_same_source in stale.items() if is_same_source])
     for each in copies.unfinished():
         discard_unfinished(each)
-    repack(source, cached, quant)
+    repack(source, cached, quant, calibration.open(source) if calibration else None)
     for each in stale:
         with suppress(OSError):  # in a shared cache, it may be another user's
             each.unlink()
@@ -68,6 +83,7 @@ class _Copies(NamedTuple):
     tokenizer: str | None
     rope_theta: float | None
     lora: str | None
+    calibration: object
 
     def current(self) -> Path:
         version = f"v{FORMAT_VERSION}.{CONVERTER_VERSION}"
@@ -105,7 +121,7 @@ class _Copies(NamedTuple):
 
     def _source_key(self) -> str:
         places = (name and _place(name) for name in self._names())
-        return _hash((*places, self.quant, self.rope_theta))
+        return _hash((*places, self.quant, self.rope_theta, *filter(None, [self.calibration])))
 
     def _path(self, key: str) -> Path:
         label = Path(self.name).expanduser().resolve().name[:100]

@@ -20,6 +20,7 @@ from spmd.kernels.formats import (
 from spmd.kernels.grid_formats import GRID_FORMATS
 
 IQ4_VALUES = (-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113)
+Q4_VALUES = (-32, -25, -20, -16, -12, -9, -6, -3, 0, 3, 6, 9, 12, 16, 21, 28)
 FP4_VALUES = (0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12)  # E2M1, doubled
 
 _FORMATS: list[WeightFormat] = [
@@ -39,6 +40,10 @@ _FORMATS: list[WeightFormat] = [
     IntegerFormat("q4_s", (4,), factor_type=INT8),
     IntegerFormat("q5_s", (4, 1), factor_type=INT8),
     IntegerFormat("q6_s", (4, 2), factor_type=INT8),
+    # Lloyd-Max values for blocks of bell-shaped weights under a signed scale. They fit in 6 bits.
+    IntegerFormat("q2_t", (2,), factor_type=INT8, table=(-32, -11, 5, 23)),
+    IntegerFormat("q3_t", (2, 1), factor_type=INT8, table=(-32, -20, -12, -5, 1, 7, 15, 25)),
+    IntegerFormat("q4_t", (4,), factor_type=INT8, table=Q4_VALUES),
     IntegerFormat("iq4_nl", (4,), table=IQ4_VALUES),
     IntegerFormat("iq4_xs", (4,), factor_type=INT8, table=IQ4_VALUES),
     IntegerFormat("mxfp4", (4,), factor_type=E8M0, table=FP4_VALUES),

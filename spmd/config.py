@@ -22,7 +22,7 @@ MAX_STOPS = 64
 MAX_STOP_TOKENS = 1024
 S = TypeVar("S")
 Penalty = Annotated[float, Parameter(validator=Number(gte=-2, lte=2))]
-Quant = Literal["q4", "q5", "q6", "q4_0", "q8_0", "f16", "bf16"]
+Quant = Literal["q2", "q3", "q4", "q5", "q6", "q4_0", "q8_0", "f16", "bf16"]
 Kernels = Literal["avx512-vnni", "avx-vnni", "avx2", "neon-i8mm", "neon-dot", "neon", "portable"]
 Count = Annotated[int | None, Parameter(validator=Number(gte=1))]
 
@@ -39,6 +39,10 @@ Biases = Annotated[dict[int, float], Parameter(converter=_biases, accepts_keys=F
 class RepackSettings:
     quant: Quant | None = None
     """The weight format. Default: chosen by the model's size; a quantised source keeps its own."""
+    calibrate: Path | None = None
+    """Quantise so as to lose least on text like this file's. q2 needs it, or --imatrix."""
+    imatrix: Path | None = None
+    """Quantise with llama.cpp's importance matrix. It is quicker than --calibrate, and worse."""
     tokenizer: str | None = None
     """Use this tokenizer in place of the model's: a .t file, a tokenizer.json or a hub id."""
     rope_theta: Annotated[float | None, Parameter(validator=Number(gt=1, lt=1e15))] = None

@@ -4,8 +4,8 @@ from dataclasses import replace
 from pathlib import Path
 
 from spmd.cli.command import command, execute
-from spmd.cli.prompt import read_text_file
 from spmd.config import Count, ModelSettings
+from spmd.text.limits import read_text_file
 
 WINDOW = 512
 app = command("python -m spmd.perplexity")

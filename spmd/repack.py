@@ -31,6 +31,7 @@ def repack(
 
     ```
     spmd-repack HuggingFaceTB/SmolLM2-1.7B-Instruct smol.h5 --quant q4
+    spmd-repack Qwen/Qwen3-8B small.h5 --quant q2 --calibrate sample.txt
     spmd-repack Qwen3-8B-Q4_K_M.gguf qwen.h5
     spmd-repack unsloth/Qwen3-8B-GGUF:Q4_K_M qwen.h5
     spmd-repack llama.m llama.h5 --tokenizer llama.t
@@ -63,6 +64,7 @@ def repack(
 
 
 def _convert(source: str, out: Path, settings: RepackSettings) -> None:
+    from spmd.calibration.choice import choose_calibration
     from spmd.io.repack import repack
     from spmd.io.sources.opening import open_source
 
@@ -70,11 +72,9 @@ def _convert(source: str, out: Path, settings: RepackSettings) -> None:
     if out.exists() and (out.suffix.lower() != ".h5" or not out.is_file()):
         raise UserError(f"{out} exists and is not a .h5 file; choose another name")
     check_replaceable(out, MODEL_SIGNATURE, "model")
-    repack(
-        open_source(source, settings.tokenizer, settings.rope_theta, settings.lora),
-        out,
-        settings.quant,
-    )
+    calibration = choose_calibration(settings.calibrate, settings.imatrix)
+    opened = open_source(source, settings.tokenizer, settings.rope_theta, settings.lora)
+    repack(opened, out, settings.quant, calibration.open(opened) if calibration else None)
     print(f"Wrote {out} ({out.stat().st_size / 1e6:.0f} MB).", file=sys.stderr)
 
 

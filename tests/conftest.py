@@ -41,8 +41,9 @@ QUICK = (
     "text/",
 )
 # Between them, the first have every kind of table, factor and grid that the second have.
-LOW_BIT_FORMATS = "q2_k", "nvfp4", "mxfp4", "iq3_xxs", "iq2_xs", "iq1_m"
+LOW_BIT_FORMATS = "q2_k", "nvfp4", "mxfp4", "iq3_xxs", "iq2_xs", "iq1_m", "q3_t"
 RARER_FORMATS = "q3_k", "iq4_nl", "iq4_xs", "iq3_s", "iq2_s", "iq2_xxs", "iq1_s"
+RARER_FORMATS += "q2_t", "q4_t"
 SLOW_MARKERS = "alone", "large", "thorough"
 
 

@@ -65,6 +65,12 @@ def downloading(source: Source, folder: Path, room: int, first: int = 0) -> Iter
         window.close()
 
 
+def download_whole(source: Source) -> None:
+    """For a reader that goes through the weights more than once."""
+    for file in dict.fromkeys(each.file for each in _missing_ranges(source, 0)):
+        file.download()
+
+
 def _can_keep(files: list[HubFile], folder: Path, room: int) -> bool:
     size, cache = sum(file.size for file in files), repo_folder(files[0].repo)
     cache = next(path for path in (cache, *cache.parents) if path.exists())

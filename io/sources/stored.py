@@ -1,7 +1,7 @@
 """A tensor where another tool's file keeps it, read a few rows at a time."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from math import prod
 
 import gguf
@@ -101,6 +101,11 @@ class Selected:
 
     def stored_rows(self, rows: range) -> Indexes:
         return self.first_row + self.rows[rows.start : rows.stop]
+
+    def take(self, rows: Indexes) -> "Selected":
+        """Some of its rows, in any order."""
+        update, magnitudes = (each and each.take(rows) for each in (self.update, self.magnitudes))
+        return replace(self, rows=self.rows[rows], update=update, magnitudes=magnitudes)
 
     def read(self, rows: range) -> Floats:
         if self.is_vector:

@@ -11,6 +11,7 @@ MIN_SCRATCH_BYTES = 1 << 22  # untouched, it takes no memory
 # a zero point, those are what each run of dot products starts from (`dot.zero_point_sums`). For
 # weights with minimums, they are minus the sum of the activations under each, as f32.
 QUANTIZED_BYTES = BLOCK + 12
+SEARCH_TRIALS, FEEDBACK_TRIALS = 20, 24  # scales that are tried for each block of weights
 
 
 class Group(NamedTuple):
@@ -55,6 +56,21 @@ class ScaleSearchArgs(NamedTuple):
     row_blocks: int
     scales: FloatPtr
     zero: int
+    table: FloatPtr  # the format's values in ascending order, if it has a table
+    peak_values: FloatPtr  # for each trial, the value that a block's peak is scaled to
+
+
+class FeedbackArgs(NamedTuple):
+    weights: FloatPtr  # [strips, columns, lanes]; they are replaced by their errors
+    tiles: int  # in a strip
+    gains: FloatPtr  # see `feedback.Span`
+    units: FloatPtr  # [strips, tiles, lanes], of which scales are whole multiples
+    max_factor: float
+    factors: FloatPtr  # gets those multiples
+    values: FloatPtr  # gets what each weight is rounded to, before its scale
+    zero: int
+    table: FloatPtr
+    peak_values: FloatPtr
 
 
 class EmbedArgs(NamedTuple):

@@ -89,4 +89,5 @@ class _MicroBatch:
             self._channel.prepare(self.workspace.inputs.counts.tolist())
 
     def rows_of(self, buffer: ops.Buffer) -> Floats:
-        return self.workspace.memory(buffer)[: self.workspace.inputs.counts[buffer.rows]]
+        rows = self.workspace.inputs.counts[buffer.rows]
+        return self.workspace.memory(buffer)[: rows * buffer.slots]

@@ -8,9 +8,9 @@ from pathlib import Path
 import msgspec
 
 from spmd.cli.display import print_table, say
-from spmd.cli.prompt import read_text_file
 from spmd.comm.benchmark import Report, Result
 from spmd.errors import UserError, reading
+from spmd.text.limits import read_text_file
 from spmd.units import parse_size
 
 SLOWER = 1.3  # as a ratio; runs on one cluster differ by less

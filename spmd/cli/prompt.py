@@ -8,8 +8,8 @@ from typing import Annotated, Any
 
 from cyclopts import Parameter
 
-from spmd.errors import UserError, reading
-from spmd.text.limits import MAX_CHARACTERS, check_text
+from spmd.errors import UserError
+from spmd.text.limits import read_text_file
 
 FreeText = Annotated[str | None, Parameter(allow_leading_hyphen=True)]
 
@@ -55,10 +55,3 @@ def template_variables(arguments: Sequence[str]) -> dict[str, Any]:
         except ValueError:
             variables[key] = value
     return variables
-
-
-def read_text_file(path: Path) -> str:
-    with reading(path, "UTF-8 text file"), path.open(encoding="utf-8-sig") as file:
-        text: str = file.read(MAX_CHARACTERS + 1)
-    check_text(text)
-    return text

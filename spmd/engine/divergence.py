@@ -15,8 +15,8 @@ from spmd.errors import UserError
 from spmd.executor.runner import Runner
 from spmd.executor.sequence import CachedSequence
 from spmd.io.cache_folder import cache_folder
-from spmd.kernels.formats import Floats
 from spmd.kernels.divergence import kl_divergence, log_softmax
+from spmd.kernels.formats import Floats
 from spmd.sampling.logits_requests import MAX_LOGIT_GAP, AllLogits
 from spmd.units import megabytes
 

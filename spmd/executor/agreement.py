@@ -10,7 +10,8 @@ from spmd.parallel.config import NAMED_PLANS
 # A flag that is not listed here must be the same on every rank.
 PER_RANK = {"device", "threads", "kernels"}
 ROOT_ONLY = {
-    *("model", "quant", "tokenizer", "rope_theta", "lora", "timeout", "json", "stats"),
+    *("model", "quant", "tokenizer", "rope_theta", "lora", "calibrate", "imatrix"),
+    *("timeout", "json", "stats"),
     *("prompt", "prompt_file", "output", "part", "text", "windows"),
     *("host", "port", "api_key", "no_api_key", "allow_origin", "queue"),
     *("tensors", "chart", "save", "prefill", "decode", "depth", "baseline"),

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import msgspec
 
+from spmd.calibration.choice import choose_calibration
 from spmd.config import ModelSettings
 from spmd.distributed.world import World
 from spmd.errors import UserError
@@ -65,6 +66,7 @@ def reference_settings(
         quant=None if is_file else "f16",
         tokenizer=settings.tokenizer if is_same else None,
         rope_theta=settings.rope_theta if is_same else None,
+        lora=settings.lora if is_same else None,
         draft="none",
         rank=settings.rank,
         cluster=settings.cluster,
@@ -86,9 +88,9 @@ def draft_quant(name: str) -> str | None:
 
 
 def _open_target(settings: ModelSettings) -> ModelFile:
-    path = resolve(
-        settings.model, settings.quant, settings.tokenizer, settings.rope_theta, settings.lora
-    )
+    options = settings.quant, settings.tokenizer, settings.rope_theta, settings.lora
+    calibration = choose_calibration(settings.calibrate, settings.imatrix)
+    path = resolve(settings.model, *options, calibration)
     manifest, is_given = ModelFile.read(path), path == Path(settings.model).expanduser()
     if is_given:
         manifest.check_quant(settings.quant)

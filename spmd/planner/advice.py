@@ -11,7 +11,7 @@ from spmd.planner.search import MIN_CONTEXT, PlanChoice, Planner
 from spmd.topology.cluster import Cluster, through_a_switch
 from spmd.units import megabytes
 
-SMALLER_QUANTS = ("q8_0", "q6", "q5", "q4", "q4_0")
+SMALLER_QUANTS = ("q8_0", "q6", "q5", "q4", "q4_0", "q3", "q2")
 MAX_NAMED = 8
 MAX_HOSTS = 128  # that are worth suggesting
 
@@ -100,7 +100,7 @@ def remedies(planner: Planner, choice: PlanChoice) -> Iterator[str]:
     for quant in () if is_kept else SMALLER_QUANTS:
         smaller = with_quant(header.spec, quant)
         if Planner(smaller, cluster, parallel, workload).would_fit():
-            yield f"It would fit with --quant {quant}."
+            yield f"It would fit with --quant {quant}{' and --calibrate' * (quant == 'q2')}."
             break
     if hosts := _hosts_needed(planner, free):
         yield f"It would fit on {hosts} such hosts, with a rank on each."

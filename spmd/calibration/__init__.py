@@ -1,0 +1,1 @@
+"""Quantising with a sample of what the model will be given."""
