@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from spmd.errors import UserError
 from spmd.io.header import AS_STORED
 from spmd.io.sources.exact import exact_format
 from spmd.io.sources.source import Source
@@ -47,8 +48,9 @@ def with_tables(formats: dict[str, str]) -> dict[str, str]:
     return {name: "q4_t" if each == "q4_s" else each for name, each in formats.items()}
 
 
-def choose_formats(source: Source, quant: str | None) -> Choice:
+def choose_formats(source: Source, quant: str | None, is_calibrated: bool = False) -> Choice:
     """Quantised matrices keep their values where a format holds them."""
+    quant = quant or (default_quant(source.spec) if is_calibrated else None)
     matrices = {tensor.name: tensor for tensor in source.spec.tensors() if tensor.columns}
     types = {name: _quantized_type(source, name) for name in matrices}
     kept = {name: _kept_format(source, tensor) for name, tensor in matrices.items()}
@@ -80,6 +82,20 @@ def choose_formats(source: Source, quant: str | None) -> Choice:
         is_partly = any(types[name] and kept[name] for name in matrices)
         return Choice(f"{quant} and {AS_STORED}" if is_partly else quant, formats, rounded)
     return Choice(f"partly {AS_STORED}" if rounded else AS_STORED, formats, rounded)
+
+
+def check_calibration(name: str, choice: Choice, is_calibrated: bool) -> None:
+    can_calibrate = choice.quant in (*MIXES, "q4_0", "q8_0")
+    if is_calibrated and not can_calibrate:
+        raise UserError(
+            f"{name} would be {choice.quant}, which leaves nothing to calibrate; "
+            "give an unquantised model, and a --quant such as q4"
+        )
+    if not is_calibrated and "q2_t" in choice.formats.values():
+        fix = "add --calibrate TEXT or --imatrix FILE"
+        if not can_calibrate:
+            fix = f"{name} is quantised already, so give --quant q3 or more"
+        raise UserError(f"q2 is too poor without calibration; {fix}")
 
 
 def _quantized_type(source: Source, name: str) -> str | None:

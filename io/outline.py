@@ -4,7 +4,7 @@ import logging
 from pathlib import Path
 
 from spmd.io.header import Header
-from spmd.io.mixes import choose_formats, default_quant, formats_for
+from spmd.io.mixes import check_calibration, choose_formats, default_quant, formats_for
 from spmd.io.model_file import Manifest
 from spmd.io.sources.checkpoint import is_quantized, read_spec
 from spmd.io.sources.hub_names import hub_name
@@ -23,6 +23,7 @@ def outline(
     tokenizer: str | None,
     rope_theta: float | None,
     lora: str | None = None,
+    is_calibrated: bool = False,
 ) -> Header:
     """Returns the header that a model file has, or that a source or a bare config would get."""
     path = Path(name).expanduser()
@@ -38,7 +39,10 @@ def outline(
 
         # A plan remembers no revision, which would outdate the cached repack.
         source = open_source(name, tokenizer, rope_theta, lora, remember=False)
-        return Header.new(source.spec, NO_TEXT, *choose_formats(source, quant))
+        choice = choose_formats(source, quant, is_calibrated)
+        if is_calibrated:  # a plan for q2 needs no text
+            check_calibration(source.path.name, choice, is_calibrated)
+        return Header.new(source.spec, NO_TEXT, *choice)
     if path.is_dir() or path.suffix.lower() == ".json":
         spec = read_spec(path, rope_theta)
         quant = quant or default_quant(spec)

@@ -18,13 +18,13 @@ from tqdm import tqdm
 from spmd.errors import UserError
 from spmd.io.cache_folder import cache_folder
 from spmd.io.header import Header
-from spmd.io.mixes import MIXES, choose_formats, count_weights, default_quant
+from spmd.io.mixes import check_calibration, choose_formats, count_weights
 from spmd.io.model_file import CONVERTER_VERSION
 from spmd.io.rounding import Job, Rounding, plain_jobs
-from spmd.io.sources.download import downloading
+from spmd.io.sources.download import download_whole, downloading
 from spmd.io.sources.exact import exact_format, read_codes
 from spmd.io.sources.source import Source
-from spmd.io.writer import writing
+from spmd.io.writer import room_beside, writing
 from spmd.kernels.format_registry import FORMATS
 from spmd.kernels.formats import LANES, Codes, Floats, IntegerFormat, Matrix
 from spmd.kernels.quantize import Quantizer, Weighting
@@ -68,32 +68,34 @@ def repack(
     source: Source, path: Path, quant: str | None = None, rounding: Rounding | None = None
 ) -> None:
     """Writes `path`, which appears only once it is whole."""
-    quant = quant or (default_quant(source.spec) if rounding else None)
-    header = Header.new(source.spec, source.text.spec, *choose_formats(source, quant))
-    _check_calibration(source, header, bool(rounding))
+    choice = choose_formats(source, quant, bool(rounding))
+    check_calibration(source.path.name, choice, bool(rounding))
+    header = Header.new(source.spec, source.text.spec, *choice)
     tensors, text = source.spec.tensors(), source.text.tokenizer_json
     try:
         quantizer = Quantizer(Compiler(isa.available()[0], cache_folder("kernels")))
+        if rounding and not rounding.key:  # its first pass takes too long to be refused after
+            download_whole(source, path.parent, room_beside(path, header))
         if rounding:
             header = structs.replace(header, formats=rounding.formats(header, quantizer))
-        inputs = None if rounding else _inputs(source)
         with (
-            writing(path, header, text, source.provenance, inputs) as writer,
+            writing(path, header, text, source.provenance, _inputs(source, rounding)) as writer,
             downloading(source, path.parent, writer.room, writer.resumed),
             _progress(source, header, writer.resumed) as progress,
         ):
 
-            def write(jobs: Iterable[Job]) -> None:
+            def write(own: list[Tensor]) -> None:
+                jobs = rounding.jobs(quantizer, own) if rounding else plain_jobs(source, own)
                 for weights in convert(source, header, quantizer, writer, jobs):
                     progress.update(weights)
 
-            if rounding:
-                write(rounding.jobs(quantizer))
+            if rounding and not rounding.key:
+                write(tensors)
                 return
             for index, tensor in list(enumerate(tensors))[writer.resumed :]:
                 if index and tensor.layer != tensors[index - 1].layer:
                     writer.record(index)
-                write(plain_jobs(source, [tensor]))
+                write([tensor])
             writer.record(len(tensors))
     except CacheError as error:
         raise UserError(str(error)) from error
@@ -105,9 +107,11 @@ def repack(
         raise UserError(f"cannot write {path}, of {size} MB ({cause}); {fix}") from error
 
 
-def _inputs(source: Source) -> object:
+def _inputs(source: Source, rounding: Rounding | None) -> object:
     """What the weights depend on besides the header. Only a commit is sure not to change."""
-    return source.provenance.revision and (version("spmd"), CONVERTER_VERSION)
+    if not source.provenance.revision or (rounding and not rounding.key):
+        return None
+    return version("spmd"), CONVERTER_VERSION, rounding and rounding.key
 
 
 def _progress(source: Source, header: Header, resumed: int) -> "tqdm[Any]":
@@ -116,16 +120,6 @@ def _progress(source: Source, header: Header, resumed: int) -> "tqdm[Any]":
     if resumed:
         log.info("Going on with an interrupted repack, from %d%%.", 100 * done // total)
     return tqdm(desc=label, total=total, initial=done, unit=" weights", unit_scale=True, delay=0.5)
-
-
-def _check_calibration(source: Source, header: Header, is_calibrated: bool) -> None:
-    if is_calibrated and header.quant not in (*MIXES, "q4_0", "q8_0"):
-        raise UserError(
-            f"{source.path.name} would be {header.quant}, which leaves nothing to calibrate; "
-            "give an unquantised model, and a --quant such as q4"
-        )
-    if not is_calibrated and "q2_t" in header.formats.values():
-        raise UserError("q2 is too poor without calibration; add --calibrate TEXT or --imatrix")
 
 
 def thread_count() -> int:

@@ -96,7 +96,7 @@ class _Copies(NamedTuple):
         found = {
             self._path(_hash((*each, self.rope_theta, 1))): each == states
             for each in product(*map(_known_states, (self.name, self.tokenizer)))
-            if not self.lora
+            if not (self.lora or self.calibration)
         }
         pattern = re.compile(rf".*-{self._source_key()}-(\w+)-v(\d+)\.(\d+)\.h5", re.DOTALL)
         for path in cache_folder("models").glob("*.h5"):

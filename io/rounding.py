@@ -19,11 +19,18 @@ class Job(NamedTuple):
 
 
 class Rounding(Protocol):
+    @property
+    def key(self) -> str | None:
+        """What the weights depend on, if tensors can be converted one by one.
+
+        Without a key it reads the whole source twice, and an interrupted run starts again.
+        """
+
     def formats(self, header: Header, quantizer: Quantizer) -> dict[str, str]:
         """Returns formats that take no more bytes than the header's. It is called first."""
 
-    def jobs(self, quantizer: Quantizer) -> Iterator[Job]:
-        """Yields every tensor of the model."""
+    def jobs(self, quantizer: Quantizer, tensors: Iterable[Tensor]) -> Iterator[Job]:
+        """Without a `key`, these must be all of the model's tensors."""
 
 
 def plain_jobs(source: Source, tensors: Iterable[Tensor]) -> Iterator[Job]:

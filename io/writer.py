@@ -3,6 +3,7 @@
 import errno
 import os
 import shutil
+import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from importlib.metadata import version
@@ -116,6 +117,13 @@ def writing(
                 partial.unlink(missing_ok=True)
 
 
+def room_beside(path: Path, header: Header) -> int:
+    """Returns the bytes that writing `path` would leave free, or fails as writing would."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    tempfile.TemporaryFile(dir=path.parent).close()
+    return _room_left(path.parent, header.bytes_by_format().total())
+
+
 def discard_unfinished(path: Path) -> None:
     """Removes what an interrupted run has left of `path`, unless one is writing it now."""
     with suppress(OSError), locked(path, wait=False):
@@ -136,8 +144,13 @@ def _reopen(path: Path, header: Header) -> dict[str, Extent] | None:
 
 def _room_after(path: Path) -> int:
     """A file that has been laid out is sparse: its blocks are allotted as they are written."""
-    status, free = path.stat(), shutil.disk_usage(path).free
-    if (room := free - max(status.st_size - status.st_blocks * 512, 0)) < 0:
+    status = path.stat()
+    return _room_left(path, max(status.st_size - status.st_blocks * 512, 0))
+
+
+def _room_left(path: Path, needed: int) -> int:
+    free = shutil.disk_usage(path).free
+    if (room := free - needed) < 0:
         raise OSError(errno.ENOSPC, f"{os.strerror(errno.ENOSPC)}: {free // 10**6} MB are free")
     return room
 

@@ -56,9 +56,8 @@ def plan(
         with world.together():
             cluster, header, draft = described.cluster_or_none(), None, None
             if world.is_root:
-                header = outline(
-                    model.model, model.quant, model.tokenizer, model.rope_theta, model.lora
-                )
+                options = model.quant, model.tokenizer, model.rope_theta, model.lora
+                header = outline(model.model, *options, bool(model.calibrate or model.imatrix))
                 if model.has_draft_model:
                     draft = outline(model.draft, draft_quant(model.draft), None, None)
             workload = Workload(draft=draft, **model.workload_fields)

@@ -65,19 +65,33 @@ def downloading(source: Source, folder: Path, room: int, first: int = 0) -> Iter
         window.close()
 
 
-def download_whole(source: Source) -> None:
-    """For a reader that goes through the weights more than once."""
-    for file in dict.fromkeys(each.file for each in _missing_ranges(source, 0)):
+def download_whole(source: Source, folder: Path, room: int) -> None:
+    """For a reader that goes through the weights more than once. `room` is as above."""
+    if not (files := list(dict.fromkeys(each.file for each in _missing_ranges(source, 0)))):
+        return
+    size, (cache, room) = sum(file.size for file in files), _cache_room(files, folder, room)
+    if size > room:
+        raise DownloadError(
+            f"--calibrate downloads {source.provenance.source} whole, which needs "
+            f"{(size - room) // 10**6 + 1} MB more in {cache}; make room there, or use --imatrix"
+        )
+    log.info("Downloading %.1f GB to calibrate on, which will stay in %s.", size / 1e9, cache)
+    for file in files:
         file.download()
 
 
 def _can_keep(files: list[HubFile], folder: Path, room: int) -> bool:
-    size, cache = sum(file.size for file in files), repo_folder(files[0].repo)
-    cache = next(path for path in (cache, *cache.parents) if path.exists())
-    if cache.stat().st_dev != folder.stat().st_dev:
-        room = shutil.disk_usage(cache).free
+    size, (cache, room) = sum(file.size for file in files), _cache_room(files, folder, room)
     # A copy that is only convenient must not fill the disk.
     return size <= min(MAX_KEPT_BYTES, room // 2) and os.access(cache, os.W_OK)
+
+
+def _cache_room(files: list[HubFile], folder: Path, room: int) -> tuple[Path, int]:
+    """Returns where Hugging Face's cache would put them, and the bytes that they may take there."""
+    cache = repo_folder(files[0].repo)
+    cache = next(path for path in (cache, *cache.parents) if path.exists())
+    is_same_disk = cache.stat().st_dev == folder.stat().st_dev
+    return cache, room if is_same_disk else shutil.disk_usage(cache).free
 
 
 def _missing_ranges(source: Source, first: int) -> list[Range]:

@@ -24,7 +24,9 @@ class Calibration(NamedTuple):
         from spmd.calibration.imatrix import ImatrixRounding
         from spmd.calibration.text import TextRounding
 
-        return (TextRounding if self.is_text else ImatrixRounding)(source, self.path)
+        if self.is_text:
+            return TextRounding(source, self.path)
+        return ImatrixRounding(source, self.path, self.digest)
 
 
 def choose_calibration(text: Path | None, imatrix: Path | None) -> Calibration | None:

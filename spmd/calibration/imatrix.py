@@ -4,7 +4,8 @@ It holds no correlations, so it can weigh the columns but cannot give error feed
 """
 
 import logging
-from collections.abc import Iterator
+import re
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 import numpy as np
@@ -27,8 +28,8 @@ FLOOR = 0.02  # of the median, so that a column that the text left at zero is no
 
 
 class ImatrixRounding:
-    def __init__(self, source: Source, path: Path) -> None:
-        self._source, entries = source, read_imatrix(path)
+    def __init__(self, source: Source, path: Path, digest: str) -> None:
+        self._source, self.key, entries = source, digest, read_imatrix(path)
         self._importances: dict[str, Floats] = {}
         names = source.family.gguf_names() if source.family else {}
         matrices = [each for each in source.spec.tensors() if each.columns]
@@ -47,14 +48,18 @@ class ImatrixRounding:
             missing = [name for name in wanted if name not in self._importances]
             if 2 * len(missing) > len(wanted):
                 raise UserError(f"it has nothing for {missing[0]}; it must be this model's")
+            blocks = (re.match(r"blk\.(\d{1,9})\.", name) for name in entries)
+            # The block after the last may be an MTP head that the source has left out.
+            if (last := max((int(each[1]) for each in blocks if each), default=0)) > len(layers):
+                raise UserError(f"it has {last + 1} layers; it must be this model's")
         if missing:
             log.warning("%s lacks %d matrices, such as %s.", path.name, len(missing), missing[0])
 
     def formats(self, header: Header, quantizer: Quantizer) -> dict[str, str]:
         return with_tables(header.formats)
 
-    def jobs(self, quantizer: Quantizer) -> Iterator[Job]:
-        for job in plain_jobs(self._source, self._source.spec.tensors()):
+    def jobs(self, quantizer: Quantizer, tensors: Iterable[Tensor]) -> Iterator[Job]:
+        for job in plain_jobs(self._source, tensors):
             found = self._importances.get(job.tensor.name)
             yield job if found is None else job._replace(weighting=found[job.expert])
 

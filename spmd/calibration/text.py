@@ -1,6 +1,6 @@
 """`--calibrate`: error feedback from the model's own activations on a text."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -13,11 +13,11 @@ from spmd.errors import UserError
 from spmd.io.header import Header
 from spmd.io.mixes import MIXES
 from spmd.io.rounding import Job, plain_jobs
-from spmd.io.sources.download import download_whole
 from spmd.io.sources.source import Source
 from spmd.kernels.formats import Floats
 from spmd.kernels.quantize import Quantizer
 from spmd.models.spec import EMBEDDING
+from spmd.models.tensors import Tensor
 from spmd.text.limits import read_text_file
 from spmd.text.tokenizer import Tokenizer
 
@@ -26,16 +26,17 @@ MIN_WINDOWS, MAX_WINDOWS = 2, 64
 
 
 class TextRounding:
+    key = None
+
     def __init__(self, source: Source, path: Path) -> None:
         self._source, self._windows, self._ridge = source, _read_windows(source, path), 0.0
 
     def formats(self, header: Header, quantizer: Quantizer) -> dict[str, str]:
-        download_whole(self._source)
         divergences, self._ridge = measure(self._source, quantizer, self._windows)
         return share_bits(header, divergences) if header.quant in MIXES else header.formats
 
-    def jobs(self, quantizer: Quantizer) -> Iterator[Job]:
-        left = {each.name: each for each in self._source.spec.tensors()}
+    def jobs(self, quantizer: Quantizer, tensors: Iterable[Tensor]) -> Iterator[Job]:
+        left = {each.name: each for each in tensors}
         for job in self._multiplied(quantizer):
             left.pop(job.tensor.name, None)
             yield job

@@ -1,5 +1,7 @@
+import shutil
 import struct
 from itertools import product
+from types import SimpleNamespace
 
 import gguf
 import numpy as np
@@ -15,7 +17,10 @@ from spmd.io.header import Header
 from spmd.io.mapping import map_parts
 from spmd.io.mixes import formats_for
 from spmd.io.model_file import Manifest
+from spmd.io.outline import outline
+from spmd.io.repack import repack
 from spmd.io.resolve import resolve
+from spmd.io.sources import download
 from spmd.io.sources.opening import open_source
 from spmd.kernels.backend import Segment
 from spmd.kernels.feedback import Feedback
@@ -23,6 +28,7 @@ from spmd.kernels.reference import Reference
 from spmd.parallel.builder import build_program
 from spmd.parallel.shard import Shard
 from support import gguf_files, jobs, mtp_forward, tiny
+from support import quantized as q
 from support.jobs import thorough
 
 WORDS = ["the", "a", "cat", "dog", "sees", "bites", "and", "then", "sleeps."]
@@ -89,8 +95,8 @@ def test_a_gguf_file_is_calibrated_on_the_command_line(text, tmp_path):
 def test_every_matrix_of_a_multi_token_head_gets_feedback_once(quantizer, text, tmp_path):
     config = mtp_forward.CONFIGS["moe"]
     source = open_source(str(tiny.write_checkpoint(tmp_path / "model", config)))
-    found = list(choose_calibration(text, None).open(source).jobs(quantizer))
     tensors = source.spec.tensors()
+    found = list(choose_calibration(text, None).open(source).jobs(quantizer, tensors))
     expected = [(each.name, expert) for each in tensors for expert in range(each.stacked)]
     assert sorted((job.tensor.name, job.expert) for job in found) == sorted(expected)
     without = {
@@ -198,6 +204,73 @@ def test_an_imatrix_spares_its_large_columns_in_a_checkpoint_too(checkpoint, tmp
     imatrix.write_bytes(imatrix.read_bytes()[:-99])
     with pytest.raises(UserError, match="cut short"):
         calibrated(source, "q2", None, imatrix)
+
+
+def test_an_imatrix_of_a_deeper_model_is_refused(checkpoint, tmp_path):
+    deeper = gguf_files.write_gguf(tmp_path / "m.gguf", tiny.BASE | {"num_hidden_layers": 8})
+    imatrix = write_imatrix(tmp_path / "imatrix", open_source(str(deeper)), False)
+    with pytest.raises(UserError, match="it has 8 layers"):
+        calibrated(checkpoint(), "q2", None, imatrix)
+
+
+@pytest.mark.parametrize("is_same", [True, False])
+def test_an_interrupted_repack_goes_on_with_the_same_imatrix(hub, tmp_path, monkeypatch, is_same):
+    monkeypatch.setattr(download, "MAX_KEPT_BYTES", 0)
+    (folder := tmp_path / "repo").mkdir()
+    file = gguf_files.write_gguf(folder / "m.gguf", tiny.BASE | {"num_hidden_layers": 8})
+    hub.push("o/r", folder)
+    first, second = (
+        write_imatrix(tmp_path / f"imatrix{n}", open_source(str(file)), is_legacy)
+        for n, is_legacy in enumerate([True, is_same])
+    )
+
+    def run(imatrix):
+        source = open_source("o/r")
+        repack(source, tmp_path / "m.h5", "q2", choose_calibration(None, imatrix).open(source))
+        return Manifest.read(tmp_path / "m.h5").content_id
+
+    most = 0.7 * file.stat().st_size
+    hub.allow = lambda wanted: wanted if hub.bytes_sent < most else None
+    with pytest.raises(UserError, match="could not be downloaded"):
+        run(first)
+    hub.sent.clear()
+    hub.allow = lambda wanted: wanted
+    assert run(second) == Manifest.read(calibrated(file, "q2", None, second)).content_id
+    assert (hub.bytes_sent < most) == is_same and not hub.cached_weights()
+
+
+def test_room_is_checked_before_a_download_for_calibration(hub, checkpoint, text, monkeypatch):
+    hub.push("o/r", checkpoint())
+    local, disk = calibrated(checkpoint(), "q2", text), SimpleNamespace(free=10**9)
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: disk)
+    with pytest.raises(UserError, match="add --calibrate"):
+        resolve("o/r", "q2")
+    with pytest.raises(UserError, match="cannot write"):
+        source = open_source("o/r")
+        repack(source, text / "m.h5", "q2", choose_calibration(text, None).open(source))
+    for disk.free, message in (size(local) // 2, "No space left"), (2 * size(local), "make room"):
+        with pytest.raises(UserError, match=message):
+            calibrated("o/r", "q2", text)
+    assert not hub.cached_weights()
+    disk.free = 10**9
+    ours = Manifest.read(calibrated("o/r", "q2", text))
+    assert ours.content_id == Manifest.read(local).content_id
+
+
+def test_a_plan_has_the_quant_that_calibration_would_give(tmp_path):
+    file = str(gguf_files.write_gguf(tmp_path / "m.gguf"))
+    imatrix = write_imatrix(tmp_path / "imatrix", open_source(file), False)
+    made = Manifest.read(calibrated(file, None, None, imatrix))
+    assert outline(file, None, None, None, None, True) == outline(file, "q8_0", None, None)
+    assert made.header.quant == "q8_0"
+    with pytest.raises(UserError, match="nothing to calibrate"):
+        outline(file, "f16", None, None, None, True)
+
+
+def test_q2_does_not_ask_for_a_calibration_that_would_be_refused(tmp_path):
+    source, _ = q.write_pair(tmp_path, *q.quantize(q.awq()))
+    with pytest.raises(UserError, match="give --quant q3 or more"):
+        calibrated(source, "q2")
 
 
 def test_the_cache_follows_the_calibration_text(checkpoint, text, tmp_path):
