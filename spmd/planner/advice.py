@@ -97,10 +97,11 @@ def remedies(planner: Planner, choice: PlanChoice) -> Iterator[str]:
     if alone != workload and Planner(planner.cost_model, cluster, parallel, alone).would_fit():
         yield "It would fit with a smaller --batch."
     is_kept = AS_STORED in header.quant and header.is_quantized  # whatever --quant says
-    for quant in () if is_kept else SMALLER_QUANTS:
+    for quant in SMALLER_QUANTS:
         smaller = with_quant(header.spec, quant)
         if Planner(smaller, cluster, parallel, workload).would_fit():
-            yield f"It would fit with --quant {quant}{' and --calibrate' * (quant == 'q2')}."
+            flags = f"--quant {quant}{' and --calibrate' * (quant == 'q2')}"
+            yield f"It would fit with {flags}{', from the unquantised model' * is_kept}."
             break
     if hosts := _hosts_needed(planner, free):
         yield f"It would fit on {hosts} such hosts, with a rank on each."

@@ -1,3 +1,4 @@
+import hashlib
 import shutil
 import struct
 from itertools import product
@@ -13,15 +14,17 @@ from spmd.calibration import hessians
 from spmd.calibration.allocation import ERRORS, share_bits
 from spmd.calibration.choice import choose_calibration
 from spmd.errors import UserError
+from spmd.io.cache_folder import cache_folder
 from spmd.io.header import Header
 from spmd.io.mapping import map_parts
 from spmd.io.mixes import formats_for
 from spmd.io.model_file import Manifest
 from spmd.io.outline import outline
 from spmd.io.repack import repack
-from spmd.io.resolve import resolve
+from spmd.io.resolve import replaced_content_ids, resolve
 from spmd.io.sources import download
 from spmd.io.sources.opening import open_source
+from spmd.io.sources.paths import source_files
 from spmd.kernels.backend import Segment
 from spmd.kernels.feedback import Feedback
 from spmd.kernels.reference import Reference
@@ -271,6 +274,16 @@ def test_q2_does_not_ask_for_a_calibration_that_would_be_refused(tmp_path):
     source, _ = q.write_pair(tmp_path, *q.quantize(q.awq()))
     with pytest.raises(UserError, match="give --quant q3 or more"):
         calibrated(source, "q2")
+
+
+def test_a_calibrated_copy_does_not_replace_the_first_releases_plain_one(checkpoint, text):
+    files = source_files(checkpoint())
+    state = [(f.resolve(), f.stat().st_size, f.stat().st_mtime_ns) for f in files]
+    key = hashlib.sha256(repr((state, None, None, 1)).encode()).hexdigest()[:12]
+    plain = cache_folder("models") / f"{checkpoint().name}-q5-{key}.h5"
+    shutil.copy(calibrated(checkpoint(), "f16"), plain)
+    assert not replaced_content_ids(calibrated(checkpoint(), "q5", text)) and plain.exists()
+    plain.unlink()
 
 
 def test_the_cache_follows_the_calibration_text(checkpoint, text, tmp_path):

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from msgspec import structs
 
 from spmd.io.outline import outline
 from spmd.parallel.builder import build_program
@@ -82,6 +83,14 @@ def test_a_pipeline_of_unequal_layers_has_equal_memory():
         choice = planner("nemotron-51b", two, quant="q5", plan="pipeline", context=context).choose()
         memory = choice.forecast.memory(choice.context)
         assert choice.fits and memory.max() < 1.03 * memory.min()
+
+
+def test_a_quantised_source_is_told_where_a_smaller_quant_comes_from():
+    plain = planner("qwen3-8b", Machines(memory="6G"), quant="q8_0")
+    header = structs.replace(plain.header, quant="as stored")
+    kept = Planner(header, plain.cluster, plain.parallel, plain.workload)
+    remedy = "It would fit with --quant q5, from the unquantised model."
+    assert remedy in advice.remedies(kept, kept.choose())
 
 
 def test_small_boards_get_a_long_context_that_fits():
