@@ -3,7 +3,7 @@
 import logging
 import os
 from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from importlib.metadata import version
 from math import prod
@@ -65,12 +65,18 @@ class Chunk(NamedTuple):
 
 
 def repack(
-    source: Source, path: Path, quant: str | None = None, rounding: Rounding | None = None
+    source: Source,
+    path: Path,
+    quant: str | None = None,
+    rounding: Rounding | None = None,
+    check: Callable[[Header], None] | None = None,
 ) -> None:
-    """Writes `path`, which appears only once it is whole."""
+    """Writes `path`, which appears only once it is whole. `check` may refuse it beforehand."""
     choice = choose_formats(source, quant, bool(rounding))
     check_calibration(source.path.name, choice, bool(rounding))
     header = Header.new(source.spec, source.text.spec, *choice)
+    if check:
+        check(header)
     tensors, text = source.spec.tensors(), source.text.tokenizer_json
     try:
         quantizer = Quantizer(Compiler(isa.available()[0], cache_folder("kernels")))

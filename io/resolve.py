@@ -2,6 +2,7 @@
 
 import hashlib
 import re
+from collections.abc import Callable
 from contextlib import suppress
 from itertools import product
 from pathlib import Path
@@ -11,6 +12,7 @@ import h5py
 
 from spmd.errors import UserError
 from spmd.io.cache_folder import DiskCache, cache_folder
+from spmd.io.header import Header
 from spmd.io.model_file import CONVERTER_VERSION, FORMAT_VERSION
 from spmd.io.sources import hub
 from spmd.io.sources.hub_names import hub_name
@@ -36,8 +38,9 @@ def resolve(
     rope_theta: float | None = None,
     lora: str | None = None,
     calibration: Calibration | None = None,
+    check: Callable[[Header], None] | None = None,
 ) -> Path:
-    """The model file for a path or a hub id."""
+    """The model file for a path or a hub id. See `repack` for `check`."""
     path = Path(name).expanduser()
     if not (hub_name(name) or path.is_dir() or is_source_file(path)):
         if tokenizer or rope_theta or lora:
@@ -59,7 +62,7 @@ def resolve(
     _remember_replaced(cached, [each for each, is_same_source in stale.items() if is_same_source])
     for each in copies.unfinished():
         discard_unfinished(each)
-    repack(source, cached, quant, calibration.open(source) if calibration else None)
+    repack(source, cached, quant, calibration.open(source) if calibration else None, check)
     for each in stale:
         with suppress(OSError):  # in a shared cache, it may be another user's
             each.unlink()

@@ -13,7 +13,7 @@ from spmd.errors import UserError
 from spmd.executor.model_files import open_models
 from spmd.executor.mtp_loading import MtpBinder
 from spmd.executor.shipping import obtain
-from spmd.executor.survey import discover, settle_devices
+from spmd.executor.survey import discover, refuse_too_large, settle_devices
 from spmd.executor.trace import Recorder, check_trace_path
 from spmd.executor.worker import Worker
 from spmd.io.header import Header
@@ -80,7 +80,9 @@ def load(
             if settings.trace:
                 check_trace_path(settings.trace)
     topology = discover(world, settings.rank, parallel.exact, traces=bool(settings.trace))
-    found, found_draft = open_models(world, settings)
+    found, found_draft = open_models(
+        world, settings, partial(refuse_too_large, topology.cluster, parallel, workload)
+    )
     header = found.manifest.header
     # Where shards must be sent over the network, measuring and tuning send as little as they can.
     ships_shards = world.any(not found.local)

@@ -1,6 +1,7 @@
 """Finding the model files of a job. Only rank 0 downloads and repacks."""
 
 import os
+from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
@@ -11,6 +12,7 @@ from spmd.calibration.choice import choose_calibration
 from spmd.config import ModelSettings
 from spmd.distributed.world import World
 from spmd.errors import UserError
+from spmd.io.header import Header
 from spmd.io.model_file import Manifest, ModelFile
 from spmd.io.resolve import resolve
 from spmd.io.sources.hub_names import hub_name
@@ -35,14 +37,16 @@ class LocatedModel(NamedTuple):
         return self.local or self.manifest
 
 
-def open_models(world: World, settings: ModelSettings) -> tuple[LocatedModel, LocatedModel | None]:
-    """Returns the model and its draft. All ranks call this together."""
+def open_models(
+    world: World, settings: ModelSettings, check: Callable[[Header], None] | None = None
+) -> tuple[LocatedModel, LocatedModel | None]:
+    """Returns the model and its draft. All ranks call this together. See `repack` for `check`."""
     opened: list[ModelFile] = []
     with world.together():
         if world.is_root:
             bound = os.sched_getaffinity(0)
             os.sched_setaffinity(0, host.granted_cpus())  # a repack may use the idle ranks' cores
-            opened.append(_open_target(settings))
+            opened.append(_open_target(settings, check))
             if settings.has_draft_model:
                 opened.append(_open_draft(settings.draft, opened[0]))
             os.sched_setaffinity(0, bound)
@@ -87,10 +91,10 @@ def draft_quant(name: str) -> str | None:
     return None if is_file else "q4"
 
 
-def _open_target(settings: ModelSettings) -> ModelFile:
+def _open_target(settings: ModelSettings, check: Callable[[Header], None] | None) -> ModelFile:
     options = settings.quant, settings.tokenizer, settings.rope_theta, settings.lora
     calibration = choose_calibration(settings.calibrate, settings.imatrix)
-    path = resolve(settings.model, *options, calibration)
+    path = resolve(settings.model, *options, calibration, check)
     manifest, is_given = ModelFile.read(path), path == Path(settings.model).expanduser()
     if is_given:
         manifest.check_quant(settings.quant)

@@ -8,8 +8,11 @@ from spmd.distributed.world import World
 from spmd.errors import UserError
 from spmd.io.header import Header
 from spmd.parallel.config import ParallelConfig
+from spmd.planner import advice
+from spmd.planner.cost_model import CostModel
 from spmd.planner.search import Planner
 from spmd.planner.workload import Workload
+from spmd.topology.cluster import Cluster
 from spmd.topology.discovery import Topology
 
 log = logging.getLogger(__name__)
@@ -25,6 +28,18 @@ def discover(world: World, settings: RankSettings, exact: bool, traces: bool = F
             if finding.level == "warning" and world.is_root:
                 log.warning("Warning: %s.", finding)
     return topology
+
+
+def refuse_too_large(
+    cluster: Cluster, parallel: ParallelConfig, workload: Workload, header: Header
+) -> None:
+    """Spares a download of weights that exceed all memory together, whichever devices are used."""
+    cost_model = CostModel(header)
+    loads = cost_model.loads(0)
+    if loads.held.sum() - loads.tied_embedding_bytes > sum(pool.memory for pool in cluster.pools):
+        planner = Planner(cost_model, cluster, parallel, workload)
+        choice = planner.choose()
+        raise UserError(advice.refusal(choice, advice.remedies(planner, choice)))
 
 
 def settle_devices(

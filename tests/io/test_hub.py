@@ -11,6 +11,7 @@ import pytest
 from gguf import GGMLQuantizationType as Kind
 from huggingface_hub import constants, hf_hub_download
 
+import spmd
 from spmd.errors import UserError
 from spmd.io.model_file import Manifest
 from spmd.io.outline import outline
@@ -18,6 +19,7 @@ from spmd.io.repack import repack
 from spmd.io.resolve import resolve
 from spmd.io.sources import download, hub_file
 from spmd.io.sources.opening import open_source, open_text
+from spmd.topology import limits
 from support import jobs, tiny
 from support.gguf_files import write_gguf
 from support.hub import TOKEN
@@ -176,6 +178,14 @@ def test_refusals_come_before_the_weights(hub, deep, tmp_path, name, change, mes
     hub.push("o/r", repo)
     with pytest.raises(UserError, match=message):
         resolve(name)
+    assert hub.bytes_sent < weight_bytes(deep) / 20
+
+
+def test_a_model_too_large_for_the_cluster_is_not_downloaded(hub, deep, monkeypatch):
+    hub.push("o/r", deep)
+    monkeypatch.setattr(limits, "granted_memory", lambda: 1e5)
+    with pytest.raises(UserError, match="does not fit"):
+        spmd.LLM("o/r", device="cpu")
     assert hub.bytes_sent < weight_bytes(deep) / 20
 
 

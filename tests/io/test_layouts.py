@@ -49,5 +49,5 @@ def test_a_local_source_is_recorded_by_its_name_alone(model_file):
 
 def test_a_hub_source_is_recorded_with_its_commit(model_file):
     repo = "HuggingFaceTB/SmolLM2-135M-Instruct"
-    source, revision = Manifest.read(model_file(repo, "q4")).provenance
+    source, revision, _ = Manifest.read(model_file(repo, "q4")).provenance
     assert source == repo and len(bytes.fromhex(revision)) == 20
