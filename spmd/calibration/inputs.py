@@ -1,9 +1,12 @@
 """Recording what each matrix of a sublayer is multiplied by."""
 
+from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
+from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from spmd.calibration.hessians import Hessian
 from spmd.io.rounding import Job
@@ -41,12 +44,12 @@ class Inputs:
             self._hessians[copy], self._readers[copy] = Hessian(x.width), []
         return copy
 
-    def record(self, executable: Executable) -> None:
-        """Adds the rows of the step that has just run."""
+    def record(self, executable: Executable, scale: float) -> None:
+        """Adds the rows of the step that has just run, whose errors count `scale` times."""
         for buffer, hessian in self._hessians.items():
-            hessian.add(executable.read(buffer))
+            hessian.add(executable.read(buffer) * np.float32(scale))
         if self._experts:
-            self._experts.record(executable)
+            self._experts.record(executable, scale)
 
     def jobs(self) -> Iterator[Job]:
         """Yields each matrix with its error feedback, which is computed only then."""
@@ -58,6 +61,15 @@ class Inputs:
             yield from self._experts.jobs(self._hessians[self._experts.x].estimate())
 
 
+class _Routed(NamedTuple):
+    """The rows of one step that went to one expert."""
+
+    x: Floats  # the whole step's, which its experts share
+    rows: NDArray[np.intp]
+    inner: Floats
+    scales: Floats
+
+
 class _ExpertInputs:
     """Keeps the rows themselves, which take less room than a Hessian for each expert."""
 
@@ -65,27 +77,27 @@ class _ExpertInputs:
         self, x: ops.Buffer, gated: Sequence[Tensor], op: ops.ExpertMatmul, down: Tensor
     ) -> None:
         self.x, self._gated, self._op, self._down = x, gated, op, down
-        self._steps: list[tuple[Floats, Floats, Floats, Floats]] = []
+        self._routed: dict[int, list[_Routed]] = defaultdict(list)
 
-    def record(self, executable: Executable) -> None:
+    def record(self, executable: Executable, scale: float) -> None:
         op, active = self._op, self._op.experts.active
         ids, weights = (executable.read(each)[:, :active] for each in (op.experts.ids, op.weights))
-        self._steps.append((ids, weights, executable.read(self.x), executable.read(op.x)))
+        x, slots = (executable.read(each) * np.float32(scale) for each in (self.x, op.x))
+        for expert in np.unique(ids):  # the order of the slots
+            rows, choices = np.nonzero(ids == expert)
+            inner, slots = slots[: len(rows)], slots[len(rows) :]
+            self._routed[int(expert)].append(_Routed(x, rows, inner, weights[rows, choices]))
 
     def jobs(self, prior: list[Floats]) -> Iterator[Job]:
         """`prior` is the Hessian of all the layer's rows, whichever experts they went to."""
         for expert in range(self._op.experts.count):
-            scales, outer, inner = [], [], []
-            for ids, weights, x, slots in self._steps:
-                rows, choices = np.nonzero(ids == expert)
-                scales.append(weights[rows, choices])
-                outer.append(x[rows])
-                inner.append(slots[(ids < expert).sum() :][: len(rows)])  # sorted by expert
-            for tensors, seen, guess in (self._gated, outer, prior), ([self._down], inner, None):
-                hessian = Hessian(seen[0].shape[1])
-                hessian.add(np.concatenate(seen), np.concatenate(scales))
-                feedback = hessian.feedback(guess)
-                yield from (Job(tensor, expert, feedback) for tensor in tensors)
+            outer, inner = Hessian(self.x.width), Hessian(self._op.x.width)
+            for each in self._routed[expert]:
+                outer.add(each.x[each.rows], each.scales)
+                inner.add(each.inner, each.scales)
+            feedback = outer.feedback(prior)
+            yield from (Job(tensor, expert, feedback) for tensor in self._gated)
+            yield Job(self._down, expert, inner.feedback())
 
 
 def _kept(buffer: ops.Buffer) -> ops.Buffer:

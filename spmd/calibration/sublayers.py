@@ -27,6 +27,7 @@ from spmd.parallel.builder import sublayer_ops
 from spmd.parallel.shard import Shard
 
 TABLES = "embedding", "output"  # of which only the rows of the text's tokens are read
+FIRST_TOKEN_SCALE = 6  # of the errors in a window of one token; see `text._first_tokens`
 MAX_ACTIVATION = 1e15  # whose squares still add up in f32
 
 
@@ -106,7 +107,7 @@ class LoadedSublayer:
                 if not (np.abs(windows[index]) < MAX_ACTIVATION).all():
                     raise UserError("the model's activations overflow on the calibration text")
                 if inputs:
-                    inputs.record(executable)
+                    inputs.record(executable, FIRST_TOKEN_SCALE if len(residual) == 1 else 1)
         return windows
 
 

@@ -1,6 +1,7 @@
 """`--calibrate`: error feedback from the model's own activations on a text."""
 
 from collections.abc import Iterable, Iterator, Sequence
+from itertools import chain
 from pathlib import Path
 
 import numpy as np
@@ -23,13 +24,17 @@ from spmd.text.tokenizer import Tokenizer
 
 WINDOW = 512
 MIN_WINDOWS, MAX_WINDOWS = 2, 64
+FIRST_TOKENS = 16  # for each window
 
 
 class TextRounding:
     key = None
 
     def __init__(self, source: Source, path: Path) -> None:
-        self._source, self._windows, self._ridge = source, _read_windows(source, path), 0.0
+        tokenizer = Tokenizer(source.text.tokenizer_json)
+        self._source, self._ridge = source, 0.0
+        self._windows = _read_windows(source, tokenizer, path)
+        self._first_tokens = _first_tokens(source, tokenizer, self._windows)
 
     def formats(self, header: Header, quantizer: Quantizer) -> dict[str, str]:
         divergences, self._ridge = measure(self._source, quantizer, self._windows)
@@ -55,7 +60,9 @@ class TextRounding:
 
         source, header = self._source, working_header(self._source)
         streams = [embed(source, each) for each in self._windows]
+        streams += [embed(source, [each]) for each in self._first_tokens]
         yield from run(header, range(source.spec.sublayer_count))
+        del streams[len(self._windows) :]
         hessian = Hessian(source.spec.hidden)
         for hidden in streams:
             hessian.add(hidden)
@@ -69,9 +76,22 @@ class TextRounding:
             yield from run(header.mtp, range(header.mtp.spec.sublayer_count - 1))
 
 
-def _read_windows(source: Source, path: Path) -> list[list[int]]:
+def _first_tokens(source: Source, tokenizer: Tokenizer, windows: list[list[int]]) -> list[int]:
+    """Returns many tokens to run alone, special ones among them.
+
+    A model turns whatever token comes first into its attention sink. If rounding sends that token
+    to another expert, all that follows is ruined, and a text has too few first positions to show
+    it. A dense model has no such cliff, and loses by the weight that these tokens get.
+    """
+    if not any(each.experts for each in source.spec.tensors()):
+        return []
+    count, seen = FIRST_TOKENS * len(windows), sorted(set(chain(*windows)))
+    special = [each for each in sorted(tokenizer.special_tokens) if each < source.spec.vocabulary]
+    return special[: count // 8] + seen[:: -(-len(seen) // count)]
+
+
+def _read_windows(source: Source, tokenizer: Tokenizer, path: Path) -> list[list[int]]:
     """Returns windows from all over the text, each of which starts as a prompt would."""
-    tokenizer = Tokenizer(source.text.tokenizer_json)
     tokens, start = tokenizer.encode(read_text_file(path), add_bos=False), tokenizer.encode("")
     source.spec.check_tokens(start + tokens)
     size = min(WINDOW, source.spec.default_context)

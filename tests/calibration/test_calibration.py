@@ -13,6 +13,7 @@ from hypothesis import strategies as st
 from spmd.calibration import hessians
 from spmd.calibration.allocation import ERRORS, share_bits
 from spmd.calibration.choice import choose_calibration
+from spmd.calibration.sublayers import LoadedSublayer
 from spmd.errors import UserError
 from spmd.io.cache_folder import cache_folder
 from spmd.io.header import Header
@@ -310,3 +311,21 @@ def test_what_cannot_be_calibrated_is_refused(checkpoint, model_file, text, tmp_
     ]:
         with pytest.raises(UserError, match=message):
             calibrated(*arguments)
+
+
+def test_many_first_tokens_are_run_alone_special_ones_included(checkpoint, quantizer, text):
+    source, alone = open_source(str(checkpoint("mixtral"))), []
+    gather = LoadedSublayer.gather
+
+    def spy(sublayer, windows, previous=()):
+        alone.append([each[0] for each in windows if len(each) == 1])
+        return gather(sublayer, windows, previous)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(LoadedSublayer, "gather", spy)
+        next(choose_calibration(text, None).open(source).jobs(quantizer, source.spec.tensors()))
+    table = tiny.weights(tiny.CONFIGS["mixtral"])["model.embed_tokens.weight"]
+    tokens = {int(np.abs(table - row).sum(1).argmin()) for row in alone[0]}
+    assert tokens == set(
+        tiny.byte_tokenizer().encode("".join(tiny.SPECIALS) + text.read_text()).ids
+    )
