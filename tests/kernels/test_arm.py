@@ -10,6 +10,7 @@ import pytest
 
 from support import jobs, tiny
 
+LOW_BITS = "q2_ or q3_ or q4_t or iq or fp4 or q4_k_ or q4_0_"  # and the variants
 pytestmark = pytest.mark.timeout(600)
 
 
@@ -38,9 +39,10 @@ def test_the_instruction_set_is_chosen_at_run_time(arm_python, cpu, best):
     "chosen",
     [
         "neon and ((test_matmul and q4_0) or (overflow and q8_0 and i8mm))",
-        jobs.thorough("neon and not (q5 or q4_s or q6_s or q4_1 or f32 or embed)"),
+        jobs.thorough(f"neon and not (q5 or q4_s or q6_s or q4_1 or f32 or embed or {LOW_BITS})"),
+        jobs.thorough("neon and test_matmul and (q2_k or nvfp4 or iq2_xs)"),
     ],
-    ids=["some", "most"],
+    ids=["some", "most", "low bits"],
 )
 def test_the_ops(arm_python, chosen):
     tests = Path(__file__).with_name("test_ops.py")
