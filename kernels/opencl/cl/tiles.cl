@@ -164,8 +164,8 @@ INLINE Floats own_factor(Strip strip, int tile, int factor) {
     return WIDE(as_float)(load_bytes(strip, tile, factor) << 23) * 0.5f;
 #elif FACTOR_TYPE == E4M3  // not by way of a subnormal float, which a GPU may take for zero
     Words stored = load_bytes(strip, tile, factor), exponent = stored >> 3;
-    Words mantissa = (stored & 7u) | min(exponent, 1u) << 3;
-    return WIDE(convert_float)(mantissa << max(exponent, 1u)) * 0x1p-11f;
+    Words mantissa = (stored & 7u) | min(exponent, (Words)1) << 3;
+    return WIDE(convert_float)(mantissa << max(exponent, (Words)1)) * 0x1p-11f;
 #else
     return load_scales(at, factor * 16 + strip.lane);
 #endif
