@@ -100,13 +100,13 @@ class GridFormat(IntegerFormat):
         header |= _join_fields(indexes >> 8, layout.index_bits - 8) << layout.first_index_bit
         tiles = np.zeros((rows // LANES, blocks), self._record)
         if self._has_plane:
-            parities = _split_fields(header, 1, self._freed_bits)
+            parities = split_fields(header, 1, self._freed_bits)
             plane = _join_fields(signs, 1) ^ _join_fields(parities, 2)
             tiles["signs"], header = in_lanes(plane[..., None]), header >> self._freed_bits
         else:
             shared = signs[..., :: QUADS // self.sign_bits] & 1
             header |= _join_fields(shared, 1) << layout.first_sign_bit
-        tiles["header"] = in_lanes(_split_fields(header, 8, layout.header_bytes))
+        tiles["header"] = in_lanes(split_fields(header, 8, layout.header_bytes))
         tiles["indexes"] = in_lanes(np.ascontiguousarray(indexes, np.uint8).view("<u4"))
         return tiles.view(np.uint8)
 
@@ -121,13 +121,13 @@ class GridFormat(IntegerFormat):
             plane = plane ^ _join_fields(parities, 2)[..., None]
             signs = plane >> np.arange(QUADS, dtype=np.uint32) & EACH_BYTE
         else:
-            shared = _split_fields(header >> layout.first_sign_bit, 1, self.sign_bits)
+            shared = split_fields(header >> layout.first_sign_bit, 1, self.sign_bits)
             signs = shared.repeat(QUADS // self.sign_bits, axis=-1) * EACH_BYTE
         low = in_rows(tiles["indexes"]).view(np.uint8)
-        high = _split_fields(header >> layout.first_index_bit, layout.index_bits - 8, low.shape[-1])
+        high = split_fields(header >> layout.first_index_bit, layout.index_bits - 8, low.shape[-1])
         levels = _levels(self.grid)[low | high << 8].reshape(len(low), -1)
         codes = levels | signs.view(np.uint8).reshape(levels.shape) << SIGN
-        return Codes(codes, 2 * _split_fields(header, self.scale_bits, self.scales) + 1)
+        return Codes(codes, 2 * split_fields(header, self.scale_bits, self.scales) + 1)
 
     @property
     def _has_plane(self) -> bool:
@@ -213,7 +213,7 @@ def _join_fields(fields: NDArray[Any], bits: int) -> Words:
     return joined
 
 
-def _split_fields(words: Words, bits: int, count: int) -> Words:
+def split_fields(words: Words, bits: int, count: int) -> Words:
     shifts = np.arange(count, dtype=np.uint32) * np.uint32(bits)
     fields: Words = (words[..., None] >> shifts) & np.uint32(2**bits - 1)
     return fields

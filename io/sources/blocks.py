@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from spmd.io.sources.stored import Selected
 from spmd.kernels.format_registry import FORMATS, HALVED_SUPERS
 from spmd.kernels.formats import BLOCK, Bytes, Codes, WeightFormat
-from spmd.kernels.grid_formats import GridFormat
+from spmd.kernels.grid_formats import GridFormat, split_fields
 from spmd.models.selections import Indexes
 
 
@@ -127,12 +127,6 @@ def _words(data: Bytes, dtype: str) -> NDArray[Any]:
     return np.ascontiguousarray(data).view(dtype)
 
 
-def _bit_fields(words: NDArray[Any], width: int, count: int) -> NDArray[Any]:
-    shifts = np.arange(0, width * count, width, dtype=words.dtype)
-    fields: NDArray[Any] = words[..., None] >> shifts & (2**width - 1)
-    return fields.reshape(len(words), -1)
-
-
 def _with_parity(signs: NDArray[Any]) -> Bytes:
     """Of 8 signs, an even number are negative, so 7 are stored."""
     seven = signs.astype(np.uint8)
@@ -152,7 +146,7 @@ def _grid(
 def _iq2_xxs(blocks: Bytes) -> Codes:
     tiles = blocks[:, 2:].reshape(-1, 8)
     words = _words(tiles[:, 4:], "<u4")
-    signs = _with_parity(_bit_fields(words, 7, 4))
+    signs = _with_parity(split_fields(words, 7, 4))
     return _grid("iq2_xxs", tiles[:, :4], signs, words >> 28, blocks[:, :2])
 
 
@@ -168,7 +162,7 @@ def _iq2_s(blocks: Bytes) -> Codes:
 
 def _iq3_xxs(blocks: Bytes) -> Codes:
     words = _words(blocks[:, 66:], "<u4")
-    signs = _with_parity(_bit_fields(words, 7, 4))
+    signs = _with_parity(split_fields(words, 7, 4))
     return _grid("iq3_xxs", blocks[:, 2:66], signs, words >> 28, blocks[:, :2])
 
 
@@ -180,7 +174,7 @@ def _iq3_s(blocks: Bytes) -> Codes:
 
 def _iq1_s(blocks: Bytes) -> Codes:
     words = _words(blocks[:, 34:], "<u2")
-    indexes = blocks[:, 2:34] | _bit_fields(words, 3, 4) << 8
+    indexes = blocks[:, 2:34] | split_fields(words, 3, 4).reshape(len(blocks), -1) << 8
     signs = (words >> 15).astype(np.uint8).repeat(4, axis=1) * np.uint8(0xFF)
     return _grid("iq1_s", indexes, signs, words >> 12 & 7, blocks[:, :2])
 
@@ -190,7 +184,7 @@ def _iq1_m(blocks: Bytes) -> Codes:
     indexes = blocks[:, :32] | (high & 7).astype(np.uint16) << 8
     # The super-scale is spread over the top bits of the words of scales.
     supers = (words >> 12) @ np.array([1, 1 << 4, 1 << 8, 1 << 12], np.uint16)
-    signs, scales = (high >> 3) * np.uint8(0xFF), _bit_fields(words, 3, 4)
+    signs, scales = (high >> 3) * np.uint8(0xFF), split_fields(words, 3, 4)
     return _grid("iq1_m", indexes, signs, scales, _words(supers[:, None], "u1"))
 
 

@@ -7,7 +7,6 @@ import pytest
 from tokenizers import AddedToken
 
 import spmd
-from spmd.engine import speculation
 from spmd.io.outline import with_quant
 from spmd.io.sources.checkpoint import read_spec
 from spmd.kernels.backend import PAGE
@@ -18,6 +17,7 @@ from spmd.planner.search import Planner
 from spmd.planner.workload import Workload
 from spmd.topology.cluster_file import Machines, build_cluster
 from support import jobs, tiny
+from support.drafts import record_acceptance
 
 TEXT = "".join(np.random.default_rng(0).choice(list("abcdef "), 900))
 GREEDY = {"temperature": 0, "logprobs": 1, "ignore_eos": True}
@@ -63,16 +63,7 @@ def test_a_question_after_tool_calls_starts_from_the_last_question(tmp_path):
 
 def test_a_recurrent_model_that_drafts_for_itself_is_always_right(model_file, monkeypatch):
     """A draft model with a wrong state would change no text, so its tokens are checked."""
-    monkeypatch.setattr(speculation, "MARGIN", 0)
-    monkeypatch.setattr(speculation, "RETRY_STEPS", -1)
-    checked, learn = [], speculation.Speculator.learn
-
-    def record(self, draft, tokens):
-        rows = zip(draft.tokens, draft.kinds, tokens, strict=False)
-        checked.extend(a == b for a, kind, b in rows if kind >= speculation.FIRST_OF_MODEL)
-        learn(self, draft, tokens)
-
-    monkeypatch.setattr(speculation.Speculator, "learn", record)
+    checked = record_acceptance(monkeypatch)
     model, prompts = model_file("qwen3.5"), [TEXT[:300] + TEXT[n:][:n] for n in (1, 9, 40, 70)]
     with spmd.LLM(model, draft=str(model), batch=2, device="cpu") as llm:
         llm.generate(prompts, raw=True, max_tokens=90, **GREEDY)

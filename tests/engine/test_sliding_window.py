@@ -16,6 +16,7 @@ from spmd.planner.workload import Workload
 from spmd.sampling.logits_requests import NllRequest
 from spmd.topology.cluster_file import Machines, build_cluster
 from support import tiny
+from support.drafts import record_acceptance
 
 MODELS = pytest.mark.parametrize("name", ["mistral", "qwen2-window"])
 TEXT = "".join(np.random.default_rng(0).choice(list("abcdef "), 500))
@@ -71,16 +72,7 @@ def test_freeing_pages_changes_no_token_or_logprob(model_file, monkeypatch, name
 @MODELS
 def test_a_model_that_drafts_for_itself_is_always_right(model_file, monkeypatch, name):
     """A draft model that read a wrong page would change no text, so its tokens are checked."""
-    monkeypatch.setattr(speculation, "MARGIN", 0)
-    monkeypatch.setattr(speculation, "RETRY_STEPS", -1)
-    checked, learn = [], speculation.Speculator.learn
-
-    def record(self, draft, tokens):
-        rows = zip(draft.tokens, draft.kinds, tokens, strict=False)
-        checked.extend(a == b for a, kind, b in rows if kind >= speculation.FIRST_OF_MODEL)
-        learn(self, draft, tokens)
-
-    monkeypatch.setattr(speculation.Speculator, "learn", record)
+    checked = record_acceptance(monkeypatch)
     with spmd.LLM(model_file(name), draft=str(model_file(name)), batch=2, **OPTIONS) as llm:
         generate(llm, PROMPTS)
     assert len(checked) > 100 and all(checked)
