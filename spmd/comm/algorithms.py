@@ -1,15 +1,16 @@
 """Collectives between peers, written as scripts.
 
-Every all-reduce here but `ring` computes one function: encode each peer's part, sum them in the
-peers' order, and encode the sum. So the choice among them never changes a bit.
+Every all-reduce here but `ring` computes the sum that sum_tree.py defines. So the choice among
+them never changes a bit.
 """
 
 from collections.abc import Callable, Sequence
 from functools import partial
-from itertools import chain, pairwise
+from itertools import pairwise
 from typing import NamedTuple
 
 from spmd.comm.script import Script
+from spmd.comm.sum_tree import Subtree, even_parts, halves, steps_of
 from spmd.comm.wire import Wire
 from spmd.kernels.formats import Bytes
 
@@ -24,29 +25,38 @@ class Peers(NamedTuple):
     @property
     def others(self) -> list[int]:
         """The other peers in ring order, so that not all peers send to the same one at once."""
-        return [self.around(steps) for steps in range(1, len(self.ranks))]
+        at = self.ring.index(self.me)
+        return [*self.ring[at + 1 :], *self.ring[:at]]
 
-    def around(self, steps: int) -> int:
-        return self.ring[(self.ring.index(self.me) + steps) % len(self.ring)]
+    def steps(self, trips: int | None) -> list[Subtree]:
+        return steps_of(self.me, len(self.ranks), trips)
 
 
-Pieces = Sequence[Sequence[Bytes]]  # for each peer, its data cut into messages
-AllGather = Callable[[Script, Peers, Pieces], None]
+# It takes the data, where each peer's piece starts and the last ends, and a message's most items.
+AllGather = Callable[[Script, Peers, Bytes, Sequence[int], int], None]
 # It takes the data as [blocks, bytes], and the most blocks to put in one message.
 AllReduce = Callable[[Script, Peers, Bytes, Wire, int], None]
+# The items that one peer sends to another, in the step that adds up a subtree.
+Flow = Callable[[Subtree, int, int], range]
 
 
 def cut(whole: range, max_size: int) -> list[slice]:
     """Returns as few slices as `max_size` allows, of near-equal length."""
-    return [slice(part.start, part.stop) for part in _even(whole, -(-len(whole) // max_size))]
+    parts = even_parts(whole, -(-len(whole) // max_size))
+    return [slice(part.start, part.stop) for part in parts]
 
 
 def messages(data: Bytes, max_size: int) -> list[Bytes]:
     return [data[chunk] for chunk in cut(range(len(data)), max_size)]
 
 
-def all_to_all(script: Script, peers: Peers, outgoing: Pieces, incoming: Pieces) -> None:
-    """Sends each peer its entry of `outgoing`, and receives its entry of `incoming`."""
+def all_to_all(
+    script: Script,
+    peers: Peers,
+    outgoing: Sequence[Sequence[Bytes]],
+    incoming: Sequence[Sequence[Bytes]],
+) -> None:
+    """Sends each peer its messages in `outgoing`, and receives its messages in `incoming`."""
     for other in peers.others:
         for message in incoming[other]:
             script.receive(peers.ranks[other], message)
@@ -56,59 +66,96 @@ def all_to_all(script: Script, peers: Peers, outgoing: Pieces, incoming: Pieces)
     script.wait_all()
 
 
-def all_gather_direct(script: Script, peers: Peers, pieces: Pieces) -> None:
-    """Each peer sends its piece to every other."""
-    all_to_all(script, peers, [pieces[peers.me]] * len(pieces), pieces)
+def all_gather_doubling(
+    script: Script,
+    peers: Peers,
+    data: Bytes,
+    borders: Sequence[int],
+    chunk: int,
+    trips: int | None = None,
+) -> None:
+    """Recursive doubling: in each step, peers swap all that they have gathered so far."""
+
+    def flow(step: Subtree, sender: int, receiver: int) -> range:
+        owners = step.child_with(sender).peers
+        is_sent = _is_partner(step, sender, receiver)
+        return range(borders[owners.start], borders[owners.stop]) if is_sent else range(0)
+
+    for step in peers.steps(trips):
+        _swap(script, peers, step, data, flow, chunk)
 
 
-def all_gather_ring(script: Script, peers: Peers, pieces: Pieces) -> None:
+def all_gather_ring(
+    script: Script, peers: Peers, data: Bytes, borders: Sequence[int], chunk: int
+) -> None:
     """Each message is passed on round the ring as soon as it has come."""
-    before, after = peers.ranks[peers.around(-1)], peers.ranks[peers.around(1)]
+    pieces, others = [messages(data[a:b], chunk) for a, b in pairwise(borders)], peers.others
+    before, after = peers.ranks[others[-1]], peers.ranks[others[0]]
     arrivals = [
         (owner, message, script.receive(before, message))
-        for owner in reversed(peers.others)
+        for owner in reversed(others)
         for message in pieces[owner]
     ]
     for message in pieces[peers.me]:
         script.send(after, message)
     for owner, message, request in arrivals:
         script.wait(request)
-        if owner != peers.around(1):
+        if owner != others[0]:
             script.send(after, message)
 
 
-def exchange(script: Script, peers: Peers, x: Bytes, wire: Wire, chunk: int) -> None:
-    """Every peer sends all its data to every other. That takes one trip, but the most bytes."""
-    total = script.stage("total", len(x), wire.block_bytes)
-    _reduce_scatter(script, peers, x, wire, [cut(range(len(x)), chunk)] * len(peers.ranks), total)
+def doubling(
+    script: Script, peers: Peers, x: Bytes, wire: Wire, chunk: int, trips: int | None = None
+) -> None:
+    """Recursive doubling: in each step, peers swap their whole sums so far."""
+
+    def flow(step: Subtree, sender: int, receiver: int) -> range:
+        return range(len(x) if _is_partner(step, sender, receiver) else 0)
+
+    total = _reduce(script, peers, x, wire, chunk, trips, flow, lambda _: range(len(x)))
     script.decode(total, x, wire)
 
 
-def scatter(
+def halving(
     script: Script,
     peers: Peers,
     x: Bytes,
     wire: Wire,
     chunk: int,
-    all_gather: AllGather = all_gather_direct,
-    owners: int | None = None,
+    trips: int | None = None,
+    share: Callable[[Subtree, int, int], range] = Subtree.share,
+    in_step: bool = False,
 ) -> None:
-    """AllA reduce-scatter and then an all-gather. That takes two trips, but the fewest bytes."""
-    total, count = script.stage("total", len(x), wire.block_bytes), len(peers.ranks)
-    owned = [cut(part, chunk) for part in _even(range(len(x)), owners or count)]
-    owned += [[]] * (count - len(owned))
-    _reduce_scatter(script, peers, x, wire, owned, total, is_paced=all_gather is all_gather_ring)
-    all_gather(script, peers, [[total[part] for part in parts] for parts in owned])
+    """A reduce-scatter by recursive halving, and then its mirror image as the all-gather.
+
+    That takes `trips` each way, and the fewest bytes. If `in_step`, a link carries one stream at a
+    time, so that no queue builds.
+    """
+
+    def flow(step: Subtree, sender: int, receiver: int) -> range:
+        held, wanted = share(step.child_with(sender), sender, len(x)), share(step, receiver, len(x))
+        return range(max(held.start, wanted.start), min(held.stop, wanted.stop))
+
+    def own(step: Subtree) -> range:
+        return share(step, peers.me, len(x))
+
+    total = _reduce(script, peers, x, wire, chunk, trips, flow, own, in_step)
+    for step in reversed(peers.steps(trips)):
+        if in_step:
+            borders = [0, *(share(step, peer, len(x)).stop for peer in step.peers)]
+            all_gather_ring(script, peers, total, borders, chunk)
+        else:
+            _swap(script, peers, step, total, lambda step, a, b: flow(step, b, a), chunk)
     script.decode(total, x, wire)
 
 
 def ring(script: Script, peers: Peers, x: Bytes, wire: Wire, chunk: int) -> None:
     """NCCL's ring all-reduce. Partial sums go round the ring, and are quantised at every hop."""
-    arrived, own = parts = script.stage("parts", 2, len(x), wire.block_bytes)
-    total = script.stage("total", len(x), wire.block_bytes)
-    owned = [cut(part, chunk) for part in _even(range(len(x)), len(peers.ranks))]
-    before, after = peers.ranks[peers.around(-1)], peers.ranks[peers.around(1)]
-    first, *later = *reversed(peers.others), peers.me
+    arrived, own, total = script.stage("parts", 3, len(x), wire.block_bytes)
+    shares, others = even_parts(range(len(x)), len(peers.ranks)), peers.others
+    owned = [cut(share, chunk) for share in shares]
+    before, after = peers.ranks[others[-1]], peers.ranks[others[0]]
+    first, *later = *reversed(others), peers.me
     arrivals = [
         (owner, part, script.receive(before, arrived[part]))
         for owner in later
@@ -120,57 +167,103 @@ def ring(script: Script, peers: Peers, x: Bytes, wire: Wire, chunk: int) -> None
     for owner, part, request in arrivals:
         script.encode(x[part], own[part], wire)
         script.wait(request)
-        script.convert(parts[:, part], wire, (total if owner == peers.me else own)[part], wire)
+        script.add(arrived[part], own[part], (total if owner == peers.me else own)[part], wire)
         if owner != peers.me:
             script.send(after, own[part])
-    all_gather_ring(script, peers, [[total[part] for part in parts] for parts in owned])
+    all_gather_ring(script, peers, total, [0, *(share.stop for share in shares)], chunk)
     script.decode(total, x, wire)
 
 
-def _reduce_scatter(
+def _reduce(
     script: Script,
     peers: Peers,
     x: Bytes,
     wire: Wire,
-    owned: list[list[slice]],
-    total: Bytes,
-    is_paced: bool = False,
-) -> None:
-    """Each peer gets everybody's part of the blocks that it owns, and sums them into `total`.
+    chunk: int,
+    trips: int | None,
+    flow: Flow,
+    share: Callable[[Subtree], range],
+    in_step: bool = False,
+) -> Bytes:
+    """Climbs the tree. Returns the sum, of which only this peer's `share` of blocks is filled."""
+    steps, me = peers.steps(trips), peers.me
+    sums = script.stage("sums", len(steps) + 1, len(x), wire.block_bytes)
+    script.encode(x, sums[0], wire)
+    for step, (own, out) in zip(steps, pairwise(sums), strict=True):
+        wanted, own_node = share(step), step.child_with(me).peers
+        window, nodes = slice(wanted.start, wanted.stop), [child.peers for child in step.children]
+        memory = script.stage("parts", len(nodes), len(wanted), wire.block_bytes)
+        parts = dict(zip(nodes, memory, strict=True)) | {own_node: own[window]}
+        others, arrivals = [other for other in peers.others if other in step.peers], []
+        for other in reversed(others):
+            blocks, part = flow(step, other, me), parts[step.child_with(other).peers]
+            incoming = messages(part[blocks.start - wanted.start :][: len(blocks)], chunk)
+            arrivals.append([script.receive(peers.ranks[other], each) for each in incoming])
+        for hop, other in enumerate(others):
+            for n, part in enumerate(cut(flow(step, me, other), chunk)):
+                if in_step and hop and n < len(arrivals[hop - 1]):
+                    script.wait(arrivals[hop - 1][n])
+                script.send(peers.ranks[other], own[part])
+        script.wait(request for each in arrivals for message in each for request in message)
+        _add_up(script, step.peers, parts, parts[own_node], wire, out[window])
+    return sums[-1]
 
-    If paced, peers keep in step, so that a link carries one stream at a time and no queue builds.
-    """
-    parts = script.stage("parts", len(peers.ranks), len(x), wire.block_bytes)
-    arrivals = [
-        [script.receive(peers.ranks[other], parts[other, part]) for other in peers.others[::-1]]
-        for part in owned[peers.me]
-    ]
-    encoded = set()
-    for hop, owner in enumerate((*peers.others, peers.me)):
-        for n, part in enumerate(owned[owner]):
-            if part.start not in encoded:
-                script.encode(x[part], parts[peers.me, part], wire)
-                encoded.add(part.start)
-            if is_paced and hop and n < len(arrivals):
-                script.wait(arrivals[n][hop - 1])
-            if owner != peers.me:
-                script.send(peers.ranks[owner], parts[peers.me, part])
-    for part, requests in zip(owned[peers.me], arrivals, strict=True):
-        script.wait(chain(*requests))
-        script.convert(parts[:, part], wire, total[part], wire)
+
+def _add_up(
+    script: Script,
+    node: range,
+    parts: dict[range, Bytes],
+    own: Bytes,
+    wire: Wire,
+    out: Bytes | None = None,
+) -> Bytes:
+    """Returns a node's value. Sums overwrite what has arrived, since `own` may still be sent."""
+    if node in parts:
+        return parts[node]
+    first, second = (_add_up(script, half, parts, own, wire) for half in halves(node))
+    if out is None:
+        out = second if first is own else first
+    script.add(first, second, out, wire)
+    return out
 
 
-def _even(whole: range, count: int) -> list[range]:
-    borders = (whole.start + len(whole) * n // max(count, 1) for n in range(count + 1))
-    return [range(start, stop) for start, stop in pairwise(borders)]
+def _swap(script: Script, peers: Peers, step: Subtree, data: Bytes, flow: Flow, chunk: int) -> None:
+    """Sends and receives parts of `data` among the peers of one step."""
+
+    def between(sender: int, receiver: int) -> list[Bytes]:
+        is_in_step = sender in step.peers and receiver in step.peers
+        items = flow(step, sender, receiver) if is_in_step else range(0)
+        return [data[part] for part in cut(items, chunk)]
+
+    everyone = range(len(peers.ranks))
+    outgoing = [between(peers.me, other) for other in everyone]
+    all_to_all(script, peers, outgoing, [between(other, peers.me) for other in everyone])
+
+
+def _is_partner(step: Subtree, sender: int, receiver: int) -> bool:
+    """A peer hears from the one at its own place in each child, which may be smaller."""
+    senders, place = step.child_with(sender).peers, step.child_with(receiver).peers.index(receiver)
+    return sender == senders[place % len(senders)]
+
+
+def _all_on_first(subtree: Subtree, peer: int, blocks: int) -> range:
+    return range(blocks if peer == subtree.peers[0] else 0)
 
 
 # Those that send less come first.
 ALL_REDUCES: dict[str, AllReduce] = {
-    "scatter": scatter,
-    "scatter-ring": partial(scatter, all_gather=all_gather_ring),
+    "scatter": partial(halving, trips=1),
+    "scatter-ring": partial(halving, trips=1, in_step=True),
+    "scatter-grid": partial(halving, trips=2),
+    "halving": halving,
     "ring": ring,
-    "star": partial(scatter, owners=1),  # the fewest messages
-    "exchange": exchange,
+    "star": partial(halving, trips=1, share=_all_on_first),  # the fewest messages in all
+    "doubling": doubling,
+    "grid": partial(doubling, trips=2),
+    "exchange": partial(doubling, trips=1),
 }
-ALL_GATHERS: dict[str, AllGather] = {"direct": all_gather_direct, "ring": all_gather_ring}
+ALL_GATHERS: dict[str, AllGather] = {
+    "direct": partial(all_gather_doubling, trips=1),
+    "ring": all_gather_ring,
+    "doubling": all_gather_doubling,
+}

@@ -1,11 +1,12 @@
 """The ranks of one pipeline stage, grouped by host, and the scripts of their collectives."""
 
+from collections.abc import Sequence
 from itertools import accumulate, chain
 from typing import NamedTuple
 
 import numpy as np
 
-from spmd.comm.algorithms import ALL_GATHERS, ALL_REDUCES, Peers, messages
+from spmd.comm.algorithms import ALL_GATHERS, ALL_REDUCES, Peers
 from spmd.comm.script import Script
 from spmd.comm.window import Window
 from spmd.comm.wire import Wire
@@ -91,15 +92,13 @@ class Group:
             script.received += len(whole) - sizes[me]
         elif len(self.hosts) == 1:
             members = Peers(tuple(self._ranks), me, self._local)
-            ALL_GATHERS["direct"](script, members, [[piece] for piece in pieces])
+            ALL_GATHERS["direct"](script, members, whole, [0, *accumulate(sizes)], len(whole) + 1)
         elif self.is_host_leader:
             for member in self._local[1:]:
                 script.receive(self._ranks[member], pieces[member])
             script.wait_all()
-            host_pieces = [
-                whole[starts[on[0]] : starts[on[-1]] + sizes[on[-1]]] for on in self.hosts
-            ]
-            self.all_gather_between_hosts(script, host_pieces, path)
+            borders = [*(starts[members[0]] for members in self.hosts), len(whole)]
+            self.all_gather_between_hosts(script, whole, borders, path)
             for member in self._local[1:]:
                 script.send(self._ranks[member], whole)
         else:
@@ -110,10 +109,9 @@ class Group:
             script.decode(piece.reshape(len(x), -1), columns, wire)
 
     def all_gather_between_hosts(
-        self, script: Script, host_pieces: list[Bytes], path: CollectivePath
+        self, script: Script, whole: Bytes, borders: Sequence[int], path: CollectivePath
     ) -> None:
-        pieces = [messages(piece, path.chunk) for piece in host_pieces]
-        ALL_GATHERS[path.algorithm](script, self.peers, pieces)
+        ALL_GATHERS[path.algorithm](script, self.peers, whole, borders, path.chunk)
 
     def close(self) -> None:
         for window in self._windows:

@@ -10,6 +10,7 @@ from math import prod
 from typing import Any
 
 import numpy as np
+from numpy.lib.stride_tricks import as_strided
 from numpy.typing import NDArray
 
 from spmd.comm.native.abi import ConvertArgs, Instruction, PlayArgs
@@ -100,6 +101,12 @@ class Script:
             blocks=out.shape[1] // out_wire.block_bytes,
         )
         self.kernel(wire.converter(out_wire), args)
+
+    def add(self, first: Bytes, second: Bytes, out: Bytes, wire: Wire) -> None:
+        """Writes the sum of two parts, which may lie anywhere. `out` may be one of them."""
+        self._kept.append(second)
+        strides = pointer(second) - pointer(first), *first.strides
+        self.convert(as_strided(first, (2, *first.shape), strides), wire, out, wire)
 
     def encode(self, x: Bytes, out: Bytes, wire: Wire) -> None:
         self.convert(x, wire.plain, out, wire)

@@ -63,7 +63,8 @@ class Trials:
         def count_wrong(entry: Entry) -> int:
             x[:] = _pattern(comm.rank, count)
             entry.script.play()
-            roundings = comm.size * (comm.size if entry.algorithm == "ring" else 2)
+            levels = comm.size if entry.algorithm == "ring" else 1 + (comm.size - 1).bit_length()
+            roundings = comm.size * levels
             wrong = np.count_nonzero(~(np.abs(x - expected) <= roundings * ERRORS[entry.wire]))
             x[:] = 0  # which stays finite however often it is summed
             return int(wrong)

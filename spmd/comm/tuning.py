@@ -7,9 +7,9 @@ from itertools import groupby
 from math import log2
 from typing import Literal
 
-import numpy as np
 from msgspec.structs import replace
 
+from spmd.comm.algorithms import ALL_GATHERS, ALL_REDUCES
 from spmd.comm.group import CollectivePath, Group
 from spmd.comm.script import Player, Script
 from spmd.comm.stopwatch import overlap_fraction, time_scripts
@@ -35,8 +35,8 @@ SIZES = [1 << n for n in range(10, 21)]  # in bytes on the wire
 CHUNKS = (60_000, 15_000, 480_000)  # Open MPI's TCP sends up to 64 kB without a handshake
 ALGORITHMS: dict[str, dict[Kind, tuple[str, ...]]] = {  # by `--collectives`
     "auto": {
-        "allreduce": ("scatter", "scatter-ring", "star", "exchange"),
-        "allgather": ("direct", "ring"),
+        "allreduce": tuple(name for name in ALL_REDUCES if name != "ring"),
+        "allgather": tuple(ALL_GATHERS),
     },
     "direct": {"allreduce": ("scatter", "star", "exchange"), "allgather": ("direct",)},
     "ring": {"allreduce": ("ring",), "allgather": ("ring",)},
@@ -193,8 +193,10 @@ class Tuner:
             blocks = script.stage("zeros", size // wire.block_bytes, wire.plain.block_bytes)
             self._group.all_reduce_between_hosts(script, blocks, wire, path)
         else:
-            host_pieces = np.array_split(script.stage("pieces", size), hosts)
-            self._group.all_gather_between_hosts(script, host_pieces, path)
+            borders = [size * n // hosts for n in range(hosts + 1)]
+            self._group.all_gather_between_hosts(
+                script, script.stage("pieces", size), borders, path
+            )
         return script
 
 

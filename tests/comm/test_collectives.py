@@ -9,7 +9,7 @@ from support import jobs
 CHECK = jobs.HERE / "check_collectives.py"
 
 
-@pytest.mark.parametrize("ranks", [2, 3, jobs.thorough(5), jobs.thorough(8)])
+@pytest.mark.parametrize("ranks", [2, 5, *map(jobs.thorough, (3, 6, 7, 8, 11))])
 def test_every_algorithm_agrees_with_numpy_and_on_all_ranks(ranks):
     jobs.run(jobs.python(CHECK, 24, ranks=ranks), SPMD_DEBUG="1")
 

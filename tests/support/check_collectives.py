@@ -32,6 +32,10 @@ def paths(names):
     ]
 
 
+def pairwise_sum(parts):
+    return parts[0] if len(parts) == 1 else np.add(*map(pairwise_sum, np.array_split(parts, 2)))
+
+
 def check_all_reduce(rows, width, name):
     format = Wire.for_all_reduce(name, width)
     parts = rng.standard_normal((world.size, rows, width), np.float32)
@@ -42,11 +46,14 @@ def check_all_reduce(rows, width, name):
     for path in paths(ALL_REDUCES):
         x = parts[world.rank].copy()
         play(group.all_reduce, x, format, path)
-        roundings = world.size if path.algorithm in ("ring", "mpi") or name == "f32" else 2
+        is_chain = path.algorithm in ("ring", "mpi") or name == "f32"
+        roundings = world.size if is_chain else TREE_LEVELS
         errors = np.abs(x.reshape(expected.shape) - expected)
         assert (errors <= roundings * ROUNDING[name] * peaks).all(), (path, name)
         assert len(set(world.collect(x.tobytes(), bytes))) == 1, f"{path}: ranks differ"
         results[path.algorithm] = x.tobytes()
+    if name == "f32" and len(group.hosts) == world.size:
+        assert results["doubling"] == pairwise_sum(parts).tobytes()
     assert len({bits for how, bits in results.items() if how not in ("ring", "mpi")}) == 1
 
 
@@ -67,7 +74,9 @@ def check_outliers():
     x[:, 5] = 1e4
     expected = x * world.size
     play(group.all_reduce, x, Wire.for_all_reduce("q8", 128), paths(ALL_REDUCES)[0])
-    np.testing.assert_allclose(x, expected, rtol=1e-4, atol=world.size * 2 * ROUNDING["q8"])
+    np.testing.assert_allclose(
+        x, expected, rtol=1e-4, atol=world.size * TREE_LEVELS * ROUNDING["q8"]
+    )
 
 
 def check_nan_is_kept(name):
@@ -80,6 +89,7 @@ def check_nan_is_kept(name):
 with job() as world:
     player = Player(world.fatal_copy(), 0, Compiler(isa.available()[0], cache_folder("kernels")))
     rng = np.random.default_rng(world.size)
+    TREE_LEVELS = 1 + (world.size - 1).bit_length()  # each rounds once
     for is_flat in (True, False):
         group = Group(world.fatal_copy(), world.rank, is_flat)
         for case in range(int(sys.argv[1])):
