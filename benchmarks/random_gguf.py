@@ -4,7 +4,6 @@ python benchmarks/random_gguf.py tests/shapes/qwen3.5-27b q4_k.gguf --layers 8 -
 llama-quantize --allow-requantize q4_k.gguf model.gguf Q4_K_M
 """
 
-import json
 from functools import cache
 from itertools import chain, islice, product
 from math import prod
@@ -15,11 +14,11 @@ import cyclopts
 import gguf
 import numpy as np
 from numpy.typing import NDArray
+from shapes import read_family
 from tokenizers import pre_tokenizers
 
 from spmd.models.families.qwen3_5 import Qwen35
-from spmd.models.families.registry import family_of_config
-from spmd.models.family import Family, SourceHints
+from spmd.models.family import Family
 from spmd.models.gguf_keys import COMMON_KEYS
 from spmd.models.tensors import Sensitivity, Tensor
 
@@ -29,7 +28,7 @@ Q4_K = np.dtype([("scale", "<f2"), ("minimum", "<f2"), ("factors", "u1", 12), ("
 
 
 def write(folder: Path, out: Path, *, layers: int | None = None, kind: Kind = "Q4_0") -> None:
-    family = _read_family(folder, layers)
+    family = read_family(folder, layers)
     writer, names = gguf.GGUFWriter(out, family.gguf_architecture), family.gguf_names()
     _add_keys(writer, family)
     _add_tokenizer(writer, family.vocab_size)
@@ -53,15 +52,6 @@ def write(folder: Path, out: Path, *, layers: int | None = None, kind: Kind = "Q
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()
     writer.close()
-
-
-def _read_family(folder: Path, layers: int | None) -> Family:
-    config = json.loads((folder / "config.json").read_text())
-    text = config.get("text_config", config)
-    text["mtp_num_hidden_layers"] = 0
-    if layers:
-        text |= {"num_hidden_layers": layers, "layer_types": None}
-    return family_of_config(config["model_type"]).from_config(config, SourceHints())
 
 
 def _add_keys(writer: gguf.GGUFWriter, family: Family) -> None:

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import cyclopts
 import numpy as np
+from shapes import read_family
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 from spmd.config import Quant
@@ -15,7 +16,6 @@ from spmd.io.cache_folder import cache_folder
 from spmd.io.header import Header
 from spmd.io.mixes import formats_for
 from spmd.io.model_file import Provenance
-from spmd.io.sources.checkpoint import read_spec
 from spmd.io.writer import writing
 from spmd.kernels.format_registry import FORMATS
 from spmd.kernels.formats import Matrix
@@ -36,8 +36,15 @@ def byte_tokenizer(size: int) -> str:
     return tokenizer.to_str()
 
 
-def write(folder: Path, out: Path, *, quant: Quant = "q4_0") -> None:
-    spec, rng = read_spec(folder), np.random.default_rng(0)
+def write(
+    folder: Path,
+    out: Path,
+    *,
+    quant: Quant = "q4_0",
+    layers: int | None = None,
+    vocabulary: int | None = None,
+) -> None:
+    spec, rng = read_family(folder, layers, vocabulary).spec(), np.random.default_rng(0)
     text = TextSpec("{{ messages[-1].content }}", {}, (), SamplingDefaults())
     header = Header.new(spec, text, quant, formats_for(spec, quant))
     quantizer = Quantizer(Compiler(isa.available()[0], cache_folder("kernels")))
