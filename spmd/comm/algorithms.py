@@ -4,15 +4,30 @@ Every all-reduce here but `ring` computes the sum that sum_tree.py defines. So t
 them never changes a bit.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from itertools import pairwise
-from typing import NamedTuple
+from typing import Literal, NamedTuple, Protocol
 
-from spmd.comm.script import Script
 from spmd.comm.sum_tree import Subtree, even_parts, halves, steps_of
 from spmd.comm.wire import Wire
 from spmd.kernels.formats import Bytes
+
+Kind = Literal["allreduce", "allgather"]
+CHUNKS = (60_000, 15_000, 480_000)  # Open MPI's TCP sends up to 64 kB without a handshake
+
+
+class ScriptLike(Protocol):
+    """What an algorithm writes to: a `Script` to run it, or the network model to price it."""
+
+    def stage(self, name: str, *shape: int) -> Bytes: ...
+    def send(self, rank: int, data: Bytes) -> list[int]: ...
+    def receive(self, rank: int, data: Bytes) -> list[int]: ...
+    def wait(self, requests: Iterable[int]) -> None: ...
+    def wait_all(self) -> None: ...
+    def encode(self, x: Bytes, out: Bytes, wire: Wire) -> None: ...
+    def decode(self, data: Bytes, x: Bytes, wire: Wire) -> None: ...
+    def add(self, first: Bytes, second: Bytes, out: Bytes, wire: Wire) -> None: ...
 
 
 class Peers(NamedTuple):
@@ -33,9 +48,9 @@ class Peers(NamedTuple):
 
 
 # It takes the data, where each peer's piece starts and the last ends, and a message's most items.
-AllGather = Callable[[Script, Peers, Bytes, Sequence[int], int], None]
+AllGather = Callable[[ScriptLike, Peers, Bytes, Sequence[int], int], None]
 # It takes the data as [blocks, bytes], and the most blocks to put in one message.
-AllReduce = Callable[[Script, Peers, Bytes, Wire, int], None]
+AllReduce = Callable[[ScriptLike, Peers, Bytes, Wire, int], None]
 # The items that one peer sends to another, in the step that adds up a subtree.
 Flow = Callable[[Subtree, int, int], range]
 
@@ -51,7 +66,7 @@ def messages(data: Bytes, max_size: int) -> list[Bytes]:
 
 
 def all_to_all(
-    script: Script,
+    script: ScriptLike,
     peers: Peers,
     outgoing: Sequence[Sequence[Bytes]],
     incoming: Sequence[Sequence[Bytes]],
@@ -67,7 +82,7 @@ def all_to_all(
 
 
 def all_gather_doubling(
-    script: Script,
+    script: ScriptLike,
     peers: Peers,
     data: Bytes,
     borders: Sequence[int],
@@ -86,7 +101,7 @@ def all_gather_doubling(
 
 
 def all_gather_ring(
-    script: Script, peers: Peers, data: Bytes, borders: Sequence[int], chunk: int
+    script: ScriptLike, peers: Peers, data: Bytes, borders: Sequence[int], chunk: int
 ) -> None:
     """Each message is passed on round the ring as soon as it has come."""
     pieces, others = [messages(data[a:b], chunk) for a, b in pairwise(borders)], peers.others
@@ -105,7 +120,7 @@ def all_gather_ring(
 
 
 def doubling(
-    script: Script, peers: Peers, x: Bytes, wire: Wire, chunk: int, trips: int | None = None
+    script: ScriptLike, peers: Peers, x: Bytes, wire: Wire, chunk: int, trips: int | None = None
 ) -> None:
     """Recursive doubling: in each step, peers swap their whole sums so far."""
 
@@ -117,7 +132,7 @@ def doubling(
 
 
 def halving(
-    script: Script,
+    script: ScriptLike,
     peers: Peers,
     x: Bytes,
     wire: Wire,
@@ -149,7 +164,7 @@ def halving(
     script.decode(total, x, wire)
 
 
-def ring(script: Script, peers: Peers, x: Bytes, wire: Wire, chunk: int) -> None:
+def ring(script: ScriptLike, peers: Peers, x: Bytes, wire: Wire, chunk: int) -> None:
     """NCCL's ring all-reduce. Partial sums go round the ring, and are quantised at every hop."""
     arrived, own, total = script.stage("parts", 3, len(x), wire.block_bytes)
     shares, others = even_parts(range(len(x)), len(peers.ranks)), peers.others
@@ -175,7 +190,7 @@ def ring(script: Script, peers: Peers, x: Bytes, wire: Wire, chunk: int) -> None
 
 
 def _reduce(
-    script: Script,
+    script: ScriptLike,
     peers: Peers,
     x: Bytes,
     wire: Wire,
@@ -210,7 +225,7 @@ def _reduce(
 
 
 def _add_up(
-    script: Script,
+    script: ScriptLike,
     node: range,
     parts: dict[range, Bytes],
     own: Bytes,
@@ -227,7 +242,9 @@ def _add_up(
     return out
 
 
-def _swap(script: Script, peers: Peers, step: Subtree, data: Bytes, flow: Flow, chunk: int) -> None:
+def _swap(
+    script: ScriptLike, peers: Peers, step: Subtree, data: Bytes, flow: Flow, chunk: int
+) -> None:
     """Sends and receives parts of `data` among the peers of one step."""
 
     def between(sender: int, receiver: int) -> list[Bytes]:
@@ -266,4 +283,12 @@ ALL_GATHERS: dict[str, AllGather] = {
     "direct": partial(all_gather_doubling, trips=1),
     "ring": all_gather_ring,
     "doubling": all_gather_doubling,
+}
+ALGORITHMS: dict[str, dict[Kind, tuple[str, ...]]] = {  # by `--collectives`
+    "auto": {
+        "allreduce": tuple(name for name in ALL_REDUCES if name != "ring"),
+        "allgather": tuple(ALL_GATHERS),
+    },
+    "direct": {"allreduce": ("scatter", "star", "exchange"), "allgather": ("direct",)},
+    "ring": {"allreduce": ("ring",), "allgather": ("ring",)},
 }

@@ -9,11 +9,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from spmd.comm import wire
-from spmd.comm.algorithms import messages
+from spmd.comm.algorithms import CHUNKS, Kind, messages
 from spmd.comm.group import MPI_PATH, SHARED_PATH, CollectivePath, Group
 from spmd.comm.native.abi import PlayArgs
 from spmd.comm.script import PLAY, Player, Script
-from spmd.comm.tuning import CHUNKS, Kind, Tuner, Tuning
+from spmd.comm.tuning import Tuner, Tuning
 from spmd.comm.window import BARRIER
 from spmd.comm.wire import Wire
 from spmd.distributed.messages import all_gather

@@ -9,10 +9,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from spmd.comm import wire
-from spmd.comm.algorithms import ALL_GATHERS, ALL_REDUCES, Peers, all_to_all, messages
+from spmd.comm.algorithms import ALL_GATHERS, ALL_REDUCES, CHUNKS, Kind, Peers, all_to_all, messages
 from spmd.comm.group import MPI_PATH, SHARED_PATH, CollectivePath, Group
 from spmd.comm.script import Player, Script
-from spmd.comm.tuning import CHUNKS, Kind, Tuning
+from spmd.comm.tuning import Tuning
 from spmd.comm.wire import Wire
 from spmd.distributed.mpi import MPI
 from spmd.kernels.formats import LANES, Floats

@@ -5,11 +5,10 @@ import socket
 from collections.abc import Sequence
 from itertools import groupby
 from math import log2
-from typing import Literal
 
 from msgspec.structs import replace
 
-from spmd.comm.algorithms import ALL_GATHERS, ALL_REDUCES
+from spmd.comm.algorithms import ALGORITHMS, CHUNKS, Kind
 from spmd.comm.group import CollectivePath, Group
 from spmd.comm.script import Player, Script
 from spmd.comm.stopwatch import overlap_fraction, time_scripts
@@ -29,18 +28,8 @@ from spmd.topology.link_survey import MAX_DRIFT, have_changed, known_links
 from spmd.topology.links import Links, order_ring
 
 log = logging.getLogger(__name__)
-Kind = Literal["allreduce", "allgather"]
 
 SIZES = [1 << n for n in range(10, 21)]  # in bytes on the wire
-CHUNKS = (60_000, 15_000, 480_000)  # Open MPI's TCP sends up to 64 kB without a handshake
-ALGORITHMS: dict[str, dict[Kind, tuple[str, ...]]] = {  # by `--collectives`
-    "auto": {
-        "allreduce": tuple(name for name in ALL_REDUCES if name != "ring"),
-        "allgather": tuple(ALL_GATHERS),
-    },
-    "direct": {"allreduce": ("scatter", "star", "exchange"), "allgather": ("direct",)},
-    "ring": {"allreduce": ("ring",), "allgather": ("ring",)},
-}
 TIE = 1.03  # among paths this close to the fastest, the one that sends least wins
 MAX_SLOWDOWN = 1.8  # a path that sends more, and is this much slower, is not tried on larger sizes
 SATURATED_SECONDS = 0.02  # past this only bandwidth counts, and larger sizes teach nothing new
