@@ -9,7 +9,7 @@ from functools import partial
 from itertools import pairwise
 from typing import Literal, NamedTuple, Protocol
 
-from spmd.comm.sum_tree import Subtree, even_parts, halves, steps_of
+from spmd.comm.sum_tree import Schedule, Subtree, even_parts, halves, steps_of
 from spmd.comm.wire import Wire
 from spmd.kernels.formats import Bytes
 
@@ -42,9 +42,6 @@ class Peers(NamedTuple):
         """The other peers in ring order, so that not all peers send to the same one at once."""
         at = self.ring.index(self.me)
         return [*self.ring[at + 1 :], *self.ring[:at]]
-
-    def steps(self, trips: int | None) -> list[Subtree]:
-        return steps_of(self.me, len(self.ranks), trips)
 
 
 # It takes the data, where each peer's piece starts and the last ends, and a message's most items.
@@ -93,10 +90,10 @@ def all_gather_doubling(
 
     def flow(step: Subtree, sender: int, receiver: int) -> range:
         owners = step.child_with(sender).peers
-        is_sent = _is_partner(step, sender, receiver)
+        is_sent = step.are_partners(sender, receiver)
         return range(borders[owners.start], borders[owners.stop]) if is_sent else range(0)
 
-    for step in peers.steps(trips):
+    for step in steps_of(peers.me, len(peers.ranks), Schedule(trips)):
         _swap(script, peers, step, data, flow, chunk)
 
 
@@ -119,49 +116,42 @@ def all_gather_ring(
             script.send(after, message)
 
 
-def doubling(
-    script: ScriptLike, peers: Peers, x: Bytes, wire: Wire, chunk: int, trips: int | None = None
-) -> None:
-    """Recursive doubling: in each step, peers swap their whole sums so far."""
-
-    def flow(step: Subtree, sender: int, receiver: int) -> range:
-        return range(len(x) if _is_partner(step, sender, receiver) else 0)
-
-    total = _reduce(script, peers, x, wire, chunk, trips, flow, lambda _: range(len(x)))
-    script.decode(total, x, wire)
-
-
-def halving(
+def butterfly(
     script: ScriptLike,
     peers: Peers,
     x: Bytes,
     wire: Wire,
     chunk: int,
-    trips: int | None = None,
+    schedule: Schedule,
     share: Callable[[Subtree, int, int], range] = Subtree.share,
     in_step: bool = False,
 ) -> None:
-    """A reduce-scatter by recursive halving, and then its mirror image as the all-gather.
+    """Climbs the tree, and then gathers the shares by the halving steps' mirror image.
 
-    That takes `trips` each way, and the fewest bytes. If `in_step`, a link carries one stream at a
-    time, so that no queue builds.
+    If `in_step`, a link carries one stream at a time, so that no queue builds.
     """
 
     def flow(step: Subtree, sender: int, receiver: int) -> range:
+        if not step.are_partners(sender, receiver):
+            return range(0)
         held, wanted = share(step.child_with(sender), sender, len(x)), share(step, receiver, len(x))
         return range(max(held.start, wanted.start), min(held.stop, wanted.stop))
 
-    def own(step: Subtree) -> range:
-        return share(step, peers.me, len(x))
-
-    total = _reduce(script, peers, x, wire, chunk, trips, flow, own, in_step)
-    for step in reversed(peers.steps(trips)):
+    steps = steps_of(peers.me, len(peers.ranks), schedule)
+    sums = script.stage("sums", len(steps) + 1, len(x), wire.block_bytes)
+    script.encode(x, sums[0], wire)
+    for step, (own, out) in zip(steps, pairwise(sums), strict=True):
+        wanted = share(step, peers.me, len(x))
+        parts = _bring_parts(script, peers, step, own, wanted, flow, chunk, in_step)
+        own_part = parts[step.child_with(peers.me).peers]
+        _add_up(script, step.peers, parts, own_part, wire, out[wanted.start : wanted.stop])
+    for step in (step for step in reversed(steps) if step.is_scattered):
         if in_step:
             borders = [0, *(share(step, peer, len(x)).stop for peer in step.peers)]
-            all_gather_ring(script, peers, total, borders, chunk)
+            all_gather_ring(script, peers, sums[-1], borders, chunk)
         else:
-            _swap(script, peers, step, total, lambda step, a, b: flow(step, b, a), chunk)
-    script.decode(total, x, wire)
+            _swap(script, peers, step, sums[-1], lambda step, a, b: flow(step, b, a), chunk)
+    script.decode(sums[-1], x, wire)
 
 
 def ring(script: ScriptLike, peers: Peers, x: Bytes, wire: Wire, chunk: int) -> None:
@@ -189,39 +179,33 @@ def ring(script: ScriptLike, peers: Peers, x: Bytes, wire: Wire, chunk: int) -> 
     script.decode(total, x, wire)
 
 
-def _reduce(
+def _bring_parts(
     script: ScriptLike,
     peers: Peers,
-    x: Bytes,
-    wire: Wire,
-    chunk: int,
-    trips: int | None,
+    step: Subtree,
+    own: Bytes,
+    wanted: range,
     flow: Flow,
-    share: Callable[[Subtree], range],
-    in_step: bool = False,
-) -> Bytes:
-    """Climbs the tree. Returns the sum, of which only this peer's `share` of blocks is filled."""
-    steps, me = peers.steps(trips), peers.me
-    sums = script.stage("sums", len(steps) + 1, len(x), wire.block_bytes)
-    script.encode(x, sums[0], wire)
-    for step, (own, out) in zip(steps, pairwise(sums), strict=True):
-        wanted, own_node = share(step), step.child_with(me).peers
-        window, nodes = slice(wanted.start, wanted.stop), [child.peers for child in step.children]
-        memory = script.stage("parts", len(nodes), len(wanted), wire.block_bytes)
-        parts = dict(zip(nodes, memory, strict=True)) | {own_node: own[window]}
-        others, arrivals = [other for other in peers.others if other in step.peers], []
-        for other in reversed(others):
-            blocks, part = flow(step, other, me), parts[step.child_with(other).peers]
-            incoming = messages(part[blocks.start - wanted.start :][: len(blocks)], chunk)
-            arrivals.append([script.receive(peers.ranks[other], each) for each in incoming])
-        for hop, other in enumerate(others):
-            for n, part in enumerate(cut(flow(step, me, other), chunk)):
-                if in_step and hop and n < len(arrivals[hop - 1]):
-                    script.wait(arrivals[hop - 1][n])
-                script.send(peers.ranks[other], own[part])
-        script.wait(request for each in arrivals for message in each for request in message)
-        _add_up(script, step.peers, parts, parts[own_node], wire, out[window])
-    return sums[-1]
+    chunk: int,
+    in_step: bool,
+) -> dict[range, Bytes]:
+    """Returns the wanted blocks of each child's value, while sending others what they want."""
+    me, nodes = peers.me, [child.peers for child in step.children]
+    memory = script.stage("parts", len(nodes), len(wanted), own.shape[1])
+    parts = dict(zip(nodes, memory, strict=True))
+    parts[step.child_with(me).peers] = own[wanted.start : wanted.stop]
+    others, arrivals = [other for other in peers.others if other in step.peers], []
+    for other in reversed(others):
+        blocks, part = flow(step, other, me), parts[step.child_with(other).peers]
+        incoming = messages(part[blocks.start - wanted.start :][: len(blocks)], chunk)
+        arrivals.append([script.receive(peers.ranks[other], each) for each in incoming])
+    for hop, other in enumerate(others):
+        for n, piece in enumerate(cut(flow(step, me, other), chunk)):
+            if in_step and hop and n < len(arrivals[hop - 1]):
+                script.wait(arrivals[hop - 1][n])
+            script.send(peers.ranks[other], own[piece])
+    script.wait(request for each in arrivals for message in each for request in message)
+    return parts
 
 
 def _add_up(
@@ -257,27 +241,22 @@ def _swap(
     all_to_all(script, peers, outgoing, [between(other, peers.me) for other in everyone])
 
 
-def _is_partner(step: Subtree, sender: int, receiver: int) -> bool:
-    """A peer hears from the one at its own place in each child, which may be smaller."""
-    senders, place = step.child_with(sender).peers, step.child_with(receiver).peers.index(receiver)
-    return sender == senders[place % len(senders)]
-
-
 def _all_on_first(subtree: Subtree, peer: int, blocks: int) -> range:
     return range(blocks if peer == subtree.peers[0] else 0)
 
 
 # Those that send less come first.
 ALL_REDUCES: dict[str, AllReduce] = {
-    "scatter": partial(halving, trips=1),
-    "scatter-ring": partial(halving, trips=1, in_step=True),
-    "scatter-grid": partial(halving, trips=2),
-    "halving": halving,
+    "scatter": partial(butterfly, schedule=Schedule(1, 1)),
+    "scatter-ring": partial(butterfly, schedule=Schedule(1, 1), in_step=True),
+    "scatter-grid": partial(butterfly, schedule=Schedule(2, 2)),
+    "halving": partial(butterfly, schedule=Schedule(None, None)),
     "ring": ring,
-    "star": partial(halving, trips=1, share=_all_on_first),  # the fewest messages in all
-    "doubling": doubling,
-    "grid": partial(doubling, trips=2),
-    "exchange": partial(doubling, trips=1),
+    "star": partial(butterfly, schedule=Schedule(1, 1), share=_all_on_first),
+    "halving-doubling": partial(butterfly, schedule=Schedule(None, 1)),
+    "doubling": partial(butterfly, schedule=Schedule(None, 0)),
+    "grid": partial(butterfly, schedule=Schedule(2, 0)),
+    "exchange": partial(butterfly, schedule=Schedule(1, 0)),
 }
 ALL_GATHERS: dict[str, AllGather] = {
     "direct": partial(all_gather_doubling, trips=1),

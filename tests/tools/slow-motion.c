@@ -2,7 +2,9 @@
 #define _GNU_SOURCE
 #include <dlfcn.h>
 #include <errno.h>
+#include <poll.h>
 #include <stdlib.h>
+#include <sys/epoll.h>
 #include <sys/prctl.h>
 #include <time.h>
 
@@ -10,6 +12,9 @@
 /* In the program's own time: */
 #define SHORTEST_SLEEP 10000 /* smaller debts are carried */
 #define LONGEST_CREDIT 50000 /* a thread that woke late catches up, but an idle one saves nothing */
+#define LONGEST_SPIN 4000   /* the most work between two polls of a thread that is only waiting */
+#define SPINS 3
+#define SPIN_TIMEOUT 200000
 
 #define REAL(name)                                           \
     static long (*real)(long, long, long, long, long, long); \
@@ -20,7 +25,7 @@
 
 static long factor = 1, message;
 static int has_begun;
-static __thread long last_used, last_wall, debt;
+static __thread long last_used, last_wall, debt, used_at_poll, empty_polls;
 
 __attribute__((constructor)) static void start(void) {
     factor = atol(getenv("SLOW_FACTOR"));
@@ -83,7 +88,7 @@ FUNCTION(usleep) {
 
 FUNCTION(sched_yield) {
     pace(0);
-    debt += debt < 0 ? -debt : 0; /* it is waiting */
+    if (debt < 0) debt = 0; /* it is waiting */
     return 0;
 }
 
@@ -101,18 +106,40 @@ FUNCTION(sched_yield) {
 WITH_DEADLINE(sem_clockwait)
 WITH_DEADLINE(pthread_cond_timedwait)
 
-/* `timeout` is the argument that holds milliseconds. */
-#define POLLING(name, timeout)                   \
-    FUNCTION(name) {                             \
-        REAL(name);                              \
-        if ((int)timeout > 0) timeout *= factor; \
-        pace(0);                                 \
-        long result = real(a, b, c, d, e, f);    \
-        if ((int)timeout) after_waiting();       \
-        return result;                           \
-    }
-POLLING(poll, c)
-POLLING(epoll_wait, d)
+/* A thread that only polls would wake thousands of times a second, at the others' expense. So it
+   blocks until a message comes. Returns its timeout, or null if it is not spinning. */
+static const struct timespec *spin_timeout(void) {
+    static __thread struct timespec timeout;
+    pace(0);
+    if (!has_begun || last_used - used_at_poll > LONGEST_SPIN) empty_polls = 0;
+    timeout = as_timespec(factor * SPIN_TIMEOUT);
+    return empty_polls >= SPINS ? &timeout : 0;
+}
+
+static int after_polling(int events, int has_waited) {
+    int error = errno;
+    empty_polls = events ? 0 : empty_polls + 1;
+    used_at_poll = now(CLOCK_THREAD_CPUTIME_ID);
+    if (has_waited) last_used = used_at_poll, last_wall = now(CLOCK_MONOTONIC), debt = 0;
+    errno = error;
+    return events;
+}
+
+static long slowed(int milliseconds) { return milliseconds > 0 ? factor * milliseconds : milliseconds; }
+
+int poll(struct pollfd *files, nfds_t count, int milliseconds) {
+    REAL(poll);
+    const struct timespec *timeout = spin_timeout();
+    if (timeout && !milliseconds) return after_polling(ppoll(files, count, timeout, 0), 1);
+    return after_polling(real((long)files, count, slowed(milliseconds), 0, 0, 0), milliseconds);
+}
+
+int epoll_wait(int file, struct epoll_event *events, int count, int milliseconds) {
+    REAL(epoll_wait);
+    const struct timespec *timeout = spin_timeout();
+    if (timeout && !milliseconds) return after_polling(epoll_pwait2(file, events, count, timeout, 0), 1);
+    return after_polling(real(file, (long)events, count, slowed(milliseconds), 0, 0), milliseconds);
+}
 
 /* A message leaves once the work before it has been paid for. */
 #define SENDING(name)                  \
