@@ -1,6 +1,7 @@
 """The native calls that ops are lowered to, and the call table that is made of them."""
 
 from collections.abc import Callable, Sequence
+from itertools import zip_longest
 from typing import NamedTuple
 
 import numpy as np
@@ -25,6 +26,7 @@ class PlannedCall(NamedTuple):
     grain: int
     units: int
     overlaps: bool = False
+    fuses: bool = False
     poll: "PlannedCall | None" = (
         None  # for a call that starts a transfer, the call that advances it
     )
@@ -42,10 +44,13 @@ def transfer_calls(
 
 
 def call_table(calls: Sequence[PlannedCall], addresses: dict[Kernel, int]) -> NDArray[np.int64]:
-    rows = [
-        Call(addresses[c.kernel], pointer(c.args), c.rows, c.grain, c.units, c.overlaps)
-        for c in calls
-    ]
+    """A call of ALL_ROWS gets a barrier on each side, which keeps it on the calling thread."""
+    rows = []
+    for call, after in zip_longest(calls, calls[1:]):
+        joins = after is not None and ALL_ROWS not in (call.grain, after.grain)
+        tasks = call.rows, call.grain, call.units
+        links = joins and call.overlaps, joins and call.fuses
+        rows.append(Call(addresses[call.kernel], pointer(call.args), *tasks, *links))
     return np.array(rows, np.int64)
 
 

@@ -95,16 +95,13 @@ class AddArgs(NamedTuple):
     width: int
 
 
-class AddNormArgs(NamedTuple):
+class AddSquaresArgs(NamedTuple):
     rows: LongPtr
     residual: FloatPtr
     branch: FloatPtr
     branch_scale: float  # 0 if there is no branch
-    weight: FloatPtr
-    epsilon: float
-    gain: float
-    out: FloatPtr
     width: int
+    squares: FloatPtr  # gets each row's sum
 
 
 class SumSquaresArgs(NamedTuple):
@@ -117,7 +114,7 @@ class SumSquaresArgs(NamedTuple):
     width: int
 
 
-class ShardedNormArgs(NamedTuple):
+class NormArgs(NamedTuple):
     rows: LongPtr
     x: FloatPtr
     width: int
@@ -127,6 +124,8 @@ class ShardedNormArgs(NamedTuple):
     columns: int
     size: int
     epsilon: float
+    gain: float
+    out: FloatPtr
 
 
 class RouteArgs(NamedTuple):
@@ -257,6 +256,7 @@ class ClearArgs(NamedTuple):
 
 
 ROW_GRAIN = 4  # rows in a task of the kernels that work row by row
+TASK_COLUMNS = 1024  # of one row, in a task of the elementwise kernels; about a microsecond's work
 
 
 EXPONENTS_START = 64  # a cache line for the flag that comes before a KV cache's exponents

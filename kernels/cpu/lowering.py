@@ -33,6 +33,9 @@ class Lowering:
         self._workspace, self._inputs, self._channel = workspace, workspace.inputs, channel
         # The last quantisation of activations, while only matmuls of it have followed.
         self._quantized: abi.QuantizeArgs | None = None
+        self._multiplied: Activations | None = None  # the last call's input, if it is a matmul
+        self._elementwise: tuple[LongPtr, int] | None = None  # the last call's rows and width
+        self._changed: list[ops.Buffer] = []  # by the last calls, if they touched nothing else
         self._sorted: ops.Experts | None = None  # whose slots are up to date
         for self._op in program.ops:
             self._lower(self._op)
@@ -40,7 +43,29 @@ class Lowering:
     def _add(self, kernel: Kernel, args: Any, grain: int = abi.ROW_GRAIN, units: int = 1) -> None:
         """Every argument record starts with the count that its tasks are cut from."""
         self.calls.append(PlannedCall(self._op, kernel, record(args), args[0], grain, units))
-        self._quantized = None
+        self._forget_last_call()
+
+    def _forget_last_call(self) -> None:
+        self._quantized, self._multiplied, self._elementwise, self._changed = None, None, None, []
+
+    def _add_elementwise(self, kernel: Kernel, args: Any, width: int, head_width: int = 1) -> None:
+        """Such calls are fused while their tasks are alike, which a head cut in two is not."""
+        shape = (args.rows, width) if abi.TASK_COLUMNS % head_width == 0 else None
+        if shape and shape == self._elementwise:
+            self.calls[-1] = self.calls[-1]._replace(fuses=True)
+        self._add(kernel, args, 1, _row_tasks(width))
+        self._elementwise = shape
+
+    def _add_in_place(self, x: ops.Buffer, kernel: Kernel, args: Any, *tasks: int) -> None:
+        """Such calls need no barrier between them while their buffers differ."""
+        beside = [] if x in self._changed else self._changed
+        if beside:
+            self._overlap_last_call()
+        self._add(kernel, args, *tasks)
+        self._changed = [*beside, x]
+
+    def _overlap_last_call(self) -> None:
+        self.calls[-1] = self.calls[-1]._replace(overlaps=True)
 
     def _lower(self, op: ops.Op) -> None:
         buffer_of = self._workspace.buffer
@@ -55,7 +80,7 @@ class Lowering:
                 args = abi.AddArgs(
                     out.rows, buffer_of(op.branch).at, op.branch_scale, out.at, out.width
                 )
-                self._add(native("rowwise:add"), args)
+                self._add_elementwise(native("rowwise:add"), args, out.width)
             case ops.AddNorm():
                 self._add_norm(op, buffer_of(op.out))
             case ops.Matmul():
@@ -94,7 +119,7 @@ class Lowering:
     def _transfer(self, op: ops.Collective, rows: LongPtr) -> None:
         assert self._channel, "a program with collectives needs a communicator"
         self.calls += transfer_calls(op, rows, self._channel, self._workspace.memory)
-        self._quantized = None
+        self._forget_last_call()
 
     def _embed(self, op: ops.Embed, out: Activations) -> None:
         table = self._workspace.matrix(op.table, out.width)
@@ -111,21 +136,28 @@ class Lowering:
             out=out.at,
             width=out.width,
         )
-        self._add(native("rowwise:embed", table.format.constants), args)
+        self._add_elementwise(native("rowwise:embed", table.format.constants), args, out.width)
 
     def _add_norm(self, op: ops.AddNorm, out: Activations) -> None:
-        args = abi.AddNormArgs(
+        workspace, x = self._workspace, self._workspace.buffer(op.residual).at
+        branch = (workspace.buffer(op.branch).at, op.branch_scale) if op.branch else (x, 0.0)
+        squares = workspace.temporary("squares", 1, out.grouping).at
+        sums = abi.AddSquaresArgs(out.rows, x, *branch, out.width, squares)
+        self._add(native("rowwise:add_squares"), sums)
+        args = abi.NormArgs(
             rows=out.rows,
-            residual=self._workspace.buffer(op.residual).at,
-            branch=self._workspace.buffer(op.branch or op.residual).at,
-            branch_scale=op.branch_scale if op.branch else 0,
-            weight=self._workspace.vector(op.weight, out.width),
+            x=x,
+            width=out.width,
+            weight=workspace.vector(op.weight, out.width),
+            squares=squares,
+            squares_width=1,
+            columns=1,
+            size=out.width,
             epsilon=op.epsilon,
             gain=op.gain,
             out=out.at,
-            width=out.width,
         )
-        self._add(native("rowwise:add_norm"), args)
+        self._add_elementwise(native("rowwise:norm"), args, out.width)
 
     def _copy(self, op: ops.Copy) -> None:
         memory, inputs = self._workspace.memory, self._inputs
@@ -133,7 +165,8 @@ class Lowering:
         x = pointer(memory(op.x)[:, op.first_column :]), op.x.width, pointer(sources)
         out = pointer(memory(op.out)[:, op.first_out_column :]), op.out.width
         rows = self._workspace.buffer(op.out).rows
-        self._add(native("rowwise:copy"), abi.CopyArgs(rows, *x, *out, op.columns))
+        args = abi.CopyArgs(rows, *x, *out, op.columns)
+        self._add(native("rowwise:copy"), args, 1, _row_tasks(op.columns))  # it moves columns
 
     def _matmul(self, x: Activations, weight: str, out: Activations, interleave: int = 0) -> None:
         grouping, strips = x.grouping, out.width // LANES
@@ -157,19 +190,19 @@ class Lowering:
             interleave_strips=interleave // LANES or strips,
         )
         module = "integer_matmul" if quantized else "float_matmul"
+        if x == self._multiplied:
+            self._overlap_last_call()
         self._add(native(f"{module}:matmul", format.constants), args, grain=1, units=strips)
-        self._quantized = quantized
+        self._quantized, self._multiplied = quantized, x
 
     def _quantize(self, x: Activations, format: IntegerFormat) -> abi.QuantizeArgs:
-        """Quantises `x`. Consecutive matmuls of one input share that, and need no barrier."""
+        """Quantises `x`. Consecutive matmuls of one input share that."""
         shape = (x.grouping.max_rows, x.width // BLOCK, abi.QUANTIZED_BYTES)
         out = pointer(self._workspace.array("quantized", shape, np.uint8))
         bits = 0 if format.has_minimum else format.bits
         args = abi.QuantizeArgs(x.rows, x.at, out, x.width, bits, format.zero, format.scales)
-        if args == self._quantized:
-            self.calls[-1] = self.calls[-1]._replace(overlaps=True)
-        else:
-            self._add(native("rowwise:quantize_blocks"), args)
+        if args != self._quantized:
+            self._add_elementwise(native("rowwise:quantize_blocks"), args, x.width)
         return args
 
     def _gated_matmul(
@@ -183,7 +216,8 @@ class Lowering:
         self._matmul(x, op.gate, gates, interleave)
         self._matmul(x, op.up, out, interleave)
         kernel = native("rowwise:gate", int(op.activation == "gelu_tanh"))
-        self._add(kernel, abi.GateArgs(out.rows, gates.at, out.at, out.width))
+        args = abi.GateArgs(out.rows, gates.at, out.at, out.width)
+        self._add_elementwise(kernel, args, out.width)
 
     def _route(self, op: ops.Route) -> None:
         scores, ids, weights = map(self._workspace.buffer, (op.scores, op.ids, op.weights))
@@ -227,7 +261,7 @@ class Lowering:
         _, sources, grouping = self._sort(op.experts)
         routed = self._workspace.temporary("routed", x.width, grouping)
         args = abi.CopyArgs(routed.rows, x.at, x.width, sources, routed.at, x.width, x.width)
-        self._add(native("rowwise:copy"), args)
+        self._add_elementwise(native("rowwise:copy"), args, x.width)
         inner = self._workspace.buffer(op.out)._replace(grouping=grouping)
         self._gated_matmul(op, routed, inner, op.interleave)
 
@@ -237,7 +271,7 @@ class Lowering:
         self._matmul(workspace.buffer(op.x)._replace(grouping=grouping), op.weight, results)
         weights = workspace.buffer(op.weights).at, op.weights.width, op.experts.active
         args = abi.WeightedSumArgs(out.rows, results.at, slots, *weights, out.at, out.width)
-        self._add(native("experts:weighted_sum"), args)
+        self._add_elementwise(native("experts:weighted_sum"), args, out.width)
 
     def _sum_squares(self, op: ops.SumSquares) -> None:
         memory, first = self._workspace.memory, op.runs.start * op.width
@@ -247,7 +281,7 @@ class Lowering:
         self._add(native("rowwise:sum_squares"), abi.SumSquaresArgs(rows, *x, *out))
 
     def _sharded_norm(self, op: ops.ShardedNorm, x: Activations) -> None:
-        args = abi.ShardedNormArgs(
+        args = abi.NormArgs(
             rows=x.rows,
             x=x.at,
             width=x.width,
@@ -257,8 +291,10 @@ class Lowering:
             columns=len(op.columns),
             size=op.size,
             epsilon=op.epsilon,
+            gain=1.0,
+            out=x.at,
         )
-        self._add(native("rowwise:sharded_norm"), args)
+        self._add_elementwise(native("rowwise:norm"), args, x.width)
 
     def _rope_store(self, op: ops.RopeStore, queries: Activations) -> None:
         workspace, width = self._workspace, op.cache.head_width
@@ -289,7 +325,7 @@ class Lowering:
             key_norm=workspace.vector(norm.keys if norm else None, width),
             epsilon=norm.epsilon if norm else 0,
         )
-        self._add(native("rope:rope_store", _cache_dtype(op.cache)), args)
+        self._add(native("rope:rope_store", _cache_dtype(op.cache)), args, 1, op.cache.heads)
 
     def _attend(self, op: ops.Attend) -> None:
         workspace, inputs, width = self._workspace, self._inputs, op.cache.head_width
@@ -314,28 +350,31 @@ class Lowering:
         )
         self._add(native("attention:attend", _cache_dtype(op.cache)), args, 1, op.cache.heads)
         join_args = args._replace(span_count=pointer(inputs.split_rows))
-        self._add(native("attention:join_parts"), join_args, 1)
+        self._add(native("attention:join_parts"), join_args, 1, _row_tasks(op.queries.width))
+        if abi.TASK_COLUMNS % width == 0:  # it has all of an elementwise call's tasks, or none
+            self._elementwise = workspace.buffer(op.out).rows, op.queries.width
         needed = abi.attend_scratch_bytes(op.group, op.cache.head_width)
         self.scratch_bytes = max(self.scratch_bytes, needed)
 
     def _sigmoid_gate(self, op: ops.SigmoidGate, x: Activations, gate: Activations) -> None:
         args = abi.SigmoidGateArgs(x.rows, x.at, x.width, gate.at, gate.width, op.is_per_row)
-        self._add(native("rowwise:sigmoid_gate"), args)
+        self._add_elementwise(native("rowwise:sigmoid_gate"), args, x.width)
 
     def _gated_norm(self, op: ops.GatedNorm, x: Activations) -> None:
         norm = self._workspace.vector(op.weight, op.head_width), op.head_width, op.size, op.epsilon
         args = abi.GatedNormArgs(x.rows, x.at, self._workspace.buffer(op.gate).at, x.width, *norm)
-        self._add(native("rowwise:gated_norm"), args)
+        self._add_elementwise(native("rowwise:gated_norm"), args, x.width, op.head_width)
 
     def _decay(self, op: ops.Decay, x: Activations) -> None:
         bias, rate = (self._workspace.vector(name, x.width) for name in (op.bias, op.rate))
-        self._add(native("rowwise:decay"), abi.DecayArgs(x.rows, x.at, x.width, bias, rate))
+        args = abi.DecayArgs(x.rows, x.at, x.width, bias, rate)
+        self._add_in_place(op.x, native("rowwise:decay"), args)
 
     def _causal_conv(self, op: ops.CausalConv) -> None:
         workspace, state = self._workspace, op.state
         x, weight = workspace.buffer(op.x).at, workspace.vector(op.weight, op.x.width * op.taps)
         args = abi.ConvArgs(*workspace.scan(state), x, weight, op.head_width, op.taps)
-        self._add(native("causal_conv:causal_conv"), args, 1, state.heads)
+        self._add_in_place(op.x, native("causal_conv:causal_conv"), args, 1, state.heads)
         window_rows = op.taps + MAX_DRAFT + workspace.capacity.rows
         self.scratch_bytes = max(self.scratch_bytes, 4 * window_rows * op.head_width)
 
@@ -363,6 +402,10 @@ class Lowering:
         self._add(native("delta_rule:delta_rule"), args, 1, state.heads)
         needed = 4 * (state.floats + 4 * op.key_width + op.value_width)
         self.scratch_bytes = max(self.scratch_bytes, needed)
+
+
+def _row_tasks(width: int) -> int:
+    return -(-width // abi.TASK_COLUMNS)
 
 
 def _cache_dtype(cache: ops.Cache) -> int:

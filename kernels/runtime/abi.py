@@ -72,6 +72,7 @@ class Call(NamedTuple):
     grain: int
     units: int
     overlaps: int  # whether the next call may start before this one has ended
+    fuses: int  # whether each task of the next call needs only the same task of this one
 
 
 class Table(NamedTuple):
@@ -81,9 +82,11 @@ class Table(NamedTuple):
 
 class PoolArgs(NamedTuple):
     table: LongPtr  # the Table of the step under way
-    state: LongPtr  # STATE_WORDS for the whole pool, then as many for each thread
+    tree: LongPtr  # see native/schedule.py; node 0 is no part of it, and serves the whole pool
+    leaves: int  # a power of two
     threads: int
 
 
-STATE_WORDS = 16  # two cache lines, since processors fetch them in pairs
-UNFINISHED, STEPPING, MIN_CHUNK = 0, 8, 9  # words of the pool's state
+NODE_WORDS = 16  # two cache lines, since processors fetch them in pairs
+PHASE, FIRST_CALL, LAST_CALL, TASKS, SLEEPERS, SEMAPHORE = 0, 1, 2, 3, 4, 8  # words of node 0
+CLOSED = -1  # as a phase

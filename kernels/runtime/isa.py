@@ -9,7 +9,7 @@ import llvmlite.binding as llvm
 
 MACHINE = platform.machine()
 # Where Linux reports a feature of Arm's: which word of `getauxval`, and which bit.
-ARM_FEATURES = {"dotprod": (16, 20), "i8mm": (26, 13)}
+ARM_FEATURES = {"lse": (16, 8), "dotprod": (16, 20), "i8mm": (26, 13)}
 
 
 class Prefetch(NamedTuple):
@@ -53,12 +53,13 @@ class InstructionSet(NamedTuple):
 
 _HASWELL = ("avx2", "fma", "f16c", "bmi2")
 _AVX512 = (*_HASWELL, "avx512f", "avx512bw", "avx512dq", "avx512vl", "avx512vnni")
+_ARMV8_2 = ("dotprod", "lse")  # LSE has atomics of one instruction, which hold up under contention
 
 AVX512_VNNI = InstructionSet("avx512-vnni", "x86_64", "x86-64-v4", _AVX512, 32, "vpdpbusd")
 AVX_VNNI = InstructionSet("avx-vnni", "x86_64", "x86-64-v3", (*_HASWELL, "avxvnni"), 8, "vpdpbusd")
 AVX2 = InstructionSet("avx2", "x86_64", "x86-64-v3", _HASWELL, 8, "vpmaddubsw")
-NEON_I8MM = InstructionSet("neon-i8mm", "aarch64", "generic", ("dotprod", "i8mm"), 8, "sdot")
-NEON_DOT = InstructionSet("neon-dot", "aarch64", "generic", ("dotprod",), 8, "sdot")
+NEON_I8MM = InstructionSet("neon-i8mm", "aarch64", "generic", (*_ARMV8_2, "i8mm"), 8, "sdot")
+NEON_DOT = InstructionSet("neon-dot", "aarch64", "generic", _ARMV8_2, 8, "sdot")
 NEON = InstructionSet("neon", "aarch64", "generic", (), 8, "smlal")
 PORTABLE = (
     InstructionSet("portable", MACHINE, "x86-64-v2", (), 4, "plain", has_fma_and_f16=False)

@@ -18,7 +18,7 @@ from spmd.kernels.cpu.abi import (
 )
 from spmd.kernels.cpu.native.cache_pages import Page, exponents_at, load_scales, page_at
 from spmd.kernels.cpu.native.float_matmul import Product, multiply
-from spmd.kernels.cpu.native.rowwise import abs_max
+from spmd.kernels.cpu.native.rowwise import abs_max, heads_in, task_columns
 from spmd.kernels.cpu.native.softmax import begin, copy_scaled, finish, merge, weigh
 from spmd.kernels.formats import INT8, LANES
 from spmd.kernels.runtime.abi import BytePtr, FloatPtr
@@ -164,10 +164,12 @@ def attend(args: AttendArgs, first: int, last: int, scratch: BytePtr, dtype: int
 
 @inline
 def join_parts(args: AttendArgs, first: int, last: int, scratch: BytePtr) -> None:
-    """Merges the softmaxes of a split context. A task is one row."""
+    """Merges the softmaxes of a split context. Its tasks are an elementwise kernel's."""
     merged, width = as_floats(scratch), args.head_width
-    for query in range(first * args.query_heads, last * args.query_heads):
-        begin(merged, width)
-        for part in range(args.positions[query // args.query_heads] // PART + 1):
-            merge(merged, part_state(args, part, query), width)
-        finish(merged, args.out + query * width, width)
+    for task in range(first, last):
+        own = task_columns(task, args.query_heads * width)
+        for query in heads_in(own, width):
+            begin(merged, width)
+            for part in range(args.positions[own.row] // PART + 1):
+                merge(merged, part_state(args, part, query), width)
+            finish(merged, args.out + query * width, width)

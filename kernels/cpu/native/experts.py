@@ -1,7 +1,7 @@
 """MoE kernels: routing, sorting rows by expert, and summing the experts' results."""
 
 from spmd.kernels.cpu.abi import Group, RouteArgs, SortArgs, WeightedSumArgs
-from spmd.kernels.cpu.native.rowwise import task_rows
+from spmd.kernels.cpu.native.rowwise import task_columns, task_rows
 from spmd.kernels.formats import LANES
 from spmd.kernels.runtime.abi import BytePtr, FloatPtr
 from spmd.kernels.runtime.native.language import inline
@@ -34,11 +34,11 @@ def route_row(args: RouteArgs, scores: FloatPtr, ids: FloatPtr, weights: FloatPt
             ids[k], weights[k] = k, lane_sum(check)
         return
     for k in range(args.active):
-        best = 0
+        best, score = 0, scores[0]
         for expert in range(args.experts):
-            if scores[expert] > scores[best]:
-                best = expert
-        ids[k], weights[k], scores[best] = best, scores[best], TAKEN
+            if scores[expert] > score:
+                best, score = expert, scores[expert]
+        ids[k], weights[k], scores[best] = best, score, TAKEN
     peak, total = splat(weights[0]), splat(0.0)
     for k in range(args.active):
         weights[k] = lane(exp(splat(weights[k]) - peak), 0)
@@ -84,9 +84,10 @@ def sort_by_expert(args: SortArgs, first: int, last: int, scratch: BytePtr) -> N
 
 @inline
 def weighted_sum(args: WeightedSumArgs, first: int, last: int, scratch: BytePtr) -> None:
-    for row in task_rows(args.rows, first, last):
+    for task in range(first, last):
+        row, column, size, _ = task_columns(task, args.width)
         slots, weights = args.slots + row * args.active, args.weights + row * args.weights_width
-        for i in range(0, args.width, LANES):
+        for i in range(column, column + size, LANES):
             total = splat(0.0)
             for k in range(args.active):
                 if slots[k] >= 0:

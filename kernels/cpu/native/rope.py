@@ -3,7 +3,7 @@
 from spmd.kernels.backend import MAX_F16, PAGE
 from spmd.kernels.cpu.abi import RopeStoreArgs
 from spmd.kernels.cpu.native.cache_pages import NOT_FINITE, exponents_at, page_at
-from spmd.kernels.cpu.native.rowwise import abs_max, add_scaled, normalise, task_rows
+from spmd.kernels.cpu.native.rowwise import abs_max, add_scaled, normalise
 from spmd.kernels.cpu.native.tiles import float_bytes
 from spmd.kernels.formats import INT8, LANES
 from spmd.kernels.runtime.abi import BytePtr, FloatPtr
@@ -30,7 +30,7 @@ LARGEST_FLOAT = 3.4028234663852886e38
 def prepare_head(args: RopeStoreArgs, head: FloatPtr, norm: FloatPtr, rotation: FloatPtr) -> None:
     half = args.head_width // 2
     if args.norm_size:
-        normalise(head, norm, head, args.head_width, args.norm_size, args.epsilon, 1.0)
+        normalise(head, norm, args.head_width, args.norm_size, args.epsilon)
     for i in range(0, half, LANES):
         a, b = load(head + i), load(head + half + i)
         cos, sin = load(rotation + i), load(rotation + half + i)
@@ -69,38 +69,50 @@ def store_exponent(exponents: BytePtr, own: BytePtr, exponent: int) -> None:
 
 
 @inline
+def prepare_query(args: RopeStoreArgs, row: int, head: int) -> None:
+    width, rotation = args.head_width, args.rotations + row * args.rotations_width
+    query = args.queries + (row * args.query_heads + head) * width
+    if args.has_biases:
+        add_scaled(query, args.query_bias + head * width, 1.0, width)
+    prepare_head(args, query, args.query_norm, rotation)
+    if rotation[width] != 1:
+        for i in range(0, width, LANES):
+            store(query + i, load(query + i) * load(rotation + width))
+
+
+@inline
+def store_head(args: RopeStoreArgs, row: int, head: int, scratch: BytePtr, dtype: int) -> None:
+    width, (page, offset) = args.head_width, divmod(args.slots[row], PAGE)
+    at, index = (row * args.cache_heads + head) * width, head * args.cache_pages + page
+    key, value, cached = args.keys + at, args.values + at, page_at(args.cache, index, width, dtype)
+    if args.has_biases:
+        add_scaled(key, args.key_bias + head * width, 1.0, width)
+        add_scaled(value, args.value_bias + head * width, 1.0, width)
+    prepare_head(args, key, args.key_norm, args.rotations + row * args.rotations_width)
+    own = cached.values + offset * width * float_bytes(dtype)
+    if dtype == INT8:
+        store_int8(key, scratch, cached.scales + offset, width)
+        store_int8(value, own, cached.scales + PAGE + offset, width)
+    else:
+        exponents = exponents_at(args.exponents, index) + offset
+        store_exponent(args.exponents, exponents, store_f16(key, scratch, width))
+        store_exponent(args.exponents, exponents + PAGE, store_f16(value, own, width))
+    for i in range(width):
+        if dtype == INT8:
+            cached.keys[i * PAGE + offset] = scratch[i]
+        else:
+            as_halves(cached.keys)[i * PAGE + offset] = as_halves(scratch)[i]
+
+
+@inline
 def rope_store(args: RopeStoreArgs, first: int, last: int, scratch: BytePtr, dtype: int) -> None:
-    width = args.head_width
-    query_width, key_width = args.query_heads * width, args.cache_heads * width
-    for row in task_rows(args.rows, first, last):
-        queries = args.queries + row * query_width
-        rotation = args.rotations + row * args.rotations_width
-        keys, values = args.keys + row * key_width, args.values + row * key_width
-        if args.has_biases:
-            add_scaled(queries, args.query_bias, 1.0, query_width)
-            add_scaled(keys, args.key_bias, 1.0, key_width)
-            add_scaled(values, args.value_bias, 1.0, key_width)
-        for head in range(args.query_heads):
-            prepare_head(args, queries + head * width, args.query_norm, rotation)
-        if rotation[width] != 1:
-            for i in range(0, query_width, LANES):
-                store(queries + i, load(queries + i) * load(rotation + width))
-        page, offset = divmod(args.slots[row], PAGE)
-        for head in range(args.cache_heads):
-            key, value = keys + head * width, values + head * width
-            index = head * args.cache_pages + page
-            cached = page_at(args.cache, index, width, dtype)
-            prepare_head(args, key, args.key_norm, rotation)
-            own = cached.values + offset * width * float_bytes(dtype)
-            if dtype == INT8:
-                store_int8(key, scratch, cached.scales + offset, width)
-                store_int8(value, own, cached.scales + PAGE + offset, width)
-            else:
-                exponents = exponents_at(args.exponents, index) + offset
-                store_exponent(args.exponents, exponents, store_f16(key, scratch, width))
-                store_exponent(args.exponents, exponents + PAGE, store_f16(value, own, width))
-            for i in range(width):
-                if dtype == INT8:
-                    cached.keys[i * PAGE + offset] = scratch[i]
-                else:
-                    as_halves(cached.keys)[i * PAGE + offset] = as_halves(scratch)[i]
+    """A task is one row of one head of the cache, with a share of the query heads.
+
+    Heads come first, as in attention, so that a thread mostly reads what it stored itself.
+    """
+    queries, heads = args.query_heads, args.cache_heads
+    for task in range(first, last):
+        head, row = divmod(task, args.rows[0])
+        for query in range(head * queries // heads, (head + 1) * queries // heads):
+            prepare_query(args, row, query)
+        store_head(args, row, head, scratch, dtype)

@@ -1,18 +1,25 @@
-"""The kernels that treat each row by itself. A task is ROW_GRAIN rows."""
+"""The kernels that treat each row by itself.
+
+A task is ROW_GRAIN rows, or in an elementwise kernel TASK_COLUMNS of one, so that threads can share
+a decode step's single row.
+"""
+
+from typing import NamedTuple
 
 from spmd.kernels.cpu.abi import (
     QUANTIZED_BYTES,
     ROW_GRAIN,
+    TASK_COLUMNS,
     AddArgs,
-    AddNormArgs,
+    AddSquaresArgs,
     ClearArgs,
     CopyArgs,
     DecayArgs,
     EmbedArgs,
     GateArgs,
     GatedNormArgs,
+    NormArgs,
     QuantizeArgs,
-    ShardedNormArgs,
     SigmoidGateArgs,
     SumSquaresArgs,
 )
@@ -46,6 +53,28 @@ from spmd.kernels.runtime.native.vector import (
 )
 
 MIN_PEAK = 1e-30  # so that a block of zeros still has a scale to divide by
+
+
+class Columns(NamedTuple):
+    """What one task of an elementwise kernel covers."""
+
+    row: int
+    first: int
+    size: int
+    at: int  # the index of the first, among all rows
+
+
+@inline
+def task_columns(task: int, width: int) -> Columns:
+    row, n = divmod(task, (width + TASK_COLUMNS - 1) // TASK_COLUMNS)
+    first = n * TASK_COLUMNS
+    return Columns(row, first, min(TASK_COLUMNS, width - first), row * width + first)
+
+
+@inline
+def heads_in(own: Columns, head_width: int) -> range:
+    """Returns the heads that start in these columns, counted over all rows."""
+    return range(-(-own.at // head_width), -(-(own.at + own.size) // head_width))
 
 
 @inline
@@ -82,9 +111,10 @@ def clear(args: ClearArgs, first: int, last: int, scratch: BytePtr) -> None:
 
 @inline
 def copy(args: CopyArgs, first: int, last: int, scratch: BytePtr) -> None:
-    for row in task_rows(args.rows, first, last):
-        x = args.x + args.sources[row] * args.x_width
-        copy_floats(x, args.out + row * args.out_width, args.columns)
+    for task in range(first, last):
+        row, column, size, _ = task_columns(task, args.columns)
+        x = args.x + args.sources[row] * args.x_width + column
+        copy_floats(x, args.out + row * args.out_width + column, size)
 
 
 @inline
@@ -104,13 +134,14 @@ def embed(
     args: EmbedArgs, first: int, last: int, scratch: BytePtr, format: FormatConstants
 ) -> None:
     blocks = args.width // BLOCK
-    for row in task_rows(args.rows, first, last):
+    for task in range(first, last):
+        row, start, size, _ = task_columns(task, args.width)
         token, out = args.tokens[row] - args.first_token, args.out + row * args.width
         if not 0 <= token < args.token_count:
-            fill_zeros(out, args.width)
+            fill_zeros(out + start, size)
             continue
         strip, row_in_strip = divmod(token, LANES)
-        for column in range(args.width):
+        for column in range(start, start + size):
             tile = args.table + (strip * blocks + column // BLOCK) * format.tile_bytes
             supers = args.supers + strip * args.supers_strip_step
             supers += column // (BLOCK * format.super_tiles) * args.supers_column_step
@@ -126,9 +157,9 @@ def add_scaled(x: FloatPtr, addend: FloatPtr, scale: float, width: int) -> None:
 
 @inline
 def add(args: AddArgs, first: int, last: int, scratch: BytePtr) -> None:
-    for row in task_rows(args.rows, first, last):
-        at = row * args.width
-        add_scaled(args.out + at, args.branch + at, args.branch_scale, args.width)
+    for task in range(first, last):
+        own = task_columns(task, args.width)
+        add_scaled(args.out + own.at, args.branch + own.at, args.branch_scale, own.size)
 
 
 @inline
@@ -155,20 +186,19 @@ def scale_by_rms(
 
 
 @inline
-def normalise(
-    x: FloatPtr, weight: FloatPtr, out: FloatPtr, width: int, size: int, epsilon: float, gain: float
-) -> None:
-    """RMS norm. `size` is the width without its padding."""
-    scale_by_rms(x, weight, out, width, splat(squares_of(x, width)) / splat(size), epsilon, gain)
+def normalise(x: FloatPtr, weight: FloatPtr, width: int, size: int, epsilon: float) -> None:
+    """RMS norm in place. `size` is the width without its padding."""
+    scale_by_rms(x, weight, x, width, splat(squares_of(x, width)) / splat(size), epsilon, 1.0)
 
 
 @inline
-def add_norm(args: AddNormArgs, first: int, last: int, scratch: BytePtr) -> None:
+def add_squares(args: AddSquaresArgs, first: int, last: int, scratch: BytePtr) -> None:
+    """The part of an AddNorm that needs the whole row."""
     for row in task_rows(args.rows, first, last):
-        x, out = args.residual + row * args.width, args.out + row * args.width
+        x = args.residual + row * args.width
         if args.branch_scale != 0:
             add_scaled(x, args.branch + row * args.width, args.branch_scale, args.width)
-        normalise(x, args.weight, out, args.width, args.width, args.epsilon, args.gain)
+        args.squares[row] = squares_of(x, args.width)
 
 
 @inline
@@ -180,19 +210,22 @@ def sum_squares(args: SumSquaresArgs, first: int, last: int, scratch: BytePtr) -
 
 
 @inline
-def sharded_norm(args: ShardedNormArgs, first: int, last: int, scratch: BytePtr) -> None:
-    for row in task_rows(args.rows, first, last):
-        x, squares = args.x + row * args.width, splat(0.0)
+def norm(args: NormArgs, first: int, last: int, scratch: BytePtr) -> None:
+    """An RMS norm whose squares are summed already."""
+    for task in range(first, last):
+        own, squares = task_columns(task, args.width), splat(0.0)
         for column in range(args.columns):
-            squares = squares + splat(args.squares[row * args.squares_width + column])
-        scale_by_rms(x, args.weight, x, args.width, squares / splat(args.size), args.epsilon, 1.0)
+            squares = squares + splat(args.squares[own.row * args.squares_width + column])
+        x, weight, out = args.x + own.at, args.weight + own.first, args.out + own.at
+        scale_by_rms(x, weight, out, own.size, squares / splat(args.size), args.epsilon, args.gain)
 
 
 @inline
 def gate(args: GateArgs, first: int, last: int, scratch: BytePtr, is_gelu: int) -> None:
     """SiLU is x * sigmoid(x). GELU's tanh form is the same, with a cubic inside the sigmoid."""
-    for row in task_rows(args.rows, first, last):
-        for i in range(row * args.width, (row + 1) * args.width, LANES):
+    for task in range(first, last):
+        own = task_columns(task, args.width)
+        for i in range(own.at, own.at + own.size, LANES):
             x = inner = load(args.gate + i)
             if is_gelu:
                 inner = x * fma(x * x, splat(GELU_CUBIC), splat(GELU_LINEAR))
@@ -201,20 +234,20 @@ def gate(args: GateArgs, first: int, last: int, scratch: BytePtr, is_gelu: int) 
 
 @inline
 def sigmoid_gate(args: SigmoidGateArgs, first: int, last: int, scratch: BytePtr) -> None:
-    for row in task_rows(args.rows, first, last):
-        x, gates = args.x + row * args.width, args.gate + row * args.gate_width
+    for task in range(first, last):
+        own = task_columns(task, args.width)
+        x, gates = args.x + own.row * args.width, args.gate + own.row * args.gate_width
         of_row = sigmoid(splat(gates[0]))
-        for i in range(0, args.width, LANES):
+        for i in range(own.first, own.first + own.size, LANES):
             store(x + i, load(x + i) * (of_row if args.is_per_row else sigmoid(load(gates + i))))
 
 
 @inline
 def gated_norm(args: GatedNormArgs, first: int, last: int, scratch: BytePtr) -> None:
-    heads = args.width // args.head_width
-    for row in task_rows(args.rows, first, last):
-        for head in range(row * heads, (row + 1) * heads):
+    for task in range(first, last):
+        for head in heads_in(task_columns(task, args.width), args.head_width):
             x, gates = args.x + head * args.head_width, args.gate + head * args.head_width
-            normalise(x, args.weight, x, args.head_width, args.size, args.epsilon, 1.0)
+            normalise(x, args.weight, args.head_width, args.size, args.epsilon)
             for i in range(0, args.head_width, LANES):
                 store(x + i, load(x + i) * load(gates + i) * sigmoid(load(gates + i)))
 
@@ -231,12 +264,13 @@ def decay(args: DecayArgs, first: int, last: int, scratch: BytePtr) -> None:
 @inline
 def quantize_blocks(args: QuantizeArgs, first: int, last: int, scratch: BytePtr) -> None:
     """Quantises activations to int8 for the integer matmul. See `abi.QUANTIZED_BYTES`."""
-    blocks, rounder = args.width // BLOCK, splat(ROUNDER)
+    rounder = splat(ROUNDER)
     # If codes are multiplied in parts, the zero point is taken from the top part.
     low_bits = args.bits - args.bits // code_parts(args.bits)
     zero, run = args.zero >> low_bits, run_length(args.bits, True, args.scales)
-    for row in task_rows(args.rows, first, last):
-        for block in range(row * blocks, (row + 1) * blocks):
+    for task in range(first, last):
+        own = task_columns(task, args.width)
+        for block in range(own.at // BLOCK, (own.at + own.size) // BLOCK):
             low, high = load(args.x + block * BLOCK), load(args.x + block * BLOCK + LANES)
             # A NaN would be lost as an integer, so the scale takes it along.
             peak = largest_size(larger_size(larger_size(low, high), splat(MIN_PEAK)))

@@ -26,8 +26,9 @@ def atomic_store(b: Builder, address: LongPtr, value: int) -> None:
 
 
 @instruction
-def atomic_add(b: Builder, address: LongPtr, value: int) -> None:
-    b.atomic_rmw("add", address, value, "acq_rel")
+def atomic_add(b: Builder, address: LongPtr, value: int) -> int:
+    """Returns the value before."""
+    return b.atomic_rmw("add", address, value, "acq_rel")
 
 
 @instruction
@@ -59,6 +60,17 @@ def yield_core(b: Builder) -> None:
 @instruction
 def nap(b: Builder) -> None:
     call(b, "usleep", I32, I32(100))
+
+
+@instruction
+def semaphore_post(b: Builder, semaphore: LongPtr) -> None:
+    call(b, "sem_post", I32, semaphore)
+
+
+@instruction
+def semaphore_wait(b: Builder, semaphore: LongPtr) -> bool:
+    """Returns False if a signal cut it short."""
+    return b.icmp_signed("==", call(b, "sem_wait", I32, semaphore), I32(0))
 
 
 @inline
