@@ -19,8 +19,8 @@ def arm_python(tmp_path_factory):
     """Making it also shows that every dependency has an aarch64 wheel."""
     if platform.machine() == "aarch64":
         pytest.skip("the other tests run natively")
-    if not (shutil.which("qemu-aarch64") and shutil.which("apt-get")):
-        jobs.lacks("Debian, with qemu-user")
+    if not (shutil.which("qemu-aarch64") and shutil.which("micromamba")):
+        jobs.lacks("qemu-user and micromamba")
     folder = tmp_path_factory.mktemp("arm")
     jobs.run([jobs.HERE.parent / "tools" / "make-arm-python", folder, sys.executable])
     yield folder / "python"
