@@ -1,4 +1,4 @@
-PYTHON ?= python3
+PYTHON ?= python$(file < .python-version)
 VENV ?= .venv
 RANKS ?= 2
 PROMPT ?= Why is the sky blue? Answer in a few sentences.
