@@ -5,7 +5,6 @@ import logging
 import os
 from contextlib import suppress
 from pathlib import Path
-from typing import Generic, TypeVar
 
 import msgspec
 import platformdirs
@@ -13,7 +12,6 @@ import platformdirs
 from spmd.kernels.runtime.caching import CacheError, read_entry, write_entry
 
 log = logging.getLogger(__name__)
-T = TypeVar("T")
 _unwritable: set[Path] = set()  # the caches that the user has been told about
 
 
@@ -22,7 +20,7 @@ def cache_folder(kind: str) -> Path:
     return Path(root).expanduser() / kind
 
 
-class DiskCache(Generic[T]):
+class DiskCache[T]:
     """One cached value on disk. It can be computed again, so a failed read or write is ignored."""
 
     def __init__(self, kind: str, key: object, type: type[T]) -> None:

@@ -15,7 +15,7 @@ MAX_DRAFT = 15  # draft tokens for one sequence in a step
 MAX_TOP_K = 128
 MAX_F16 = 65504.0  # a head with a larger key or value is cached with a power-of-two scale
 
-Weights = Mapping[str, Matrix | Floats]
+type Weights = Mapping[str, Matrix | Floats]
 
 
 class StateSlots(NamedTuple):

@@ -12,7 +12,7 @@ MAX_BYTES, MAX_SLOTS = 1 << 20, 1024
 NAME = re.compile(r"(\w[\w.-]*@)?(\w[\w.-]*)", re.ASCII)
 SLOTS, IGNORED = ("slots", "slot", "count", "cpu"), ("max_slots", "max-slots", "ifhn")
 
-Slots = dict[str, int]  # by host, in order
+type Slots = dict[str, int]  # by host, in order
 
 
 def read_hostfile(path: Path) -> Slots:

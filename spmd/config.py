@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cache
 from pathlib import Path
-from typing import Annotated, Any, Literal, TypeVar, cast, get_type_hints
+from typing import Annotated, Any, Literal, cast, get_type_hints
 
 from cyclopts import Parameter, Token
 from cyclopts.validators import Number
@@ -20,7 +20,6 @@ DEFAULT_BATCH, MAX_BATCH = 32, 128  # sequences at once
 DRAFT_WORDS = ("auto", "ngram", "mtp", "none")  # any other --draft names a model
 MAX_STOPS = 64
 MAX_STOP_TOKENS = 1024
-S = TypeVar("S")
 Penalty = Annotated[float, Parameter(validator=Number(gte=-2, lte=2))]
 Quant = Literal["q2", "q3", "q4", "q5", "q6", "q4_0", "q8_0", "f16", "bf16"]
 Kernels = Literal["avx512-vnni", "avx-vnni", "avx2", "neon-i8mm", "neon-dot", "neon", "portable"]
@@ -159,7 +158,7 @@ class SamplingSettings:
             raise UserError(f"there may be {MAX_STOP_TOKENS} stop_token_ids")
 
 
-def changed(settings: S, changes: Mapping[str, Any]) -> S:
+def changed[S](settings: S, changes: Mapping[str, Any]) -> S:
     """Returns a copy with some fields replaced, each checked against its flag's type and range."""
     import msgspec  # slow to import
 

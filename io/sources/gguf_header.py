@@ -18,7 +18,7 @@ from spmd.io.sources.paths import SourceFile
 from spmd.io.sources.stored import Stored
 from spmd.models.tensors import round_up
 
-Metadata = dict[str, Any]
+type Metadata = dict[str, Any]
 NUMBERS = {
     Value.UINT8: "B",
     Value.INT8: "b",

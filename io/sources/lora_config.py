@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Mapping
-from typing import Annotated, Any, TypeVar
+from typing import Annotated, Any
 
 import msgspec
 from msgspec import Meta, Struct
@@ -10,7 +10,6 @@ from msgspec import Meta, Struct
 from spmd.errors import UserError
 
 Rank = Annotated[int, Meta(ge=1, le=1 << 16)]
-T = TypeVar("T")
 
 # These concern only training, or say what the adapter's own tensors show. PEFT turns
 # `fan_in_fan_out` off for the linear layers that every family has.
@@ -62,7 +61,7 @@ def read_lora_config(raw: Mapping[str, Any]) -> LoraConfig:
     return config
 
 
-def _by_pattern(patterns: Mapping[str, T] | None, module: str, usual: T) -> T:
+def _by_pattern[T](patterns: Mapping[str, T] | None, module: str, usual: T) -> T:
     for pattern, value in (patterns or {}).items():
         try:
             if re.fullmatch(rf"(.*\.)?({pattern})", module):

@@ -21,7 +21,7 @@ class SourceFile(Protocol):
         """Returns a context manager that has `read`, `readinto` and `seek`."""
 
 
-Locate = Callable[[Path], SourceFile]  # finds a file that may not have been downloaded
+type Locate = Callable[[Path], SourceFile]  # finds a file that may not have been downloaded
 
 
 def source_suffix(path: Path) -> str | None:

@@ -17,7 +17,7 @@ Side = Annotated[int, Meta(ge=1, le=1 << 21)]
 GroupSize = Annotated[int, Meta(ge=-1, le=1 << 21)]  # -1 for a whole row
 Bits = Literal[2, 4, 8]
 Layout = Literal["fp8", "int8", "packed", "gptq", "gptq_v2", "awq", "mxfp4", "nvfp4"]
-Block = tuple[int, int]  # the rows and columns that share a scale; 0 for all of them
+type Block = tuple[int, int]  # the rows and columns that share a scale; 0 for all of them
 TENSOR, ROW = (0, 0), (1, 0)
 # Each of these means that the stored matrices are not the model's own.
 TRANSFORMS = "transform_config", "moe_sparsity_config", "rotation", "adapter", "is_marlin_format"

@@ -18,7 +18,7 @@ from spmd.models.tensor_names import Name, Names
 from spmd.models.tensors import Tensor
 from spmd.text.spec import SamplingDefaults, TextSpec
 
-Tensors = dict[str, list[Selected]]  # by our name: one for each expert
+type Tensors = dict[str, list[Selected]]  # by our name: one for each expert
 
 
 class TextAssets(NamedTuple):

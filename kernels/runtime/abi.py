@@ -6,15 +6,13 @@ its call, and may use the calling thread's `scratch` memory.
 
 import ctypes
 import struct
-from typing import TYPE_CHECKING, Any, Generic, NamedTuple, Self, TypeVar
+from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
 import numpy as np
 from numpy.typing import NDArray
 
-Item = TypeVar("Item")
 
-
-class Pointer(Generic[Item]):
+class Pointer[Item]:
     """An address. As in C, adding to it moves by whole items."""
 
     if TYPE_CHECKING:

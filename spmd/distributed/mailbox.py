@@ -8,7 +8,7 @@ import threading
 import time
 from collections.abc import Collection, Iterable
 from enum import IntEnum, auto
-from typing import TYPE_CHECKING, TypeVar
+from typing import TYPE_CHECKING
 
 from spmd.distributed.messages import decode, encode
 from spmd.distributed.mpi import MPI, blocking, wait_for
@@ -16,7 +16,6 @@ from spmd.distributed.mpi import MPI, blocking, wait_for
 if TYPE_CHECKING:
     from typing_extensions import TypeForm
 
-T = TypeVar("T")
 MIN_POLL_SECONDS, MAX_POLL_SECONDS = 0.0002, 0.005
 
 
@@ -63,7 +62,7 @@ class Mailbox:
         # A probe that misses is what makes MPI look for new messages.
         return any(self._comm.Iprobe(rank, topic) for _ in range(2))
 
-    def take(self, rank: int, topic: Topic, kind: "TypeForm[T]") -> T:
+    def take[T](self, rank: int, topic: Topic, kind: "TypeForm[T]") -> T:
         started, status = time.perf_counter(), MPI.Status()
         wait_for(lambda: self._comm.Iprobe(rank, topic, status))
         data = bytearray(status.Get_count())

@@ -7,7 +7,7 @@ import os
 from functools import cache
 from itertools import pairwise
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, TypeVar, cast
+from typing import TYPE_CHECKING, Any, cast
 
 import msgspec
 import numpy as np
@@ -17,19 +17,17 @@ from spmd.distributed.mpi import MPI, blocking, wait_for
 if TYPE_CHECKING:
     from typing_extensions import TypeForm
 
-T = TypeVar("T")
-
 
 def encode(value: object) -> bytes:
     return _ENCODER.encode(value)
 
 
-def decode(data: bytes | bytearray | memoryview, kind: "TypeForm[T]") -> T:
+def decode[T](data: bytes | bytearray | memoryview, kind: "TypeForm[T]") -> T:
     value: T = _decoder(cast(Any, kind)).decode(data)
     return value
 
 
-def broadcast(comm: MPI.Comm, value: object, kind: "TypeForm[T]") -> T:
+def broadcast[T](comm: MPI.Comm, value: object, kind: "TypeForm[T]") -> T:
     """Returns the first rank's value. Ranks that have to wait for it sleep."""
     data = bytearray(encode(value) if comm.rank == 0 else b"")
     size = np.array([len(data)], np.int64)
@@ -40,7 +38,7 @@ def broadcast(comm: MPI.Comm, value: object, kind: "TypeForm[T]") -> T:
     return decode(data, kind)
 
 
-def all_gather(comm: MPI.Comm, value: T, kind: "TypeForm[T]") -> list[T]:
+def all_gather[T](comm: MPI.Comm, value: T, kind: "TypeForm[T]") -> list[T]:
     """Returns every rank's value. Ranks that have to wait for the slowest sleep."""
     own, sizes = encode(value), np.zeros(comm.size, np.int64)
     size = np.array([len(own)], np.int64)

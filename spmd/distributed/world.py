@@ -5,7 +5,7 @@ import socket
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cached_property
-from typing import TYPE_CHECKING, NoReturn, TypeVar
+from typing import TYPE_CHECKING, NoReturn
 
 from spmd.distributed.environment import mpi_defaults, under_open_mpi
 from spmd.distributed.messages import all_gather, barrier, broadcast
@@ -18,7 +18,6 @@ from spmd.kernels.errors import BackendError
 if TYPE_CHECKING:
     from typing_extensions import TypeForm
 
-T = TypeVar("T")
 ABORTING = 1  # the tag of a failing rank's last message to rank 0
 HANDSHAKE = 2  # the tag of every rank's first message to every other
 
@@ -44,10 +43,10 @@ class World:
         """The ranks on this host. All ranks must first use it together."""
         return split_by_host(self.comm)
 
-    def share(self, value: object, kind: "TypeForm[T]") -> T:
+    def share[T](self, value: object, kind: "TypeForm[T]") -> T:
         return broadcast(self.comm, value, kind)
 
-    def collect(self, value: T, kind: "TypeForm[T]") -> list[T]:
+    def collect[T](self, value: T, kind: "TypeForm[T]") -> list[T]:
         return all_gather(self.comm, value, kind)
 
     def barrier(self) -> None:

@@ -8,7 +8,7 @@ sequence of the largest group is preempted and computed again later, so the olde
 import itertools
 from collections import Counter, OrderedDict, deque
 from collections.abc import Hashable
-from typing import Generic, NamedTuple, TypeVar
+from typing import NamedTuple
 
 from spmd.engine.kv_cache_manager import KVCacheManager
 from spmd.engine.sequence import Sequence
@@ -17,10 +17,8 @@ from spmd.parallel.plan import STEP_ROWS, chunk_rows
 
 OLDEST_PROMPT_SHARE = 0.25  # of a step's prefill rows, so that short prompts cannot starve it
 
-S = TypeVar("S", bound=Sequence)
 
-
-class ScheduledSequence(NamedTuple, Generic[S]):
+class ScheduledSequence[S: Sequence](NamedTuple):
     """A sequence's part in a step."""
 
     sequence: S
@@ -35,7 +33,7 @@ class ScheduledSequence(NamedTuple, Generic[S]):
         return self.stop - self.start
 
 
-class Scheduler(Generic[S]):
+class Scheduler[S: Sequence]:
     def __init__(
         self, cache: KVCacheManager, max_running: int, stages: int = 1, spare_tokens: int = 0
     ) -> None:
@@ -194,7 +192,7 @@ class Scheduler(Generic[S]):
         self.cache.free(sequence)
 
 
-def _share_rows(prompts: list[S], rows: int) -> dict[S, int]:
+def _share_rows[S: Sequence](prompts: list[S], rows: int) -> dict[S, int]:
     """Gives a step's prefill rows to the groups that have the least left to do."""
     if not prompts:
         return {}

@@ -21,7 +21,7 @@ from spmd.parallel.plan import STEP_ROWS
 from spmd.sampling.distributed_sampler import DistributedSampler
 from spmd.sampling.draft_request import DraftRequest
 
-Record = Callable[[Sequence[Segment], Timeline, int], None]  # takes a run, and when it started
+type Record = Callable[[Sequence[Segment], Timeline, int], None]  # takes a run, and when it started
 
 
 class DraftStep(Struct, array_like=True, tag=True):

@@ -9,7 +9,7 @@ import msgspec
 from spmd.errors import UserError
 from spmd.models.rope import RopeScaling, yarn_gain
 
-Keys = Mapping[str, Any]  # without their architecture's prefix
+type Keys = Mapping[str, Any]  # without their architecture's prefix
 
 # The config field of each key that any family may have.
 COMMON_KEYS = {

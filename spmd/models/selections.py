@@ -18,7 +18,7 @@ class Selection(NamedTuple):
     indexes: Indexes
 
 
-Selector = Callable[[Tensor], Selection]
+type Selector = Callable[[Tensor], Selection]
 
 
 def all_rows(tensor: Tensor) -> Selection:

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from spmd.kernels.formats import Floats
 from spmd.models.selections import Indexes, Selector, all_rows, section
 
-Conversion = Callable[[Floats], Floats]
+type Conversion = Callable[[Floats], Floats]
 
 
 class Name(NamedTuple):
@@ -25,7 +25,7 @@ class Name(NamedTuple):
         return "{expert}" in self.pattern
 
 
-Names = Mapping[str, tuple[Name, ...]]  # by role, the names that a tensor may have
+type Names = Mapping[str, tuple[Name, ...]]  # by role, the names that a tensor may have
 
 
 def in_checkpoint(

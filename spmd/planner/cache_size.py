@@ -1,6 +1,6 @@
 """How many pages or slots each group of the cache gets. Loading and the planner both ask here."""
 
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -11,8 +11,6 @@ from spmd.parallel.plan import STEP_ROWS
 # A sequence keeps this many pages from before its window, so that a later request that branches
 # off a little before its end still finds a whole window.
 LOOKBACK_PAGES = 1
-
-Bytes = TypeVar("Bytes", float, NDArray[np.float64])
 
 
 class PoolSize(NamedTuple):
@@ -28,7 +26,9 @@ class StatePoolSize(NamedTuple):
     sequences: int
     snapshots: int
 
-    def bytes(self, slot_bytes: Bytes, draft_row_bytes: Bytes) -> Bytes:
+    def bytes[Bytes: (float, NDArray[np.float64])](
+        self, slot_bytes: Bytes, draft_row_bytes: Bytes
+    ) -> Bytes:
         drafts = self.sequences * MAX_DRAFT * draft_row_bytes
         return (self.sequences + self.snapshots) * slot_bytes + drafts
 

@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from typing import Any, TypeVar
+from typing import Any
 
 import msgspec
 from aiohttp import web
@@ -19,7 +19,6 @@ from spmd.server.metrics import Metrics
 from spmd.server.request_parser import ParsedRequest, RequestParser
 from spmd.server.responses import ResponseBuilder
 
-T = TypeVar("T")
 KEEP_ALIVE_SECONDS = 15  # a silent stream gets a comment this often, so that proxies keep it open
 LARGE_BODY_BYTES = 16 << 10
 LARGE_RESPONSE_BYTES = 16 << 10
@@ -99,7 +98,7 @@ class Api:
     async def complete(self, request: web.Request) -> web.StreamResponse:
         return await self._generate(self._parser.text, request)
 
-    async def _parse_in_thread(self, parse: Callable[[bytes], T], request: web.Request) -> T:
+    async def _parse_in_thread[T](self, parse: Callable[[bytes], T], request: web.Request) -> T:
         data = await request.read()
         self._check_capacity(self._parsing + 1)
         self._parsing += 1
@@ -145,7 +144,7 @@ async def _next_outputs(state: RequestState) -> dict[int, RequestOutput]:
     return state.take()
 
 
-async def _render(
+async def _render[T](
     write: Callable[[dict[int, RequestOutput]], T], outputs: dict[int, RequestOutput]
 ) -> T:
     """Returns `write(outputs)`. Large ones run in a thread, so as not to block the event loop."""

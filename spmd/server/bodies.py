@@ -1,7 +1,7 @@
 """Request bodies, as OpenAI's API has them."""
 
 import re
-from typing import Annotated, Any, Literal, TypeVar
+from typing import Annotated, Any, Literal
 
 import msgspec
 from msgspec import Meta, Struct
@@ -139,10 +139,7 @@ class DetokenizeBody(Struct):
     tokens: Annotated[list[Token], Meta(max_length=MAX_TOKENIZED)]
 
 
-B = TypeVar("B", bound=Struct)
-
-
-def read_body(data: bytes, kind: type[B]) -> B:
+def read_body[B: Struct](data: bytes, kind: type[B]) -> B:
     """Returns the validated body, or raises ApiError. A null field counts as left out."""
     try:
         fields = msgspec.json.decode(data.decode("utf-8-sig"), type=dict[str, Any])

@@ -14,8 +14,8 @@ from spmd.server.errors import ApiError
 from spmd.server.guards import Guard, listen
 from spmd.server.settings import MAX_BODY_BYTES, ServerSettings
 
-Handler = Callable[[web.Request], Awaitable[web.StreamResponse]]
-Method = Callable[[Api, web.Request], Awaitable[web.StreamResponse]]
+type Handler = Callable[[web.Request], Awaitable[web.StreamResponse]]
+type Method = Callable[[Api, web.Request], Awaitable[web.StreamResponse]]
 ROUTES: list[tuple[str, str, Method]] = [
     ("POST", "/chat/completions", Api.chat),
     ("POST", "/completions", Api.complete),

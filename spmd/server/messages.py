@@ -3,7 +3,7 @@
 import json
 from collections.abc import Callable, Iterator
 from contextlib import suppress
-from typing import Any, TypeVar
+from typing import Any
 
 import xxhash
 
@@ -12,8 +12,6 @@ from spmd.server import bodies
 from spmd.server.errors import ApiError
 from spmd.text.dialects import ToolCallFormat
 from spmd.text.tokenizer import Tokenizer, Verbatim
-
-T = TypeVar("T")
 
 
 def template_message(message: bodies.Message) -> dict[str, Any]:
@@ -43,7 +41,7 @@ def with_calls_as_text(
     }
 
 
-def render_leniently(
+def render_leniently[T](
     render: Callable[[list[dict[str, Any]]], T], messages: list[dict[str, Any]]
 ) -> T:
     """Returns `render(messages)`, with the assistant's turns simplified if the template objects.

@@ -10,7 +10,7 @@ from spmd.server.logprobs import LogprobsWriter
 from spmd.server.request_parser import ParsedRequest
 from spmd.text.answer_parser import AnswerParser, Part
 
-Json = dict[str, Any]
+type Json = dict[str, Any]
 
 
 class ResponseBuilder:
@@ -92,7 +92,8 @@ class ResponseBuilder:
 
 
 def _delta(parser: AnswerParser, text: str, is_final: bool) -> Json:
-    delta, index = Json(), parser.calls - 1
+    delta: Json = {}
+    index = parser.calls - 1
     part: Part
     for part in parser.feed(text, is_final):
         if part.kind in ("content", "reasoning"):

@@ -5,10 +5,8 @@ A method yields when it needs more text to decide, so no result depends on how t
 
 import re
 from collections.abc import Generator
-from typing import TypeVar
 
-T = TypeVar("T")
-Waiting = Generator[None, None, T]
+type Waiting[T] = Generator[None, None, T]
 
 WINDOW = 256  # characters that are matched at a time, which bounds the cost of each call
 SPACE = re.compile(r"\s*")

@@ -9,7 +9,7 @@ from typing import Any
 
 import tokenizers
 
-Message = dict[str, str]
+type Message = dict[str, str]
 
 os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")  # a batch of one needs no threads
 

@@ -18,7 +18,7 @@ from tokenizers import (
 
 from spmd.text.pre_tokenizer import PreTokenizer
 
-Merges = list[tuple[str, str]]
+type Merges = list[tuple[str, str]]
 # Where SentencePiece adds a space: at the start of the text, also after each special token, or
 # nowhere. Only "legacy" adds one where there is a space already.
 PrependScheme = Literal["first", "always", "legacy", "never"]

@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, Concatenate, ParamSpec, Self, TypeVar, cast, get_origin
+from typing import TYPE_CHECKING, Any, Concatenate, Self, cast, get_origin
 
 import numba
 from llvmlite import ir
@@ -16,9 +16,6 @@ from spmd.kernels.runtime.abi import BytePtr, FloatPtr, HalfPtr, IntPtr, LongPtr
 
 Builder = Any  # llvmlite's IRBuilder
 Value = Any  # an LLVM value, which is what every argument is inside an @instruction
-P = ParamSpec("P")
-R = TypeVar("R")
-F = TypeVar("F", bound=Callable[..., Any])
 
 
 class Floats:
@@ -79,7 +76,7 @@ NUMBA_TYPES[IntsPtr] = types.CPointer(NUMBA_TYPES[Ints])
 OPTIONS = {"error_model": "numpy", "_nrt": False}
 
 
-def inline(function: F) -> F:
+def inline[F: Callable[..., Any]](function: F) -> F:
     """Compiles a function into its callers, where constant arguments unroll its loops."""
     wrappers = {"no_cpython_wrapper": True, "no_cfunc_wrapper": True}
     return cast(F, numba.njit(function, forceinline=True, **wrappers, **OPTIONS))
@@ -98,7 +95,7 @@ def define(name: Any, typer: Callable[..., Any], emit: Callable[..., Value], *ma
     lower_builtin(name, *(match or [types.VarArg(types.Any)]))(emit)
 
 
-def instruction(emit: Callable[Concatenate[Builder, P], R]) -> Callable[P, R]:
+def instruction[**P, R](emit: Callable[Concatenate[Builder, P], R]) -> Callable[P, R]:
     """Turns `emit(builder, *operands)` into a function that kernels call with the operands."""
     signature = inspect.signature(emit)
     wanted = [parameter.annotation for parameter in signature.parameters.values()][1:]

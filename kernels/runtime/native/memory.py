@@ -2,7 +2,7 @@
 
 import operator
 from collections.abc import Callable
-from typing import Any, TypeVar, cast
+from typing import Any, cast
 
 from llvmlite import ir
 from numba import types
@@ -20,7 +20,6 @@ from spmd.kernels.runtime.native.language import (
     instruction,
 )
 
-T = TypeVar("T")
 I8, I32, I64 = ir.IntType(8), ir.IntType(32), ir.IntType(64)
 LOCAL_VECTORS = 32
 
@@ -40,7 +39,7 @@ for _add in (operator.add, operator.iadd):
     )
 
 
-def _converter(kind: type[T], emit: Callable[[Any, Builder, Any, Value], Value]) -> Any:
+def _converter[T](kind: type[T], emit: Callable[[Any, Builder, Any, Value], Value]) -> Any:
     def convert(address: Pointer[Any]) -> T:
         raise NotImplementedError("only kernels can call this")
 
@@ -52,7 +51,7 @@ def _converter(kind: type[T], emit: Callable[[Any, Builder, Any, Value], Value])
     return convert
 
 
-def _caster(kind: type[T]) -> Callable[[Pointer[Any]], T]:
+def _caster[T](kind: type[T]) -> Callable[[Pointer[Any]], T]:
     def emit(context: Any, b: Builder, result: Any, address: Value) -> Value:
         return b.bitcast(address, context.get_value_type(result))
 
@@ -64,7 +63,7 @@ as_longs, as_floats = _caster(LongPtr), _caster(FloatPtr)
 as_int_vectors = _caster(IntsPtr)
 
 
-def reader(record: type[T]) -> Callable[[Pointer[Any]], T]:
+def reader[T](record: type[T]) -> Callable[[Pointer[Any]], T]:
     """A kernel function that loads a NamedTuple from where `abi.record` laid it out."""
     kinds = [
         types.float64 if kind is float else NUMBA_TYPES[kind]
