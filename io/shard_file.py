@@ -13,10 +13,12 @@ from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import msgspec
 import numpy as np
 import xxhash
+from numpy.typing import NDArray
 
 from spmd.errors import UserError
 from spmd.io import byte_ranges
@@ -39,7 +41,7 @@ def shards_folder() -> Path:
 
 
 def ranges_of(manifest: Manifest, parts: Iterable[Part], with_tokenizer: bool) -> Ranges:
-    found = [np.cumsum(manifest.tokenizer)] * with_tokenizer
+    found: list[NDArray[Any]] = [np.cumsum(manifest.tokenizer)] * with_tokenizer
     for part in parts:
         for name, box in part.boxes(manifest.header).items():
             found.append(

@@ -231,7 +231,7 @@ def quantize_activations(x: Floats, block: int = BLOCK) -> Floats:
     """Returns `x` as integer matmuls see it: quantised to int8, with a scale for each block."""
     blocks = x.reshape(-1, block)
     scales = np.maximum(np.abs(blocks).max(-1, keepdims=True), 1e-30) / 127
-    quantized: Floats = np.rint(blocks / scales) * scales
+    quantized: Floats = (np.rint(blocks / scales) * scales).astype(x.dtype, copy=False)
     return quantized.reshape(x.shape)
 
 

@@ -7,6 +7,7 @@ import logging
 import re
 from collections.abc import Iterable, Iterator
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -75,7 +76,7 @@ def _importance(tensor: Tensor, entry: Entry, order: Indexes | None) -> Floats:
     if not sums.any():
         return np.ones((shape[0], tensor.columns.length), np.float32)
     # Experts read the same channels of the residual stream, but each has its own inner ones.
-    prior = sums.sum(0) / max(counts.sum(), 1)
+    prior: Any = sums.sum(0) / np.maximum(counts.sum(), 1)
     prior = prior.mean() if tensor.is_row_parallel and tensor.experts else prior
     means = (sums + PRIOR_ROWS * prior) / (counts + PRIOR_ROWS)
     relative = (means / np.median(means[means > 0])).clip(0, 1e8).astype(np.float32)

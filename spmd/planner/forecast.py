@@ -106,7 +106,7 @@ class Forecast:
     def longest_context(self) -> int:
         """The most tokens of cache that fit. A windowed group stops growing, so it is searched."""
         pages = range(1, MAX_PAGES)
-        return PAGE * bisect_left(pages, True, key=lambda n: self.shortfalls(n * PAGE).max() > 0)
+        return PAGE * bisect_left(pages, True, key=lambda n: any(self.shortfalls(n * PAGE) > 0))
 
 
 class Forecaster:
