@@ -28,6 +28,7 @@ QUICK = (
     "distributed/test_mailbox.py",
     "distributed/test_messages.py",
     "engine/test_scheduler.py",
+    "executor/test_routes.py",
     "io/test_layouts.py",
     "kernels/test_formats.py",
     "launch/test_launch.py",

@@ -14,6 +14,7 @@ from spmd.distributed.world import World
 from spmd.errors import UserError
 from spmd.executor.loading import load
 from spmd.executor.mtp_worker import DraftStep
+from spmd.executor.routes import Routes
 from spmd.executor.worker import Cost, Step, StepResults
 from spmd.kernels.backend import Segment
 from spmd.kernels.formats import Floats
@@ -52,13 +53,13 @@ class Runner:
         self.leaders, replica = decision.leaders, decision.replica_of(world.rank)
         self.plan, self._leader = decision.plans[replica], decision.leaders[replica]
         self.mtp = decision.mtp_plans[replica]
-        self._mtp_ranks = self.mtp.within(self.plan).ranks if self.mtp else []
-        self._followers = decision.replica_ranks[replica][1:]
+        mtp_ranks = self.mtp.within(self.plan).ranks if self.mtp else []
+        self._routes = Routes.of(world.rank, decision.replica_ranks[replica], self.plan, mtp_ranks)
         self._sampling_rank = self.plan.stages[-1].ranks[0]
         self._results: deque[list[Any] | None] = deque()  # None until the sampling rank sends them
         self._reported = Cost()
-        # These ranks end each step together with the leader, so they are waiting for the next.
-        self._own_stage = next((s.ranks for s in self.plan.stages if world.rank in s.ranks), ())
+        # These ranks end each step together with this one, so they are waiting for the next.
+        self._own_stage = {n for s in self.plan.stages if world.rank in s.ranks for n in s.ranks}
         self._watch_steps()
 
     def _watch_steps(self) -> None:
@@ -79,7 +80,7 @@ class Runner:
         self.stop(problem)
 
     def stop(self, problem: UserError | None = None) -> None:
-        self.mailbox.post(self._followers, Topic.COMMAND, "stop")
+        self._pass_on("stop")
         self.discard_results()
         self._close(problem)
 
@@ -90,7 +91,7 @@ class Runner:
 
     def listen(self) -> Broadcast | None:
         """Runs the leader's steps until it broadcasts a value, which is returned, or stops."""
-        while (command := self.mailbox.take(self._leader, Topic.COMMAND, Command)) != "stop":
+        while (command := self._take_command()) != "stop":
             if isinstance(command, Broadcast):
                 self.mailbox.flush()
                 return command
@@ -104,19 +105,30 @@ class Runner:
         self._close()
         return None
 
+    def _take_command(self) -> Command:
+        assert self._routes.source is not None
+        command: Command = self.mailbox.take(self._routes.source, Topic.COMMAND, Command)
+        self._pass_on(command)
+        return command
+
+    def _pass_on(self, command: Command) -> None:
+        if isinstance(command, Step | DraftStep):
+            ranks = self._routes.steps if isinstance(command, Step) else self._routes.drafts
+            self.mailbox.post(ranks, Topic.COMMAND, command, ready=self._own_stage)
+        else:
+            self.mailbox.post(self._routes.everything_else, Topic.COMMAND, command)
+
     def broadcast(self, value: object) -> None:
         """Broadcasts a value to the followers, whose scripts may then leave MPI alone for long."""
         while None in self._results:
             self._results[self._results.index(None)] = self._receive_results()
-        self.mailbox.post(self._followers, Topic.COMMAND, Broadcast(Raw(encode(value))))
+        self._pass_on(Broadcast(Raw(encode(value))))
         self.mailbox.flush()
 
     def submit(self, step: Step | DraftStep) -> None:
         """Runs the leader's part. In a pipeline, later stages go on while the next is begun."""
-        ranks = self._mtp_ranks if isinstance(step, DraftStep) else self.plan.ranks
-        others = [rank for rank in ranks if rank != self._leader]
         with self._progress:
-            self.mailbox.post(others, Topic.COMMAND, step, ready=self._own_stage)
+            self._pass_on(step)
             results = self.worker.run(step)
         self._results.append(results if step.logits_requests else [])
 
@@ -145,7 +157,7 @@ class Runner:
 
     def report(self) -> list[RankReport]:
         """Returns each rank's memory use and costs. The job must have one replica."""
-        self.mailbox.post(self._followers, Topic.COMMAND, "report")
+        self._pass_on("report")
         return self._report()
 
     def _report(self) -> list[RankReport]:
