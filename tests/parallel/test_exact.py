@@ -86,7 +86,7 @@ def test_a_rounded_wire_gives_a_row_the_same_bits_in_any_step(model_file):
 def test_every_sampler_gives_the_same_text_on_any_split(model_file):
     model, short = model_file("llama3", "q4"), ("--prompt", "hi", "--max-tokens", 40, "--seed", 1)
     for sampler in (("--top-p", 0.8), ("--top-k", 30, "--top-p", 0.9, "--min-p", 0.1)):
-        splits = [((), None), (("--exact",), 3), (("--exact", "--stages", 2), 4)]
+        splits = [((), None), (("--exact",), 7), (("--exact", "--stages", 2), 4)]
         answers = [jobs.infer(model, *short, *sampler, *how, ranks=n)[0] for how, n in splits]
         assert len({tuple(answer["token_ids"]) for answer in answers}) == 1
 
