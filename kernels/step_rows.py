@@ -58,18 +58,25 @@ class StepRows:
             [_page_table(segment, group, size) for segment in batch]
             for group, size in enumerate(pages)
         ]
-        row = outputs = 0
-        for n, (tokens, start, _, wanted, *_) in enumerate(batch):
-            rows, positions = slice(row, row + len(tokens)), np.arange(len(tokens)) + start
-            self.tokens[rows], self.positions[rows] = tokens, positions
-            for slots, tables in zip(self.slots, self.page_tables, strict=True):
-                slots[rows] = tables[n][positions // PAGE] * PAGE + positions % PAGE
-            self.output_rows[outputs : outputs + wanted] = range(rows.stop - wanted, rows.stop)
-            row, outputs = rows.stop, outputs + wanted
-        self._fill_rotations(self.positions[:row, None])
+        # Lists are faster here: a step leaves the caches cold, and NumPy has much code to fetch.
+        tokens, positions, output_rows = list[int](), list[int](), list[int]()
+        for segment in batch:
+            tokens.extend(segment.tokens)
+            positions += _positions(segment)
+            output_rows += range(len(positions) - segment.outputs, len(positions))
+        rows, outputs = len(positions), len(output_rows)
+        self.tokens[:rows], self.positions[:rows] = tokens, positions
+        self.output_rows[:outputs] = output_rows
+        for group in range(len(pages)):
+            self.slots[group, :rows] = [
+                segment.page_tables[group][position // PAGE] * PAGE + position % PAGE
+                for segment in batch
+                for position in _positions(segment)
+            ]
+        self._fill_rotations(self.positions[:rows, None])
         if self._is_recurrent:
             self._fill_scans(batch)
-        return row, outputs
+        return rows, outputs
 
     def _fill_scans(self, batch: Sequence[Segment]) -> None:
         states, row = [segment.state or StateSlots() for segment in batch], 0
@@ -118,13 +125,17 @@ def _check_slots(states: Sequence[StateSlots], capacity: Capacity) -> None:
         raise ValueError("a segment accepts too many draft tokens")
 
 
+def _positions(segment: Segment) -> range:
+    return range(segment.start, segment.start + len(segment.tokens))
+
+
 def _page_table(segment: Segment, group: int, size: int) -> NDArray[np.int64]:
     needed = pages_for(segment.start + len(segment.tokens))
     if segment.start < 0 or not 0 <= segment.outputs <= len(segment.tokens):
         raise ValueError("a segment's start or outputs are out of range")
     if group >= len(segment.page_tables) or needed > len(segment.page_tables[group]):
         raise ValueError("a segment has too few pages")
-    pages = np.array(segment.page_tables[group][:needed], np.int64)
-    if pages.min() < 0 or pages.max() >= size:
+    pages = segment.page_tables[group][:needed]
+    if min(pages) < 0 or max(pages) >= size:
         raise ValueError("a segment names a page outside the cache")
-    return pages
+    return np.array(pages, np.int64)

@@ -29,8 +29,8 @@ class Inputs(StepRows):
 
     def fill(self, batch: Sequence[Segment]) -> tuple[int, int]:
         self.counts[:] = rows, outputs = super().fill(batch)
-        self.group_counts[:], self.routed[:] = self.counts > 0, 0
-        is_split = rows <= MAX_SPLIT_ROWS and int(self.positions[:rows].max(initial=0)) >= PART
+        self.group_counts[:], self.routed[:] = (rows > 0, outputs > 0), 0
+        is_split = rows <= MAX_SPLIT_ROWS and max(self.positions[:rows].tolist(), default=0) >= PART
         for group, tables in enumerate(self.page_tables):
             spans = list(_spans(batch, tables, is_split))
             self.spans[group, : len(spans)] = spans

@@ -51,7 +51,7 @@ def interleave(
             for call in phase:
                 yield call
                 if poll:
-                    yield poll._replace(overlaps=call.overlaps)
+                    yield poll
             poll = phase[-1].poll
 
 
