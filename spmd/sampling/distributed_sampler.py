@@ -99,7 +99,8 @@ def _join(*shortlists: tuple[bytes, bytes]) -> tuple[bytes, bytes]:
     return ids, logits
 
 
-def _add(*masses: list[list[int]] | None) -> Any:
+def _add(*masses: Any) -> Any:
+    """A row without a query has None on every rank."""
     return masses[0] and np.sum(masses, axis=0).tolist()
 
 
