@@ -74,7 +74,9 @@ class DraftModel:
         start = sequence.computed + kept
         self._cache.advance(sequence, min(kept, sequence.uncomputed))
         # A recurrent state has not seen the draft tokens that may yet be rejected.
-        return sequence.computed if sequence.state else start
+        if sequence.state:
+            return sequence.computed
+        return min(start, len(sequence.tokens) + len(draft) - 1)  # it may be asked a second time
 
     def _catch_up(
         self, sequence: _DraftSequence, draft: list[int], start: int, max_rows: int

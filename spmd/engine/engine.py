@@ -12,7 +12,8 @@ from spmd.engine.mtp_drafter import MtpDrafter
 from spmd.engine.prompts import Prompts
 from spmd.engine.request import Request, RequestOptions, TokenOutput
 from spmd.engine.scheduler import ScheduledSequence, Scheduler
-from spmd.engine.speculation import Draft, Speculator
+from spmd.engine.sequence import Window
+from spmd.engine.speculation import Speculator
 from spmd.engine.step_budget import PrefillBudget
 from spmd.executor.runner import Runner
 from spmd.executor.worker import Step
@@ -27,7 +28,7 @@ class _StepInFlight(NamedTuple):
     """A step that has been submitted, and whose samples are still to be collected."""
 
     scheduled: list[ScheduledSequence[Request]]
-    drafts: dict[Request, Draft]
+    windows: dict[Request, Window]
     drafting_s: float
     started: float
 
@@ -57,7 +58,8 @@ class Engine:
         self._in_flight: deque[_StepInFlight] = deque()
         runner.discard_results()
         for request in self._unfinished:
-            request.tables, request.computed, request.has_step_in_flight = [], 0, False
+            request.tables, request.computed = [], 0
+            request.drop_windows()
             self._scheduler.add(request)
 
     @property
@@ -102,6 +104,7 @@ class Engine:
         """Removes a request from all further steps, and drops its output that is under way."""
         self._unfinished.discard(request)
         self._scheduler.remove(request)
+        request.drop_windows()
 
     def step(self) -> dict[Request, list[TokenOutput]]:
         """Runs a step, and returns the new tokens of each request.
@@ -117,21 +120,26 @@ class Engine:
 
     def _step(self) -> dict[Request, list[TokenOutput]]:
         while len(self._in_flight) < self._stages and (scheduled := self._schedule()):
-            self._submit(scheduled)
+            began = time.perf_counter()
+            self._add_drafts(scheduled)
+            self._submit(scheduled, began)
+        while len(self._in_flight) < self._stages and self._submit_ahead():
+            pass
         if not self._in_flight:
             return {}
         step, samples = self._in_flight.popleft(), deque(self.runner.collect())
         seconds, outputs = time.perf_counter() - step.started, {}
-        for request, draft in step.drafts.items():
-            own = [samples.popleft() for _ in range(1 + draft.sent)]
-            if request in self._unfinished:
-                outputs[request] = self._accept(request, draft, own)
+        for request, window in step.windows.items():
+            own = [samples.popleft() for _ in range(window.rows)]
+            if window in request.windows:
+                outputs[request] = self._accept(request, own)
         prefill_rows = sum(each.rows for each in step.scheduled if each.rows > 1)
-        self._budget.record(prefill_rows, seconds)
+        if prefill_rows or outputs:  # a dropped window may have lain there since the last answer
+            self._budget.record(prefill_rows, seconds)
         if self._speculator and any(outputs.values()) and not prefill_rows:
-            rows = sum(1 + draft.sent for draft in step.drafts.values())
+            rows = sum(window.rows for window in step.windows.values())
             tokens = sum(map(len, outputs.values()))
-            self._speculator.record_step(len(step.drafts), rows, tokens, seconds, step.drafting_s)
+            self._speculator.record_step(len(step.windows), rows, tokens, seconds, step.drafting_s)
         return outputs
 
     def _schedule(self) -> list[ScheduledSequence[Request]]:
@@ -140,29 +148,66 @@ class Engine:
         max_prefill = self._budget.rows if limits_time else STEP_ROWS
         return self._scheduler.schedule(self._step_rows, max_prefill)
 
-    def _submit(self, scheduled: list[ScheduledSequence[Request]]) -> None:
-        began = time.perf_counter()
-        drafts = {each.sequence: Draft() for each in scheduled if each.is_last}
-        if self._speculator:
-            decoding = [each.sequence for each in scheduled if each.is_last and each.rows == 1]
-            spare_rows = self._step_rows - sum(each.rows for each in scheduled)
-            spare_outputs = output_rows(self.runner.sequences) - len(drafts)
-            proposed = self._speculator.propose(decoding, min(spare_rows, spare_outputs))
-            drafts |= zip(decoding, proposed, strict=True)
+    @property
+    def _max_windows(self) -> int:
+        """How many windows each running request can have in flight."""
+        runner = self.runner
+        # A recurrent state cannot be cut back, and an MTP head drafts from verified rows.
+        if runner.states or runner.mtp or (runner.draft and runner.draft.states):
+            return 1
+        return max(self._stages // max(self.running, 1), 1)
+
+    def _add_drafts(self, scheduled: list[ScheduledSequence[Request]]) -> None:
+        if not self._speculator:
+            return
+        decoding = [each.sequence for each in scheduled if each.is_last and each.rows == 1]
+        spare_outputs = output_rows(self.runner.sequences) - sum(s.is_last for s in scheduled)
+        rows = min(self._step_rows - sum(each.rows for each in scheduled), spare_outputs)
+        if (windows := self._max_windows) > 1:
+            for request in decoding:
+                share = rows // len(decoding)
+                request.send_drafts(self._speculator.propose_window(request, share, windows, False))
+            return
+        for request, draft in zip(decoding, self._speculator.propose(decoding, rows), strict=True):
+            request.draft, request.windows[0].rows = draft, 1 + draft.sent
+
+    def _submit_ahead(self) -> bool:
+        """Submits one more window for a request whose last is in flight, if that is worthwhile.
+
+        A result that has arrived comes first, since it may spoil the window.
+        """
+        if not self._speculator or (windows := self._max_windows) == 1 or self.runner.has_result:
+            return False
+        began, scheduler = time.perf_counter(), self._scheduler
+        waiting = [each for each in scheduler.running if each.has_step_in_flight]
+        for request in sorted(waiting, key=lambda each: len(each.windows)):
+            scheduler.reserve_drafts(request)
+            rows = min(self._step_rows, STEP_ROWS - request.draft.sent)  # as the draft model can
+            count = self._speculator.propose_window(request, rows, windows, True)
+            if self.runner.has_result:
+                break
+            if count:
+                self._submit([scheduler.schedule_ahead(request, count)], began)
+                return True
+        return False
+
+    def _submit(self, scheduled: list[ScheduledSequence[Request]], began: float) -> None:
+        windows = {each.sequence: each.sequence.windows[-1] for each in scheduled if each.is_last}
         batch, logits_requests = [], []
         for request, start, stop, page_tables, is_last, state in scheduled:
-            draft = drafts[request].tokens[: drafts[request].sent] if is_last else []
-            tokens, outputs = request.tokens[start:stop] + draft, len(draft) + is_last
+            sent = request.draft.tokens[: request.draft.sent]
+            draft = sent[stop - len(request.tokens) :] if is_last else []
+            tokens = request.tokens[start:stop] + draft
+            outputs = windows[request].rows if is_last else 0
             batch.append(Segment(tokens, start, page_tables, outputs, len(draft), state))
-            logits_requests += [request.sample_request(draft[:n]) for n in range(outputs)]
+            lengths = range(len(sent) + 1 - outputs, len(sent) + 1)
+            logits_requests += [request.sample_request(sent[:n]) for n in lengths]
         slots = self._mtp.slots(each.sequence for each in scheduled) if self._mtp else ()
         started = time.perf_counter()
         self.runner.submit(Step(batch, logits_requests, slots))
-        self._in_flight.append(_StepInFlight(scheduled, drafts, started - began, started))
+        self._in_flight.append(_StepInFlight(scheduled, windows, started - began, started))
 
-    def _accept(
-        self, request: Request, draft: Draft, rows: list[Sample | None]
-    ) -> list[TokenOutput]:
+    def _accept(self, request: Request, rows: list[Sample | None]) -> list[TokenOutput]:
         """Appends the draft tokens that the target model sampled too, and the token after them."""
         # Logits that are not finite fail the request only if no draft token comes before them.
         samples = [each for each in takewhile(bool, rows) if each]
@@ -170,7 +215,7 @@ class Engine:
             request.error = NOT_FINITE
             self.cancel(request)
             return []
-        checked = len(samples) - 1
+        draft, checked = request.draft, len(samples) - 1
         rejected = (n for n in range(checked) if samples[n].token != draft.tokens[n])
         outputs = request.accept(samples[: next(rejected, checked) + 1])
         tokens = [sample.token for sample in samples[: len(outputs)]]

@@ -12,10 +12,16 @@ class NgramProposer:
     def __init__(self) -> None:
         self._text = ""
 
-    def propose(self, tokens: Sequence[int], count: int) -> tuple[list[int], int]:
-        """Returns `count` tokens that followed the longest match, and the match's length."""
-        self._text += "".join(chr(token % SYMBOLS) for token in tokens[len(self._text) :])
-        text, matched, after = self._text, 0, len(tokens) - 1
+    def propose(
+        self, tokens: Sequence[int], count: int, draft: Sequence[int] = ()
+    ) -> tuple[list[int], int]:
+        """Returns `count` tokens that followed the longest match, and the match's length.
+
+        `tokens` must only grow from call to call. The match ends with `draft`, which may change.
+        """
+        self._text += _as_text(tokens[len(self._text) :])
+        tokens = [*tokens, *draft] if draft else tokens
+        text, matched, after = self._text + _as_text(draft), 0, len(tokens) - 1
         for length in LENGTHS:
             # A longer n-gram cannot have occurred later than the shorter one did.
             if length >= len(text) or (at := text.rfind(text[-length:], 0, after)) < 0:
@@ -24,3 +30,7 @@ class NgramProposer:
         known = tokens[after : after + count] if matched else ()
         # Where the draft runs into the end of the text, the text is repeating itself.
         return [known[n % len(known)] for n in range(count if known else 0)], matched
+
+
+def _as_text(tokens: Sequence[int]) -> str:
+    return "".join(chr(token % SYMBOLS) for token in tokens)

@@ -46,7 +46,7 @@ class Completion:
     token_ids: list[int]  # with the stop token, if one ended the answer
     prompt_token_ids: list[int]
     cached_tokens: int
-    drafted_tokens: int  # accepted draft tokens, which took no step of their own
+    drafted_tokens: int  # accepted draft tokens
     finish_reason: Literal["stop", "length"]
     prefill_tok_s: float
     decode_tok_s: float
@@ -96,7 +96,7 @@ class Request(Sequence):
         return SampleRequest(self._params, position, self._vocabulary, adjustments, logprobs)
 
     def accept(self, samples: list[Sample]) -> list[TokenOutput]:
-        """Returns an output for each sample, up to the one that ends the answer."""
+        """Returns an output for each of a window's samples, up to the one that ends the answer."""
         now, outputs = time.perf_counter(), list[TokenOutput]()
         if not self.texts:
             self._first_at = now
@@ -104,7 +104,7 @@ class Request(Sequence):
             is_stop = each.token in self._stop_ids
             text = "" if is_stop else self._stream.push(each.token)
             self._record(each)
-            self._drafted += bool(outputs)
+            self._drafted += bool(outputs) or self.windows[0].is_ahead
             is_last = len(self.prompt) + len(self.texts) + 1 == self.end
             is_done = is_stop or self._stream.stopped or is_last
             self.texts.append(text + (self._stream.finish() if is_done else ""))

@@ -11,7 +11,7 @@ from collections.abc import Hashable
 from typing import NamedTuple
 
 from spmd.engine.kv_cache_manager import KVCacheManager
-from spmd.engine.sequence import Sequence
+from spmd.engine.sequence import Sequence, Window
 from spmd.kernels.backend import PAGE, StateSlots
 from spmd.parallel.plan import STEP_ROWS, chunk_rows
 
@@ -23,7 +23,7 @@ class ScheduledSequence[S: Sequence](NamedTuple):
 
     sequence: S
     start: int
-    stop: int
+    stop: int  # where its draft tokens begin
     page_tables: list[list[int]]
     is_last: bool  # whether it reaches the sequence's end, and so gives a token
     state: StateSlots | None
@@ -83,19 +83,44 @@ class Scheduler[S: Sequence]:
             counts[prompt] = stop - prompt.computed
         return [self._take(sequence, count) for sequence, count in counts.items() if count]
 
+    def reserve_drafts(self, sequence: S) -> None:
+        """Takes pages for one more window of drafts, as far as they are free."""
+        length = len(sequence.tokens) + sequence.draft.sent + self._spare
+        self.cache.allocate_slots(sequence, length, keep_free=len(self.running) - 1)
+
+    def schedule_ahead(self, sequence: S, count: int) -> ScheduledSequence[S]:
+        """Puts its next `count` draft tokens in a window behind those that it has in flight.
+
+        Every stage runs steps in order, so later ones overwrite what a spoiled window has cached.
+        That does not hold for a recurrent state, which must keep to one window.
+        """
+        start = len(sequence.tokens) + sequence.draft.sent
+        sequence.windows.append(Window(rows=0, is_ahead=True))
+        sequence.send_drafts(count)
+        return ScheduledSequence(sequence, start, start, sequence.page_tables(), True, None)
+
     def extend(self, sequence: S, tokens: list[int]) -> None:
-        """Appends a step's output. All but the last token were drafted, and so are computed."""
+        """Appends its oldest window's output, and drops the later windows if that spoils them.
+
+        Tokens that were drafted are computed: all but the last, which the next window may have.
+        """
+        window, *later = sequence.windows
+        holds = bool(later) and tokens == sequence.draft.tokens[: window.rows]
         sequence.tokens += tokens
-        sequence.has_step_in_flight = False
-        if sequence.is_running and len(tokens) > 1:  # it may have been preempted meanwhile
-            self.cache.advance(sequence, len(tokens) - 1)
+        if holds:
+            sequence.draft, sequence.windows = sequence.draft.after(len(tokens)), later
+        else:
+            sequence.drop_windows()
+        if sequence.is_running:  # it may have been preempted meanwhile
+            self.cache.advance(sequence, len(tokens) - 1 + holds)
 
     def _take(self, sequence: S, count: int) -> ScheduledSequence[S]:
         start, tables = sequence.computed, sequence.page_tables()
         state = self.cache.state_slots(sequence, start + count)
         self.cache.advance(sequence, count)
         sequence.last_scheduled = next(self._clock)
-        sequence.has_step_in_flight = not sequence.uncomputed
+        if not sequence.uncomputed:
+            sequence.windows.append(Window())
         return ScheduledSequence(
             sequence, start, start + count, tables, sequence.has_step_in_flight, state
         )
@@ -122,7 +147,7 @@ class Scheduler[S: Sequence]:
         while sequence.is_running and self.cache.allocate_slots(sequence, length) < length:
             self._preempt(self._victim())
         if self._spare and sequence.is_running and sequence.uncomputed == 1:
-            self.cache.allocate_slots(sequence, length + self._spare, len(self.running) - 1)
+            self.reserve_drafts(sequence)
 
     def _admit_all(self) -> None:
         """Starts waiting sequences, always from the group that has the fewest running."""

@@ -31,6 +31,31 @@ class RecurrentState:
     earlier_turn: "RecurrentState | None" = None  # from one of whose ends it has started
 
 
+@dataclass
+class Draft:
+    """Draft tokens. The first `sent` are verified; the rest only update the acceptance rates."""
+
+    tokens: list[int] = field(default_factory=list)
+    kinds: list[int] = field(default_factory=list)
+    sent: int = 0
+
+    def append(self, token: int, kind: int) -> None:
+        self.tokens.append(token)
+        self.kinds.append(kind)
+
+    def after(self, count: int) -> "Draft":
+        """Returns what is left once its first tokens have been accepted."""
+        return Draft(self.tokens[count:], self.kinds[count:], self.sent - count)
+
+
+@dataclass(eq=False)
+class Window:
+    """A sequence's rows in one step that each give a sample: a token, and the drafts after it."""
+
+    rows: int = 1
+    is_ahead: bool = False  # whether its first token is a draft too, of the last window's sample
+
+
 @dataclass(eq=False)
 class Sequence:
     tokens: list[int]
@@ -46,7 +71,13 @@ class Sequence:
     branch_points: set[int] = field(default_factory=set)
     reasoning_start: int | None = None  # the position of the prompt's first `<think>`
     last_scheduled: int = 0  # the higher, the more recently it was in a step
-    has_step_in_flight: bool = False  # whether a step that will give its next token is under way
+    draft: Draft = field(default_factory=Draft)  # of what follows `tokens`
+    windows: list[Window] = field(default_factory=list)  # in flight and unspoiled, the oldest first
+
+    @property
+    def has_step_in_flight(self) -> bool:
+        """Whether a step that will give its next token is under way."""
+        return bool(self.windows)
 
     @property
     def is_running(self) -> bool:
@@ -65,6 +96,14 @@ class Sequence:
     def reusable_pages(self) -> int:
         """How many pages it could take from the prefix cache. Its last token must run."""
         return (len(self.tokens) - 1) // PAGE
+
+    def send_drafts(self, count: int) -> None:
+        """Adds the next tokens of its draft to its newest window."""
+        self.draft.sent += count
+        self.windows[-1].rows += count
+
+    def drop_windows(self) -> None:
+        self.draft, self.windows = Draft(), []
 
     def page_tables(self) -> list[list[int]]:
         """Returns a copy of its tables, for a `Segment`."""

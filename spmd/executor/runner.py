@@ -142,6 +142,13 @@ class Runner:
     def has_steps_in_flight(self) -> bool:
         return bool(self._results)
 
+    @property
+    def has_result(self) -> bool:
+        """Whether `collect` would return without waiting."""
+        if self._results and self._results[0] is None:
+            return self.mailbox.has(self._sampling_rank, Topic.RESULT)
+        return bool(self._results)
+
     def collect(self) -> list[Any]:
         """Returns the results of the oldest step that has not been collected."""
         results = self._results.popleft()
