@@ -1,6 +1,9 @@
-"""Prints decode speed with and without speculation, beside llama.cpp's, for each kind of prompt.
+"""Prints decode speed with speculation, for each kind of prompt.
+
+Beside llama.cpp's and plain decoding, or on one host and on a pipeline of emulated hosts:
 
 python benchmarks/speculation.py compare PEERS/bin model.gguf draft.gguf model.h5 draft.h5
+python benchmarks/speculation.py pipeline model.h5 draft.h5
 """
 
 import re
@@ -10,18 +13,30 @@ import tomllib
 from collections import defaultdict
 from json import dumps, loads
 from pathlib import Path
+from statistics import median
 
 import cyclopts
 from commands import output
 from network import network, on_hosts
+from slow_motion import slow_motion
 
 import spmd
 from spmd.cli.display import print_table
+from spmd.engine.request import Completion
 
 app = cyclopts.App()
 PROMPTS = tomllib.loads(Path(__file__).with_name("prompts.toml").read_text())
 TOKENS = 96
 SYSTEM = "You are a helpful assistant."
+
+
+def answer(llm: spmd.LLM, prompt: str, tokens: int = TOKENS) -> Completion:
+    return llm.generate(prompt, system=SYSTEM, temperature=0, max_tokens=tokens)
+
+
+def decode_rate(answers: list[Completion]) -> float:
+    counts = [len(each.token_ids) - 1 for each in answers]
+    return sum(counts) / sum(n / each.decode_tok_s for n, each in zip(counts, answers, strict=True))
 
 
 @app.command
@@ -32,18 +47,51 @@ def ours(model: Path, draft: Path, *, rounds: int = 2, json: bool = True) -> Non
         name: spmd.LLM(model, draft=how, context=1024, plan="tensor")
         for name, how in drafts.items()
     }
-    totals = defaultdict(lambda: [0.0, 0.0])
+    answers = defaultdict(list)
     for turn in range(rounds):
         for kind, prompts in PROMPTS.items():
             for prompt in prompts:
                 for name in list(llms)[:: (-1) ** turn]:
-                    done = llms[name].generate(
-                        prompt, system=SYSTEM, temperature=0, max_tokens=TOKENS
-                    )
-                    totals[kind, name][0] += (tokens := len(done.token_ids) - 1)
-                    totals[kind, name][1] += tokens / done.decode_tok_s
+                    answers[f"{kind} {name}"].append(answer(llms[name], prompt))
     if llms["none"].rank == 0:
-        print(dumps({" ".join(key): tokens / seconds for key, (tokens, seconds) in totals.items()}))
+        print(dumps({key: decode_rate(each) for key, each in answers.items()}))
+
+
+@app.command
+def stages(model: Path, draft: Path, tokens: int, rounds: int, *, json: bool = True) -> None:
+    """Runs on every rank, each of which is a stage. Gives each round's speed, and the tokens."""
+    rates, token_ids = defaultdict(list), []
+    with spmd.LLM(model, draft=str(draft), context=1024, plan="pipeline", threads=1) as llm:
+        for kind in ("edits", "chat") * rounds:
+            answers = [answer(llm, prompt, tokens) for prompt in PROMPTS[kind]]
+            rates[kind].append(decode_rate(answers))
+            token_ids += [each.token_ids for each in answers]
+        if llm.rank == 0:
+            print(dumps([rates, token_ids]))
+
+
+@app.command
+def pipeline(
+    model: Path,
+    draft: Path,
+    *,
+    hosts: tuple[int, ...] = (1, 4),
+    mbit: float = 100,
+    tokens: int = 64,
+    rounds: int = 3,
+) -> None:
+    """Prints the median tokens/s on so many hosts of one core, in slow motion."""
+    rows, texts = [], set()
+    for count in hosts:
+        with slow_motion(count, mbit) as cluster:
+            files = model.resolve(), draft.resolve()
+            rates, token_ids = cluster.run(__file__, "stages", *files, tokens, rounds)
+        texts.add(dumps(token_ids))
+        cells = (f"{median(r):.1f} ({min(r):.1f} to {max(r):.1f})" for r in rates.values())
+        rows.append([str(count), *cells])
+    print_table(["hosts", *rates], rows, sys.stdout)
+    if len(texts) > 1:
+        sys.exit("the answers differ")
 
 
 def theirs(program: Path, prompts: list[str], *flags: object) -> float:

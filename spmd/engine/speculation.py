@@ -29,7 +29,7 @@ MODEL_PRIORS = (0.25, 0.4, 0.55, 0.7, 0.85, 0.95)
 FIRST_OF_MODEL = len(LOOKUP_PRIORS)
 MARGIN = 1.15  # by which a row must pay, since costs and acceptance rates are known only roughly
 RETRY_STEPS = 24  # after which a draft model that has not paid is tried again
-MIN_CHANCE = 0.1  # for a row on idle stages, since it may yet hold up the step after a miss
+MIN_CHANCE = 0.2  # for a row on idle stages, since it may yet hold up the step after a miss
 
 
 class Speculator:

@@ -1,7 +1,7 @@
 """The scheduler, with a model that only checks what it finds in its cache."""
 
 import random
-from collections import deque
+from collections import Counter, deque
 from itertools import accumulate
 
 import pytest
@@ -137,6 +137,77 @@ def test_all_finish_on_sound_pages_through_drafts_cancels_and_preemption(
                 del ends[sequence]
     assert manager.usage == 0 and not scheduler
     assert not states or manager.recurrent.snapshots.available == snapshots
+
+
+def next_token(tokens):
+    """A model whose answer depends on all of its context."""
+    return hash(tuple(tokens)) % 9
+
+
+def send_drafts(sequence, end, rng):
+    """Drafts up to five more tokens, mostly right ones. Returns how many."""
+    draft = sequence.draft
+    count = rng.randint(0, min(min(sequence.slots, end - 1) - len(sequence.tokens) - draft.sent, 5))
+    for _ in range(count):
+        draft.append(next_token(sequence.tokens + draft.tokens) + (rng.random() < 0.1), 0)
+    return count
+
+
+@pytest.mark.parametrize("windows", [(None,), (20,), (None, 33), (32, 70)], ids=str)
+def test_windows_in_flight_give_the_plain_text_on_sound_pages(windows):
+    """Later requests continue earlier answers, and so read the pages that drafts have filled."""
+    seen = Counter()
+    for seed in range(20):
+        rng, cache, in_flight, ends = random.Random(seed), Cache(windows), deque(), {}
+        sizes = [window_pages(each) + rng.choice([0, 4]) if each else 6 for each in windows]
+        manager, stages = KVCacheManager(map(PoolSize, windows, sizes)), rng.randint(2, 6)
+        scheduler, texts = Scheduler(manager, 3, stages, spare_tokens=5), [[1] * 30]
+        while ends or len(texts) < 7:
+            if len(texts) < 7 and (not ends or rng.random() < 0.05):
+                scheduler.add(sequence := Sequence(rng.choice(texts)[: rng.randint(20, 99)]))
+                ends[sequence] = len(sequence.tokens) + rng.randint(1, 80)
+                texts.append(sequence.tokens)
+            while len(in_flight) < stages:
+                if step := scheduler.schedule():
+                    for sequence in [each.sequence for each in step if each.is_last]:
+                        sequence.send_drafts(send_drafts(sequence, ends[sequence], rng))
+                else:
+                    if not (waiting := [each for each in scheduler.running if each.windows]):
+                        break
+                    scheduler.reserve_drafts(sequence := rng.choice(waiting))
+                    if not (count := send_drafts(sequence, ends[sequence], rng)):
+                        break
+                    step = [scheduler.schedule_ahead(sequence, count)]
+                rows = [s.sequence.tokens[: s.stop] + s.sequence.draft.tokens for s in step]
+                pairs = list(zip(step, rows, strict=True))
+                cache.run([(tokens, s.start, s.page_tables) for s, tokens in pairs])
+                in_flight.append(
+                    [
+                        (s.sequence, s.sequence.windows[-1], tokens)
+                        for s, tokens in pairs
+                        if s.is_last
+                    ]
+                )
+            if scheduler.running and rng.random() < 0.02:
+                scheduler._preempt(rng.choice(scheduler.running))
+            for sequence, window, tokens in in_flight.popleft():
+                if sequence not in ends or window not in sequence.windows:
+                    seen["dropped"] += 1
+                    continue
+                first = len(tokens) + 1 - window.rows
+                assert window is sequence.windows[0] and tokens[:first] == sequence.tokens
+                output = [next_token(tokens[:first])]
+                while len(output) < window.rows and output[-1] == tokens[first + len(output) - 1]:
+                    output.append(next_token(tokens[: first + len(output)]))
+                seen.update(ahead=window.is_ahead, preempted=not sequence.is_running)
+                scheduler.extend(sequence, output)
+            for sequence, end in list(ends.items()):
+                if len(sequence.tokens) == end or rng.random() < 0.005:
+                    scheduler.remove(sequence)
+                    seen["cached"] += bool(sequence.cached)
+                    del ends[sequence]
+        assert manager.usage == 0 and not scheduler
+    assert all(seen[each] for each in ("ahead", "dropped", "preempted", "cached")), seen
 
 
 @pytest.mark.parametrize("windows", [(None, 1024), (1024,), (None, 128)], ids=str)
