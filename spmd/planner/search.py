@@ -64,6 +64,7 @@ class Planner:
         usual = self.header.spec.default_context
         ample, least = asked or min(usual, AMPLE_CONTEXT), asked or min(usual, MIN_CONTEXT)
         self._contexts = sorted({max(ample >> n, least) for n in (0, 1, 2, 3, 5, 7)}, reverse=True)
+        self._draft_bytes = CostModel(workload.draft).loads(0).read.sum() if workload.draft else 0
         self._candidates = Candidates(self.cost_model, cluster, parallel, workload)
         self._forecast = Forecaster(self.cost_model, cluster, parallel, workload).forecast
         self._fit, self.choose = cache(self._fit_memory), cache(self._choose)
@@ -170,6 +171,7 @@ class Planner:
         while True:
             states = self.workload.state_pool(context, self.header.spec.context)
             loads = self.cost_model.loads(context, self.workload.sequences, states)
+            loads = loads.with_draft(self._draft_bytes)
             plan = lay_out(loads, groups, shares.tolist(), parallel.exact, parallel.experts)
             tried.append(PlanChoice(forecast := self._forecast(plan), context))
             over = forecast.shortfalls(context)

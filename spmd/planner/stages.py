@@ -21,6 +21,11 @@ class SublayerBytes(NamedTuple):
     tied_embedding_bytes: float = 0  # of a tied embedding, which both ends of a pipeline hold
     expert_shapes: frozenset[ExpertShape] = frozenset()
 
+    def with_draft(self, draft_bytes: float) -> "SublayerBytes":
+        """The first stage has the leader, which also holds and runs any draft model."""
+        more = draft_bytes * (np.arange(len(self.held)) == 0)
+        return self._replace(held=self.held + more, read=self.read + more)
+
 
 def tokenizer_bytes(vocabulary: int) -> int:
     """Estimates a tokenizer's memory from its size, which tells how many merges it has."""
