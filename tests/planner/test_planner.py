@@ -183,3 +183,12 @@ def test_windows_lengthen_the_context_and_move_a_pipelines_cut(tmp_path):
         for window in (None, 128)
     )
     assert windowed.plan.stages[0].last_sublayer < full.plan.stages[0].last_sublayer
+
+
+def test_the_stage_that_runs_a_draft_model_gets_fewer_layers():
+    cluster, parallel = build_cluster([Machines(count=3)]), ParallelConfig(plan="pipeline")
+    plain, drafting = (
+        Planner(cost_model("qwen3.5-27b"), cluster, parallel, Workload(1024, draft=draft)).choose()
+        for draft in (None, cost_model("qwen3-8b").header)
+    )
+    assert drafting.plan.stages[0].last_sublayer < plain.plan.stages[0].last_sublayer

@@ -4,6 +4,9 @@ import json
 import sys
 from collections import Counter
 
+import pytest
+from drafts import record_acceptance
+
 import spmd
 from spmd.config import SamplingSettings
 from spmd.engine import speculation
@@ -76,3 +79,9 @@ for how in ("none", "ngram", draft):
             found = answers(llm._engine, seen := Counter())
             assert found == (plain := plain or found), how
             print(json.dumps(seen))
+
+# A mistake in the draft model's cache would change no text. As its own draft, it is always right.
+checked = record_acceptance(pytest.MonkeyPatch())
+with spmd.LLM(model, draft=model, context=192, plan="pipeline", **options) as llm:
+    llm.generate(TEXT, raw=True, temperature=0, max_tokens=90, ignore_eos=True)
+    assert llm.rank or (checked and all(checked))
