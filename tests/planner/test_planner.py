@@ -191,4 +191,6 @@ def test_the_stage_that_runs_a_draft_model_gets_fewer_layers():
         Planner(cost_model("qwen3.5-27b"), cluster, parallel, Workload(1024, draft=draft)).choose()
         for draft in (None, cost_model("qwen3-8b").header)
     )
-    assert drafting.plan.stages[0].last_sublayer < plain.plan.stages[0].last_sublayer
+    assert (
+        drafting.forecast.plan.stages[0].last_sublayer < plain.forecast.plan.stages[0].last_sublayer
+    )
