@@ -42,6 +42,7 @@ def print_report(report: Report, earlier: Report | None, as_json: bool) -> None:
         return
     if links := report.links:
         _print_matrix("latency, us", report.hosts, links.latency_us)
+        _print_matrix("a message, us", report.hosts, links.message_us)
         _print_matrix("bandwidth, MB/s", report.hosts, links.megabytes_per_s)
         print("ring:", *(report.hosts[peer] for peer in report.ring), end="\n\n")
     for op, results in groupby(report.results, lambda result: result.op):

@@ -1,6 +1,6 @@
 """The flags that describe a cluster to `spmd.plan`, so that it can plan without running on it."""
 
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -12,6 +12,8 @@ from spmd.errors import UserError
 if TYPE_CHECKING:
     from spmd.topology.cluster import Cluster
 
+Microseconds = Annotated[float | None, Parameter(validator=Number(gte=1e-3, lte=1e9))]
+
 
 @Parameter(name="*", group="A described cluster")
 @dataclass(frozen=True, kw_only=True)
@@ -20,6 +22,10 @@ class DescribedCluster:
     """Plan for this many single-board computers, with one rank on each."""
     link: str | None = None
     """The speed of their network, such as 100mbit or 2.5gbit. Default: 1gbit."""
+    latency_us: Microseconds = None
+    """The time of one small message between two of them. Default: 100."""
+    message_us: Microseconds = None
+    """A host's processor time to send one message and to receive one. Default: 40."""
     memory: str | None = None
     """The memory that spmd may use on each, such as 8G. Default: enough."""
     cluster: Path | None = None
@@ -28,14 +34,13 @@ class DescribedCluster:
     def cluster_or_none(self) -> "Cluster | None":
         from spmd.topology.cluster_file import Machines, build_cluster, read_cluster
 
-        has_flags = any(each is not None for each in (self.ranks, self.link, self.memory))
-        if self.cluster and has_flags:
-            raise UserError(
-                "--cluster describes the machines; leave out --ranks, --link and --memory"
-            )
-        if not has_flags:
+        given = {name: value for name, value in asdict(self).items() if value is not None}
+        if given.pop("cluster", None) and given:
+            names = " and ".join(f"--{name.replace('_', '-')}" for name in given)
+            raise UserError(f"--cluster describes the machines; leave out {names}")
+        if not given:
             return read_cluster(self.cluster) if self.cluster else None
-        machines = Machines(count=self.ranks or 1, memory=self.memory, link=self.link or "1gbit")
+        machines = Machines(count=given.pop("ranks", 1), **given)
         try:
             return build_cluster([machines])
         except ValueError as error:

@@ -80,9 +80,7 @@ class MpiCommunicator:
         sync = self._sync._replace(may_overlap=False)
         return MpiCommunicator(self._comm, self._group, sync, program, 0, self._compiler)
 
-    def tune(
-        self, low_traffic: bool, topology: Topology, tuned: "MpiCommunicator | None" = None
-    ) -> None:
+    def tune(self, topology: Topology, tuned: "MpiCommunicator | None" = None) -> None:
         """All ranks of the group call this together, before the first step.
 
         `tuned` is another of the same group, whose tuning may serve.
@@ -93,7 +91,7 @@ class MpiCommunicator:
         elif self._is_tuned:
             tuner = Tuner(self._group, self._players[0], self._tuned_wire, self._sync.collectives)
             links = topology.measured_links(self._group.peers.ranks)
-            self._tuning = tuner.tune(kinds, low_traffic=low_traffic, links=links)
+            self._tuning = tuner.tune(kinds, links=links)
             self._pass_seconds = max(all_gather(self._group.comm, self._pass_seconds, float))
 
     def close(self) -> None:

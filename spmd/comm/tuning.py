@@ -1,8 +1,8 @@
-"""Chooses an algorithm and chunk size for each size of message, by timing them on the cluster."""
+"""Chooses an algorithm and chunk size for each size of message, by timing the best forecasts."""
 
 import logging
 import socket
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from itertools import groupby
 from math import log2
 
@@ -10,6 +10,7 @@ from msgspec.structs import replace
 
 from spmd.comm.algorithms import ALGORITHMS, CHUNKS, Kind
 from spmd.comm.group import CollectivePath, Group
+from spmd.comm.network_model import Network
 from spmd.comm.script import Player, Script
 from spmd.comm.stopwatch import overlap_fraction, time_scripts
 from spmd.comm.wire import Wire
@@ -17,21 +18,16 @@ from spmd.distributed.messages import all_gather, broadcast
 from spmd.distributed.mpi import MPI
 from spmd.io.cache_folder import DiskCache
 from spmd.record import Record
-from spmd.topology.link_costs import (
-    OVERLAP_FRACTION,
-    all_reduce_cost,
-    as_measured,
-    exchange_seconds,
-    slowest,
-)
 from spmd.topology.link_survey import MAX_DRIFT, have_changed, known_links
-from spmd.topology.links import Links, order_ring
+from spmd.topology.links import Links, order_ring, slowest
 
 log = logging.getLogger(__name__)
 
 SIZES = [1 << n for n in range(10, 21)]  # in bytes on the wire
 TIE = 1.03  # among paths this close to the fastest, the one that sends least wins
-MAX_SLOWDOWN = 1.8  # a path that sends more, and is this much slower, is not tried on larger sizes
+MAX_TIMED = 3  # algorithms for each size, besides the one that won at the size before
+MAX_SLOWDOWN = 1.5  # an algorithm that is forecast to be this much slower is not timed
+FORECAST_TIE = 1.1  # forecasts this close count as equal
 SATURATED_SECONDS = 0.02  # past this only bandwidth counts, and larger sizes teach nothing new
 ALWAYS_TIMED = SIZES.index(1 << 15)  # sizes up to this one are timed however slow the link is
 
@@ -67,39 +63,25 @@ class Tuner:
         self._algorithms, self._comm = ALGORITHMS[collectives], group.host_leaders
 
     def tune(
-        self,
-        kinds: Sequence[Kind],
-        afresh: bool = False,
-        low_traffic: bool = False,
-        links: Links | None = None,
+        self, kinds: Sequence[Kind], afresh: bool = False, links: Links | None = None
     ) -> Tuning:
         """Returns the cached tuning or a new one, and sets the group's ring order.
 
-        All ranks of the group call this together. Timing sends far more bytes than a shard holds,
-        so with `low_traffic` a missing tuning is estimated from the links' speeds. `links` are
-        those between the peers, if they have just been checked.
+        All ranks of the group call this together. `links` are those between the peers, if they
+        have just been checked.
         """
-        is_host_leader = self._group.is_host_leader
-        tuning = (
-            self._load_or_measure(kinds, afresh, low_traffic, links) if is_host_leader else None
-        )
+        tuning = self._load_or_measure(kinds, afresh, links) if self._group.is_host_leader else None
         tuning = broadcast(self._group.comm, tuning, Tuning)
         self._group.ring = tuning.ring
         return tuning
 
-    def _load_or_measure(
-        self, kinds: Sequence[Kind], afresh: bool, low_traffic: bool, links: Links | None
-    ) -> Tuning:
+    def _load_or_measure(self, kinds: Sequence[Kind], afresh: bool, links: Links | None) -> Tuning:
         hosts, is_first = all_gather(self._comm, socket.gethostname(), str), self._comm.rank == 0
         key = hosts, MPI.Get_library_version(), self._wire.name, self._algorithms, SIZES, CHUNKS
-        memo = DiskCache("tuning", key, Tuning)
+        memo = DiskCache("tuning", (key, Links.__struct_fields__), Tuning)
         cached = memo.read() if is_first and not afresh else None
         known = broadcast(self._comm, cached, Tuning | None)
-        if low_traffic and known and known.covers(kinds):
-            return known
-        links = links or known_links(self._comm, afresh, low_traffic)
-        if low_traffic:
-            return self._forecast(kinds, links)
+        links = links or known_links(self._comm, afresh)
         if known and have_changed(known.links, links):
             known = replace(known, links=links) if self._is_as_fast(known) else None
             if known and is_first:
@@ -113,25 +95,12 @@ class Tuner:
         links = known.links if known else links
         self._group.ring = ring = known.ring if known else self._order_ring(links)
         choices = dict(known.choices) if known else {}
-        choices |= {kind: self._choose(kind) for kind in kinds if kind not in choices}
+        network = Network(len(hosts), slowest(links.as_array()))
+        choices |= {kind: self._choose(kind, network) for kind in kinds if kind not in choices}
         tuning = Tuning(links, ring, choices, self._measure_overlap(kinds[0], choices[kinds[0]]))
         if is_first:
             memo.write(tuning)
         return tuning
-
-    def _forecast(self, kinds: Sequence[Kind], links: Links) -> Tuning:
-        peers, link = self._comm.size, slowest(as_measured(links))
-
-        def choice(kind: Kind, size: int) -> TunedPath:
-            seconds, _, quicker = all_reduce_cost(peers, link, size)
-            name = quicker if quicker in self._algorithms[kind] else self._algorithms[kind][0]
-            gather = exchange_seconds(peers, link, size * (peers - 1) / peers)
-            return TunedPath(
-                CollectivePath(name, CHUNKS[0]), seconds if kind == "allreduce" else gather
-            )
-
-        choices = {kind: [choice(kind, size) for size in SIZES] for kind in kinds}
-        return Tuning(links, self._order_ring(links), choices, OVERLAP_FRACTION * link.waiting)
 
     def _order_ring(self, links: Links) -> tuple[int, ...]:
         return broadcast(self._comm, order_ring(links), tuple[int, ...])
@@ -152,28 +121,21 @@ class Tuner:
         script = self._script(kind, SIZES[n], choices[n].path)
         return overlap_fraction(self._comm, script, choices[n].seconds)
 
-    def _choose(self, kind: Kind) -> list[TunedPath]:
-        algorithms, choices = list(self._algorithms[kind]), list[TunedPath]()
-        if len(self._group.hosts) == 2:  # nothing sends less, or in fewer trips
-            algorithms = ["exchange"] if "exchange" in algorithms else algorithms[:1]
+    def _choose(self, kind: Kind, network: Network) -> list[TunedPath]:
+        choices = list[TunedPath]()
         for size in SIZES:
             if len(choices) > ALWAYS_TIMED and choices[-1].seconds > SATURATED_SECONDS:
                 path = CollectivePath(choices[-1].path.algorithm, CHUNKS[0])
                 choices.append(TunedPath(path, 2 * choices[-1].seconds))
                 continue
-            # Chunk sizes that give the same number of messages are timed only once.
-            scripts: dict[tuple[str, int], tuple[CollectivePath, Script]] = {}
-            for path in (CollectivePath(name, chunk) for name in algorithms for chunk in CHUNKS):
-                script = self._script(kind, size, path)
-                messages = sum(all_gather(self._comm, script.messages, int))
-                scripts.setdefault((path.algorithm, messages), (path, script))
-            paths, candidates = zip(*scripts.values(), strict=True)
-            times = time_scripts(self._comm, candidates, 0.008, 5 if size < 1 << 17 else 2)
-            seconds = dict(zip(paths, times, strict=True))
-            best = next(path for path in paths if seconds[path] <= TIE * min(times))
-            choices.append(TunedPath(best, seconds[best]))
-            close = {path.algorithm for path in paths if seconds[path] < MAX_SLOWDOWN * min(times)}
-            algorithms = algorithms[:2] + [name for name in algorithms[2:] if name in close]
+            paths, winners = [], [choice.path.algorithm for choice in choices[-1:]]
+            if self._comm.rank == 0:
+                paths = shortlist(network, kind, self._algorithms[kind], self._wire, size, winners)
+            paths = broadcast(self._comm, paths, list[CollectivePath])
+            scripts = [self._script(kind, size, path) for path in paths]
+            times = time_scripts(self._comm, scripts, 0.004, 5 if size < 1 << 17 else 2)
+            timed = map(TunedPath, paths, times)
+            choices.append(next(each for each in timed if each.seconds <= TIE * min(times)))
         return choices
 
     def _script(self, kind: Kind, size: int, path: CollectivePath) -> Script:
@@ -187,6 +149,41 @@ class Tuner:
                 script, script.stage("pieces", size), borders, path
             )
         return script
+
+
+def shortlist(
+    network: Network,
+    kind: Kind,
+    algorithms: Sequence[str],
+    wire: Wire,
+    size: int,
+    winners: Sequence[str] = (),
+) -> list[CollectivePath]:
+    """Returns the paths that are worth timing, with those that send less first.
+
+    The model cannot tell which chunk size suits a network, so its favourite is timed with each.
+    """
+
+    def distinct(paths: Iterable[CollectivePath]) -> dict[CollectivePath, float]:
+        """Paths with the same costs are one script under several names."""
+        found: dict[object, tuple[CollectivePath, float]] = {}
+        for path in paths:
+            forecast = network.forecast(kind, path.algorithm, wire, size, path.chunk)
+            found.setdefault((forecast.first, forecast.last), (path, forecast.slowest.seconds))
+        return dict(found.values())
+
+    seconds = distinct(CollectivePath(name, CHUNKS[0]) for name in algorithms)
+    least = min(seconds.values())
+    close = [path for path in seconds if seconds[path] < MAX_SLOWDOWN * least]
+    best = sorted(close, key=lambda path: max(seconds[path], FORECAST_TIE * least))[:MAX_TIMED]
+    return [
+        each
+        for path in seconds
+        if path in best or path.algorithm in winners
+        for each in distinct(
+            path._replace(chunk=chunk) for chunk in (CHUNKS if path == best[0] else CHUNKS[:1])
+        )
+    ]
 
 
 def _nearest(size: int) -> int:

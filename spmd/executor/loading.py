@@ -84,13 +84,11 @@ def load(
         world, settings, partial(refuse_too_large, topology.cluster, parallel, workload)
     )
     header = found.manifest.header
-    # Where shards must be sent over the network, measuring and tuning send as little as they can.
-    ships_shards = world.any(not found.local)
     draft_header = found_draft.manifest.header if found_draft else None
     workload = workload._replace(draft=draft_header, **settings.workload_fields)
     settle_devices(world, topology, header, parallel, workload)
     if world.size > 1 and parallel.named_plan == "auto":
-        topology.measure(header, low_traffic=ships_shards)
+        topology.measure(header)
     decision = _decide(world, header, topology.cluster, parallel, workload, replicas)
 
     replica, shard, device = decision.replica_of(world.rank), None, topology.device
@@ -142,9 +140,9 @@ def load(
         for file in files:
             file.check()
     if shard and communicator and executable:
-        communicator.tune(ships_shards, topology)
+        communicator.tune(topology)
         if head and head.communicator:
-            head.communicator.tune(ships_shards, topology, communicator)
+            head.communicator.tune(topology, communicator)
         sampler = DistributedSampler(mailbox, shard) if shard.has_logits else None
         worker.set_shard(executable, communicator, sampler, head)
         mapped = sum(part.size(header) for part in parts + mtp_parts.added)

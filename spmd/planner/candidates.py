@@ -6,13 +6,15 @@ from itertools import groupby
 
 import numpy as np
 
+from spmd.comm.algorithms import ALGORITHMS
+from spmd.comm.network_model import Network
+from spmd.comm.wire import Wire
 from spmd.parallel.config import ParallelConfig
 from spmd.planner.cost_model import CostModel
 from spmd.planner.forecast import BASE_BYTES, Array
 from spmd.planner.layouts import even_groups
 from spmd.planner.workload import Workload
 from spmd.topology.cluster import Cluster
-from spmd.topology.link_costs import all_reduce_cost
 
 ALIKE = 1.2  # speeds this close count as equal, so that like machines get like shares
 
@@ -79,11 +81,18 @@ class Candidates:
         for group in map(list, groups):
             hosts = set(self._hosts[group].tolist())
             link = min(self._cluster.typical_links[host] for host in hosts)
-            all_reduce = all_reduce_cost(len(hosts), link, self._spec.hidden).seconds
+            all_reduce = self._all_reduce_seconds(Network(len(hosts), link))
             reading = self._read / self._speeds[group].sum()
             whole_model = reading + self._spec.sublayer_count * all_reduce
             seconds += self.shares[group].sum() / total * whole_model
         return seconds
+
+    def _all_reduce_seconds(self, network: Network) -> float:
+        if network.peers == 1:
+            return 0
+        wire, algorithms = Wire.for_all_reduce("q8", self._spec.hidden), ALGORITHMS["auto"]
+        size = wire.size(self._spec.hidden)
+        return network.fastest("allreduce", algorithms["allreduce"], wire, size).slowest.seconds
 
     def _unlimited_shares(self) -> Array:
         """Returns each rank's share if memory were no limit."""

@@ -4,6 +4,7 @@ from bisect import bisect_left
 from collections import Counter, defaultdict
 from dataclasses import dataclass
 from functools import cache, cached_property
+from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
@@ -18,10 +19,9 @@ from spmd.planner.cache_size import pool_pages
 from spmd.planner.cost_model import SHARED_BUFFERS, CostModel
 from spmd.planner.op_costs import Work
 from spmd.planner.stages import tokenizer_bytes
-from spmd.planner.traffic import Fabric
+from spmd.planner.traffic import Fabric, relay_seconds
 from spmd.planner.workload import Workload
-from spmd.topology.cluster import Cluster, Host, Rank
-from spmd.topology.link_costs import OVERLAP_FRACTION
+from spmd.topology.cluster import WITHIN_HOST, Cluster, Host, Rank, through_a_switch
 
 PROMPT = 512  # tokens in the prefill that is forecast
 DEPTH = 32  # tokens in the cache at the decode that is forecast
@@ -32,6 +32,7 @@ DRIVER_BYTES = 85e6  # of OpenCL, as PoCL takes
 TUNING_BYTES = 10e6  # that trying out collectives leaves behind
 STEP_SECONDS = 450e-6  # Python's part of a step
 CALL_SECONDS = 1e-6
+OVERLAP_FRACTION = 0.75  # of a prefill's waits for the link, that compute can overlap
 CROWDED_SECONDS = 20e-6  # for a collective, for each rank that shares a core
 
 Array = NDArray[np.float64]
@@ -134,17 +135,20 @@ class Forecaster:
         for rank in plan.ranks:
             threads[cluster.ranks[rank].host] += cluster.ranks[rank].threads
         crowding = {host: max(n / cluster.hosts[host].cores, 1) for host, n in threads.items()}
-        rows, count = chunk_rows(PROMPT, len(plan.stages)), len(plan.stages)
+        rows = chunk_rows(PROMPT, len(plan.stages))
         times = np.array([self._stage(plan, stage, crowding, rows, ranks) for stage in plan.stages])
-        for n, stage in enumerate(plan.stages):  # to the next stage, or the sample to rank 0
-            receivers = plan.stages[n + 1].ranks if n + 1 < count else ()
-            hosts = {cluster.ranks[rank].host for rank in (stage.ranks[0], *(receivers or [0]))}
+        for n, (stage, following) in enumerate(pairwise(plan.stages)):
+            senders, receivers = list(stage.ranks), list(following.ranks)
+            hosts = {cluster.ranks[rank].host for rank in (senders[0], *receivers)}
             link, row_bytes = cluster.slowest_link(list(hosts)), 4 * self._spec.hidden
-            each = row_bytes * -(-len(receivers) // len(stage.ranks))
+            each = row_bytes * -(-len(receivers) // len(senders))
             times[n] += link.seconds(each), link.seconds(each), link.seconds(rows * each)
-            ranks.sync_s[list(stage.ranks)] += link.seconds(each) * (count > 1)
-            ranks.sent_bytes[list(stage.ranks)] += row_bytes * len(receivers) / len(stage.ranks)
-            ranks.recv_bytes[list(receivers)] += row_bytes
+            ranks.sync_s[senders] += link.seconds(each)
+            ranks.sent_bytes[senders] += row_bytes * len(receivers) / len(senders)
+            ranks.recv_bytes[receivers] += row_bytes
+        # Later stages get the step's command while they wait, and earlier ones have no candidates.
+        for stage in plan.stages[0], plan.stages[-1]:
+            times[-1] += relay_seconds(cluster, list(dict.fromkeys([0, *stage.ranks])))
         decode, network, chunk = times.sum(axis=0).tolist()
         prefill = chunk + (PROMPT / rows - 1) * times[:, 2].max()
         decode += STEP_SECONDS
@@ -162,13 +166,12 @@ class Forecaster:
         others_running = np.prod(1 - stalled, keepdims=True) / (1 - stalled)
         read, rate, float_rate = speeds * others_running / crowd
         wire = self._parallel.wire_for(self._cost_model.header.is_quantized, plan.exact)
-        is_flat = self._parallel.is_flat(len({rank.host for rank in own}))
-        fabric, switching = Fabric(self._cluster, members, wire, is_flat), crowd.max() - 1
+        fabric, switching = Fabric(self._cluster, members, wire, self._parallel), crowd.max() - 1
         on_gpu, shares = np.array([bool(rank.gpu) for rank in own]), np.array(stage.shares)
         buffers = len(SHARED_BUFFERS) + on_gpu * ATTENTION_PARTS * shares / shares.sum()
         ranks.other_bytes[members] += STEP_ROWS * 4 * self._spec.hidden * buffers
         sublayers = self._cost_model.stage(plan, stage, self._cluster.is_heterogeneous(members))
-        compute = sync = busy = chunk = chunk_sync = staging = 0.0
+        compute = sync = busy = chunk = chunk_sync = waits = staging = 0.0
         activations = {}  # sublayers that differ only in their weights' formats share theirs
         for sublayer, count, priced in sublayers:
             work, is_logits = Work(*priced.work.T), sublayer == self._spec.sublayer_count - 1
@@ -193,6 +196,7 @@ class Forecaster:
                 one, bulk = fabric.price(op, 1), fabric.price(op, rows)
                 sync += count * (one.seconds + switching * CROWDED_SECONDS)
                 busy, chunk_sync = busy + count * one.busy, chunk_sync + count * bulk.seconds
+                waits += count * bulk.waiting
                 staging = max(staging, STEP_ROWS * float(one.received.max()))
                 ranks.sent_bytes[members] += count * one.sent
                 ranks.recv_bytes[members] += count * one.received
@@ -200,7 +204,6 @@ class Forecaster:
         sync = max(sync, busy - compute)
         ranks.sync_s[members] += sync
         ranks.process_bytes[members] += 2 * staging + TUNING_BYTES * bool(busy)
-        waits = chunk_sync * fabric.link.waiting
         waits *= len(plan.stages) == 1 and not on_gpu.any()
         # Overlapping sync with compute splits the rows, which reads the weights a second time.
         hidden = max(OVERLAP_FRACTION * min(waits, chunk) - compute, 0)
@@ -218,7 +221,7 @@ def _forecast_draft(workload: Workload) -> RankForecast | None:
     if not workload.draft:
         return None
     spec = workload.draft.spec
-    alone = Cluster([Host("", 0, 1)], [Rank(0, 1)], np.zeros((1, 1, 3)))
+    alone = Cluster([Host("", 0, 1)], [Rank(0, 1)], through_a_switch([WITHIN_HOST]))
     forecaster = Forecaster(
         CostModel(workload.draft), alone, ParallelConfig(), Workload(sequences=workload.sequences)
     )

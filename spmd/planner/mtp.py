@@ -43,9 +43,7 @@ class MtpForecaster:
             )
             ranks = [self._cluster.ranks[rank] for rank in stage.ranks]
             syncs = sum(len(priced.collectives) for *_, priced in sublayers)
-            # The other ranks must also be sent each token, and send back their candidates.
-            link = self._cluster.slowest_link(list({rank.host for rank in ranks}))
-            draft_s = head.decode_s + 2 * link.seconds(0) * (len(ranks) > 1)
+            draft_s = head.decode_s
             lm_head = next(priced for index, _, priced in sublayers if index == stage.last_sublayer)
             speeds = [rank.speeds.read_bytes_per_s for rank in ranks]
             lm_head_s = float(max(Work(*lm_head.work.T).read_bytes / np.array(speeds)))

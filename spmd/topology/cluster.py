@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from spmd.topology.link_costs import Link, slowest
+from spmd.topology.links import Link, slowest
 
 
 class Speeds(NamedTuple):
@@ -52,7 +52,7 @@ class Pool(NamedTuple):
     memory: float
 
 
-WITHIN_HOST = Link(1e-6, 1.5e-6, 8e9)
+WITHIN_HOST = Link(1e-6, 1.5e-6, 8e9, 0.5e-6)
 
 
 @dataclass(frozen=True, eq=False)
@@ -115,6 +115,5 @@ class Cluster:
 def through_a_switch(ports: Sequence[Link]) -> NDArray[np.float64]:
     """Returns the links between hosts on one switch. Each is as slow as its slower port."""
     own = np.array(ports)
-    times = np.maximum(own[:, None, :2], own[:, :2])
-    rates = np.minimum(own[:, None, 2:], own[:, 2:])
-    return np.concatenate([times, rates], axis=2)
+    is_rate = np.array(Link._fields) == "bytes_per_s"
+    return np.where(is_rate, np.minimum(own[:, None], own), np.maximum(own[:, None], own))

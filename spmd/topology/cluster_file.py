@@ -10,7 +10,7 @@ from msgspec import Meta
 from spmd.errors import reading
 from spmd.record import Record
 from spmd.topology.cluster import Cluster, Gpu, Host, Rank, Speeds, through_a_switch
-from spmd.topology.link_costs import Link
+from spmd.topology.links import LATENCY_US, Link
 from spmd.units import parse_link, parse_size
 
 MAX_RANKS = 1024
@@ -27,7 +27,8 @@ class Machines(Record, frozen=True):
     read_gb_s: Rate = Speeds().read_bytes_per_s / 1e9
     int8_gop_s: Rate = Speeds().int8_ops_per_s / 1e9
     link: str = "1gbit"
-    latency_us: Rate = 100
+    latency_us: Rate = LATENCY_US
+    message_us: Rate | None = None  # of a host's processor, to send one and to receive one
 
 
 class ClusterFile(Record, frozen=True):
@@ -47,7 +48,7 @@ def build_cluster(kinds: list[Machines]) -> Cluster:
     for kind in kinds:
         memory = math.inf if kind.memory is None else parse_size(kind.memory)
         speeds = Speeds(kind.read_gb_s * 1e9, kind.int8_gop_s * 1e9, kind.int8_gop_s * 0.4e9)
-        ports += [Link.rated(parse_link(kind.link), kind.latency_us / 1e6)] * kind.count
+        ports += [Link.rated(parse_link(kind.link), kind.latency_us, kind.message_us)] * kind.count
         gpu = Gpu("GPU", parse_size(kind.gpu_memory), False) if kind.gpu_memory else None
         for n in range(kind.count):
             ranks.append(Rank(len(hosts), 1, speeds, gpu, kind.name if gpu else ""))

@@ -17,9 +17,8 @@ from spmd.kernels.runtime.compiler import Compiler
 from spmd.topology import host
 from spmd.topology.cluster import Cluster, Host, Rank, Speeds, through_a_switch
 from spmd.topology.devices import DeviceAssignment, assign_device
-from spmd.topology.link_costs import Link, as_measured
 from spmd.topology.link_survey import known_links
-from spmd.topology.links import Links
+from spmd.topology.links import Link, Links
 from spmd.topology.probe import Probe, ProbeWeights
 from spmd.topology.rank_info import RankInfo, gather_rank_info
 
@@ -57,15 +56,10 @@ class Topology:
         cpu = DeviceAssignment(self._cpu, remark=remark)
         self._use_device(cpu if self.has_optional_gpu else self.device)
 
-    def measure(
-        self, header: Header | None, afresh: bool = False, low_traffic: bool = False
-    ) -> None:
-        """Puts measured speeds in `cluster`, using weights like those of `header` if it is given.
-
-        With `low_traffic`, cached link speeds are used without a check.
-        """
+    def measure(self, header: Header | None, afresh: bool = False) -> None:
+        """Puts measured speeds in `cluster`, using weights like those of `header`, if any."""
         ranks = self._measure_ranks(header, afresh)
-        self.cluster = Cluster(self.cluster.hosts, ranks, self._measure_links(afresh, low_traffic))
+        self.cluster = Cluster(self.cluster.hosts, ranks, self._measure_links(afresh))
 
     def measured_links(self, ranks: Sequence[int]) -> Links | None:
         """Returns the links between these ranks, if `measure` has covered all of them."""
@@ -84,15 +78,15 @@ class Topology:
         speeds = world.collect(speeds, Speeds | None)[world.rank if takes_part else similar]
         return world.collect(own._replace(speeds=speeds or own.speeds), Rank)
 
-    def _measure_links(self, afresh: bool, low_traffic: bool) -> NDArray[np.float64]:
+    def _measure_links(self, afresh: bool) -> NDArray[np.float64]:
         if len(self.cluster.hosts) == 1:
             return self.cluster.links
         world = self._world
         is_leader = self.rank_infos[world.rank].host_leader == world.rank
         leaders = split(world.comm, 0 if is_leader else MPI.UNDEFINED)
-        links = world.share(known_links(leaders, afresh, low_traffic) if is_leader else None, Links)
+        links = world.share(known_links(leaders, afresh) if is_leader else None, Links)
         self._links = links
-        return as_measured(links)
+        return links.as_array()
 
 
 def _instruction_set(name: str | None) -> isa.InstructionSet:

@@ -14,21 +14,20 @@ from spmd.topology.links import SMALL_BYTES, Links
 
 BULK_BYTES = 1 << 19
 CHECK_BYTES = 60_000
-PINGS = 15
+PINGS = 11
+BURST = 8  # messages
 IDLE_SECONDS = 0.0005  # about the time between two collectives of a step
 MAX_DRIFT = 2.5  # a link that has become this many times faster or slower has changed
 
 
-def known_links(comm: MPI.Comm, afresh: bool = False, low_traffic: bool = False) -> Links:
-    """Returns the cached survey of these hosts, or a new one if a quick check finds a change.
-
-    With `low_traffic` the check is skipped, and a new survey sends smaller messages.
-    """
-    memo = DiskCache("links", all_gather(comm, socket.gethostname(), str), Links)
+def known_links(comm: MPI.Comm, afresh: bool = False) -> Links:
+    """Returns the cached survey of these hosts, or a new one if a quick check finds a change."""
+    hosts = all_gather(comm, socket.gethostname(), str)
+    memo = DiskCache("links", (hosts, Links.__struct_fields__), Links)
     known = broadcast(comm, memo.read() if comm.rank == 0 and not afresh else None, Links | None)
-    if known and (low_traffic or _still_holds(comm, known)):
+    if known and _still_holds(comm, known):
         return known
-    links = survey(comm, CHECK_BYTES if low_traffic else BULK_BYTES)
+    links = survey(comm)
     if comm.rank == 0:
         memo.write(links)
     return links
@@ -42,19 +41,22 @@ def have_changed(before: Links, now: Links) -> bool:
     )
 
 
-def survey(comm: MPI.Comm, bulk_bytes: int = BULK_BYTES) -> Links:
+def survey(comm: MPI.Comm) -> Links:
     """Measures every link. Pairs that share no host are measured at the same time."""
-    latency, small, rate = np.zeros((3, comm.size))
+    latency, small, rate, message = np.zeros((4, comm.size))
     for partner in _partners(comm.rank, comm.size):
         barrier(comm)
         for sender in sorted({comm.rank, partner}) if partner != comm.rank else ():
             ping = np.median(_round_trips(comm, partner, sender, 1, PINGS))
             short = np.median(_round_trips(comm, partner, sender, SMALL_BYTES, PINGS))
-            bulk = min(_round_trips(comm, partner, sender, bulk_bytes, 2))
+            bulk = min(_round_trips(comm, partner, sender, BULK_BYTES, 2))
             if sender == comm.rank:
                 latency[partner], small[partner] = ping / 2, max(short - ping / 2, ping / 2)
-                rate[partner] = bulk_bytes / max(bulk - ping, bulk / 4)
-    rows = latency * 1e6, small * 1e6, rate / 1e6
+                rate[partner] = BULK_BYTES / max(bulk - ping, bulk / 4)
+        if partner != comm.rank:
+            one, many = (_swap_seconds(comm, partner, count) for count in (1, BURST))
+            message[partner] = max(many - one, 0) / (BURST - 1)
+    rows = latency * 1e6, small * 1e6, rate / 1e6, message * 1e6
     return Links(*(all_gather(comm, own.tolist(), list[float]) for own in rows))
 
 
@@ -91,6 +93,18 @@ def _is_close(seconds: float, expected: float) -> bool:
 def _partners(rank: int, ranks: int) -> Iterator[int]:
     """Yields a round-robin in which every pair meets once. A rank that sits out gets itself."""
     return ((phase - rank) % ranks for phase in range(ranks))
+
+
+def _swap_seconds(comm: MPI.Comm, partner: int, count: int) -> float:
+    """Returns the time for two hosts to send each other `count` messages of one byte."""
+    data, replies, seconds = bytearray(1), [bytearray(1) for _ in range(count)], []
+    for _ in range(PINGS):
+        with blocking:
+            started = time.perf_counter()
+            requests = [comm.Irecv(reply, partner) for reply in replies]
+            MPI.Request.Waitall(requests + [comm.Isend(data, partner) for _ in replies])
+            seconds.append(time.perf_counter() - started)
+    return float(np.median(seconds))
 
 
 def _round_trips(comm: MPI.Comm, partner: int, sender: int, size: int, times: int) -> list[float]:

@@ -1,14 +1,48 @@
-"""The measured links between hosts, and a ring order that suits them."""
+"""The links between hosts, as measured or described, and a ring order that suits them."""
 
 from collections.abc import Sequence
 from itertools import combinations
+from typing import NamedTuple
 
 import numpy as np
+from msgspec import field
+from msgspec.structs import astuple
 from numpy.typing import NDArray
 
 from spmd.record import Record
 
 SMALL_BYTES = 2500  # about the size of one token's all-reduce
+FRAMING = 0.94  # the fraction of a link's bits that Ethernet, IP and TCP leave for payload
+LATENCY_US, MESSAGE_US = 100, 40  # that are assumed of a link that has not been measured
+
+
+class Link(NamedTuple):
+    latency: float  # seconds for a message of one byte, from call to call
+    small: float  # seconds for a message of SMALL_BYTES
+    bytes_per_s: float
+    message: float  # seconds of a host's processor, to send one message and to receive one
+
+    @classmethod
+    def rated(
+        cls,
+        bits_per_s: float = 1e9,
+        latency_us: float = LATENCY_US,
+        message_us: float | None = None,
+    ) -> "Link":
+        rate, latency = bits_per_s / 8 * FRAMING, latency_us / 1e6
+        message = (message_us or min(MESSAGE_US, latency_us)) / 1e6
+        return cls(latency, latency + SMALL_BYTES / rate, rate, message)
+
+    def seconds(self, size: float) -> float:
+        """Returns the time of one message, if the link is idle."""
+        rise = (self.small - self.latency) * min(size / SMALL_BYTES, 1)
+        return self.latency + rise + max(size - SMALL_BYTES, 0) / self.bytes_per_s
+
+
+def slowest(links: NDArray[np.float64]) -> Link:
+    """Returns the worst of each field between any two hosts."""
+    latency, small, rate, message = links[~np.eye(len(links), dtype=bool)].T
+    return Link(*map(float, (latency.max(), small.max(), rate.min(), message.max())))
 
 
 class Links(Record, frozen=True):
@@ -17,11 +51,15 @@ class Links(Record, frozen=True):
     latency_us: list[list[float]]  # half a round trip
     small_us: list[list[float]]  # for a message of SMALL_BYTES on an idle link
     megabytes_per_s: list[list[float]]
+    message_us: list[list[float]] = field(default_factory=list)  # old baselines lack it
 
     def between(self, hosts: Sequence[int]) -> "Links":
         """Returns the links among some of the hosts, in the given order."""
-        tables = self.latency_us, self.small_us, self.megabytes_per_s
-        return Links(*([[table[i][j] for j in hosts] for i in hosts] for table in tables))
+        return Links(*([[table[i][j] for j in hosts] for i in hosts] for table in astuple(self)))
+
+    def as_array(self) -> NDArray[np.float64]:
+        """Returns [from, to, the fields of a Link]."""
+        return np.stack(astuple(self), axis=2) * np.array([1e-6, 1e-6, 1e6, 1e-6])
 
 
 def order_ring(links: Links) -> tuple[int, ...]:

@@ -26,9 +26,9 @@ rate, seconds = float(sys.argv.pop(1)), float(sys.argv.pop(1))
 def say(comm, what):
     if comm.rank == 0:
         print(f"[{what}]", file=sys.stderr)
-def survey(comm, _):
+def survey(comm):
     say(comm, "survey")
-    return Links(*([[value] * comm.size] * comm.size for value in (50.0, 70.0, rate)))
+    return Links(*([[value] * comm.size] * comm.size for value in (50.0, 70.0, rate, 20.0)))
 def check(comm, known):
     say(comm, "check")
     return known.megabytes_per_s[0][1] == rate

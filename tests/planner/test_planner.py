@@ -18,7 +18,7 @@ from spmd.planner.search import Planner
 from spmd.planner.workload import Workload
 from spmd.topology.cluster import Cluster, Host, Rank, Speeds, through_a_switch
 from spmd.topology.cluster_file import Machines, build_cluster
-from spmd.topology.link_costs import Link
+from spmd.topology.links import Link
 from support import jobs
 
 SHAPES = jobs.HERE.parent / "shapes"

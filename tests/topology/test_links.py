@@ -8,7 +8,7 @@ from spmd.topology.links import Links
 
 def links_of(rates):
     latencies = np.full_like(rates, 50).tolist()
-    return Links(latencies, latencies, rates.tolist())
+    return Links(latencies, latencies, rates.tolist(), latencies)
 
 
 def test_a_stage_takes_the_links_of_its_own_hosts():
