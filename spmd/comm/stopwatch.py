@@ -10,7 +10,8 @@ from spmd.comm.script import Script
 from spmd.distributed.mpi import MPI, blocking
 
 MAX_REPEATS = 200
-SHORT_SECONDS = 0.012
+SHORT_SECONDS = 0.002
+POLLS = 16  # of a transfer beside work; each moves it on by about one message
 
 
 def time_scripts(
@@ -33,18 +34,18 @@ def overlap_fraction(comm: MPI.Comm, script: Script, seconds: float) -> float:
 
     Nothing is saved where the network's own cost is processor time.
     """
-    values = np.ones(20_000)
-    laps = int(0.5 * seconds / _slowest(comm, lambda: np.cos(values))) + 1
+    values = np.ones(5_000)
+    laps = int(2 * seconds / POLLS / _slowest(comm, lambda: np.cos(values))) + 1
 
     def beside_work(waits: bool) -> None:
         script.play(waits=waits)
-        for _ in range(4):
+        for _ in range(POLLS):
             for _ in range(laps):
                 np.cos(values)
             script.play(starts=False, waits=False)
         script.play(starts=False)
 
-    pairs = [[_slowest(comm, partial(beside_work, w)) for w in (True, False)] for _ in range(7)]
+    pairs = [[_slowest(comm, partial(beside_work, w)) for w in (True, False)] for _ in range(5)]
     after, during = np.median(pairs, axis=0)
     return float(np.clip((after - during) / seconds, 0, 1))
 

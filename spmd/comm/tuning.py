@@ -28,8 +28,9 @@ TIE = 1.03  # among paths this close to the fastest, the one that sends least wi
 MAX_TIMED = 3  # algorithms for each size, besides the one that won at the size before
 MAX_SLOWDOWN = 1.5  # an algorithm that is forecast to be this much slower is not timed
 FORECAST_TIE = 1.1  # forecasts this close count as equal
-SATURATED_SECONDS = 0.02  # past this only bandwidth counts, and larger sizes teach nothing new
+MAX_TIMED_SECONDS = 0.003  # on the link; sizes that take longer teach nothing new
 ALWAYS_TIMED = SIZES.index(1 << 15)  # sizes up to this one are timed however slow the link is
+OVERLAP_SIZE = 1 << 18
 
 
 class TunedPath(Record, frozen=True):
@@ -97,7 +98,8 @@ class Tuner:
         choices = dict(known.choices) if known else {}
         network = Network(len(hosts), slowest(links.as_array()))
         choices |= {kind: self._choose(kind, network) for kind in kinds if kind not in choices}
-        tuning = Tuning(links, ring, choices, self._measure_overlap(kinds[0], choices[kinds[0]]))
+        hidden = self._measure_overlap(kinds[0], choices[kinds[0]], network)
+        tuning = Tuning(links, ring, choices, hidden)
         if is_first:
             memo.write(tuning)
         return tuning
@@ -116,18 +118,14 @@ class Tuner:
         ratios = (time_scripts(self._comm, [script], 0.002, 3)[0] / tuned.seconds for _ in range(3))
         return any(1 / MAX_DRIFT < ratio < MAX_DRIFT for ratio in ratios)
 
-    def _measure_overlap(self, kind: Kind, choices: list[TunedPath]) -> float:
-        n = max(sum(choice.seconds < SATURATED_SECONDS for choice in choices[:-2]) - 1, 0)
+    def _measure_overlap(self, kind: Kind, choices: list[TunedPath], network: Network) -> float:
+        n = SIZES.index(min(_timed_sizes(network)[-1], OVERLAP_SIZE))
         script = self._script(kind, SIZES[n], choices[n].path)
         return overlap_fraction(self._comm, script, choices[n].seconds)
 
     def _choose(self, kind: Kind, network: Network) -> list[TunedPath]:
         choices = list[TunedPath]()
-        for size in SIZES:
-            if len(choices) > ALWAYS_TIMED and choices[-1].seconds > SATURATED_SECONDS:
-                path = CollectivePath(choices[-1].path.algorithm, CHUNKS[0])
-                choices.append(TunedPath(path, 2 * choices[-1].seconds))
-                continue
+        for size in _timed_sizes(network):
             paths, winners = [], [choice.path.algorithm for choice in choices[-1:]]
             if self._comm.rank == 0:
                 paths = shortlist(network, kind, self._algorithms[kind], self._wire, size, winners)
@@ -136,7 +134,19 @@ class Tuner:
             times = time_scripts(self._comm, scripts, 0.004, 5 if size < 1 << 17 else 2)
             timed = map(TunedPath, paths, times)
             choices.append(next(each for each in timed if each.seconds <= TIE * min(times)))
+        for size in SIZES[len(choices) :]:
+            choices.append(self._extrapolate(kind, network, choices[-1], size))
         return choices
+
+    def _extrapolate(self, kind: Kind, network: Network, half: TunedPath, size: int) -> TunedPath:
+        """The winner at half the size stays, unless another is forecast to be clearly faster."""
+        wire, name = self._wire, half.path.algorithm
+        before, kept = (network.forecast(kind, name, wire, each) for each in (size // 2, size))
+        best = network.fastest(kind, self._algorithms[kind], wire, size)
+        if kept.slowest.seconds < FORECAST_TIE * best.slowest.seconds:
+            best = kept
+        seconds = half.seconds * best.slowest.seconds / before.slowest.seconds
+        return TunedPath(CollectivePath(best.algorithm, CHUNKS[0]), seconds)
 
     def _script(self, kind: Kind, size: int, path: CollectivePath) -> Script:
         script, wire, hosts = Script(self._player), self._wire, len(self._group.hosts)
@@ -184,6 +194,11 @@ def shortlist(
             path._replace(chunk=chunk) for chunk in (CHUNKS if path == best[0] else CHUNKS[:1])
         )
     ]
+
+
+def _timed_sizes(network: Network) -> list[int]:
+    largest = max(SIZES[ALWAYS_TIMED], MAX_TIMED_SECONDS * network.link.bytes_per_s)
+    return [size for size in SIZES if size <= largest]
 
 
 def _nearest(size: int) -> int:

@@ -64,6 +64,9 @@ class CostModel:
             found.append((index, count, embedding._replace(work=lookup)))
         return found
 
+    def are_alike(self, index: int, other: int) -> bool:
+        return index != EMBEDDING and self._kinds[index] == self._kinds[other]
+
     def window(self, index: int) -> int | None:
         """Returns the window of a sublayer's KV cache, if it has one."""
         cache = None if index == EMBEDDING else self._caches.get(self._kinds[index])

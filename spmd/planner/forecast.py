@@ -184,7 +184,12 @@ class Forecaster:
             prefill = rows * (work.matmul_ops / rate + float_ops / float_rate)
             prefill += work.weight_bytes * (sublayer >= 0) / read
             compute += count * token.max()
-            chunk += count * (token * rows / PROMPT if is_logits else prefill).max()
+            # The last FFN, like the logits, is computed only for the prompt's last row.
+            last_ffn = self._spec.sublayer_count - 2
+            is_last = last_ffn in stage.sublayers and self._cost_model.are_alike(sublayer, last_ffn)
+            with_all_rows = 0 if is_logits else count - is_last
+            chunk += with_all_rows * prefill.max()
+            chunk += (count - with_all_rows) * token.max() * rows / PROMPT
             ranks.weight_bytes[members] += count * work.weight_bytes
             ranks.kv_bytes_per_token[window][members] += count * work.kv_bytes
             ranks.slot_bytes[members] += count * work.state_bytes
@@ -195,8 +200,11 @@ class Forecaster:
             for op in priced.collectives:
                 one, bulk = fabric.price(op, 1), fabric.price(op, rows)
                 sync += count * (one.seconds + switching * CROWDED_SECONDS)
-                busy, chunk_sync = busy + count * one.busy, chunk_sync + count * bulk.seconds
-                waits += count * bulk.waiting
+                busy, chunk_sync = (
+                    busy + count * one.busy,
+                    chunk_sync + with_all_rows * bulk.seconds,
+                )
+                waits += with_all_rows * min(bulk.waiting, prefill.max())
                 staging = max(staging, STEP_ROWS * float(one.received.max()))
                 ranks.sent_bytes[members] += count * one.sent
                 ranks.recv_bytes[members] += count * one.received
@@ -206,7 +214,7 @@ class Forecaster:
         ranks.process_bytes[members] += 2 * staging + TUNING_BYTES * bool(busy)
         waits *= len(plan.stages) == 1 and not on_gpu.any()
         # Overlapping sync with compute splits the rows, which reads the weights a second time.
-        hidden = max(OVERLAP_FRACTION * min(waits, chunk) - compute, 0)
+        hidden = max(OVERLAP_FRACTION * waits - compute, 0)
         return compute + sync, sync, chunk + chunk_sync - hidden
 
 

@@ -95,7 +95,7 @@ def test_a_damaged_model_is_not_passed_on(model_file, fresh_cache, tmp_path):
 
 
 @pytest.mark.alone
-def test_a_host_receives_its_shard_once(model_file, fresh_cache):
+def test_a_host_receives_its_shard_once_and_is_tuned(model_file, fresh_cache, monkeypatch):
     def received():
         lines = subprocess.check_output([jobs.TESTNET, "bytes"], text=True).splitlines()
         return np.array([int(line.split()[2]) for line in lines[1:]])
@@ -114,15 +114,19 @@ def test_a_host_receives_its_shard_once(model_file, fresh_cache):
         "--max-tokens",
         1,
     )
-    with jobs.network([1] * 4) as launch:
+    # An unlimited link would seem to change its speed. A small burst would add many headers.
+    monkeypatch.setenv("TESTNET_BURST", "16kb")
+    with jobs.network([1] * 4, "1gbit") as launch:
         start, command = launch()[:-1], jobs.python("-m", "spmd.infer", *flags)
-        for _ in range(2):
+        hidden, runs = [*start, "sh", "-c", hide, model.parent, *command], []
+        for forgets_shards in (False, False, True):
+            if forgets_shards:
+                shutil.rmtree(f"{fresh_cache}/shards")
             before = received()
-            done = jobs.run(
-                [*start, "sh", "-c", hide, model.parent, *command], SPMD_CACHE=fresh_cache
-            )
+            runs.append(jobs.run(hidden, SPMD_CACHE=fresh_cache))
             figures.append(received() - before)
-    shards = np.array([rank["mapped_bytes"] for rank in json.loads(done.stdout)["ranks"][1:]])
+    assert ["Tuning collectives" in run.stderr for run in runs] == [True, False, False]
+    shards = np.array([rank["mapped_bytes"] for rank in json.loads(runs[1].stdout)["ranks"][1:]])
     print(shards, figures)
-    assert (shards < figures[0]).all() and (figures[0] < 1.05 * shards).all()
+    assert (shards < figures[2]).all() and (figures[2] < 1.05 * shards).all()
     assert (figures[1] < 1e6).all()
