@@ -15,6 +15,7 @@ import numpy as np
 
 from spmd.comm.algorithms import ALL_GATHERS, ALL_REDUCES, CHUNKS, Kind, Peers
 from spmd.comm.wire import Wire
+from spmd.distributed.tree import TreeNode
 from spmd.kernels.formats import Bytes
 from spmd.topology.links import Link
 
@@ -124,7 +125,7 @@ class Forecast(NamedTuple):
 
 
 class Network(NamedTuple):
-    """Two or more peers on a switch."""
+    """Peers on a switch."""
 
     peers: int
     link: Link
@@ -144,15 +145,14 @@ class Network(NamedTuple):
                 best = min(best, self.forecast(kind, name, wire, size), key=attrgetter("slowest"))
         return best
 
-    def tree_seconds(self, fan_out: int, size: int) -> float:
-        """Returns the time for a message to pass down a tree of all peers, or up it."""
-        seconds, reached, level = 0.0, 1, 1
-        while reached < self.peers:
-            parent = Playback(self.link)
-            for child in range(min(fan_out, self.peers - reached)):
-                parent.send(child, placeholder(size))
-            level *= fan_out
-            seconds, reached = seconds + parent.finish().seconds, reached + level
+    def relay_seconds(self, size: int) -> float:
+        """Returns the time for a message to pass down the tree of all peers, or up it."""
+        seconds, subtree = 0.0, list(range(self.peers))
+        while len(subtree) > 1:
+            node, script = TreeNode.of(subtree[0], subtree), Playback(self.link)
+            for child in node.children:
+                script.send(child, placeholder(size))
+            seconds, subtree = seconds + script.finish().seconds, list(node.subtrees[-1])
         return seconds
 
 

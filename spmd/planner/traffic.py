@@ -14,7 +14,6 @@ from spmd.kernels import ops
 from spmd.parallel.config import ParallelConfig
 from spmd.topology.cluster import WITHIN_HOST, Cluster
 
-FAN_OUT = 4
 STEP_BYTES = 200  # about the size of a step's command, and of its candidates
 
 
@@ -66,4 +65,4 @@ class Fabric:
 def relay_seconds(cluster: Cluster, ranks: Sequence[int]) -> float:
     """Returns the time for a step's command to reach these ranks, or their candidates the first."""
     link = cluster.slowest_link(list({cluster.ranks[rank].host for rank in ranks}))
-    return Network(len(ranks), link).tree_seconds(FAN_OUT, STEP_BYTES)
+    return Network(len(ranks), link).relay_seconds(STEP_BYTES)
