@@ -132,16 +132,27 @@ class Planner:
             candidates.min_seconds(groups) / self._objective.concurrency * penalty
             for groups, _, penalty in options
         ]
+
+        def score(n: int) -> float:
+            groups, context, penalty = options[n]
+            if (choice := self._fit(groups, context)).fits:
+                scores[n] = choice.forecast.seconds(self._objective) * penalty
+            return scores.get(n, np.inf)
+
         for n in np.argsort(bounds, kind="stable").tolist():
             is_over_budget = spent > budget * (1 if scores else 2)
             if is_over_budget or bounds[n] > min(scores.values(), default=1e9):
                 break
-            groups, context, penalty = options[n]
-            choice, spent = self._fit(groups, context), spent + sum(map(len, groups))
-            if choice.fits:
-                scores[n] = choice.forecast.seconds(self._objective) * penalty
+            score(n)
+            spent += sum(map(len, options[n][0]))
         if not scores:
             return None
+        # Bounds flatter many ranks, so the budget may have run out before fewer were tried.
+        best = min(scores, key=scores.__getitem__)
+        kinds = [(len(groups), context) for groups, context, _ in options]
+        for n in reversed(range(best)):
+            if kinds[n] == kinds[best] and score(n) > TIE * min(scores.values()):
+                break
         simplest = min(n for n in scores if scores[n] <= TIE * min(scores.values()))
         groups, context, _ = options[simplest]
         choice = self._with_context(self._fit(groups, context).forecast)

@@ -116,4 +116,6 @@ def through_a_switch(ports: Sequence[Link]) -> NDArray[np.float64]:
     """Returns the links between hosts on one switch. Each is as slow as its slower port."""
     own = np.array(ports)
     is_rate = np.array(Link._fields) == "bytes_per_s"
-    return np.where(is_rate, np.minimum(own[:, None], own), np.maximum(own[:, None], own))
+    least, most = np.minimum(own[:, None], own), np.maximum(own[:, None], own)
+    links: NDArray[np.float64] = np.where(is_rate, least, most)
+    return links

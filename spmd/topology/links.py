@@ -59,7 +59,8 @@ class Links(Record, frozen=True):
 
     def as_array(self) -> NDArray[np.float64]:
         """Returns [from, to, the fields of a Link]."""
-        return np.stack(astuple(self), axis=2) * np.array([1e-6, 1e-6, 1e6, 1e-6])
+        fields: NDArray[np.float64] = np.stack(astuple(self), axis=2) * [1e-6, 1e-6, 1e6, 1e-6]
+        return fields
 
 
 def order_ring(links: Links) -> tuple[int, ...]:

@@ -14,7 +14,7 @@ from spmd.parallel.config import ParallelConfig
 from spmd.parallel.shard import Shard
 from spmd.planner import advice
 from spmd.planner.cost_model import CostModel
-from spmd.planner.search import Planner
+from spmd.planner.search import TIE, Planner
 from spmd.planner.workload import Workload
 from spmd.topology.cluster import Cluster, Host, Rank, Speeds, through_a_switch
 from spmd.topology.cluster_file import Machines, build_cluster
@@ -162,6 +162,16 @@ def test_more_machines_are_never_much_slower(shape):
     choices = [planner(shape, Machines(count=n)).choose() for n in (1, 2, 3, 5, 8, 20, 256)]
     seconds = np.array([choice.forecast.decode_s for choice in choices])
     assert (seconds[1:] < 1.1 * seconds[:-1]).all() and seconds[-1] < seconds[0] / 1.5
+
+
+@pytest.mark.parametrize(
+    "network", [{"link": "100mbit"}, {"link": "100gbit", "latency_us": 2, "message_us": 0.5}]
+)
+def test_no_added_host_makes_an_answer_slower(network):
+    clusters = (Machines(count=n, **network) for n in (1, 2, 3, 4, 5, 6, 7, 8, 64, 256))
+    forecasts = (planner("qwen3-8b", each, quant="q4_0").choose().forecast for each in clusters)
+    seconds = np.array([each.seconds(Workload()) for each in forecasts])
+    assert (seconds <= TIE * np.minimum.accumulate(seconds)).all()
 
 
 def test_windows_lengthen_the_context_and_move_a_pipelines_cut(tmp_path):
