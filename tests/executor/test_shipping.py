@@ -15,6 +15,13 @@ from spmd.io.model_file import Manifest
 from support import jobs, tiny
 from support.batches import read_results, write_requests
 
+# Unlimited links are as fast as the processors, and would seem to change whenever those are busy.
+STEADY_LINKS = """
+import runpy
+from spmd.topology import link_survey
+link_survey.MAX_DRIFT = 1e9
+runpy.run_module("spmd.infer", run_name="__main__")
+"""
 # Only rank 0 sees the model, and it says how many bytes of it it has sent.
 LACKING = """
 import atexit, os, runpy, sys
@@ -95,7 +102,7 @@ def test_a_damaged_model_is_not_passed_on(model_file, fresh_cache, tmp_path):
 
 
 @pytest.mark.alone
-def test_a_host_receives_its_shard_once_and_is_tuned(model_file, fresh_cache, monkeypatch):
+def test_a_host_receives_its_shard_once_and_is_tuned(model_file, fresh_cache):
     def received():
         lines = subprocess.check_output([jobs.TESTNET, "bytes"], text=True).splitlines()
         return np.array([int(line.split()[2]) for line in lines[1:]])
@@ -114,10 +121,8 @@ def test_a_host_receives_its_shard_once_and_is_tuned(model_file, fresh_cache, mo
         "--max-tokens",
         1,
     )
-    # An unlimited link would seem to change its speed. A small burst would add many headers.
-    monkeypatch.setenv("TESTNET_BURST", "16kb")
-    with jobs.network([1] * 4, "1gbit") as launch:
-        start, command = launch()[:-1], jobs.python("-m", "spmd.infer", *flags)
+    with jobs.network([1] * 4) as launch:
+        start, command = launch()[:-1], jobs.python("-c", STEADY_LINKS, *flags)
         hidden, runs = [*start, "sh", "-c", hide, model.parent, *command], []
         for forgets_shards in (False, False, True):
             if forgets_shards:
@@ -127,6 +132,5 @@ def test_a_host_receives_its_shard_once_and_is_tuned(model_file, fresh_cache, mo
             figures.append(received() - before)
     assert ["Tuning collectives" in run.stderr for run in runs] == [True, False, False]
     shards = np.array([rank["mapped_bytes"] for rank in json.loads(runs[1].stdout)["ranks"][1:]])
-    print(shards, figures)
     assert (shards < figures[2]).all() and (figures[2] < 1.05 * shards).all()
     assert (figures[1] < 1e6).all()
