@@ -33,7 +33,7 @@ from spmd.topology.opencl_survey import survey
 
 READ = """kernel void sum(global const uint4 *x, global uint4 *out) {
     uint4 total = 0;
-    for (int n = 0; n < 4; n++) total += x[4 * get_global_id(0) + n];
+    for (int n = 0; n < 4; n++) total += x[get_global_id(0) + n * get_global_size(0)];
     if (total.x == 1) *out = total;
 }"""
 

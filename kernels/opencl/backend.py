@@ -1,14 +1,13 @@
 """A device with its shapes, as a `Backend`."""
 
+from contextlib import ExitStack
 from dataclasses import dataclass, replace
-from functools import partial
-
-import pyopencl as cl
+from functools import cached_property, partial
 
 from spmd.kernels import ops
 from spmd.kernels.backend import Capacity, Executable, Weights
 from spmd.kernels.communicator import Communicator
-from spmd.kernels.opencl.checks import check_recurrent_kernels
+from spmd.kernels.opencl.checks import Checker
 from spmd.kernels.opencl.device import Device
 from spmd.kernels.opencl.executable import OpenClExecutable
 from spmd.kernels.opencl.shapes import Shapes
@@ -22,6 +21,7 @@ class OpenClBackend:
     compiler: Compiler  # for the host's side of a step
     shapes: Shapes = Shapes()  # noqa: RUF009
     times_kernels: bool = False
+    checks_kernels: bool = True
 
     @property
     def name(self) -> str:
@@ -45,16 +45,25 @@ class OpenClBackend:
     ) -> Executable:
         assert beside is None or isinstance(beside, OpenClExecutable)
         target = self.compiler, self.device, self.shapes
-        alone = partial(
-            OpenClExecutable, compiler=self.compiler, device=self.device, shapes=self.shapes
-        )
-        try:
-            check_recurrent_kernels(self.device.info, alone, program)
-            return OpenClExecutable(
+        with self.device.reporting_errors(), ExitStack() as on_failure:
+            executable = OpenClExecutable(
                 program, weights, capacity, *target, communicator, self.times_kernels, beside
             )
-        except cl.Error as error:
-            raise self.device.failure(" ".join(str(error).split())[:600]) from error
+            on_failure.callback(executable.close)
+            if self.checks_kernels:
+                self._checker.check(program, weights, executable.formats)
+            on_failure.pop_all()
+        return executable
 
     def fastest_shapes(self) -> Shapes:
-        return tune(self.device.info, lambda shapes, *job: replace(self, shapes=shapes).bind(*job))
+        unchecked = replace(self, checks_kernels=False)
+        return tune(
+            self.device.info, lambda shapes, *job: replace(unchecked, shapes=shapes).bind(*job)
+        )
+
+    @cached_property
+    def _checker(self) -> Checker:
+        bind = partial(
+            OpenClExecutable, compiler=self.compiler, device=self.device, shapes=self.shapes
+        )
+        return Checker(self.device.info, bind)

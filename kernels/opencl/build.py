@@ -8,11 +8,12 @@ from pathlib import Path
 
 import pyopencl as cl
 
+from spmd.kernels.opencl.devices import device_at
 from spmd.kernels.runtime.caching import exit_on_cache_error, write_entry
 
 
 def build(path: str, platform: str, number: str, *options: str) -> None:
-    context = cl.Context([cl.get_platforms()[int(platform)].get_devices()[int(number)]])
+    context = cl.Context([device_at((int(platform), int(number)))])
     program = cl.Program(context, sys.stdin.read())
     try:
         write_entry(Path(path), program.build(options).binaries[0])

@@ -1,54 +1,190 @@
-"""Checks of a driver against the NumPy reference, before a model relies on it."""
+"""Checks of a driver against the NumPy reference, before a model relies on it.
 
-from collections.abc import Callable
+Drivers go wrong in single variants of a kernel. So each variant that a model compiles to is run in
+a small program, with as many rows as choose each of its kernels.
+"""
+
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import closing
+from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 
 from spmd.kernels import ops
-from spmd.kernels.backend import Capacity, Executable, Segment, StateSlots, Weights
+from spmd.kernels.backend import (
+    Capacity,
+    Executable,
+    Segment,
+    StateSlots,
+    TopKFilter,
+    Weights,
+)
 from spmd.kernels.errors import BackendError
-from spmd.kernels.formats import BLOCK, LANES, Floats
+from spmd.kernels.formats import BLOCK, LANES, Floats, Matrix, WeightFormat
 from spmd.kernels.opencl.devices import DeviceInfo
 from spmd.kernels.reference import Reference
 
 Bind = Callable[[ops.Program, Weights, Capacity], Executable]
-CAPACITY = Capacity(4, (1,), 1, 8, snapshots=1)
-STEPS = (
+CAPACITY = Capacity(130, (5,), 1, 160, snapshots=1)
+COLUMNS, OUTPUTS = 34 * BLOCK, 18 * LANES  # more than one tile in a slice, and wide enough for GEMM
+SAMPLED_TILES = 101  # a prime, so that repeating them makes no two strips alike
+
+
+def _steps(*spans: tuple[int, int]) -> list[Segment]:
+    return [Segment(range(stop - start), start, [[3, 1, 4, 0, 2]]) for start, stop in spans]
+
+
+MATMUL_STEPS = _steps((0, 1), (0, 3), (0, 40))
+ATTENTION_STEPS = _steps((0, 130), (130, 131))
+RECURRENT_STEPS = (
     Segment([0] * 4, 0, [[0]], 1, 2, StateSlots(snapshots=((1, 1),))),
     Segment([0], 3, [[0]], 1, 0, StateSlots(accepted=1)),
     Segment([0], 1, [[0]], 1, 0, StateSlots(source=1)),
 )
 
 
+class Trial(NamedTuple):
+    ops: tuple[ops.Op, ...]
+    weights: Weights
+    inputs: Sequence[ops.Buffer]
+    result: ops.Buffer
+    steps: Sequence[Segment] = MATMUL_STEPS
+
+
 def check_close(info: DeviceInfo, found: Floats, expected: Floats) -> None:
-    if not np.abs(found - expected).max() < 0.05 * np.abs(expected).max():
+    """A damaged model file is no fault of the driver's."""
+    error, size = np.abs(found - expected).max(), np.abs(expected).max()
+    if np.isfinite(size) and not error <= 0.05 * size:
         raise BackendError(f"{info.identity} computes wrong results; try a newer driver")
 
 
-def check_recurrent_kernels(info: DeviceInfo, bind: Bind, model: ops.Program) -> None:
-    """Runs one head of the model's recurrent layers, on the very kernels that they compile to."""
-    rules = {
-        (op.key_width, op.decays_per_channel) for op in model.ops if isinstance(op, ops.DeltaRule)
-    }
-    taps = {op.taps for op in model.ops if isinstance(op, ops.CausalConv)}
-    rng = np.random.default_rng(0)
-    for key_width, decays_per_channel in rules:
-        program, weights, inputs = _layer(key_width, decays_per_channel, taps)
-        reference = Reference(program, weights)
-        with closing(bind(program, weights, CAPACITY)) as executable:
-            for segment in STEPS:
-                for buffer in inputs:
+class Checker:
+    def __init__(self, info: DeviceInfo, bind: Bind) -> None:
+        self._info, self._bind, self._passed = info, bind, set[Hashable]()
+
+    def check(
+        self, model: ops.Program, weights: Weights, formats: Mapping[str, WeightFormat]
+    ) -> None:
+        """`formats` are those of the model's matrices."""
+        for variant, make_trial in _variants(model, weights, formats):
+            if variant not in self._passed:
+                with np.errstate(all="ignore"):
+                    self._run(make_trial())
+                self._passed.add(variant)
+
+    def _run(self, trial: Trial) -> None:
+        program, rng = ops.Program(trial.ops, trial.result), np.random.default_rng(0)
+        reference = Reference(program, trial.weights)
+        with closing(self._bind(program, trial.weights, CAPACITY)) as executable:
+            for segment in trial.steps:
+                for buffer in trial.inputs:
                     values = rng.standard_normal((len(segment.tokens), buffer.width), np.float32)
                     reference.buffers[buffer] = values
                     executable.write(buffer, values)
-                check_close(info, executable.run([segment]), reference.run([segment]))
+                expected = reference.run([segment])
+                if trial.result.rows is ops.Rows.OUTPUTS:
+                    check_close(self._info, _best_logit(executable, segment), expected.max(1))
+                else:
+                    check_close(self._info, executable.run([segment]), expected)
 
 
-def _layer(
-    key_width: int, decays_per_channel: bool, taps: set[int]
-) -> tuple[ops.Program, Weights, list[ops.Buffer]]:
-    """Returns a program, its weights and its inputs."""
+def _best_logit(executable: Executable, segment: Segment) -> Floats:
+    (found,) = executable.run_filtered([segment], [TopKFilter(0, COLUMNS, 1, 0, 0, 0)])
+    logits = found if isinstance(found, np.ndarray) else found.logits
+    return np.array([logits.max(initial=-np.inf)])
+
+
+def _variants(
+    model: ops.Program, weights: Weights, formats: Mapping[str, WeightFormat]
+) -> Iterator[tuple[Hashable, Callable[[], Trial]]]:
+    """Yields what each variant is compiled for, and a function that makes its trial."""
+    taps = frozenset(op.taps for op in model.ops if isinstance(op, ops.CausalConv))
+    if model.result.width and model.result.rows is ops.Rows.OUTPUTS:
+        yield "top-k", _top_k
+    for op in model.ops:
+        match op:
+            case ops.Attend(cache=cache):
+                shape = cache.head_width, cache.is_quantized
+                yield ("attention", shape), partial(_attention, *shape)
+            case ops.DeltaRule():
+                rule = op.key_width, op.decays_per_channel, taps
+                yield ("delta rule", rule), partial(_recurrence, *rule)
+        for name, trial in _matrices_of(op):
+            if name in formats:  # a rank may hold none of a layer's experts
+                yield (trial, formats[name]), partial(trial, partial(_sample, weights, name))
+
+
+Sample = Callable[[int, int], Matrix]
+
+
+def _matrices_of(op: ops.Op) -> list[tuple[str, Callable[[Sample], Trial]]]:
+    match op:
+        case ops.Embed():
+            return [(op.table, _embed)]
+        case ops.Matmul():
+            return [(op.weight, _dense)]
+        case ops.GatedMatmul():
+            return [(op.gate, _dense), (op.up, _dense)]
+        case ops.ExpertGatedMatmul():
+            return [(op.gate, _experts), (op.up, _experts)]
+        case ops.ExpertMatmul():
+            return [(op.weight, _experts)]
+    return []
+
+
+def _sample(weights: Weights, name: str, rows: int, columns: int) -> Matrix:
+    """Returns a matrix made of the first tiles of a real one, which are valid in any format."""
+    real = weights[name]
+    assert isinstance(real, Matrix)
+    format, strips, tiles = real.format, rows // LANES, columns // BLOCK
+    some = real.data[0, :SAMPLED_TILES].reshape(-1, format.tile_bytes)[:SAMPLED_TILES]
+    data = np.resize(some, (1, strips, tiles * format.tile_bytes))
+    if real.supers is None:
+        return Matrix(format, data)
+    shape = strips, -(-tiles // format.super_tiles), format.super_bytes
+    return Matrix(format, data, np.resize(real.supers[:3], shape))
+
+
+def _embed(sample: Sample) -> Trial:
+    out = ops.Buffer("out", 2 * BLOCK)
+    return Trial((ops.Embed("table", 0, out),), {"table": sample(48, out.width)}, [], out)
+
+
+def _dense(sample: Sample) -> Trial:
+    x, branch, normed = (ops.Buffer(name, COLUMNS) for name in "xbn")
+    out = ops.Buffer("out", OUTPUTS)
+    program = ops.AddNorm(x, branch, "norm", 1e-5, normed), ops.GatedMatmul(normed, "w", "w", out)
+    return Trial(program, {"w": sample(OUTPUTS, COLUMNS), "norm": _ramp(COLUMNS)}, [x, branch], out)
+
+
+def _experts(sample: Sample) -> Trial:
+    scores, ids, shares = (ops.Buffer(name, LANES) for name in ("scores", "ids", "shares"))
+    x, out = (ops.Buffer(name, 2 * BLOCK) for name in "xo")
+    inner, experts = ops.Buffer("inner", x.width, slots=2), ops.Experts(3, 2, range(3), ids)
+    program = (
+        ops.Route(scores, 3, 2, True, ids, shares),
+        ops.ExpertGatedMatmul(x, experts, "gate", "gate", x.width, inner),
+        ops.ExpertMatmul(inner, experts, "down", shares, out),
+    )
+    weights = dict.fromkeys(("gate", "down"), sample(3 * x.width, x.width))
+    return Trial(program, weights, [x, scores], out)
+
+
+def _attention(width: int, is_quantized: bool) -> Trial:
+    queries, out = (ops.Buffer(name, 2 * width) for name in "qo")
+    keys, values = (ops.Buffer(name, width) for name in "kv")
+    cache = ops.Cache(0, 1, width, is_quantized)
+    rope = ops.Rope(tuple(1e4 ** -np.linspace(0, 1, width // 2)))
+    norm = ops.HeadNorm("norm", "norm", width, 1e-5)
+    program = (
+        ops.RopeStore(queries, keys, values, cache, rope, None, norm),
+        ops.Attend(queries, cache, 2, 0, 2 * width**-0.5, out),
+    )
+    return Trial(program, {"norm": _ramp(width)}, [queries, keys, values], out, ATTENTION_STEPS)
+
+
+def _recurrence(key_width: int, decays_per_channel: bool, taps: frozenset[int]) -> Trial:
     queries, keys = (ops.Buffer(name, key_width) for name in "qk")
     values, gate, out = (ops.Buffer(name, BLOCK) for name in "vgo")
     decay = ops.Buffer("decay", key_width if decays_per_channel else LANES)
@@ -62,5 +198,14 @@ def _layer(
     )
     sizes = {"bias": decay.width, "rate": decay.width, "norm": BLOCK}
     sizes |= {f"conv{n}": n * BLOCK for n in taps}
-    weights = {name: np.linspace(-1, -0.1, size, dtype=np.float32) for name, size in sizes.items()}
-    return ops.Program(program, out), weights, [queries, keys, values, gate, decay]
+    weights = {name: _ramp(size) for name, size in sizes.items()}
+    return Trial(program, weights, [queries, keys, values, gate, decay], out, RECURRENT_STEPS)
+
+
+def _top_k() -> Trial:
+    x, logits = ops.Buffer("x", COLUMNS), ops.Buffer("logits", COLUMNS, ops.Rows.OUTPUTS)
+    return Trial((ops.Copy(x, logits),), {}, [x], logits)
+
+
+def _ramp(size: int) -> Floats:
+    return np.linspace(-1, -0.1, size, dtype=np.float32)

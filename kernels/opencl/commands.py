@@ -17,6 +17,7 @@ from spmd.kernels.runtime.abi import Kernel, pointer, record
 from spmd.kernels.runtime.pool import allocate
 
 MAX_COMMANDS = 1 << 18
+FIRST_FLUSH = 32
 STATUS_NAMES = {code: name for name, code in vars(cl.status_code).items() if name.isupper()}
 ALWAYS = np.ones(1, np.int64)
 Count = NDArray[np.int64]  # its first item is read at each step
@@ -37,11 +38,12 @@ class Grid(NamedTuple):
 
 class Commands:
     def __init__(self, device: Device, times_kernels: bool) -> None:
-        """Copies are always timed. Timing each kernel too slows a fast device rows_to_y."""
+        """Copies are always timed. Timing each kernel too slows a fast device."""
         self.calls: list[PlannedCall] = []
         self._device, self._times_kernels, self._kept = device, times_kernels, list[object]()
         self._events = allocate((MAX_COMMANDS, abi.EVENT_WORDS), np.int64)
         self._failure = np.zeros(1, np.int64)
+        self._unawaited = 0  # launches in the table since its last wait
 
     def launch(
         self, op: ops.Op, kernel: cl.Kernel, rows: Count, grid: Grid, args: Sequence[Any]
@@ -57,6 +59,10 @@ class Commands:
         driver = *self._driver("clEnqueueNDRangeKernel"), event
         self._add(op, "launch", abi.LaunchArgs(pointer(rows), *shape, *driver), rows)
         self._kept += kernel, args
+        # Some drivers start nothing until a flush, which is slow. So they come ever more rarely.
+        self._unawaited += 1
+        if self._unawaited >= FIRST_FLUSH and self._unawaited.bit_count() == 1:
+            self._add(op, "call_on_queue", abi.QueueArgs(*self._driver("clFlush")), ALWAYS)
 
     def copy(
         self,
@@ -75,7 +81,8 @@ class Commands:
             self._kept += buffer, host
 
     def wait(self, op: ops.Op, rows: Count = ALWAYS) -> None:
-        self._add(op, "finish", abi.FinishArgs(*self._driver("clFinish")), rows)
+        self._add(op, "call_on_queue", abi.QueueArgs(*self._driver("clFinish")), rows)
+        self._unawaited = 0
 
     def end(self, op: ops.Op) -> None:
         self.wait(op)

@@ -13,6 +13,7 @@ from spmd.kernels.formats import Floats
 from spmd.kernels.opencl.commands import Commands
 from spmd.kernels.opencl.device import Device
 from spmd.kernels.opencl.inputs import Inputs
+from spmd.kernels.opencl.launcher import Launcher
 from spmd.kernels.opencl.lowering import MAX_CANDIDATES, Lowering
 from spmd.kernels.opencl.shapes import Shapes
 from spmd.kernels.opencl.workspace import Workspace
@@ -40,13 +41,12 @@ class OpenClExecutable:
             workspace.share_matrices(beside._workspace)
         self._inputs = inputs = Inputs(device, capacity, program)
         self._commands = commands = Commands(device, times_kernels)
-        self._candidates = np.zeros((capacity.outputs, 1 + MAX_CANDIDATES, 2), np.int32)
+        self._candidates = device.host_array((capacity.outputs, 1 + MAX_CANDIDATES, 2), np.int32)
 
-        lowering = Lowering(device, shapes, workspace, inputs, commands, self._channel)
+        lowering = Lowering(Launcher(device, shapes, workspace, inputs, commands), self._channel)
         first, result, last = program.ops[0], program.result, program.ops[-1]
         commands.copy(first, "Write", inputs.buffer, inputs.words, inputs.used, 4)
-        for op in program.ops:
-            lowering.lower(op)
+        lowering.lower(program.ops)
         rows = inputs.unfiltered if result.rows is ops.Rows.OUTPUTS else inputs.counts
         logits = workspace.buffer(result), workspace.staging(result)
         commands.copy(last, "Read", *logits, rows, result.row_bytes)
@@ -60,7 +60,7 @@ class OpenClExecutable:
         kernels = [LEAD, FOLLOW, *(call.kernel for call in commands.calls)]
         addresses = compiler.load([*kernels, *(communicator.kernels if communicator else ())])
         self._table, self._pool = call_table(commands.calls, addresses), Pool(addresses, 1, 64)
-        self.timeline = empty_timeline(commands.calls)
+        self.timeline, self.formats = empty_timeline(commands.calls), workspace.formats
 
     def write(self, buffer: ops.Buffer, values: Floats) -> None:
         if values.size:

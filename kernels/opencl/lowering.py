@@ -1,6 +1,6 @@
 """Lowers ops to launches of the OpenCL kernels."""
 
-from typing import Any, NamedTuple
+from collections.abc import Iterable
 
 import pyopencl as cl
 
@@ -8,51 +8,57 @@ from spmd.kernels import ops
 from spmd.kernels.backend import MAX_DRAFT, MAX_TOP_K
 from spmd.kernels.calls import transfer_calls
 from spmd.kernels.communicator import Channel
-from spmd.kernels.formats import BLOCK, LANES, IntegerFormat
-from spmd.kernels.opencl.commands import Commands, Count, Grid
-from spmd.kernels.opencl.device import Device
-from spmd.kernels.opencl.inputs import Inputs
-from spmd.kernels.opencl.shapes import ATTENTION_PARTS, GEMV_ROWS, KEY_PARTS, Shapes
-from spmd.kernels.opencl.weights import DENSE, ExpertLayout, format_constants
-from spmd.kernels.opencl.workspace import Workspace
+from spmd.kernels.formats import BLOCK, LANES
+from spmd.kernels.opencl.commands import Grid
+from spmd.kernels.opencl.inputs import BLOCK_ROWS
+from spmd.kernels.opencl.launcher import Launcher
+from spmd.kernels.opencl.matmuls import Matmuls
+from spmd.kernels.opencl.shapes import ATTENTION_PARTS, KEY_PARTS
+from spmd.kernels.opencl.weights import format_constants
 from spmd.kernels.runtime.abi import pointer
 from spmd.kernels.step_rows import NO_SLOT
 
-MAX_HEADS = 8  # the query heads that one work-group of `attend` in attention.cl takes
-GATINGS = {"silu": 1, "gelu_tanh": 2}  # see `emit` in matmul.cl
-GELU = {"GELU_LINEAR": f"{ops.GELU_LINEAR}f", "GELU_CUBIC": f"{ops.GELU_CUBIC}f"}
+ATTENTION = "lanes kv_cache attention"
+MAX_HEADS = 4  # the query heads that one work-group of `attend` in attention.cl takes
+MANY_BLOCKS = 16  # with so many query blocks, a GPU has work items to spare
 STATE_CONSTANTS = {"MAX_DRAFT": MAX_DRAFT, "NO_SLOT": NO_SLOT}
 MAX_CANDIDATES = 2 * MAX_TOP_K - 1
-
-
-class Slots(NamedTuple):
-    """What `sort_by_expert` in experts.cl leaves for the kernels after it."""
-
-    chosen: cl.Buffer
-    order: cl.Buffer
-    row_groups: cl.Buffer
+BINS = 2 * MAX_TOP_K  # see top_k.cl
+# These keep track of the quantised copies that they outdate. Other ops outdate them all.
+MATMULS = ops.Matmul, ops.GatedMatmul, ops.Route, ops.ExpertGatedMatmul, ops.ExpertMatmul
 
 
 class Lowering:
-    def __init__(
-        self,
-        device: Device,
-        shapes: Shapes,
-        workspace: Workspace,
-        inputs: Inputs,
-        commands: Commands,
-        channel: Channel | None,
-    ) -> None:
-        self._device, self._shapes, self._workspace = device, shapes, workspace
-        self._inputs, self._commands, self._channel = inputs, commands, channel
-        self._step, self._buffer = inputs.buffer, workspace.buffer
-        self._quantized: ops.Buffer | None = None  # the buffer whose quantised copy is up to date
-        self._sorted: ops.Experts | None = None  # whose slots are up to date
+    def __init__(self, launcher: Launcher, channel: Channel | None) -> None:
+        self._launcher, self._matmuls, self._channel = launcher, Matmuls(launcher), channel
+        self._shapes, self._workspace = launcher.shapes, launcher.workspace
+        self._inputs, self._step = launcher.inputs, launcher.inputs.buffer
+        self._launch, self._by_vectors = launcher.launch, launcher.by_vectors
+        self._rows, self._items, self._groups = launcher.rows, launcher.items, launcher.groups
+        self._buffer = launcher.workspace.buffer
 
-    def lower(self, op: ops.Op) -> None:
-        self._op, held = op, self._buffer
-        if not isinstance(op, ops.Matmul | ops.GatedMatmul | ops.Route | ops.ExpertGatedMatmul):
-            self._quantized = None
+    def lower(self, program: Iterable[ops.Op]) -> None:
+        for op, fused in _with_fused_matmuls(program):
+            self._launcher.op = op
+            if not isinstance(op, MATMULS):
+                self._launcher.up_to_date.clear()
+            self._lower(op, fused)
+
+    def top_k_filter(self, logits: ops.Buffer, candidates: cl.Buffer) -> None:
+        shares, scratch = 1 if self._shapes.is_for_processor else 32, self._workspace.scratch
+        maximums = scratch("maximums of bins", logits.rows, 4 * shares * BINS)
+        thresholds = scratch("thresholds", logits.rows, 4)
+        args = self._step, self._buffer(logits), logits.width, maximums, thresholds, candidates
+        sizes = {"BINS": BINS, "SHARES": shares, "MAX_CANDIDATES": MAX_CANDIDATES}
+        for name, grid in (
+            ("find_maximums", self._items(shares * BINS)),
+            ("find_threshold", self._groups(1, BINS)),
+            ("find_candidates", self._items(shares * BINS)),
+        ):
+            self._launch(f"top_k {name}", self._inputs.filtered, grid, *args, **sizes)
+
+    def _lower(self, op: ops.Op, fused: list[ops.Matmul]) -> None:
+        held = self._buffer
         match op:
             case ops.Embed():
                 self._embed(op)
@@ -68,19 +74,17 @@ class Lowering:
             case ops.AddNorm():
                 self._add_norm(op)
             case ops.Matmul():
-                self._matmul(op.x, op.weight, op.out)
-            case ops.GatedMatmul():
-                self._gated_matmul(op)
+                self._matmuls.multiply(op.x, [(each.weight, each.out) for each in (op, *fused)])
+            case ops.GatedMatmul() | ops.ExpertGatedMatmul():
+                self._matmuls.gated(op)
             case ops.SumSquares():
                 self._sum_squares(op)
             case ops.ShardedNorm():
                 self._sharded_norm(op)
             case ops.Route():
-                self._route(op)
-            case ops.ExpertGatedMatmul():
-                self._expert_gated_matmul(op)
+                self._matmuls.route(op)
             case ops.ExpertMatmul():
-                self._expert_matmul(op)
+                self._matmuls.weighted(op)
             case ops.RopeStore():
                 self._rope_store(op)
             case ops.Attend():
@@ -100,35 +104,9 @@ class Lowering:
             case _:
                 self._transfer(op)
 
-    def top_k_filter(self, logits: ops.Buffer, candidates: cl.Buffer) -> None:
-        args = self._step, self._buffer(logits), logits.width, candidates
-        sizes = {"BINS": 2 * MAX_TOP_K, "MAX_CANDIDATES": MAX_CANDIDATES}
-        self._launch("top_k top_k_filter", self._inputs.filtered, self._groups(1), *args, **sizes)
-
-    def _rows(self, buffer: ops.Buffer) -> Count:
-        return self._inputs.counts[buffer.rows :]
-
-    def _items(self, size_x: int, times: int = 1) -> Grid:
-        return Grid(size_x, (self._shapes.group, 1), times=times)
-
-    def _groups(self, size_x: int) -> Grid:
-        return Grid(size_x, (self._shapes.group, 1), is_grouped=True)
-
-    def _launch(self, path: str, rows: Count, grid: Grid, *args: Any, **constants: object) -> None:
-        """`path` is the files of a program, and then the kernel's name."""
-        files, _, name = path.rpartition(" ")
-        constants["DOT"] = f"DOT_{self._shapes.dot.upper()}"
-        if grid.size_x:
-            kernel = self._device.kernel(files, name, constants)
-            self._commands.launch(self._op, kernel, rows, grid, args)
-
-    def _by_vectors(self, path: str, out: ops.Buffer, *args: Any) -> None:
-        vectors = out.width // LANES
-        self._launch(path, self._rows(out), self._items(vectors), *args, self._buffer(out), vectors)
-
     def _transfer(self, op: ops.Collective) -> None:
         assert self._channel, "a program with collectives needs a communicator"
-        commands, rows, staging = self._commands, self._rows(op.x), self._workspace.staging
+        commands, rows, staging = self._launcher.commands, self._rows(op.x), self._workspace.staging
         if not isinstance(op, ops.Receive):
             commands.copy(op, "Read", self._buffer(op.x), staging(op.x), rows, op.x.row_bytes)
             commands.wait(op, rows)
@@ -139,125 +117,18 @@ class Lowering:
 
     def _embed(self, op: ops.Embed) -> None:
         table = self._workspace.matrix(op.table, op.out.width)
-        grid, constants = self._items(op.out.width // BLOCK), format_constants(table.format)
+        grid, constants = self._items(op.out.width // 4), format_constants(table.format)
         for part in table.buffers:
             args = *part, op.first_token, table.rows, float(op.scale), self._buffer(op.out)
-            rows = self._rows(op.out)
-            self._launch("tiles embed embed", rows, grid, self._step, *args, LANES=1, **constants)
-
-    def _quantized_memory(self, x: ops.Buffer) -> cl.Buffer:
-        """Returns the memory for the quantised copy of `x`, which the caller must fill."""
-        self._quantized = x
-        size = 16 + BLOCK * (4 if self._shapes.dot == "float" else 1)  # of a `Quantized` block
-        return self._workspace.scratch("quantized", x.rows, x.slots * x.width // BLOCK * size)
-
-    def _quantize(self, x: ops.Buffer) -> cl.Buffer:
-        is_stale = self._quantized != x
-        quantized, blocks = self._quantized_memory(x), x.width // BLOCK
-        if is_stale:
-            grid, args = self._items(blocks, x.slots), (self._buffer(x), quantized, blocks)
-            self._launch("rowwise quantize_blocks", self._rows(x), grid, *args)
-        return quantized
+            rows, path = self._rows(op.out), "lanes tiles embed embed"
+            self._launch(path, rows, grid, self._step, *args, LANES=1, **constants)
 
     def _add_norm(self, op: ops.AddNorm) -> None:
         held, blocks = self._buffer, op.out.width // BLOCK
         add = held(op.residual), op.branch and held(op.branch), float(op.branch_scale)
         norm = self._workspace.vector(op.weight, op.out.width), float(op.epsilon), float(op.gain)
-        out = held(op.out), self._quantized_memory(op.out), blocks, cl.LocalMemory(4 * blocks)
+        out = *self._launcher.with_copy(op.out), blocks, cl.LocalMemory(16 * blocks)
         self._launch("rowwise add_norm", self._rows(op.out), self._groups(1), *add, *norm, *out)
-
-    def _matmul(
-        self,
-        x: ops.Buffer,
-        weight: str,
-        out: ops.Buffer,
-        layout: ExpertLayout | None = None,
-        gating: int = 0,
-    ) -> None:
-        """Launches the GEMV and the GEMM kernel, of which a step's rows choose one.
-
-        With a layout, the weights are those of the experts that were sorted last.
-        """
-        shapes, strips = self._shapes, out.width // LANES
-        matrix = self._workspace.matrix(weight, x.width, out.width, layout or DENSE)
-        source = self._quantize(x) if isinstance(matrix.format, IntegerFormat) else self._buffer(x)
-        *_, order, row_groups = self._slots if layout else (None, None)
-        routed = self._step, int(x.rows), row_groups, order, out.slots // x.slots, source
-        for is_gemv in (True, False):
-            lanes = shapes.gemv_lanes if is_gemv else shapes.gemm_lanes
-            size, grid = self._matmul_grid(is_gemv, out.slots, len(layout.held) if layout else 1)
-            grid = grid._replace(size_x=strips if is_gemv else out.width // lanes)
-            constants = {"IS_GEMV": int(is_gemv), "LANES": lanes, "ROWS": size} | GELU
-            path = f"tiles products matmul {'gemv' if is_gemv else 'gemm'}"
-            for part in matrix.buffers:
-                args = *routed, *part, strips, gating, self._buffer(out)
-                options = constants | format_constants(matrix.format)
-                self._launch(path, self._rows(x), grid, *args, **options)
-
-    def _matmul_grid(self, is_gemv: bool, slots: int, experts: int) -> tuple[int, Grid]:
-        """Returns the rows in a row group, and a grid that has room for every row group."""
-        shapes = self._shapes
-        if is_gemv:
-            grid = Grid(1, (shapes.gemv_group, 1), is_grouped=True, max_rows=shapes.max_gemv_rows)
-        else:
-            grid = Grid(1, shapes.gemm_group, min_rows=shapes.max_gemv_rows + 1)
-        size = GEMV_ROWS if is_gemv else shapes.gemm_rows
-        if is_gemv and experts > 1:
-            return size, grid._replace(times=slots)
-        return size, grid._replace(times=slots, plus=experts * (size - 1), per=size)
-
-    def _route(self, op: ops.Route) -> None:
-        scores = self._buffer(op.scores), op.scores.width, op.experts, op.active, op.renormalize
-        outputs = self._buffer(op.ids), self._buffer(op.weights), op.ids.width
-        self._launch("experts route", self._rows(op.scores), self._items(1), *scores, *outputs)
-        self._sorted = None
-
-    def _sort(self, experts: ops.Experts) -> None:
-        """Sorts the slots by expert, once for all the expert matmuls after a Route."""
-        if experts == self._sorted:
-            return
-        ids, held, active, self._sorted = experts.ids, experts.held, experts.active, experts
-        sizes = zip(Slots._fields, (4, 4, 32), strict=True)
-        self._slots = Slots(*(self._workspace.scratch(n, ids.rows, k * active) for n, k in sizes))
-        given = (
-            self._step,
-            int(ids.rows),
-            self._buffer(ids),
-            ids.width,
-            active,
-            held.start,
-            len(held),
-        )
-        for is_gemv in (True, False):
-            size, matmul_grid = self._matmul_grid(is_gemv, active, len(held))
-            # One work-group, in the steps that run this matmul kernel.
-            grid = matmul_grid._replace(size_x=1, group=(self._shapes.group, 1), is_grouped=True)
-            grid = grid._replace(times=0, plus=1, per=1)
-            args = *given, size, *self._slots, cl.LocalMemory(4 * len(held))
-            self._launch("experts sort_by_expert", self._rows(ids), grid, *args)
-
-    def _gated_matmul(
-        self, op: ops.GatedMatmul | ops.ExpertGatedMatmul, layout: ExpertLayout | None = None
-    ) -> None:
-        self._matmul(op.x, op.gate, op.out, layout)
-        self._matmul(op.x, op.up, op.out, layout, GATINGS[op.activation])
-
-    def _expert_gated_matmul(self, op: ops.ExpertGatedMatmul) -> None:
-        if op.experts.held:
-            self._sort(op.experts)
-            self._gated_matmul(op, ExpertLayout(op.experts.count, op.experts.held, op.interleave))
-
-    def _expert_matmul(self, op: ops.ExpertMatmul) -> None:
-        held, active = op.experts.held, op.experts.active
-        if not held:
-            self._by_vectors("rowwise clear", op.out)
-            return
-        self._sort(op.experts)
-        results = ops.Buffer("results", op.out.width, op.out.rows, active)
-        self._matmul(op.x, op.weight, results, ExpertLayout(op.experts.count, held))
-        weights = self._buffer(op.weights), op.weights.width
-        args = self._buffer(results), self._slots.chosen, *weights, active, held.start, len(held)
-        self._by_vectors("experts weighted_sum", op.out, *args)
 
     def _sum_squares(self, op: ops.SumSquares) -> None:
         runs = op.runs.start, len(op.runs), op.width // LANES
@@ -279,34 +150,48 @@ class Lowering:
         args = *map(self._buffer, buffers), *biases, *norms, *sizes
         for part in self._workspace.cache(op.cache):
             queries = 0 if part.first_head else op.queries.width // width
-            grid, heads = self._items(part.heads + queries), (op.cache.heads, queries)
-            rows = self._rows(op.queries)
+            grid, heads = self._groups(2 * part.heads + queries, 32), (op.cache.heads, queries)
             own = self._step, *part, *heads, self._inputs.rope_starts[op.rope], *args
-            self._launch("attention rope_store", rows, grid, *own, **_cache_constants(op.cache))
+            rows, constants = self._rows(op.queries), self._attention_constants(op.cache)
+            self._launch(f"{ATTENTION} rope_store", rows, grid, *own, **constants)
 
     def _attend(self, op: ops.Attend) -> None:
         heads, window = op.queries.width // op.cache.head_width, op.cache.window or 1 << 30
-        rows, scratch = self._rows(op.queries), self._workspace.scratch
+        blocks, scratch = self._inputs.query_blocks, self._workspace.scratch
         partial = scratch("parts of attention", op.out.rows, ATTENTION_PARTS * op.out.row_bytes)
         softmaxes = scratch("softmaxes", op.out.rows, ATTENTION_PARTS * heads * 8)
         queries = self._buffer(op.queries), heads, op.group, op.head_offset, float(op.scale), window
+        path, constants = f"{ATTENTION} attend", self._attention_constants(op.cache)
         for part in self._workspace.cache(op.cache):
-            grid = self._groups(ATTENTION_PARTS * part.heads * -(-op.group // MAX_HEADS))
+            grid = self._groups(ATTENTION_PARTS * part.heads * -(-op.group // MAX_HEADS), 256)
             args = self._step, *part, *queries, partial, softmaxes
-            self._launch("attention attend", rows, grid, *args, **_cache_constants(op.cache))
-        parts = partial, softmaxes, heads, op.cache.head_width, window
-        grid, out = self._items(op.out.width // BLOCK), self._buffer(op.out)
-        quantized = self._quantized_memory(op.out)
-        joined = self._step, *parts, out, quantized
-        self._launch("attention join_parts", rows, grid, *joined, **_cache_constants(op.cache))
+            if not self._shapes.is_for_processor:
+                many, sharing = grid._replace(min_rows=MANY_BLOCKS), constants | {"SHARED": 4}
+                self._launch(path, blocks, many, *args, **sharing)
+                grid = grid._replace(max_rows=MANY_BLOCKS - 1)
+            self._launch(path, blocks, grid, *args, **constants)
+        parts = self._step, partial, softmaxes, window
+        self._launcher.by_spans(f"{ATTENTION} join_parts", op.out, *parts, **constants)
+
+    def _attention_constants(self, cache: ops.Cache) -> dict[str, int]:
+        return {
+            "WIDTH": cache.head_width,
+            "IS_QUANTIZED": int(cache.is_quantized),
+            "LANES": LANES if self._shapes.is_for_processor else 4,
+            "PARTS": ATTENTION_PARTS,
+            "MAX_HEADS": MAX_HEADS,
+            "BLOCK_ROWS": BLOCK_ROWS,
+            "SHARED": 1,
+        }
 
     def _gated_norm(self, op: ops.GatedNorm) -> None:
         if op.head_width % BLOCK:
             raise ValueError("a head of a gated norm is not a whole number of blocks wide")
-        weight, blocks = self._workspace.vector(op.weight, op.head_width), op.x.width // BLOCK
-        norm = self._buffer(op.gate), weight, op.head_width // BLOCK, op.size, float(op.epsilon)
-        out = self._buffer(op.x), self._quantized_memory(op.x), blocks, cl.LocalMemory(4 * blocks)
-        self._launch("rowwise gated_norm", self._rows(op.x), self._groups(1), *norm, *out)
+        weight = self._workspace.vector(op.weight, op.head_width)
+        norm = self._buffer(op.gate), weight, op.size, float(op.epsilon)
+        out = *self._launcher.with_copy(op.x), op.head_width // BLOCK
+        grid = self._groups(op.x.width // op.head_width, 32)
+        self._launch("rowwise gated_norm", self._rows(op.x), grid, *norm, *out)
 
     def _causal_conv(self, op: ops.CausalConv) -> None:
         weight = self._workspace.vector(op.weight, op.x.width * op.taps)
@@ -318,7 +203,7 @@ class Lowering:
 
     def _delta_rule(self, op: ops.DeltaRule) -> None:
         held, inputs = self._buffer, self._inputs
-        items = 1 if self._shapes.group == 1 else LANES * KEY_PARTS
+        items = 1 if self._shapes.is_for_processor else LANES * KEY_PARTS
         keys = held(op.queries), held(op.keys), op.keys.width, op.group, op.head_offset
         decays = held(op.decay), op.decay.width, 0 if op.decays_per_channel else op.first_gate
         betas = held(op.beta), op.beta.width, op.first_gate
@@ -338,9 +223,14 @@ class Lowering:
             self._launch(path, inputs.scans_if_drafted, grid, *args, **constants)
 
 
-def _cache_constants(cache: ops.Cache) -> dict[str, int]:
-    return {
-        "PARTS": ATTENTION_PARTS,
-        "MAX_HEADS": MAX_HEADS,
-        "IS_QUANTIZED": int(cache.is_quantized),
-    }
+def _with_fused_matmuls(program: Iterable[ops.Op]) -> list[tuple[ops.Op, list[ops.Matmul]]]:
+    """Gives a Matmul those that follow it, if they read the same buffer and write other ones."""
+    found: list[tuple[ops.Op, list[ops.Matmul]]] = []
+    for op in program:
+        if found and isinstance(op, ops.Matmul) and isinstance(first := found[-1][0], ops.Matmul):
+            fused = found[-1][1]
+            if op.x == first.x and all(op.out != each.out for each in (first, *fused)):
+                fused.append(op)
+                continue
+        found.append((op, []))
+    return found

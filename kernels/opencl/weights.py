@@ -16,9 +16,9 @@ NAMED_CONSTANTS = {name: getattr(formats, name) for name in TYPES} | {"EVEN_SIGN
 
 
 class MatrixBuffer(NamedTuple):
-    """The strips of a matrix that are in one device buffer. See `MATRIX_BUFFER` in tiles.cl."""
+    """The strips of a matrix that are in one device buffer. See tiles.cl."""
 
-    data: cl.Buffer
+    data: cl.Buffer | None
     supers: cl.Buffer | None
     grid: cl.Buffer | None
     first: int
@@ -61,7 +61,6 @@ def upload(device: Device, name: str, matrix: Matrix, layout: ExpertLayout) -> D
             None if source is None else _send(device, name, source, strips)
             for source in (matrix.data.swapaxes(0, 1), matrix.supers)
         )
-        assert data
         extent = first, first + len(strips), tiles, matrix.super_offset
         buffers.append(MatrixBuffer(data, supers, grid, *extent))
     return DeviceMatrix(matrix.format, expert_rows, buffers)

@@ -8,20 +8,18 @@ import pyopencl as cl
 
 from spmd.kernels import ops
 from spmd.kernels.backend import MAX_DRAFT, PAGE, Capacity, Weights, checked_matrix, checked_vector
-from spmd.kernels.formats import LANES, Floats
+from spmd.kernels.formats import LANES, Floats, WeightFormat
 from spmd.kernels.opencl.device import Device
 from spmd.kernels.opencl.weights import DENSE, DeviceMatrix, ExpertLayout, upload
-from spmd.kernels.runtime.pool import allocate
 
 
 class CacheBuffer(NamedTuple):
-    """The heads of a layer's cache that are in one device buffer. See `CACHE` in attention.cl."""
+    """The heads of a layer's cache that are in one device buffer. See `CACHE` in kv_cache.cl."""
 
     memory: cl.Buffer
     exponents: cl.Buffer
     first_head: int
     heads: int
-    width: int
     group: int
     groups: int
 
@@ -51,6 +49,10 @@ class Workspace:
         if other._weights is self._weights:
             self._matrices = other._matrices
 
+    @property
+    def formats(self) -> dict[str, WeightFormat]:
+        return {name: matrix.format for name, matrix in self._matrices.items()}
+
     def max_rows(self, kind: ops.Rows) -> int:
         return self._capacity.rows if kind is ops.Rows.TOKENS else self._capacity.outputs
 
@@ -78,7 +80,8 @@ class Workspace:
 
     def _staging(self, buffer: ops.Buffer) -> Floats:
         """Returns the host memory that the buffer is copied to and from."""
-        return allocate((self.max_rows(buffer.rows) * buffer.slots, buffer.width), np.float32)
+        shape = self.max_rows(buffer.rows) * buffer.slots, buffer.width
+        return self._device.host_array(shape, np.float32)
 
     def _cache(self, cache: ops.Cache) -> list[CacheBuffer]:
         pages, group = self._capacity.pages[cache.group], (cache.group, len(self._capacity.pages))
@@ -86,10 +89,8 @@ class Workspace:
         buffers = []
         for first, heads in self._split_heads(cache.heads, head_bytes):
             memory = self._device.allocate(heads * head_bytes, "a head of the KV cache")
-            size = 4 + pages * PAGE * heads * 2
-            exponents = self._device.allocate(size, "the KV cache's exponents")
-            cl.enqueue_copy(self._device.queue, exponents, np.zeros(size, np.uint8))
-            buffers.append(CacheBuffer(memory, exponents, first, heads, cache.head_width, *group))
+            exponents = self._device.allocate(pages * PAGE * heads * 2, "the KV cache's exponents")
+            buffers.append(CacheBuffer(memory, exponents, first, heads, *group))
         return buffers
 
     def _state(self, state: ops.State) -> list[StateBuffer]:

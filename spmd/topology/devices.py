@@ -26,7 +26,7 @@ if TYPE_CHECKING:
     from spmd.kernels.opencl.backend import OpenClBackend
 
 log = logging.getLogger(__name__)
-USABLE = 0.9  # of a device's memory
+USABLE, USABLE_OF_FREE = 0.9, 0.95  # of a device's memory
 PROBE_WEIGHTS = ProbeWeights("q4_0", 1 << 27)
 
 
@@ -37,6 +37,7 @@ class DeviceAssignment(NamedTuple):
     info: DeviceInfo | None = None
     gpu: Gpu | None = None
     remark: str = ""
+    memory: float = 0.0  # of the device, for all the ranks that share it
 
 
 def assign_device(
@@ -52,12 +53,13 @@ def assign_device(
             assignment = _faster_device(world.host, local_index, cpu, times_kernels)
         elif requested != "cpu":
             named = _named_device(requested, local_index)
-            assignment = DeviceAssignment(open_device(named, cpu, times_kernels), named)
+            assignment = _on_device(open_device(named, cpu, times_kernels), named)
     own = repr(assignment.info and (assignment.info.place, visibility()))
-    sharers = all_gather(world.neighbours, own, str).count(own)
+    seen = all_gather(world.neighbours, (own, assignment.memory), tuple[str, float])
     if not (info := assignment.info):
         return assignment
-    return assignment._replace(gpu=Gpu(info.name, USABLE * info.memory / sharers, info.is_unified))
+    sharers = [memory for device, memory in seen if device == own]
+    return assignment._replace(gpu=Gpu(info.name, min(sharers) / len(sharers), info.is_unified))
 
 
 def open_device(info: DeviceInfo, cpu: CpuBackend, times_kernels: bool = False) -> "OpenClBackend":
@@ -74,6 +76,11 @@ def open_device(info: DeviceInfo, cpu: CpuBackend, times_kernels: bool = False) 
                 log.info("Tuning kernels for %s; later starts will reuse that.", info.name)
                 memo.write(shapes := OpenClBackend(device, cpu.compiler).fastest_shapes())
     return OpenClBackend(device, cpu.compiler, shapes, times_kernels)
+
+
+def _on_device(backend: "OpenClBackend", info: DeviceInfo, remark: str = "") -> DeviceAssignment:
+    memory = min(USABLE * info.memory, USABLE_OF_FREE * backend.device.free_memory())
+    return DeviceAssignment(backend, info, remark=remark, memory=memory)
 
 
 def _named_device(requested: str, local_index: int) -> DeviceInfo:
@@ -108,7 +115,7 @@ def _faster_device(
         if ratio <= 1:
             return DeviceAssignment(cpu, remark=f"uses the CPU, since {measured}")
         backend = replace(gpu or open_device(info, cpu), times_kernels=times_kernels)
-        return DeviceAssignment(backend, info, remark=f"uses its GPU, since {measured}")
+        return _on_device(backend, info, f"uses its GPU, since {measured}")
     except Exception as error:  # whatever a driver does, the CPU still works
         return DeviceAssignment(cpu, remark=f"uses the CPU, since {describe(error)}")
 

@@ -5,6 +5,7 @@ import sys
 from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -17,13 +18,13 @@ from spmd.kernels.backend import Capacity, Segment, StateSlots
 from spmd.kernels.errors import BackendError
 from spmd.kernels.format_registry import FORMATS
 from spmd.kernels.formats import Matrix
-from spmd.kernels.opencl import tuning
+from spmd.kernels.opencl import commands, devices, tuning
 from spmd.kernels.opencl.shapes import Shapes
 from spmd.kernels.reference import Reference
 from spmd.parallel.builder import build_program
 from spmd.parallel.shard import Shard
 from support import jobs, tiny
-from support.backends import backend_named
+from support.backends import backend_named, first_device
 from support.matrices import random_codes
 
 OCLGRIND = Path("/usr/lib/oclgrind/liboclgrind-rt-icd.so")
@@ -116,8 +117,9 @@ def test_closing_frees_the_weights_and_caches_without_the_garbage_collector(
     monkeypatch.setattr(backend.device, "allocate", watched)
     with bind(backend, model_file("mixtral")) as executable:
         executable.run(STEPS[0])
-    # The references that remain are those of the list, of the loop and of getrefcount.
-    held = [what for what, buffer in buffers if sys.getrefcount(buffer) > 3]
+    buffers.append(("held only by this list", object()))
+    counts = [sys.getrefcount(buffer) for _, buffer in buffers]
+    held = [what for (what, _), count in zip(buffers, counts, strict=True) if count > counts[-1]]
     assert held == ["a step's page tables"]
 
 
@@ -129,8 +131,8 @@ def test_an_opencl_step_has_no_python_call_for_each_kernel(model_file):
         executable.run(STEPS[1])
         sys.setprofile(None)
         assert not [each for each in calls if "pyopencl" in each]
-        waits = [c for c in executable._commands.calls if c.kernel.function.endswith("finish")]
-        assert len(waits) == 1
+        functions = [call.args[0] for call in executable._commands.calls]
+        assert functions.count(commands._function("clFinish")) == 1
 
 
 @pytest.mark.parametrize("stale", [{"few_lanes": 4}, ["float", 4, 64, 8, 4, 4, 64, [16, 4], 1]])
@@ -150,21 +152,69 @@ def test_opencl_tuning_refuses_a_driver_that_computes_wrong():
         tuning.tune(backend.device.info, bind_badly)
 
 
-def test_a_driver_that_runs_recurrent_kernels_wrong_is_refused_only_for_their_models(
-    model_file, monkeypatch
+@pytest.mark.parametrize(
+    ("name", "files", "wrong"),
+    [
+        ("qwen3.5", "delta_rule", {"L2_EPSILON": "1e3f"}),
+        ("qwen3-moe", "gemv", {"ZERO": 3}),
+        jobs.thorough("qwen3-moe", "gemm", {"ZERO": 3}),
+        jobs.thorough("qwen3-moe", "embed", {"ZERO": 3}),
+        jobs.thorough("qwen3-moe", "attention", {"MAX_HEADS": 1}),
+    ],
+)
+def test_an_opencl_driver_that_runs_one_of_a_models_kernels_wrong_is_refused(
+    model_file, monkeypatch, name, files, wrong
 ):
-    backend = backend_named("opencl")
+    backend = replace(backend_named("opencl"))  # which has checked nothing yet
     kernel = backend.device.kernel
 
-    def miscompiled(files, name, constants):
-        return kernel(
-            files, name, constants | {"L2_EPSILON": "1e3f"} if "delta" in files else constants
-        )
+    def miscompiled(own_files, name, constants):
+        return kernel(own_files, name, constants | wrong if files in own_files else constants)
 
     monkeypatch.setattr(backend.device, "kernel", miscompiled)
-    assert np.isfinite(logits(backend, model_file("qwen3-moe", "q4_0"))).all()
     with pytest.raises(BackendError, match="computes wrong results"):
-        bind(backend, model_file("qwen3.5", "q4_0"))
+        bind(backend, model_file(name, "q4_0"))
+
+
+def test_opencl_matmuls_of_one_input_share_a_launch(monkeypatch):
+    """Six matrices in two formats, of which the four that fit a launch come first."""
+    names, x = ["q4_0"] * 5 + ["q6_k"], ops.Buffer("x", 64)
+    outs = [ops.Buffer(str(n), 80 + 16 * n) for n in range(6)]
+    weights = {
+        out.name: Matrix.pack(FORMATS[name], random_codes(FORMATS[name], out.width, 64))
+        for name, out in zip(names, outs, strict=True)
+    }
+    program = ops.Program(tuple(ops.Matmul(x, out.name, out) for out in outs), outs[0])
+    backend, reference, names = backend_named("opencl-groups"), Reference(program, weights), []
+    kernel = backend.device.kernel
+    monkeypatch.setattr(backend.device, "kernel", lambda *a: names.append(a[1]) or kernel(*a))
+    with closing(backend.bind(program, weights, Capacity(20, (1,), 1, 32))) as executable:
+        for rows in (1, 3, 20):
+            reference.buffers[x] = np.random.default_rng(0).standard_normal((rows, 64), np.float32)
+            executable.write(x, reference.buffers[x])
+            for each in (executable, reference):
+                each.run([Segment([0] * rows, 0, [[0]])])
+            for out in outs:
+                np.testing.assert_allclose(executable.read(out), reference.buffers[out], 2e-5, 2e-5)
+    assert names.count("gemv") == 3
+
+
+def test_opencl_lists_a_card_once_and_skips_old_platforms(monkeypatch):
+    real = first_device()
+
+    def platform(name, version, *addresses):
+        cards = [real._replace(name=name, address=address) for address in addresses]
+        return SimpleNamespace(name=name, version=f"OpenCL {version}", get_devices=lambda: cards)
+
+    platforms = [
+        platform("Clover", "1.1 Mesa", None),
+        platform("rusticl", "3.0", "0000:03:00.0", "0000:04:00.0"),
+        platform("AMD", "2.1", "0000:03:00.0"),
+    ]
+    monkeypatch.setattr(devices, "_platforms", lambda: platforms)
+    monkeypatch.setattr(devices, "_describe", lambda place, card: card._replace(place=place))
+    found = [(each.name, each.place) for each in devices.find_devices()]
+    assert found == [("AMD", (2, 0)), ("rusticl", (1, 1))]
 
 
 @pytest.mark.parametrize(

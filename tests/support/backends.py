@@ -32,5 +32,6 @@ def backend_named(name):
         return open_device(first_device(), replace(cpu, threads=2))
     if name == "opencl-groups":  # a GPU's work-groups and integer dots, on any device
         device = Device(first_device(), cache_folder("kernels"), threads=2)
-        return OpenClBackend(device, cpu.compiler, ON_GPU._replace(dot="plain"))
+        shapes = ON_GPU._replace(dot="plain", min_gemm_strips=0)
+        return OpenClBackend(device, cpu.compiler, shapes, checks_kernels=False)
     return cpu

@@ -1,13 +1,16 @@
-// A work item for each row and each tile of its token. Built with one lane.
+// A work item for each row and each quad of its token. Built with one lane.
 kernel void embed(
-    global const int *step, MATRIX_BUFFER,
+    global const int *step, MATRIX_ARGS(0),
     int first_token, int tokens, float scale, global float *out
 ) {
-    int tile = get_global_id(0), row = get_global_id(1);
+    MatrixBuffer table = MATRIX(0);
+    int first = 4 * get_global_id(0), row = get_global_id(1), width = table.tiles * BLOCK;
     int token = row_of(step, row).token - first_token;
     bool is_held = 0 <= token && token < tokens;
-    if (tile >= tiles || (is_held && (token / 16 < first || token / 16 >= last))) return;
-    out += (row * tiles + tile) * BLOCK;
-    for (int column = 0; column < BLOCK; column++)
-        out[column] = is_held ? tile_column(STRIP(token / 16, token % 16), tile, column) * scale : 0;
+    if (first >= width || (is_held && !holds(table, token / 16))) return;
+    Strip strip = strip_at(table, token / 16, token % 16);
+    float quad[4] = {0};
+    for (int n = 0; is_held && n < 4; n++)
+        quad[n] = tile_column(strip, first / BLOCK, first % BLOCK + n) * scale;
+    vstore4(vload4(0, quad), 0, out + row * width + first);
 }

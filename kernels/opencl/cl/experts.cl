@@ -1,48 +1,51 @@
-// MoE kernels. A slot is one of a row's `active` experts.
+// MoE kernels.
 
-// A work item for each row. It picks the best experts, the first of equals winning, and gives
-// their softmax. It overwrites `scores`.
+#define IDS global const float *ids, int ids_width, int active, int first_held, int held
+#define HELD_EXPERT(slot) (expert_of(ids, ids_width, active, slot) - first_held)
+#define IS_HELD(expert) (0 <= (expert) && (expert) < held)
+
+// A work-group for each row. It picks the best experts, the first of equals winning, and gives
+// their softmax. If a score is not finite, the weights are NaN.
 kernel void route(
-    global float *scores, int width, int experts, int active, int renormalize,
-    global float *ids, global float *weights, int out_width
+    global const float *scores, int width, int experts, int active, int renormalize,
+    global float *ids, global float *weights, int out_width, local float *given, local float *sorted
 ) {
-    int row = get_global_id(1);
-    if (get_global_id(0)) return;
-    scores += row * width, ids += row * out_width, weights += row * out_width;
-    bool is_finite = true;
-    for (int expert = 0; expert < experts; expert++) is_finite &= isfinite(scores[expert]);
-    if (!is_finite) {  // any distinct experts will do, since their weights are NaN
-        for (int n = 0; n < active; n++) ids[n] = n, weights[n] = NAN;
-        return;
+    int row = get_group_id(1);
+    SHARED_LOOP(expert, experts) {
+        float score = scores[row * width + expert];
+        given[expert] = isfinite(score) ? score : INFINITY;
     }
-    for (int n = 0; n < active; n++) {
-        int best = 0;
-        float top = scores[0];
-        for (int expert = 1; expert < experts; expert++)
-            if (scores[expert] > top) best = expert, top = scores[expert];
-        ids[n] = best, weights[n] = top, scores[best] = -INFINITY;
+    barrier(CLK_LOCAL_MEM_FENCE);
+    SHARED_LOOP(expert, experts) {
+        int place = count_ahead(given, experts, expert);
+        sorted[place] = given[expert];
+        if (place < active) ids[row * out_width + place] = expert;
     }
-    float peak = weights[0], total = 0;
-    for (int n = 0; n < active; n++) total += weights[n] = exp(weights[n] - peak);
-    if (!renormalize)
-        for (int expert = 0; expert < experts; expert++) total += exp(scores[expert] - peak);
-    for (int n = 0; n < active; n++) weights[n] /= total;
+    barrier(CLK_LOCAL_MEM_FENCE);
+    int terms = renormalize ? active : experts;
+    local float *shares = given;
+    SHARED_LOOP(n, terms) shares[n] = exp(sorted[n] - sorted[0]);
+    barrier(CLK_LOCAL_MEM_FENCE);
+    SHARED_LOOP(n, active) {
+        float total = 0;
+        for (int term = 0; term < terms; term++) total += shares[term];
+        weights[row * out_width + n] = shares[n] / total;
+    }
 }
 
 // One work-group. It sorts the slots of the `held` experts into `order`, and cuts that into
 // row groups of (expert, start, count) for the matmuls. The first entry says how many there are.
+// The order within an expert is left to chance, since it changes no result.
 kernel void sort_by_expert(
-    global const int *step, int kind, global const float *ids, int ids_width,
-    int active, int first_held, int held, int size,
-    global int *chosen, global int *order, global int4 *row_groups, local int *counts
+    global const int *step, int kind, IDS, int size,
+    global int4 *row_groups, global int *order, local int *counts, local int *starts
 ) {
     int slots = step[kind] * active;
-    SHARED_LOOP(slot, slots) chosen[slot] = ids[slot / active * ids_width + slot % active];
-    barrier(CLK_GLOBAL_MEM_FENCE);
-    SHARED_LOOP(expert, held) {
-        int count = 0;
-        for (int slot = 0; slot < slots; slot++) count += chosen[slot] == first_held + expert;
-        counts[expert] = count;
+    SHARED_LOOP(expert, held) counts[expert] = 0;
+    barrier(CLK_LOCAL_MEM_FENCE);
+    SHARED_LOOP(slot, slots) {
+        int expert = HELD_EXPERT(slot);
+        if (IS_HELD(expert)) atomic_inc(counts + expert);
     }
     barrier(CLK_LOCAL_MEM_FENCE);
     SHARED_LOOP(expert, held) {
@@ -51,20 +54,28 @@ kernel void sort_by_expert(
         for (int done = 0; done < count; done += size)
             row_groups[++group] = (int4)(expert, start + done, min(count - done, size), 0);
         if (expert == held - 1) row_groups[0] = (int4)group;
-        for (int slot = 0; slot < slots; slot++)
-            if (chosen[slot] == first_held + expert) order[start++] = slot;
+        starts[expert] = start;
+    }
+    barrier(CLK_LOCAL_MEM_FENCE);
+    SHARED_LOOP(slot, slots) {
+        int expert = HELD_EXPERT(slot);
+        if (IS_HELD(expert)) order[atomic_inc(starts + expert)] = slot;
     }
 }
 
+// A work item for each row and four columns.
 kernel void weighted_sum(
-    global const float16 *results, global const int *chosen, global const float *weights,
-    int weights_width, int active, int first_held, int held, global float16 *out, int width
+    global const float4 *results, IDS, global const float *weights, int weights_width,
+    global float4 *out, int width
 ) {
     int i = get_global_id(0), row = get_global_id(1);
     if (i >= width) return;
-    float16 total = 0;
-    for (int n = 0, slot = row * active; n < active; n++, slot++)
-        if (first_held <= chosen[slot] && chosen[slot] < first_held + held)
-            total = MAD((float16)weights[row * weights_width + n], results[slot * width + i], total);
+    float4 total = 0;
+    for (int n = 0, slot = row * active; n < active; n++, slot++) {
+        int expert = ids[row * ids_width + n] - first_held;
+        float4 weight = weights[row * weights_width + n];
+        float4 sum = MAD(weight, results[slot * width + i], total);
+        total = IS_HELD(expert) ? sum : total;
+    }
     out[row * width + i] = total;
 }

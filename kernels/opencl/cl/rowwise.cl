@@ -19,58 +19,67 @@ kernel void add(global const float16 *branch, float scale, global float16 *out, 
     if (i < width) out[at] = MAD(branch[at], (float16)scale, out[at]);
 }
 
-kernel void quantize_blocks(global const float16 *x, global Quantized *out, int blocks) {
-    int i = get_global_id(0), at = get_global_id(1) * blocks + i;
-    if (i < blocks) quantize_block(x[2 * at], x[2 * at + 1], out + at);
+kernel void quantize_blocks(global const float8 *x, global Quantized *out, int blocks) {
+    Span span = own_span(blocks);
+    quantize(x + 4 * span.start, out + span.start, span.blocks);
 }
 
-// A work-group for each row. It also quantises its result, for the matmuls that follow.
+// The next three kernels also quantise their results, for the matmuls that follow.
+
+// x = activation(x) * up. Both SiLU and GELU are x * sigmoid(something).
+kernel void activate(
+    global const float4 *up, int is_gelu, global float4 *x, global Quantized *quantized, int blocks
+) {
+    Span span = own_span(blocks);
+    x += 8 * span.start, up += 8 * span.start;
+    SHARED_LOOP(i, 8 * span.blocks) {
+        float4 gate = x[i];
+        float4 inner = is_gelu ? gate * (gate * gate * GELU_CUBIC + GELU_LINEAR) : gate;
+        x[i] = gate / (1.0f + exp(fmin(-inner, 80.0f))) * up[i];
+    }
+    quantize((global float8 *)x, quantized + span.start, span.blocks);
+}
+
+// A work-group for each row.
 kernel void add_norm(
-    global float16 *residual, global const float16 *branch, float branch_scale,
-    global const float16 *weight, float epsilon, float gain,
-    global float16 *out, global Quantized *quantized, int blocks, local float *squares
+    global float8 *residual, global const float8 *branch, float branch_scale,
+    global const float8 *weight, float epsilon, float gain,
+    global float8 *out, global Quantized *quantized, int blocks, local float *squares
 ) {
-    int start = get_group_id(1) * blocks;
-    SHARED_LOOP(i, blocks) {
-        float16 sums = 0;
-        for (int at = 2 * (start + i); at < 2 * (start + i + 1); at++) {
-            if (branch) residual[at] = MAD(branch[at], (float16)branch_scale, residual[at]);
-            sums = MAD(residual[at], residual[at], sums);
-        }
-        squares[i] = sum16(sums);
+    local float16 sums[2];
+    int start = get_group_id(1) * blocks, octets = 4 * blocks;
+    residual += 4 * start, out += 4 * start;
+    SHARED_LOOP(i, octets) {
+        float8 x = residual[i], own_weight = weight[i];
+        if (branch) residual[i] = x = MAD(branch[4 * start + i], (float8)branch_scale, x);
+        squares[i] = sum8(x * x);
+        out[i] = x * own_weight;
     }
     barrier(CLK_LOCAL_MEM_FENCE);
-    float total = 0;
-    for (int i = 0; i < blocks; i++) total += squares[i];
-    float factor = gain / sqrt(total / (blocks * BLOCK) + epsilon);
-    SHARED_LOOP(i, blocks) {
-        int at = 2 * (start + i);
-        float16 low = out[at] = residual[at] * factor * weight[2 * i];
-        float16 high = out[at + 1] = residual[at + 1] * factor * weight[2 * i + 1];
-        quantize_block(low, high, quantized + start + i);
+    SHARED_LOOP(n, 32) {
+        float sum = 0;
+        for (int i = n; i < octets; i += 32) sum += squares[i];
+        ((local float *)sums)[n] = sum;
     }
+    barrier(CLK_LOCAL_MEM_FENCE);
+    float factor = gain / sqrt(sum16(sums[0] + sums[1]) / (blocks * BLOCK) + epsilon);
+    SHARED_LOOP(i, octets) out[i] *= factor;
+    quantize(out, quantized + start, blocks);
 }
 
-// A work-group for each row, whose heads are `head_blocks` wide. It too quantises its result.
+// A work-group for each row and head.
 kernel void gated_norm(
-    global const float16 *gate, global const float16 *weight, int head_blocks, int size,
-    float epsilon, global float16 *x, global Quantized *quantized, int blocks, local float *squares
+    global const float8 *gate, global const float8 *weight, int size, float epsilon,
+    global float8 *x, global Quantized *quantized, int blocks
 ) {
-    int start = get_group_id(1) * blocks;
-    SHARED_LOOP(i, blocks) {
-        float16 low = x[2 * (start + i)], high = x[2 * (start + i) + 1];
-        squares[i] = sum16(MAD(high, high, low * low));
-    }
-    barrier(CLK_LOCAL_MEM_FENCE);
-    SHARED_LOOP(i, blocks) {
-        int at = 2 * (start + i), place = i % head_blocks;
-        float total = 0;
-        for (int n = 0; n < head_blocks; n++) total += squares[i - place + n];
-        float factor = 1.0f / sqrt(total / size + epsilon);
-        for (int n = 0; n < 2; n++)
-            x[at + n] *= factor * weight[2 * place + n] * (gate[at + n] * SIGMOID(gate[at + n]));
-        quantize_block(x[at], x[at + 1], quantized + start + i);
-    }
+    int start = (get_group_id(1) * get_num_groups(0) + get_group_id(0)) * blocks;
+    x += 4 * start, gate += 4 * start;
+    float8 squares = 0;
+    for (int i = 0; i < 4 * blocks; i++) squares = MAD(x[i], x[i], squares);
+    float factor = 1.0f / sqrt(sum8(squares) / size + epsilon);
+    barrier(CLK_GLOBAL_MEM_FENCE);
+    SHARED_LOOP(i, 4 * blocks) x[i] *= factor * weight[i] * (gate[i] * SIGMOID(gate[i]));
+    quantize(x, quantized + start, blocks);
 }
 
 kernel void sigmoid_gate(

@@ -2,24 +2,18 @@
 // The format's macros are the fields of `FormatConstants` in kernels/formats.py.
 
 #define EACH_BYTE 0x01010101u
-#define PASTE(a, b) a##b
-#define JOIN(a, b) PASTE(a, b)
-#if LANES == 1
-#define WIDE(name) name
-#define LOAD(from) (*(from))
-#define STORE(value, to) (*(to) = (value))
-#else
-#define WIDE(name) JOIN(name, LANES)
-#define LOAD(from) WIDE(vload)(0, from)
-#define STORE(value, to) WIDE(vstore)(value, 0, to)
-#endif
-typedef WIDE(float) Floats;
-typedef WIDE(int) Ints;
-typedef WIDE(uint) Words;
 
-// A matrix may need several buffers. This one holds its strips from `first` up to `last`.
-#define MATRIX_BUFFER global const uchar *data, global const uchar *supers, \
-    global const ushort *grid, int first, int last, int tiles, int super_offset
+// A matrix may need several buffers. One of them holds its strips from `first` up to `last`.
+typedef struct {
+    global const uchar *data, *supers;
+    global const ushort *grid;
+    int first, last, tiles, super_offset;
+} MatrixBuffer;
+
+// A kernel takes it as separate arguments, whose names end in `n`.
+#define MATRIX_ARGS(n) global const uchar *data##n, global const uchar *supers##n, \
+    global const ushort *grid##n, int first##n, int last##n, int tiles##n, int super_offset##n
+#define MATRIX(n) {data##n, supers##n, grid##n, first##n, last##n, tiles##n, super_offset##n}
 
 typedef struct {
     global const uchar *data, *supers;
@@ -27,25 +21,24 @@ typedef struct {
     int super_offset, lane;
 } Strip;
 
-#define STRIP(n, lane) strip_at(data, supers, grid, (n) - first, tiles, super_offset, lane)
-
-INLINE Strip strip_at(
-    global const uchar *data, global const uchar *supers, global const ushort *grid,
-    size_t n, int tiles, int super_offset, int lane
-) {
-    int columns = HAS_SUPERS * ((tiles + super_offset + SUPER_TILES - 1) / SUPER_TILES);
-    supers += n * columns * SUPER_BYTES;
-    Strip strip = {data + n * tiles * TILE_BYTES, supers, grid, super_offset, lane};
-    return strip;
+INLINE bool holds(MatrixBuffer matrix, int strip) {
+    return matrix.first <= strip && strip < matrix.last;
 }
 
-INLINE Floats load_f16(global const uchar *at, int index) {
-#if LANES == 1
-    return vload_half(index, (global const half *)at);
-#else
-    return WIDE(vloada_half)(0, (global const half *)at + index);
-#endif
+INLINE Strip strip_at(MatrixBuffer matrix, int strip, int lane) {
+    size_t n = strip - matrix.first;
+    int columns = (matrix.tiles + matrix.super_offset + SUPER_TILES - 1) / SUPER_TILES;
+    Strip found = {
+        matrix.data + n * matrix.tiles * TILE_BYTES,
+        matrix.supers + HAS_SUPERS * n * columns * SUPER_BYTES,
+        matrix.grid,
+        matrix.super_offset,
+        lane,
+    };
+    return found;
 }
+
+INLINE Floats load_f16(global const uchar *at, int index) { return load_halves(at + 2 * index); }
 
 INLINE Floats load_bf16(global const uchar *at, int index) {
     return WIDE(as_float)(WIDE(convert_uint)(*(global const WIDE(ushort) *)(at + 2 * index)) << 16);

@@ -21,42 +21,57 @@ INLINE float score(TopKFilter filter, global const float *logits, int column) {
     return value + filter.temperature * gumbel_noise(filter, filter.first_id + column);
 }
 
-// A work-group for each row. It writes the number of candidates, then up to MAX_CANDIDATES of
-// (column, logit). The threshold is the k-th largest of the maximums of BINS bins, so that the
-// row's top k all reach it.
-kernel void top_k_filter(
-    global const int *step, global const float *logits, int width, global int2 *out
-) {
-    local float bests[BINS], threshold;
-    local int candidates;
-    int row = get_group_id(1);
-    TopKFilter filter = *(global const TopKFilter *)(step + row_of(step, row).filter);
-    int columns = clamp(filter.stop_id - filter.first_id, 0, width);
-    logits += (size_t)row * width;
-    out += row * (1 + MAX_CANDIDATES);
+// A row's columns are dealt in turn to BINS bins. The threshold is the k-th largest of the bins'
+// maximums, so that the row's top k all reach it. The first and the last kernel have SHARES work
+// items for each row and bin.
 
+#define FILTER global const int *step, global const float *logits, int width, \
+    global float *maximums, global float *thresholds, global int2 *candidates
+#define COLUMNS min(filter.stop_id - filter.first_id, width)
+#define OWN_COLUMNS(i) for (int i = get_global_id(0); i < COLUMNS; i += SHARES * BINS)
+
+INLINE TopKFilter filter_of(global const int *step, int row) {
+    return *(global const TopKFilter *)(step + row_of(step, row).filter);
+}
+
+kernel void find_maximums(FILTER) {
+    size_t row = get_global_id(1);
+    TopKFilter filter = filter_of(step, row);
+    float best = -INFINITY;
+    OWN_COLUMNS(i) best = fmax(best, score(filter, logits + row * width, i));
+    maximums[row * SHARES * BINS + get_global_id(0)] = best;
+}
+
+// A work-group for each row.
+kernel void find_threshold(FILTER) {
+    local float bests[BINS];
+    int row = get_group_id(1);
+    TopKFilter filter = filter_of(step, row);
     SHARED_LOOP(bin, BINS) {
         float best = -INFINITY;
-        for (int i = bin; i < columns; i += BINS) best = fmax(best, score(filter, logits, i));
+        UNROLL for (int n = 0; n < SHARES; n++)
+            best = fmax(best, maximums[(row * SHARES + n) * BINS + bin]);
         bests[bin] = best;
     }
     barrier(CLK_LOCAL_MEM_FENCE);
     SHARED_LOOP(bin, BINS) {
-        int ahead = 0;
-        for (int n = 0; n < BINS; n++)
-            ahead += bests[n] > bests[bin] || (bests[n] == bests[bin] && n < bin);
+        if (count_ahead(bests, BINS, bin) != filter.k - 1) continue;
         // The host's logarithm may differ a little, and its score is the one that counts.
         float margin = isinf(bests[bin]) ? 0 : 1e-5f * (10 * filter.temperature + fabs(bests[bin]));
-        if (ahead == filter.k - 1) threshold = bests[bin] - margin, candidates = 0;
+        thresholds[row] = bests[bin] - margin;
+        candidates[row * (1 + MAX_CANDIDATES)] = 0;
     }
-    barrier(CLK_LOCAL_MEM_FENCE);
-    SHARED_LOOP(bin, BINS) {
-        for (int i = bin; i < columns && bests[bin] >= threshold; i += BINS) {
-            if (score(filter, logits, i) < threshold) continue;
-            int n = atomic_inc(&candidates);
-            if (n < MAX_CANDIDATES) out[1 + n] = (int2)(i, as_int(logits[i]));
-        }
+}
+
+// A row gets the number of its candidates, then up to MAX_CANDIDATES of (column, logit).
+kernel void find_candidates(FILTER) {
+    size_t row = get_global_id(1);
+    if (maximums[row * SHARES * BINS + get_global_id(0)] < thresholds[row]) return;
+    TopKFilter filter = filter_of(step, row);
+    logits += row * width, candidates += row * (1 + MAX_CANDIDATES);
+    OWN_COLUMNS(i) {
+        if (score(filter, logits, i) < thresholds[row]) continue;
+        int n = atomic_inc((global int *)candidates);
+        if (n < MAX_CANDIDATES) candidates[1 + n] = (int2)(i, as_int(logits[i]));
     }
-    barrier(CLK_LOCAL_MEM_FENCE);
-    if (get_local_id(0) == 0) out[0] = (int2)candidates;
 }

@@ -39,8 +39,8 @@ class CopyArgs(NamedTuple):
     event: int
 
 
-class FinishArgs(NamedTuple):
-    function: int
+class QueueArgs(NamedTuple):
+    function: int  # clFlush or clFinish
     queue: int
     failure: LongPtr
 

@@ -6,8 +6,8 @@ from spmd.kernels.opencl.native.abi import (
     QUEUED,
     STARTED,
     CopyArgs,
-    FinishArgs,
     LaunchArgs,
+    QueueArgs,
     TimesArgs,
 )
 from spmd.kernels.runtime.abi import BytePtr, LongPtr
@@ -46,7 +46,7 @@ def copy(args: CopyArgs, first: int, last: int, scratch: BytePtr) -> None:
 
 
 @inline
-def finish(args: FinishArgs, first: int, last: int, scratch: BytePtr) -> None:
+def call_on_queue(args: QueueArgs, first: int, last: int, scratch: BytePtr) -> None:
     keep_first_error(args.failure, call_address(args.function, args.queue))
 
 
