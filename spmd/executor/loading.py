@@ -8,7 +8,7 @@ from spmd.comm.communicator import CollectiveConfig, MpiCommunicator
 from spmd.comm.group import Group
 from spmd.config import ModelSettings
 from spmd.distributed.mailbox import Mailbox
-from spmd.distributed.world import World
+from spmd.distributed.world import JobError, World
 from spmd.errors import UserError
 from spmd.executor.model_files import open_models
 from spmd.executor.mtp_loading import MtpBinder
@@ -22,6 +22,7 @@ from spmd.io.model_file import Manifest, ModelFile
 from spmd.io.parts import Part
 from spmd.io.shard_file import ranges_of
 from spmd.kernels.backend import Capacity, Executable, Weights
+from spmd.kernels.errors import BackendError
 from spmd.parallel.builder import build_program
 from spmd.parallel.config import ParallelConfig
 from spmd.parallel.mtp import MtpParts
@@ -80,6 +81,25 @@ def load(
             if settings.trace:
                 check_trace_path(settings.trace)
     topology = discover(world, settings.rank, parallel.exact, traces=bool(settings.trace))
+    attempt = partial(_load, world, topology, settings, workload, replicas, mailbox)
+    try:
+        return attempt()
+    except JobError as error:  # a GPU may turn out to be full, or its driver wrong
+        if not world.any(topology.has_optional_gpu and isinstance(error.__cause__, BackendError)):
+            raise
+        topology.give_up_optional_gpus(str(error))
+    return attempt()
+
+
+def _load(
+    world: World,
+    topology: Topology,
+    settings: ModelSettings,
+    workload: Workload,
+    replicas: int | None,
+    mailbox: Mailbox,
+) -> Loaded:
+    parallel = settings.cluster
     found, found_draft = open_models(
         world, settings, partial(refuse_too_large, topology.cluster, parallel, workload)
     )

@@ -52,7 +52,7 @@ def settle_devices(
             if world.is_root:
                 fits = Planner(header, topology.cluster, parallel, workload).choose().fits
         if not world.share(fits, bool):
-            topology.give_up_optional_gpus()
+            topology.give_up_optional_gpus(f"the model does not fit {topology.device.backend.name}")
     for rank, remark in enumerate(world.collect(topology.device.remark, str)):
         if remark and world.is_root:
             log.info("Rank %d on %s %s.", rank, topology.rank_infos[rank].host, remark)

@@ -51,9 +51,8 @@ class Topology:
         """Whether this rank has a GPU that `auto` chose, and that the user did not ask for."""
         return self._is_auto and bool(self.device.gpu)
 
-    def give_up_optional_gpus(self) -> None:
-        remark = f"uses the CPU, since the model does not fit {self.device.backend.name}"
-        cpu = DeviceAssignment(self._cpu, remark=remark)
+    def give_up_optional_gpus(self, reason: str) -> None:
+        cpu = DeviceAssignment(self._cpu, remark=f"uses the CPU, since {reason}")
         self._use_device(cpu if self.has_optional_gpu else self.device)
 
     def measure(self, header: Header | None, afresh: bool = False) -> None:

@@ -1,6 +1,7 @@
 """`--device`: choosing, sharing and planning for OpenCL devices."""
 
 import json
+import re
 
 import pytest
 
@@ -52,6 +53,24 @@ def test_auto_takes_the_opencl_gpus_that_pay(model_file, fresh_cache, speed, mem
     assert [rank["device"] for rank in json.loads(done.stdout)["ranks"]] == chosen
     assert said in done.stderr
     assert [done.stderr.count(f"[opened GPU {n}]") for n in range(2)] == [1, 1]
+
+
+def test_auto_goes_back_to_the_cpu_if_an_opencl_allocation_fails(model_file, fresh_cache):
+    full = """
+import pyopencl as cl
+from spmd.kernels.opencl.device import Device
+allocate = Device.allocate
+def scarce(self, size, what, *flag):
+    if "KV cache" in what and self.label == "GPU 1":
+        cl.Buffer(self.context, cl.mem_flags.READ_WRITE, 1 << 60)
+    return allocate(self, size, what, *flag)
+Device.allocate = scarce
+"""
+    flags = ("--model", model_file(), "--json", "--plan", "tensor", *SHORT)
+    command = jobs.python("-c", full + WITH_GPUS, 3, 10**9, *flags, ranks=2)
+    done = jobs.run(command, SPMD_CACHE=fresh_cache)
+    assert [rank["device"] for rank in json.loads(done.stdout)["ranks"]] == ["cpu"] * 2
+    assert re.search("uses the CPU, since rank 1 .* failed .*BUFFER_SIZE", done.stderr)
 
 
 def test_with_no_opencl_driver(model_file, tmp_path):
