@@ -159,7 +159,7 @@ def test_opencl_tuning_refuses_a_driver_that_computes_wrong():
         ("qwen3-moe", "gemv", {"ZERO": 3}),
         jobs.thorough("qwen3-moe", "gemm", {"ZERO": 3}),
         jobs.thorough("qwen3-moe", "embed", {"ZERO": 3}),
-        jobs.thorough("qwen3-moe", "attention", {"MAX_HEADS": 1}),
+        jobs.thorough("qwen3-moe", "attention", {"WIDTH": 16}),
     ],
 )
 def test_an_opencl_driver_that_runs_one_of_a_models_kernels_wrong_is_refused(
