@@ -35,6 +35,25 @@ def draw_speed() -> None:
     figure.savefig(DOCS / "speed.svg", metadata={"Date": None})
 
 
+def draw_scaling() -> None:
+    pattern = r"^\| Qwen3-8B \| (\d) \| [^|]+ \| ([\d.]+)x \| [^|]+ \| ([\d.]+)x \|"
+    rows = re.findall(pattern, (DOCS / "performance.md").read_text(), re.MULTILINE)
+    hosts, decode, prefill = (
+        [float(cell) for cell in column] for column in zip(*rows, strict=True)
+    )
+    figure = Figure((7, 3), layout="constrained")
+    axes = figure.subplots()
+    axes.plot(hosts, hosts, "--", color="#999", label="ideal")
+    for label, gains, color in ("prefill", prefill, "#2e8b57"), ("decode", decode, "#3563b0"):
+        axes.plot(hosts, gains, "o-", color=color, label=label)
+        axes.annotate(f"  {gains[-1]:.1f}x", (hosts[-1], gains[-1]), color=color, va="center")
+    axes.set(xlabel="hosts on Gigabit Ethernet (emulated)", ylabel="times one host's speed")
+    axes.set(xticks=hosts, xlim=(0.7, hosts[-1] + 0.6), ylim=(0, None))
+    axes.legend(frameon=False)
+    axes.spines[["top", "right"]].set_visible(False)
+    figure.savefig(DOCS / "scaling.svg", metadata={"Date": None})
+
+
 def draw_divergence() -> None:
     pattern = r"^\| (granite\S+) \| (spmd|llama\.cpp) \| `?(\w+)`? \| (\d+) \| ([\d.]+) \|"
     rows = re.findall(pattern, (DOCS / "performance.md").read_text(), re.MULTILINE)
@@ -62,4 +81,5 @@ def draw_divergence() -> None:
 if __name__ == "__main__":
     mpl.rcParams.update({"svg.fonttype": "none", "svg.hashsalt": "", "font.size": 10})
     draw_speed()
+    draw_scaling()
     draw_divergence()
