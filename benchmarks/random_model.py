@@ -57,7 +57,8 @@ def write(
     with writing(out, header, byte_tokenizer(spec.vocabulary), Provenance()) as writer:
         for tensor in spec.tensors():
             if not (columns := tensor.columns):
-                writer.write_vector(tensor, np.ones(tensor.rows.length, np.float32))
+                value = -1 if tensor.role == "decay_rate" else 1  # or a state would grow forever
+                writer.write_vector(tensor, np.full(tensor.rows.length, value, np.float32))
                 continue
             for expert in range(tensor.stacked):
                 for first in range(0, tensor.rows.length, ROWS):

@@ -15,8 +15,7 @@ from network import TESTNET, TOOLS, network
 from spmd.io.cache_folder import cache_folder
 
 FACTOR_PER_HOST = 2.5  # so that a host seldom has to wait for the core
-# A core that has gone idle reads memory more slowly for a while, so this keeps it awake.
-KEEP_AWAKE = "taskset", "-c", "0", "chrt", "--idle", "0", "sh", "-c", "while :; do :; done"
+HOST_CORE, LINK_CORE = 0, 1
 
 
 class Hosts(NamedTuple):
@@ -38,12 +37,22 @@ class Hosts(NamedTuple):
 def slow_motion(count: int, mbit: float = 1000, message_us: int = 0) -> Iterator[Hosts]:
     """`message_us` is a host's processor time for each message, beyond this machine's own."""
     factor = math.ceil(FACTOR_PER_HOST * count) if count > 1 else 1
+    rate = f"{mbit / factor:.3f}mbit"
     cache = cache_folder("slow-motion") / f"{count}-hosts-{mbit:g}-mbit-{message_us}-us"
     if not cache.exists():
         cache.mkdir(parents=True)
         (cache / "kernels").symlink_to(cache_folder("kernels"))
-    with network(count, f"{mbit / factor:.3f}mbit"), subprocess.Popen(KEEP_AWAKE) as spinning:
+    with network(count, rate), _kept_awake(HOST_CORE), _kept_awake(LINK_CORE):
+        output(TOOLS / "offload-testnet", rate, LINK_CORE)
+        yield Hosts(count, factor, message_us, cache)
+
+
+@contextmanager
+def _kept_awake(core: int) -> Iterator[None]:
+    """An idle core is slow to wake, and then reads memory more slowly for a while."""
+    spin = "chrt", "--idle", "0", "sh", "-c", "while :; do :; done"
+    with subprocess.Popen(["taskset", "-c", str(core), *spin]) as spinning:
         try:
-            yield Hosts(count, factor, message_us, cache)
+            yield
         finally:
             spinning.kill()

@@ -22,6 +22,7 @@ from spmd.topology.links import Link
 HEADER_BYTES = 100  # of MPI, TCP and Ethernet
 CODEC_SECONDS = 0.6e-9  # for one core to quantise or expand a value
 COPY_SECONDS = 0.2e-9  # the same, where the wire is f32
+RELAY_SECONDS = 300e-6  # Python's part of passing a message on, in caches that a step has emptied
 
 
 class Cost(NamedTuple):
@@ -153,6 +154,7 @@ class Network(NamedTuple):
             for child in node.children:
                 script.send(child, placeholder(size))
             seconds, subtree = seconds + script.finish().seconds, list(node.subtrees[-1])
+            seconds += RELAY_SECONDS
         return seconds
 
 

@@ -26,6 +26,7 @@ log = logging.getLogger(__name__)
 SIZES = [1 << n for n in range(10, 21)]  # in bytes on the wire
 TIE = 1.03  # among paths this close to the fastest, the one that sends least wins
 MAX_TIMED = 3  # algorithms for each size, besides the one that won at the size before
+FEW_PACKETS = 1 << 14  # up to this size, what each packet costs decides, so more are timed
 MAX_SLOWDOWN = 1.5  # an algorithm that is forecast to be this much slower is not timed
 FORECAST_TIE = 1.1  # forecasts this close count as equal
 MAX_TIMED_SECONDS = 0.003  # on the link; sizes that take longer teach nothing new
@@ -185,7 +186,8 @@ def shortlist(
     seconds = distinct(CollectivePath(name, CHUNKS[0]) for name in algorithms)
     least = min(seconds.values())
     close = [path for path in seconds if seconds[path] < MAX_SLOWDOWN * least]
-    best = sorted(close, key=lambda path: max(seconds[path], FORECAST_TIE * least))[:MAX_TIMED]
+    best = sorted(close, key=lambda path: max(seconds[path], FORECAST_TIE * least))
+    best = best[: MAX_TIMED * (2 if size <= FEW_PACKETS else 1)]
     return [
         each
         for path in seconds

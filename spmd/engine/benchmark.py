@@ -8,6 +8,7 @@ import numpy as np
 
 from spmd.config import SamplingSettings
 from spmd.engine.engine import Engine
+from spmd.engine.request import Request
 from spmd.errors import UserError
 from spmd.executor.worker import Cost
 from spmd.kernels.backend import PAGE
@@ -36,29 +37,36 @@ def measure(engine: Engine, prefill: int, decode: int, depth: int, repeats: int)
         tokens: list[int] = rng.integers(engine.prompts.tokenizer.size, size=count).tolist()
         return tokens
 
+    def step(requests: list[Request]) -> int:
+        """Returns how many tokens it gave."""
+        tokens = sum(map(len, engine.step().values()))
+        for request in requests:
+            if request.error:
+                raise UserError(request.error)
+        return tokens
+
     def prefill_rate(prompt: list[int]) -> float:
         request = engine.add(prompt, SamplingSettings(temperature=0, max_tokens=1))
         while not request.completion:
-            engine.step()
+            step([request])
         return request.completion.prefill_tok_s
 
     def decode_rate() -> tuple[float, list[Cost]]:
         endless = SamplingSettings(temperature=0, ignore_eos=True)
         requests = [engine.add(prefix + random_tokens(1), endless) for prefix in prefixes]
         while any(len(each.tokens) == len(each.prompt) for each in requests):
-            engine.step()
+            step(requests)
         runner.report()
         started, tokens = time.perf_counter(), 0
         while tokens < decode * sequences and engine.is_busy:
-            tokens += sum(map(len, engine.step().values()))
+            tokens += step(requests)
         rate = tokens / (time.perf_counter() - started)
         for request in requests:
             engine.cancel(request)
         return rate, [report.cost.per(tokens) for report in runner.report()]
 
-    prefixes = [
-        random_tokens(depth) for _ in range(sequences)
-    ]  # the prefix cache keeps them between runs
+    # The prefix cache keeps these between runs.
+    prefixes = [random_tokens(depth) for _ in range(sequences)]
     prefill_rate(prefixes[0] + random_tokens(min(prefill, 32)))
     prefills = [prefill_rate(prefixes[0] + random_tokens(prefill)) for _ in range(repeats)]
     rate, costs = sorted(decode_rate() for _ in range(repeats))[repeats // 2]

@@ -5,6 +5,7 @@ from collections import Counter, defaultdict
 from dataclasses import dataclass
 from functools import cache, cached_property
 from itertools import pairwise
+from statistics import NormalDist
 from typing import NamedTuple
 
 import numpy as np
@@ -33,6 +34,7 @@ TUNING_BYTES = 10e6  # that trying out collectives leaves behind
 STEP_SECONDS = 450e-6  # Python's part of a step
 CALL_SECONDS = 1e-6
 OVERLAP_FRACTION = 0.75  # of a prefill's waits for the link, that compute can overlap
+JITTER = 0.08  # the relative deviation of a rank's time between two syncs
 CROWDED_SECONDS = 20e-6  # for a collective, for each rank that shares a core
 
 Array = NDArray[np.float64]
@@ -211,11 +213,17 @@ class Forecaster:
         ranks.other_bytes[members] += sum(activations.values())
         sync = max(sync, busy - compute)
         ranks.sync_s[members] += sync
+        sync += compute * JITTER * _expected_maximum(len(members))
         ranks.process_bytes[members] += 2 * staging + TUNING_BYTES * bool(busy)
         waits *= len(plan.stages) == 1 and not on_gpu.any()
         # Overlapping sync with compute splits the rows, which reads the weights a second time.
         hidden = max(OVERLAP_FRACTION * waits - compute, 0)
         return compute + sync, sync, chunk + chunk_sync - hidden
+
+
+def _expected_maximum(count: int) -> float:
+    """Returns how many deviations the slowest of so many ranks lags, by Blom's approximation."""
+    return NormalDist().inv_cdf((count - 0.375) / (count + 0.25))
 
 
 def _mean_attended(window: int | None) -> float:
