@@ -8,6 +8,7 @@ from dataclasses import replace
 from itertools import accumulate, pairwise
 
 import numpy as np
+import psutil
 import pytest
 
 from spmd.kernels import ops
@@ -22,6 +23,7 @@ from spmd.kernels.reference import Reference
 from spmd.kernels.runtime.abi import SLEEPERS, Kernel, KernelFunction, pointer, record
 from spmd.kernels.runtime.pool import FOLLOW, LEAD, Pool
 from support import backends
+from support.jobs import until
 from support.matrices import random_codes
 
 ADD, ABSENT = native("rowwise:add"), KernelFunction(lambda *_: None)
@@ -78,10 +80,25 @@ def test_sleeping_threads_wake_and_a_transfer_stays_on_the_leader(addresses):
         PlannedCall(None, Kernel("poll"), one, pointer(one), ALL_ROWS, 1),
     ]
     with closing(Pool(addresses, threads, 64)) as pool:
-        while pool._tree[SLEEPERS] < threads - 1:
-            time.sleep(0.001)
+        until(lambda: pool._tree[SLEEPERS] == threads - 1)
         pool.step(call_table(calls, addresses), np.zeros(3, np.int64))
     assert not everyone.broken and callers == [threading.current_thread()]
+
+
+def test_threads_that_wake_to_no_new_phase_go_back_to_sleep(addresses):
+    """A waker may be held up until all have slept again. They must not then wake each other."""
+    with closing(Pool(addresses, 4, 64)) as pool:
+        followers = [psutil.Process(each.native_id) for each in pool._followers]
+
+        def sleeps():
+            return sum(each.num_ctx_switches().voluntary for each in followers)
+
+        until(lambda: pool._tree[SLEEPERS] == len(followers))
+        before, pool._tree[SLEEPERS] = sleeps(), len(followers) - 1
+        ctypes.CDLL(None).sem_post(pool._semaphore)
+        until(lambda: pool._tree[SLEEPERS] == len(followers))
+        time.sleep(0.05)
+        assert sleeps() - before <= len(followers) + 1
 
 
 def wide_layers(head_width, format):

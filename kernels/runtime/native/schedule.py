@@ -173,7 +173,7 @@ def work(pool: PoolArgs, phase: Phase, thread: int, scratch: BytePtr) -> None:
 
 @inline
 def wake_two(pool: PoolArgs) -> None:
-    """Each thread that wakes does this too, so nobody makes a system call for every thread."""
+    """A thread that wakes to a new phase does this too, so nobody has to wake every thread."""
     for _ in range(2):
         sleepers = atomic_load(pool.tree + SLEEPERS)
         while sleepers and not compare_and_swap(pool.tree + SLEEPERS, sleepers, sleepers - 1):
@@ -236,4 +236,5 @@ def follow(pool: PoolArgs, thread: int, _: int, scratch: BytePtr) -> None:
             atomic_add(pool.tree + SLEEPERS, 1)
             while not semaphore_wait(pool.tree + SEMAPHORE):
                 pass
-            wake_two(pool)
+            if atomic_load(pool.tree + PHASE) != seen:  # or idle threads would wake each other
+                wake_two(pool)
