@@ -3,6 +3,7 @@
 #include <dlfcn.h>
 #include <errno.h>
 #include <poll.h>
+#include <sched.h>
 #include <stdlib.h>
 #include <sys/epoll.h>
 #include <sys/prctl.h>
@@ -11,9 +12,11 @@
 #define SECOND 1000000000L
 /* In the program's own time: */
 #define SHORTEST_SLEEP 10000 /* smaller debts are carried */
+#define LONGEST_LEAD 20000000 /* between sockets a thread may run ahead, since sleeps disturb others */
 #define LONGEST_CREDIT 50000 /* a thread that woke late catches up, but an idle one saves nothing */
 #define LONGEST_SPIN 4000   /* the most work between two polls of a thread that is only waiting */
 #define SPINS 3
+#define CLOCK_READS 3 /* in a row, which MPI's polling never makes */
 #define SPIN_TIMEOUT 200000
 
 #define REAL(name)                                           \
@@ -49,18 +52,36 @@ static void sleep_until(long wall) {
     while ((int)real(CLOCK_MONOTONIC, TIMER_ABSTIME, (long)&t, 0, 0, 0) == EINTR) {}
 }
 
-/* Sleeps off the processor time used since the last call. A wait for the core counts as sleep. */
-static void pace(long extra) {
-    if (!has_begun) return;
+/* Adds the processor time used since the last call to the debt, and sleeps if that passes `limit`.
+   A wait for the core counts as sleep. Returns the time at which the debt is paid. */
+static long pace(long extra, long limit) {
+    long wall = now(CLOCK_MONOTONIC);
+    if (!has_begun) return wall;
     int error = errno;
-    long used = now(CLOCK_THREAD_CPUTIME_ID), wall = now(CLOCK_MONOTONIC);
+    long used = now(CLOCK_THREAD_CPUTIME_ID);
     if (last_used) debt += factor * (used - last_used + extra) - (wall - last_wall);
     if (debt < -factor * LONGEST_CREDIT) debt = -factor * LONGEST_CREDIT;
-    if (debt > factor * SHORTEST_SLEEP) {
+    if (debt > factor * limit) {
         sleep_until(wall + debt);
         used = now(CLOCK_THREAD_CPUTIME_ID); /* the sleep's own cost is not the program's */
     }
     last_used = used, last_wall = wall, errno = error;
+    return wall + debt;
+}
+
+/* A host that is communicating goes before those that compute, or it would wait for the core while
+   its message is there. It counts as computing once it only reads the clock, as between kernels. */
+static void set_priority(int is_communicating) {
+    static __thread int clock_reads = CLOCK_READS;
+    if (!has_begun) return;
+    int was_ahead = clock_reads < CLOCK_READS, error = errno;
+    clock_reads = is_communicating ? 0 : clock_reads + was_ahead;
+    int is_ahead = clock_reads < CLOCK_READS;
+    if (is_ahead == was_ahead) return;
+    long used = now(CLOCK_THREAD_CPUTIME_ID);
+    sched_setscheduler(0, is_ahead ? SCHED_FIFO : SCHED_OTHER, &(struct sched_param){is_ahead});
+    if (last_used) last_used += now(CLOCK_THREAD_CPUTIME_ID) - used;
+    errno = error;
 }
 
 /* A thread that has waited has no lost time to make up. */
@@ -69,13 +90,13 @@ static void after_waiting(void) { last_used = debt = 0; }
 int clock_gettime(clockid_t clock, struct timespec *t) {
     REAL(clock_gettime);
     if (clock != CLOCK_MONOTONIC) return real(clock, (long)t, 0, 0, 0, 0);
-    pace(0);
-    *t = as_timespec(now(clock) / factor);
+    *t = as_timespec(pace(0, LONGEST_LEAD) / factor);
+    set_priority(0);
     return 0;
 }
 
 int clock_nanosleep(clockid_t clock, int flags, const struct timespec *t, struct timespec *left) {
-    pace(0);
+    pace(0, SHORTEST_SLEEP);
     sleep_until(factor * nanoseconds(*t) + (flags & TIMER_ABSTIME ? 0 : now(CLOCK_MONOTONIC)));
     after_waiting();
     return 0;
@@ -87,7 +108,7 @@ FUNCTION(usleep) {
 }
 
 FUNCTION(sched_yield) {
-    pace(0);
+    pace(0, SHORTEST_SLEEP);
     if (debt < 0) debt = 0; /* it is waiting */
     return 0;
 }
@@ -98,7 +119,7 @@ FUNCTION(sched_yield) {
         REAL(name);                                                               \
         struct timespec t = *(struct timespec *)c;                                \
         if (t.tv_sec < 100000000) t = as_timespec(factor * nanoseconds(t));       \
-        pace(0);                                                                  \
+        pace(0, SHORTEST_SLEEP);                                                                  \
         long result = real(a, b, (long)&t, 0, 0, 0);                              \
         after_waiting();                                                          \
         return result;                                                            \
@@ -110,7 +131,8 @@ WITH_DEADLINE(pthread_cond_timedwait)
    blocks until a message comes. Returns its timeout, or null if it is not spinning. */
 static const struct timespec *spin_timeout(void) {
     static __thread struct timespec timeout;
-    pace(0);
+    set_priority(1);
+    pace(0, SHORTEST_SLEEP);
     if (!has_begun || last_used - used_at_poll > LONGEST_SPIN) empty_polls = 0;
     timeout = as_timespec(factor * SPIN_TIMEOUT);
     return empty_polls >= SPINS ? &timeout : 0;
@@ -146,7 +168,8 @@ int epoll_wait(int file, struct epoll_event *events, int count, int milliseconds
     FUNCTION(name) {                   \
         REAL(name);                    \
         has_begun = 1;                 \
-        pace(message);                 \
+        set_priority(1);               \
+        pace(message, SHORTEST_SLEEP);                 \
         return real(a, b, c, d, e, f); \
     }
 SENDING(writev)
