@@ -15,16 +15,18 @@ POLLS = 16  # of a transfer beside work; each moves it on by about one message
 
 
 def time_scripts(
-    comm: MPI.Comm, scripts: Sequence[Script], seconds: float, rounds: int
+    comm: MPI.Comm, scripts: Sequence[Script], seconds: float, rounds: int, lag: float = 0
 ) -> list[float]:
     """Returns each script's seconds on the slowest rank, as the median of interleaved rounds.
 
     A round repeats a script for about `seconds`. All ranks call this together, and get the same.
+    The ranks take turns to start `lag` seconds late, as in a step, and that wait is not counted.
     """
     firsts = [_time(comm, script, 1) for script in scripts]
     # Ranks leave a barrier at different times, which would outweigh a single short run.
     plays = [int(np.clip(seconds / t, 4 if t < SHORT_SECONDS else 1, MAX_REPEATS)) for t in firsts]
-    times = [[_time(comm, *run) for run in zip(scripts, plays, strict=True)] for _ in range(rounds)]
+    runs = list(zip(scripts, plays, strict=True))
+    times = [[_time(comm, *run, lag) for run in runs] for _ in range(rounds)]
     medians: list[float] = np.median(times, axis=0).tolist()
     return medians
 
@@ -50,9 +52,17 @@ def overlap_fraction(comm: MPI.Comm, script: Script, seconds: float) -> float:
     return float(np.clip((after - during) / seconds, 0, 1))
 
 
-def _time(comm: MPI.Comm, script: Script, plays: int) -> float:
+def _time(comm: MPI.Comm, script: Script, plays: int, lag: float = 0) -> float:
+    def with_stragglers() -> None:
+        for n in range(plays):
+            until = time.perf_counter() + lag * (n % comm.size == comm.rank)
+            while time.perf_counter() < until:
+                pass
+            script.play()
+
     script.play(0)  # builds its table, which must not be timed
-    return _slowest(comm, lambda: script.play(plays)) / plays
+    work = with_stragglers if lag else partial(script.play, plays)
+    return max(_slowest(comm, work) / plays - lag, lag / 2)  # noise must not make it negative
 
 
 def _slowest(comm: MPI.Comm, work: Callable[[], object]) -> float:

@@ -132,7 +132,9 @@ class Tuner:
                 paths = shortlist(network, kind, self._algorithms[kind], self._wire, size, winners)
             paths = broadcast(self._comm, paths, list[CollectivePath])
             scripts = [self._script(kind, size, path) for path in paths]
-            times = time_scripts(self._comm, scripts, 0.004, 5 if size < 1 << 17 else 2)
+            # Short sums gain from few trips, which shows only if ranks do not start together.
+            lag = 2 * network.link.latency * (size <= FEW_PACKETS)
+            times = time_scripts(self._comm, scripts, 0.004, 5 if size < 1 << 17 else 2, lag)
             timed = map(TunedPath, paths, times)
             choices.append(next(each for each in timed if each.seconds <= TIE * min(times)))
         for size in SIZES[len(choices) :]:

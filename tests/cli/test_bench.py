@@ -3,7 +3,7 @@ import re
 
 import pytest
 
-from support import jobs
+from support import jobs, tiny
 
 QUICK = ("-m", "spmd.bench", "collectives", "--largest", "64k", "--repeats", 1)
 
@@ -25,6 +25,14 @@ def test_model_reports_both_rates(model_file):
     speed = json.loads(jobs.run(jobs.python("-m", "spmd.bench", "model", *flags, ranks=2)).stdout)
     assert min(speed["prefill_tok_s"], speed["decode_tok_s"]) > 0
     assert len(speed["ranks"]) == 2
+
+
+def test_a_model_that_overflows_ends_the_benchmark(tmp_path):
+    tensors = tiny.weights(tiny.BASE)
+    tensors["model.layers.0.input_layernorm.weight"][:] = 3e38
+    model = tiny.write_checkpoint(tmp_path / "m", tensors=tensors)
+    bench = jobs.python("-m", "spmd.bench", "model", "--model", model, "--quant", "bf16")
+    assert "not finite" in jobs.refusal([*bench, "--prefill", "8", "--decode", "2"])
 
 
 @pytest.mark.parametrize("ranks", [None, 3])
