@@ -50,6 +50,8 @@ class Candidates:
             stages = parallel.stages or (count if parallel.named_plan == "pipeline" else 1)
             yield even_groups(ranks, min(stages, max_stages))
             return
+        if count == 1 and ranks != [0] and self.shares[0]:
+            yield ((0,),)  # the leader may be slower, but alone it waits for no message
         ranks.sort(key=self._hosts.__getitem__)
         by_host = tuple(tuple(own) for _, own in groupby(ranks, self._hosts.__getitem__))
         even = [

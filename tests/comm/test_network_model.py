@@ -7,7 +7,7 @@ import pytest
 
 from spmd.comm.algorithms import ALGORITHMS, ALL_REDUCES, CHUNKS, Peers, messages
 from spmd.comm.network_model import CODEC_SECONDS, HEADER_BYTES, Network, Playback, placeholder
-from spmd.comm.tuning import MAX_TIMED, SIZES, shortlist
+from spmd.comm.tuning import SIZES, shortlist
 from spmd.comm.wire import Wire
 from spmd.topology.cluster_file import read_cluster
 from spmd.topology.links import Link
@@ -126,5 +126,6 @@ def test_few_paths_are_timed_and_none_twice():
     for size in SIZES:
         paths = shortlist(Network(8, JETSON), "allreduce", AUTO, Q8, size, ["star"])
         names = {path.algorithm for path in paths}
-        assert "star" in names and len(names) <= MAX_TIMED + 1 and len(paths) <= MAX_TIMED + 3
+        most = 6 if size <= 16384 else 3
+        assert "star" in names and len(names) <= most + 1 and len(paths) <= most + 3
     assert "scatter-ring" in names  # for switches whose queues overflow, which the model lacks

@@ -11,6 +11,8 @@ import pytest
 from support import jobs, tiny
 
 LOW_BITS = "q2_ or q3_ or q4_t or iq or fp4 or q4_k_ or q4_0_"  # and the variants
+# NumPy's matmul gives garbage with qemu 7.2's SVE and SME, which our kernels do not use.
+NEWEST_CPU = "max,sve=off,sme=off"
 pytestmark = pytest.mark.timeout(600)
 
 
@@ -47,7 +49,7 @@ def test_the_instruction_set_is_chosen_at_run_time(arm_python, cpu, best):
 def test_the_ops(arm_python, chosen):
     tests = Path(__file__).with_name("test_ops.py")
     command = arm_python, "-m", "pytest", tests, "-k", chosen, "--hypothesis-profile", "brief"
-    done = jobs.run(command, check=False, QEMU_CPU="max")
+    done = jobs.run(command, check=False, QEMU_CPU=NEWEST_CPU)
     assert done.returncode == 0, done.stdout
 
 

@@ -204,3 +204,8 @@ def test_the_stage_that_runs_a_draft_model_gets_fewer_layers():
     assert (
         drafting.forecast.plan.stages[0].last_sublayer < plain.forecast.plan.stages[0].last_sublayer
     )
+
+
+def test_a_slower_leader_works_alone_if_the_faster_host_is_far_away():
+    hosts = Machines(read_gb_s=10), Machines(read_gb_s=15, latency_us=200_000)
+    assert planner("qwen3-8b", *hosts).choose().forecast.plan.ranks == [0]
