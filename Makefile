@@ -15,7 +15,7 @@ test: $(VENV)/installed-test
 	$(PYTEST_IN_PARALLEL) -m quick
 
 test-more: $(VENV)/installed-test
-	$(PYTEST_IN_PARALLEL) -m "not (quick or alone or thorough or large)" $(TEST_FLAGS)
+	$(PYTEST_IN_PARALLEL) -m "not (quick or alone or thorough or large)"
 	"$(BIN)/pytest" -m "alone and not thorough"
 
 test-all: test test-more

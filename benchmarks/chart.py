@@ -36,20 +36,16 @@ def draw_speed() -> None:
 
 
 def draw_scaling() -> None:
-    pattern = r"^\| Qwen3-8B \| (\d) \| [^|]+ \| ([\d.]+)x \| [^|]+ \| ([\d.]+)x \|"
+    pattern = r"^\| Qwen3-8B \| (\d) \| [\d.]+ \| ([\d.]+)x \|"
     rows = re.findall(pattern, (DOCS / "performance.md").read_text(), re.MULTILINE)
-    hosts, decode, prefill = (
-        [float(cell) for cell in column] for column in zip(*rows, strict=True)
-    )
-    figure = Figure((7, 3), layout="constrained")
+    figure = Figure((7, 2.6), layout="constrained")
     axes = figure.subplots()
-    axes.plot(hosts, hosts, "--", color="#999", label="ideal")
-    for label, gains, color in ("prefill", prefill, "#2e8b57"), ("decode", decode, "#3563b0"):
-        axes.plot(hosts, gains, "o-", color=color, label=label)
-        axes.annotate(f"  {gains[-1]:.1f}x", (hosts[-1], gains[-1]), color=color, va="center")
-    axes.set(xlabel="hosts on Gigabit Ethernet (emulated)", ylabel="times one host's speed")
-    axes.set(xticks=hosts, xlim=(0.7, hosts[-1] + 0.6), ylim=(0, None))
-    axes.legend(frameon=False)
+    bars = axes.bar(
+        [hosts for hosts, _ in rows], [float(gain) for _, gain in rows], color="#3563b0"
+    )
+    axes.bar_label(bars, fmt="%.1fx")
+    axes.set(xlabel="hosts on Gigabit Ethernet (emulated)", ylabel="decode, over one host")
+    axes.margins(y=0.12)
     axes.spines[["top", "right"]].set_visible(False)
     figure.savefig(DOCS / "scaling.svg", metadata={"Date": None})
 

@@ -48,16 +48,10 @@ RARER_FORMATS += "q2_t", "q4_t"
 SLOW_MARKERS = "alone", "large", "thorough"
 
 
-def pytest_addoption(parser):
-    text = "run every op test on each instruction set that this processor has"
-    parser.addoption("--every-instruction-set", action="store_true", help=text)
-
-
 @pytest.hookimpl(tryfirst=True)
-def pytest_collection_modifyitems(config, items):
+def pytest_collection_modifyitems(items):
     """Each kernel takes seconds to compile, so the usual run has every format's matmul only on
     the two backends that users get."""
-    in_full = isa.available() if config.getoption("every_instruction_set") else ()
     # The slowest files come first, so that both workers end together.
     items.sort(key=lambda item: item.path.parent.name not in ("models", "parallel", "kernels"))
     for item in items:
@@ -73,8 +67,6 @@ def pytest_collection_modifyitems(config, items):
         elif format in LOW_BIT_FORMATS:
             is_usual = case["backend"] in (isa.available()[0].name, "avx2", "opencl")
             is_usual &= item.originalname == "test_matmul"
-        elif case["backend"] in (each.name for each in in_full):
-            is_usual = True
         elif case["backend"] in (isa.available()[0].name, "opencl"):
             is_usual = "embed" not in item.name or format in ("f16", "q4_0", "q4_k")
         else:
