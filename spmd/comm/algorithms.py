@@ -9,7 +9,8 @@ from functools import partial
 from itertools import pairwise
 from typing import Literal, NamedTuple, Protocol
 
-from spmd.comm.sum_tree import Schedule, Subtree, even_parts, halves, steps_of
+from spmd.comm.sum_tree import Schedule, Subtree, halves, steps_of
+from spmd.partition import even_parts
 from spmd.comm.wire import Wire
 from spmd.kernels.formats import Bytes
 

@@ -14,6 +14,7 @@ from typing import NamedTuple
 import numpy as np
 
 from spmd.comm.algorithms import ALL_GATHERS, ALL_REDUCES, CHUNKS, Kind, Peers
+from spmd.partition import even_borders
 from spmd.comm.wire import Wire
 from spmd.distributed.tree import TreeNode
 from spmd.kernels.formats import Bytes
@@ -168,6 +169,6 @@ def _play(
         x = placeholder(size // wire.block_bytes, wire.plain.block_bytes)
         ALL_REDUCES[algorithm](script, peers, x, wire, chunk // wire.block_bytes)
     else:
-        borders = [size * n // network.peers for n in range(network.peers + 1)]
+        borders = even_borders(size, network.peers)
         ALL_GATHERS[algorithm](script, peers, placeholder(size), borders, chunk)
     return script.finish()

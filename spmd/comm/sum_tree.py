@@ -8,6 +8,8 @@ from functools import cache
 from itertools import chain, pairwise, zip_longest
 from typing import NamedTuple
 
+from spmd.partition import even_parts
+
 
 class Schedule(NamedTuple):
     """A way to climb the tree. None is as many steps as there can be."""
@@ -72,11 +74,6 @@ def steps_of(peer: int, peers: int, schedule: Schedule) -> list[Subtree]:
 def halves(node: range) -> tuple[range, range]:
     middle = (len(node) + 1) // 2
     return node[:middle], node[middle:]
-
-
-def even_parts(whole: range, count: int) -> list[range]:
-    borders = (whole.start + len(whole) * n // max(count, 1) for n in range(count + 1))
-    return [range(start, stop) for start, stop in pairwise(borders)]
 
 
 @cache

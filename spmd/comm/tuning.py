@@ -13,6 +13,7 @@ from spmd.comm.group import CollectivePath, Group
 from spmd.comm.network_model import Network
 from spmd.comm.script import Player, Script
 from spmd.comm.stopwatch import overlap_fraction, time_scripts
+from spmd.partition import even_borders
 from spmd.comm.wire import Wire
 from spmd.distributed.messages import all_gather, broadcast
 from spmd.distributed.mpi import MPI
@@ -157,7 +158,7 @@ class Tuner:
             blocks = script.stage("zeros", size // wire.block_bytes, wire.plain.block_bytes)
             self._group.all_reduce_between_hosts(script, blocks, wire, path)
         else:
-            borders = [size * n // hosts for n in range(hosts + 1)]
+            borders = even_borders(size, hosts)
             self._group.all_gather_between_hosts(
                 script, script.stage("pieces", size), borders, path
             )

@@ -4,6 +4,8 @@ from collections.abc import Sequence
 from itertools import pairwise
 from typing import NamedTuple
 
+from spmd.partition import even_borders
+
 FAN_OUT = 4
 
 
@@ -27,5 +29,5 @@ class TreeNode(NamedTuple):
 
 
 def _subtrees(ranks: Sequence[int]) -> list[Sequence[int]]:
-    borders = (1 + (len(ranks) - 1) * n // FAN_OUT for n in range(FAN_OUT + 1))
-    return [ranks[start:stop] for start, stop in pairwise(borders) if start < stop]
+    below = ranks[1:]
+    return [below[a:b] for a, b in pairwise(even_borders(len(below), FAN_OUT)) if a < b]
