@@ -8,7 +8,7 @@ from spmd.kernels import ops
 from spmd.kernels.backend import Capacity, Segment, TopKFilter, Weights
 from spmd.kernels.calls import call_table, empty_timeline
 from spmd.kernels.communicator import Channel, Communicator
-from spmd.kernels.cpu.lowering import Lowering
+from spmd.kernels.cpu.lowering import lower
 from spmd.kernels.cpu.overlap import interleave, split_batch
 from spmd.kernels.cpu.workspace import SequenceMemory, Workspace
 from spmd.kernels.formats import Floats
@@ -34,7 +34,7 @@ class CpuExecutable:
             _MicroBatch(program, Workspace(program, weights, capacity, kept), channel)
             for channel in (communicator.channels if communicator else [None])
         ]
-        whole, *second = (each.lowering.calls for each in self._micro_batches)
+        whole, *second = (each.calls.planned for each in self._micro_batches)
         steps = [whole, *(list(interleave(whole, calls)) for calls in second)]
         kernels = [
             LEAD,
@@ -46,7 +46,7 @@ class CpuExecutable:
         self._tables = [call_table(calls, addresses) for calls in steps]
         self._timelines = list(map(empty_timeline, steps))
         self.timeline, self._used = self._timelines[0], self._micro_batches[:1]
-        scratch_bytes = self._micro_batches[0].lowering.scratch_bytes
+        scratch_bytes = self._micro_batches[0].calls.scratch_bytes
         if beside and beside._pool.scratch_bytes >= scratch_bytes:
             self._pool: Pool = beside._pool
         else:
@@ -81,7 +81,7 @@ class _MicroBatch:
 
     def __init__(self, program: ops.Program, workspace: Workspace, channel: Channel | None) -> None:
         self.workspace, self._channel = workspace, channel
-        self.lowering = Lowering(program, workspace, channel)  # the table points into its records
+        self.calls = lower(program, workspace, channel)  # the table points into its records
 
     def fill(self, batch: Sequence[Segment]) -> None:
         self.workspace.inputs.fill(batch)

@@ -10,9 +10,9 @@ from itertools import pairwise
 from typing import Literal, NamedTuple, Protocol
 
 from spmd.comm.sum_tree import Schedule, Subtree, halves, steps_of
-from spmd.partition import even_parts
 from spmd.comm.wire import Wire
 from spmd.kernels.formats import Bytes
+from spmd.partition import even_parts
 
 Kind = Literal["allreduce", "allgather"]
 CHUNKS = (60_000, 15_000, 480_000)  # Open MPI's TCP sends up to 64 kB without a handshake

@@ -14,10 +14,10 @@ from typing import NamedTuple
 import numpy as np
 
 from spmd.comm.algorithms import ALL_GATHERS, ALL_REDUCES, CHUNKS, Kind, Peers
-from spmd.partition import even_borders
 from spmd.comm.wire import Wire
 from spmd.distributed.tree import TreeNode
 from spmd.kernels.formats import Bytes
+from spmd.partition import even_borders
 from spmd.topology.links import Link
 
 HEADER_BYTES = 100  # of MPI, TCP and Ethernet

@@ -5,7 +5,7 @@ The tree depends only on the number of peers, so every way to climb it gives the
 """
 
 from functools import cache
-from itertools import chain, pairwise, zip_longest
+from itertools import chain, zip_longest
 from typing import NamedTuple
 
 from spmd.partition import even_parts

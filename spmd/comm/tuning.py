@@ -13,11 +13,11 @@ from spmd.comm.group import CollectivePath, Group
 from spmd.comm.network_model import Network
 from spmd.comm.script import Player, Script
 from spmd.comm.stopwatch import overlap_fraction, time_scripts
-from spmd.partition import even_borders
 from spmd.comm.wire import Wire
 from spmd.distributed.messages import all_gather, broadcast
 from spmd.distributed.mpi import MPI
 from spmd.io.cache_folder import DiskCache
+from spmd.partition import even_borders
 from spmd.record import Record
 from spmd.topology.link_survey import MAX_DRIFT, have_changed, known_links
 from spmd.topology.links import Links, order_ring, slowest

@@ -24,7 +24,7 @@ import pathlib, sys
 from spmd.kernels.runtime import isa
 from spmd.kernels.runtime import pool
 from spmd.kernels.runtime.compiler import Compiler
-from spmd.kernels.cpu.lowering import native
+from spmd.kernels.cpu.lowering.call_list import native
 kernels = [pool.LEAD, pool.FOLLOW, native("rowwise:clear")]
 Compiler(isa.available()[0], pathlib.Path(sys.argv[1])).load(kernels)
 """

@@ -5,7 +5,7 @@ import subprocess
 
 import pytest
 
-from spmd.kernels.cpu.lowering import native
+from spmd.kernels.cpu.lowering.call_list import native
 from spmd.kernels.format_registry import FORMATS
 from spmd.kernels.runtime import isa
 from spmd.kernels.runtime.compiler import Compiler
@@ -45,7 +45,7 @@ def test_kernels_link_with_gigabytes_mapped_between_them(spmd_cache):
 import mmap, pathlib
 from spmd.kernels.runtime import isa
 from spmd.kernels.runtime.compiler import Compiler
-from spmd.kernels.cpu.lowering import native
+from spmd.kernels.cpu.lowering.call_list import native
 from spmd.kernels.format_registry import FORMATS
 compiler = Compiler(isa.available()[0], pathlib.Path({str(spmd_cache / "kernels")!r}))
 kernels = [native("integer_matmul:matmul", FORMATS[name].constants) for name in ("q4_0", "q8_0")]

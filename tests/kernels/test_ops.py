@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from spmd.kernels import ops
 from spmd.kernels.backend import Capacity, Segment
-from spmd.kernels.cpu.lowering import native
+from spmd.kernels.cpu.lowering.call_list import native
 from spmd.kernels.format_registry import FORMATS
 from spmd.kernels.formats import UINT4, IntegerFormat, Matrix
 from spmd.kernels.ops import Buffer, Rows

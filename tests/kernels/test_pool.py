@@ -15,7 +15,7 @@ from spmd.kernels import ops
 from spmd.kernels.backend import Capacity, Segment
 from spmd.kernels.calls import ALL_ROWS, PlannedCall, call_table
 from spmd.kernels.cpu.abi import PART, TASK_COLUMNS, AddArgs
-from spmd.kernels.cpu.lowering import native
+from spmd.kernels.cpu.lowering.call_list import native
 from spmd.kernels.format_registry import FORMATS
 from spmd.kernels.formats import Matrix
 from spmd.kernels.ops import Buffer

@@ -1,0 +1,89 @@
+"""Lowers rope, writes to the KV cache, and attention."""
+
+from typing import assert_never
+
+import numpy as np
+
+from spmd.kernels import ops
+from spmd.kernels.cpu import abi
+from spmd.kernels.cpu.lowering.call_list import CallList, native, row_tasks
+from spmd.kernels.cpu.workspace import Activations
+from spmd.kernels.formats import F16, INT8
+from spmd.kernels.runtime.abi import pointer
+
+
+def lower(calls: CallList, op: ops.AttentionOp) -> None:
+    buffer_of = calls.workspace.buffer
+    match op:
+        case ops.RopeStore():
+            _rope_store(calls, op, buffer_of(op.queries))
+        case ops.Attend():
+            _attend(calls, op)
+        case _:
+            assert_never(op)
+
+
+def _rope_store(calls: CallList, op: ops.RopeStore, queries: Activations) -> None:
+    workspace, width = calls.workspace, op.cache.head_width
+    query_bias, key_bias, value_bias = op.biases or (None, None, None)
+    norm, inputs = op.head_norm, calls.inputs
+    if 2 * len(op.rope.frequencies) != width:
+        raise ValueError("a rope does not fit its heads")
+    args = abi.RopeStoreArgs(
+        rows=queries.rows,
+        slots=pointer(inputs.slots[op.cache.group]),
+        rotations=pointer(inputs.rotations[:, inputs.rope_starts[op.rope] :]),
+        rotations_width=inputs.rotations.shape[1],
+        queries=queries.at,
+        keys=workspace.buffer(op.keys).at,
+        values=workspace.buffer(op.values).at,
+        cache=workspace.cache(op.cache),
+        exponents=workspace.exponents(op.cache),
+        cache_pages=workspace.capacity.pages[op.cache.group],
+        query_heads=queries.width // width,
+        cache_heads=op.cache.heads,
+        head_width=width,
+        has_biases=op.biases is not None,
+        query_bias=workspace.vector(query_bias, op.queries.width),
+        key_bias=workspace.vector(key_bias, op.keys.width),
+        value_bias=workspace.vector(value_bias, op.values.width),
+        norm_size=norm.size if norm else 0,
+        query_norm=workspace.vector(norm.queries if norm else None, width),
+        key_norm=workspace.vector(norm.keys if norm else None, width),
+        epsilon=norm.epsilon if norm else 0,
+    )
+    calls.add(native("rope:rope_store", _cache_dtype(op.cache)), args, 1, op.cache.heads)
+
+
+def _attend(calls: CallList, op: ops.Attend) -> None:
+    workspace, inputs, width = calls.workspace, calls.inputs, op.cache.head_width
+    heads = op.queries.width // width
+    shape = inputs.max_parts, abi.MAX_SPLIT_ROWS, heads, abi.SOFTMAX_FLOATS + width
+    args = abi.AttendArgs(
+        span_count=pointer(inputs.span_count),
+        spans=pointer(inputs.spans[op.cache.group]),
+        positions=pointer(inputs.positions),
+        parts=pointer(workspace.array("parts", shape, np.float32)),
+        queries=workspace.buffer(op.queries).at,
+        cache=workspace.cache(op.cache),
+        exponents=workspace.exponents(op.cache),
+        cache_pages=workspace.capacity.pages[op.cache.group],
+        out=workspace.buffer(op.out).at,
+        query_heads=heads,
+        head_width=width,
+        group=op.group,
+        head_offset=op.head_offset,
+        scale=op.scale,
+        window=op.cache.window or 1 << 30,
+    )
+    calls.add(native("attention:attend", _cache_dtype(op.cache)), args, 1, op.cache.heads)
+    join_args = args._replace(span_count=pointer(inputs.split_rows))
+    calls.add(native("attention:join_parts"), join_args, 1, row_tasks(op.queries.width))
+    if abi.TASK_COLUMNS % width == 0:  # it has all of an elementwise call's tasks, or none
+        calls.elementwise = workspace.buffer(op.out).rows, op.queries.width
+    needed = abi.attend_scratch_bytes(op.group, op.cache.head_width)
+    calls.need_scratch(needed)
+
+
+def _cache_dtype(cache: ops.Cache) -> int:
+    return INT8 if cache.is_quantized else F16

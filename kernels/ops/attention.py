@@ -1,0 +1,72 @@
+"""The KV cache, and attention over it."""
+
+from dataclasses import dataclass
+
+from spmd.kernels.ops.buffers import Buffer
+
+
+@dataclass(frozen=True)
+class Cache:
+    """One layer's keys and values on this rank: f16, or int8 with a scale for each head's."""
+
+    layer: int
+    heads: int
+    head_width: int
+    is_quantized: bool = False
+    window: int | None = None  # how many positions a row sees, its own included
+    group: int = 0  # which of a segment's page tables it uses
+
+    @property
+    def bytes_per_token(self) -> int:
+        return 2 * self.heads * (self.head_width + 4 if self.is_quantized else 2 * self.head_width)
+
+
+@dataclass(frozen=True)
+class HeadNorm:
+    """An RMS norm of each query head and each key head."""
+
+    queries: str
+    keys: str
+    size: int  # of a head without its padding
+    epsilon: float
+
+
+@dataclass(frozen=True)
+class Rope:
+    """Rotates each head's pairs (i, i + head_width / 2) by its position.
+
+    Queries at a position p are also scaled by 1 + query_beta * log(1 + p // query_period).
+    """
+
+    frequencies: tuple[float, ...]  # radians per position
+    gain: float = 1.0  # of the pairs that turn
+    query_beta: float = 0.0
+    query_period: int = 1
+
+
+@dataclass(frozen=True)
+class RopeStore:
+    """Adds biases, normalises heads, rotates them by position, and caches keys and values."""
+
+    queries: Buffer
+    keys: Buffer
+    values: Buffer
+    cache: Cache
+    rope: Rope
+    biases: tuple[str, ...] | None = None  # of the queries, keys and values
+    head_norm: HeadNorm | None = None
+
+
+@dataclass(frozen=True)
+class Attend:
+    """Causal attention. Query head h reads the cache's head (h + head_offset) // group."""
+
+    queries: Buffer
+    cache: Cache
+    group: int
+    head_offset: int
+    scale: float
+    out: Buffer
+
+
+AttentionOp = RopeStore | Attend

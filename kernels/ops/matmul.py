@@ -1,0 +1,35 @@
+"""Products of activations and weights."""
+
+import math
+from dataclasses import dataclass
+from typing import Literal
+
+from spmd.kernels.ops.buffers import Buffer
+
+Activation = Literal["silu", "gelu_tanh"]
+# gelu_tanh(x) = x * sigmoid(GELU_LINEAR * x + GELU_CUBIC * x**3)
+GELU_LINEAR = math.sqrt(8 / math.pi)
+GELU_CUBIC = 0.044715 * GELU_LINEAR
+
+
+@dataclass(frozen=True)
+class Matmul:
+    """out = x @ weight.T"""
+
+    x: Buffer
+    weight: str
+    out: Buffer
+
+
+@dataclass(frozen=True)
+class GatedMatmul:
+    """out = activation(x @ gate.T) * (x @ up.T)"""
+
+    x: Buffer
+    gate: str
+    up: str
+    out: Buffer
+    activation: Activation = "silu"
+
+
+MatmulOp = Matmul | GatedMatmul
