@@ -2,11 +2,14 @@
 
 PYTHONPATH=tests python -P tests/golden/make.py NAME...
 
-A name is one of `tiny.CONFIGS`, but for DeciLM, which transformers lacks; or one of `REAL_MODELS`.
+A name is a case of `support/families`; one of `tiny.CONFIGS`, but for DeciLM, which transformers
+lacks; or one of `REAL_MODELS`. A case's GGUF needs llama.cpp's source in $PEERS.
 """
 
 import json
+import os
 import re
+import subprocess
 import sys
 import tempfile
 from contextlib import contextmanager
@@ -15,12 +18,20 @@ from pathlib import Path
 
 import numpy as np
 import torch
-from transformers import AutoModelForCausalLM, AutoModelForImageTextToText, AutoTokenizer
+from safetensors.torch import load_file
+from transformers import (
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoModelForImageTextToText,
+    AutoTokenizer,
+)
 
-from support import tiny
+from support import cases, tiny
 from support.real_models import REAL_MODELS
 
 HERE = Path(__file__).parent
+LLAMA_CPP = Path(os.environ.get("PEERS", "~/.cache/spmd-peers")).expanduser() / "llama.cpp"
+TOWERS = "vision|visual|audio|multi_modal|mm_projector"
 PROMPTS = [
     "Why is the sky blue?",
     "Write a Python function that reverses a string.",
@@ -31,9 +42,7 @@ PROMPTS = [
 def load(name, kind=AutoModelForCausalLM):
     options = {"dtype": torch.float32, "attn_implementation": "eager", "output_loading_info": True}
     model, loading = kind.from_pretrained(name, **options)
-    missing = [
-        key for key in loading["missing_keys"] if not re.search("vision|visual|multi_modal", key)
-    ]
+    missing = [key for key in loading["missing_keys"] if not re.search(TOWERS, key)]
     assert not missing and not loading["unexpected_keys"], loading
     return model
 
@@ -44,6 +53,42 @@ def tiny_logits(name, tokens, kept):
     with tempfile.TemporaryDirectory() as folder:
         model = load(tiny.write_checkpoint(Path(folder, name), config), kind)
         return model(torch.tensor([tokens])).logits[0, kept]
+
+
+def record_case(name, folder):
+    case = cases.all_cases()[name]
+    (folder / "config.json").write_text(json.dumps(case.config))
+    kind = AutoModelForImageTextToText if "text_config" in case.config else AutoModelForCausalLM
+    torch.manual_seed(0)
+    kind.from_config(AutoConfig.from_pretrained(folder)).save_pretrained(folder / "fresh")
+    fresh = load_file(folder / "fresh/model.safetensors")
+    skipped = sorted(key for key in fresh if re.search(TOWERS, key))[1:]
+    kept = {key: describe(key, fresh[key]) for key in sorted(fresh.keys() - skipped)}
+    lines = (f"{json.dumps(key)}: {json.dumps(each)}" for key, each in kept.items())
+    (HERE / f"{name}.json").write_text("{\n" + ",\n".join(lines) + "\n}\n")
+    model = load(cases.write(folder / "plain", name, is_plain=True), kind)
+    np.save(HERE / f"{name}.npy", model(torch.tensor([tiny.TOKENS])).logits[0, tiny.KEPT])
+    if case.has_gguf:
+        convert(cases.write(folder / name, name), HERE / f"{name}.gguf", case.converter_flags)
+
+
+def describe(name, fresh):
+    """The arguments of `cases.draw`: a shape and, unless it is a matrix, a center."""
+    if fresh.ndim > 1 and "bias" not in name:
+        return [fresh.shape]
+    return [fresh.shape, float(fresh.max()) if fresh.min() == fresh.max() else 0.0]
+
+
+def convert(folder, path, flags):
+    text = json.loads((config := folder / "tokenizer_config.json").read_text())
+    config.write_text(json.dumps(text | {"tokenizer_class": "PreTrainedTokenizerFast"}))
+    script = HERE.parent / "support/convert_to_gguf.py"
+    flags = "--outtype", "f16", "--outfile", path, *flags
+    done = subprocess.run(
+        [sys.executable, "-P", script, LLAMA_CPP, folder, *flags], capture_output=True
+    )
+    assert done.returncode == 0, done.stderr.decode()[-3000:]
+    assert path.stat().st_size < 400_000, f"{path} has {path.stat().st_size} bytes; shrink it"
 
 
 def real_answers(name):
@@ -99,6 +144,9 @@ if __name__ == "__main__":
         if name in REAL_MODELS:
             lines = [json.dumps(answer) + "\n" for answer in real_answers(name)]
             (HERE / f"{name}.jsonl").write_text("".join(lines))
+        elif name in cases.all_cases():
+            with tempfile.TemporaryDirectory() as folder:
+                record_case(name, Path(folder))
         else:
             np.save(HERE / f"{name}.npy", tiny_logits(name, tiny.TOKENS, tiny.KEPT))
         if name in tiny.RECURRENT:

@@ -95,6 +95,23 @@ def fp8(config, by_row):
     return config, module
 
 
+def fp8_blocks(block=32):
+    """As DeepSeek stores it. The scales have few bits, so f16 holds the values."""
+
+    def module(rng, shape):
+        codes = rng.normal(0, 64, shape).astype(ml_dtypes.float8_e4m3fn)
+        grid = [-(-length // block) for length in shape]
+        scales = rng.integers(4, 12, grid).astype("f4") * 2 ** -round(9 + np.log2(shape[1]) / 2)
+        values = (
+            codes.astype("f4")
+            * np.kron(scales, np.ones((block, block), "f4"))[: shape[0], : shape[1]]
+        )
+        return {"weight": codes, "weight_scale_inv": scales}, values
+
+    keys = {"activation_scheme": "dynamic", "fmt": "e4m3", "weight_block_size": [block, block]}
+    return {"quant_method": "fp8", **keys}, module
+
+
 def fp4_codes(rng, shape):
     codes = rng.integers(0, 16, shape, np.uint8)
     return codes[:, ::2] | codes[:, 1::2] << 4, FP4[codes]

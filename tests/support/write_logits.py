@@ -72,6 +72,7 @@ with job() as world:
         )
         rank = RankSettings(threads=threads, device=task.get("device", "cpu"))
         context = max(len(tokens), 256)
-        settings = ModelSettings(model=model, context=context, rank=rank, cluster=cluster)
+        fields = {"context": context, "cache_type": task.get("cache_type", "f16")}
+        settings = ModelSettings(model=model, rank=rank, cluster=cluster, **fields)
         work = partial(save, tokens, folder / f"{n}.npy")
         lead(world, settings, work, Workload(scores_prompts=True))

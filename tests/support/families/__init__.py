@@ -1,0 +1,1 @@
+"""A module for each family, with its tiny `CASES`. See `support/cases.py`."""
