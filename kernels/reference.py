@@ -60,7 +60,7 @@ class Reference:
                 weight = np.asarray(self.weights[op.weight])
                 buffers[op.x] = buffers[op.x] / np.sqrt(mean + op.epsilon) * weight
             case ops.Route():
-                buffers[op.ids], buffers[op.weights] = _route(op, buffers[op.scores])
+                buffers[op.ids], buffers[op.weights] = self._route(op)
             case ops.ExpertGatedMatmul():  # every expert is run on every row
                 inner = self._gated(op)
                 buffers[op.out] = inner.reshape(len(inner), -1, op.experts.count, op.interleave)
@@ -117,6 +117,31 @@ class Reference:
             inner = ops.GELU_LINEAR * gates + ops.GELU_CUBIC * gates**3
         gated: Floats = gates * _sigmoid(inner) * ups
         return gated
+
+    def _route(self, op: ops.Route) -> tuple[Floats, Floats]:
+        def vector(name: str | None, default: float) -> Floats:
+            given = np.asarray(self.weights[name]) if name else np.full(op.experts, default)
+            return given[: op.experts].astype(np.float32)
+
+        keys = scores = self.buffers[op.scores][:, : op.experts] + vector(op.bias, 0)
+        if op.scoring == "sigmoid":
+            shares = _sigmoid(scores)
+            keys = shares + vector(op.selection_bias, 0)
+        else:
+            shares = np.exp(scores - scores.max(-1, keepdims=True))
+            shares /= shares.sum(-1, keepdims=True)
+        grouped = keys.reshape(len(keys), op.groups, op.experts // op.groups)
+        places = np.argsort(-np.sort(grouped)[..., -2:].sum(-1), kind="stable").argsort()
+        keys = np.where(places[..., None] < op.active_groups, grouped, -np.inf).reshape(keys.shape)
+        chosen = np.argsort(-keys, kind="stable")[:, : op.active]
+        own = np.take_along_axis(shares, chosen, axis=1)
+        if op.renormalize:
+            own /= own.sum(-1, keepdims=True) + ops.MIN_TOTAL
+        own *= op.scale * vector(op.expert_scales, 1)[chosen]
+        ids, weights = np.zeros((2, len(scores), op.ids.width), np.float32)
+        ids[:, : op.active] = chosen
+        weights[:, : op.active] = np.where(np.isfinite(scores).all(-1, keepdims=True), own, np.nan)
+        return ids, weights
 
     def _expert_matmul(self, op: ops.ExpertMatmul) -> Floats:
         experts = op.experts
@@ -242,18 +267,6 @@ def _round_to_f16(x: Floats, head_width: int) -> Floats:
     scales = np.exp2(np.ceil(np.log2(np.maximum(peaks / MAX_F16, 1))))
     rounded: Floats = ((heads / scales).astype(np.float16) * scales).astype(np.float32)
     return rounded.reshape(x.shape)
-
-
-def _route(op: ops.Route, scores: Floats) -> tuple[Floats, Floats]:
-    scores = scores[:, : op.experts]
-    chosen = np.argsort(-scores, kind="stable")[:, : op.active]
-    exponentials = np.exp(scores - scores.max(-1, keepdims=True))
-    own = np.take_along_axis(exponentials, chosen, axis=1)
-    own /= np.sum(own if op.renormalize else exponentials, -1, keepdims=True)
-    ids, weights = np.zeros((2, len(scores), op.ids.width), np.float32)
-    ids[:, : op.active] = chosen
-    weights[:, : op.active] = np.where(np.isfinite(scores).all(-1, keepdims=True), own, np.nan)
-    return ids, weights
 
 
 def _slot(cache: ops.Cache, segment: Segment, position: int) -> int:

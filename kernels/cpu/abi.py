@@ -135,6 +135,13 @@ class RouteArgs(NamedTuple):
     experts: int
     active: int
     renormalize: int
+    is_sigmoid: int
+    groups: int
+    active_groups: int
+    scale: float
+    bias: FloatPtr
+    selection_bias: FloatPtr
+    expert_scales: FloatPtr
     ids: FloatPtr
     weights: FloatPtr
     out_width: int

@@ -126,3 +126,11 @@ class Workspace:
     def vector(self, name: str | None, width: int) -> Any:
         """Returns the vector's address, or null if there is no name."""
         return 0 if name is None else pointer(checked_vector(self._weights, name, width))
+
+    def vector_or(self, name: str | None, width: int, default: float) -> Any:
+        """Returns the vector's address, or that of one that is all `default`."""
+        if name is not None:
+            return self.vector(name, width)
+        filled = self.array(("filled", default), (width,), np.float32)
+        filled[:] = default
+        return pointer(filled)

@@ -77,9 +77,14 @@ class Matmuls:
         self._launcher.by_spans("rowwise activate", op.out, self._buffer(up), is_gelu)
 
     def route(self, op: ops.Route) -> None:
-        scores = self._buffer(op.scores), op.scores.width, op.experts, op.active, op.renormalize
+        scores = self._buffer(op.scores), op.scores.width
+        choice = op.experts, op.active, op.renormalize, op.scoring == "sigmoid"
+        numbers = op.groups, op.active_groups, float(op.scale), ops.MIN_TOTAL
+        names = op.bias, op.selection_bias, op.expert_scales
+        vectors = (self._workspace.vector(name, op.scores.width) for name in names)
         outputs = self._buffer(op.ids), self._buffer(op.weights), op.ids.width
-        args = *scores, *outputs, *[cl.LocalMemory(4 * op.experts)] * 2
+        shared = (cl.LocalMemory(4 * n) for n in (op.experts, op.experts, op.groups, op.active))
+        args = *scores, *choice, *numbers, *vectors, *outputs, *shared
         launcher, self._sorted = self._launcher, None
         launcher.launch("experts route", launcher.rows(op.scores), launcher.groups(1), *args)
 

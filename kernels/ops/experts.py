@@ -1,24 +1,36 @@
 """A mixture of experts: picking each row's experts, and multiplying by them."""
 
 from dataclasses import dataclass
+from typing import Literal
 
 from spmd.kernels.ops.buffers import Buffer
 from spmd.kernels.ops.matmul import Activation
 
+Scoring = Literal["softmax", "sigmoid"]
+MIN_TOTAL = 1e-20  # added to the sum that weights are renormalised by, as in DeepSeek V3
+
 
 @dataclass(frozen=True)
 class Route:
-    """Picks each row's `active` best-scoring experts. It may overwrite `scores`.
+    """Picks each row's `active` best experts by its `scores`, which it may overwrite.
 
-    The first columns of `ids` get the experts' ids as floats, and those of `weights` their softmax.
+    The first columns of `ids` get the experts' ids as floats, and those of `weights` the softmax or
+    sigmoid of their scores. The first of equals wins. A score that is not finite gives NaN weights.
     """
 
     scores: Buffer
     experts: int
     active: int
-    renormalize: bool  # whether the softmax is over the active experts alone
+    renormalize: bool  # whether the active experts' weights sum to 1, before they are scaled
     ids: Buffer
     weights: Buffer
+    scoring: Scoring = "softmax"
+    bias: str | None = None  # added to the scores
+    selection_bias: str | None = None  # added to the sigmoids for the choice, but not the weights
+    groups: int = 1  # of consecutive experts, each of which scores the sum of its best two
+    active_groups: int = 1  # the best groups, from which alone experts are chosen
+    scale: float = 1.0
+    expert_scales: str | None = None  # a further scale for each expert's weight
 
 
 @dataclass(frozen=True)

@@ -56,6 +56,7 @@ CHECKPOINT_NAMES: Names = {
     "down": in_checkpoint("mlp.down_proj.weight"),
     # transformers 5 can save any family's experts like this.
     "router": in_checkpoint("mlp.gate.weight"),
+    "selection_bias": in_checkpoint("mlp.gate.e_score_correction_bias"),
     "expert_gate": in_checkpoint("mlp.experts.gate_up_proj", section(0)),
     "expert_up": in_checkpoint("mlp.experts.gate_up_proj", section(1)),
     "expert_down": in_checkpoint("mlp.experts.down_proj"),
@@ -89,6 +90,7 @@ GGUF_NAMES: Names = {
     "down": in_gguf("ffn_down.weight"),
     "ffn_post_norm": in_gguf("post_ffw_norm.weight"),
     "router": in_gguf("ffn_gate_inp.weight"),
+    "selection_bias": in_gguf("exp_probs_b.bias"),
     "expert_gate": (
         *in_gguf("ffn_gate_exps.weight"),
         *in_gguf("ffn_gate_up_exps.weight", section(0)),

@@ -60,7 +60,7 @@ def price(op: ops.Op, sizes: Mapping[str, int]) -> Work:
         case ops.GatedNorm(x):
             return _rowwise(2 * x.width)
         case ops.Route(_, experts, active):
-            return Work(other_ops=experts * active, calls=1)
+            return Work(other_ops=experts * (active + OPS_PER_VALUE), calls=1)
         case ops.Add():  # it is nearly always fused into the next norm, whose price includes it
             return Work()
         case ops.Embed() | ops.Clear() | ops.Copy():

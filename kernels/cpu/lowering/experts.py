@@ -1,5 +1,6 @@
 """Lowers the ops of a mixture of experts."""
 
+from functools import partial
 from typing import NamedTuple, assert_never
 
 import numpy as np
@@ -36,9 +37,23 @@ def lower(calls: CallList, op: ops.ExpertOp) -> None:
 
 def _route(calls: CallList, op: ops.Route) -> None:
     scores, ids, weights = map(calls.workspace.buffer, (op.scores, op.ids, op.weights))
-    choice = op.experts, op.active, op.renormalize
-    outputs = ids.at, weights.at, ids.width
-    args = abi.RouteArgs(scores.rows, scores.at, scores.width, *choice, *outputs)
+    choice = op.experts, op.active, op.renormalize, op.scoring == "sigmoid"
+    vector = partial(calls.workspace.vector_or, width=scores.width)
+    args = abi.RouteArgs(
+        scores.rows,
+        scores.at,
+        scores.width,
+        *choice,
+        groups=op.groups,
+        active_groups=op.active_groups,
+        scale=op.scale,
+        bias=vector(op.bias, default=0),
+        selection_bias=vector(op.selection_bias, default=0),
+        expert_scales=vector(op.expert_scales, default=1),
+        ids=ids.at,
+        weights=weights.at,
+        out_width=ids.width,
+    )
     calls.add(native("experts:route"), args)
     calls.sorted = None
 

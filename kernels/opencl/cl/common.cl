@@ -66,11 +66,12 @@ INLINE float sum8(float8 x) {
 
 INLINE float sum16(float16 x) { return sum8(x.lo + x.hi); }
 
+#define IS_AHEAD(values, n, own) (values[n] > values[own]) | ((values[n] == values[own]) & (n < own))
+
 // Returns the place of one value in descending order, where the first of equals comes first.
 INLINE int count_ahead(local const float *values, int count, int own) {
     int ahead = 0;
-    for (int n = 0; n < count; n++)
-        ahead += (values[n] > values[own]) | ((values[n] == values[own]) & (n < own));
+    for (int n = 0; n < count; n++) ahead += IS_AHEAD(values, n, own);
     return ahead;
 }
 

@@ -4,32 +4,63 @@
 #define HELD_EXPERT(slot) (expert_of(ids, ids_width, active, slot) - first_held)
 #define IS_HELD(expert) (0 <= (expert) && (expert) < held)
 
-// A work-group for each row. It picks the best experts, the first of equals winning, and gives
-// their softmax. If a score is not finite, the weights are NaN.
+// As `count_ahead`, but it stops soon after `limit`, which for most values is at once.
+INLINE int count_ahead_until(local const float *values, int count, int own, int limit) {
+    int ahead = 0;
+    for (int first = 0; first < count && ahead < limit; first += 16)
+        for (int n = first; n < min(first + 16, count); n++) ahead += IS_AHEAD(values, n, own);
+    return ahead;
+}
+
+INLINE float sum_of_best_two(local const float *keys, int count) {
+    float best = -INFINITY, second = -INFINITY;
+    for (int n = 0; n < count; n++)
+        second = fmax(second, fmin(best, keys[n])), best = fmax(best, keys[n]);
+    return best + second;
+}
+
+// A work-group for each row. See `ops.Route`. What is not finite gets the best key, and a NaN.
 kernel void route(
-    global const float *scores, int width, int experts, int active, int renormalize,
-    global float *ids, global float *weights, int out_width, local float *given, local float *sorted
+    global const float *scores, int width, int experts, int active, int renormalize, int is_sigmoid,
+    int groups, int active_groups, float scale, float min_total, global const float *bias,
+    global const float *selection_bias, global const float *expert_scales,
+    global float *ids, global float *weights, int out_width,
+    local float *values, local float *keys, local float *totals, local int *chosen
 ) {
-    int row = get_group_id(1);
+    int row = get_group_id(1), size = experts / groups;
     SHARED_LOOP(expert, experts) {
-        float score = scores[row * width + expert];
-        given[expert] = isfinite(score) ? score : INFINITY;
+        float logit = scores[row * width + expert] + (bias ? bias[expert] : 0);
+        float value = is_sigmoid ? 1 / (1 + exp(-logit)) : logit;
+        float key = value + (selection_bias ? selection_bias[expert] : 0);
+        bool is_finite = isfinite(logit) && isfinite(key);
+        values[expert] = is_finite ? value : NAN, keys[expert] = is_finite ? key : INFINITY;
+    }
+    barrier(CLK_LOCAL_MEM_FENCE);
+    int ranked = active_groups < groups ? groups : 0;
+    SHARED_LOOP(group, ranked) totals[group] = sum_of_best_two(keys + group * size, size);
+    barrier(CLK_LOCAL_MEM_FENCE);
+    SHARED_LOOP(group, ranked) {
+        int dropped = count_ahead(totals, groups, group) < active_groups ? 0 : size;
+        for (int n = 0; n < dropped; n++) keys[group * size + n] = -INFINITY;
     }
     barrier(CLK_LOCAL_MEM_FENCE);
     SHARED_LOOP(expert, experts) {
-        int place = count_ahead(given, experts, expert);
-        sorted[place] = given[expert];
-        if (place < active) ids[row * out_width + place] = expert;
+        int place = count_ahead_until(keys, experts, expert, active);
+        if (place < active) chosen[place] = expert;
     }
     barrier(CLK_LOCAL_MEM_FENCE);
-    int terms = renormalize ? active : experts;
-    local float *shares = given;
-    SHARED_LOOP(n, terms) shares[n] = exp(sorted[n] - sorted[0]);
+    local float *terms = keys;
+    SHARED_LOOP(expert, experts) {
+        float value = values[expert], best = values[chosen[0]];
+        terms[expert] = is_sigmoid && !isnan(best) ? value : exp(value - best);
+    }
     barrier(CLK_LOCAL_MEM_FENCE);
     SHARED_LOOP(n, active) {
-        float total = 0;
-        for (int term = 0; term < terms; term++) total += shares[term];
-        weights[row * out_width + n] = shares[n] / total;
+        int expert = chosen[n], count = renormalize ? active : is_sigmoid ? 0 : experts;
+        float total = count ? min_total : 1, own_scale = expert_scales ? expert_scales[expert] : 1;
+        for (int k = 0; k < count; k++) total += terms[renormalize ? chosen[k] : k];
+        ids[row * out_width + n] = expert;
+        weights[row * out_width + n] = terms[expert] / total * (scale * own_scale);
     }
 }
 
