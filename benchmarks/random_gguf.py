@@ -1,9 +1,12 @@
-"""Writes a GGUF of random weights in the shape of a Qwen3 or Qwen3.5, which llama.cpp runs too.
+"""Writes a GGUF of random weights in a real model's shape, which llama.cpp runs too.
+
+The shape's folder has its config.json, and in gguf.json the keys that llama.cpp's converter writes.
 
 python benchmarks/random_gguf.py tests/shapes/qwen3.5-27b q4_k.gguf --layers 8 --kind Q4_K
 llama-quantize --allow-requantize q4_k.gguf model.gguf Q4_K_M
 """
 
+import json
 from functools import cache
 from itertools import chain, islice, product
 from math import prod
@@ -14,12 +17,10 @@ import cyclopts
 import gguf
 import numpy as np
 from numpy.typing import NDArray
-from shapes import read_family
+from shapes import first_layers, read_family
 from tokenizers import pre_tokenizers
 
-from spmd.models.families.qwen3_5 import Qwen35
 from spmd.models.family import Family
-from spmd.models.gguf_keys import COMMON_KEYS
 from spmd.models.tensors import Sensitivity, Tensor
 
 Kind = Literal["Q4_0", "Q4_K"]
@@ -30,7 +31,7 @@ Q4_K = np.dtype([("scale", "<f2"), ("minimum", "<f2"), ("factors", "u1", 12), ("
 def write(folder: Path, out: Path, *, layers: int | None = None, kind: Kind = "Q4_0") -> None:
     family = read_family(folder, layers)
     writer, names = gguf.GGUFWriter(out, family.gguf_architecture), family.gguf_names()
-    _add_keys(writer, family)
+    _add_keys(writer, folder, family)
     _add_tokenizer(writer, family.vocab_size)
     tensors = {}
     for tensor in family.spec().tensors():
@@ -54,18 +55,15 @@ def write(folder: Path, out: Path, *, layers: int | None = None, kind: Kind = "Q
     writer.close()
 
 
-def _add_keys(writer: gguf.GGUFWriter, family: Family) -> None:
-    fields = COMMON_KEYS | dict(family.gguf_keys)
-    keys: dict[str, Any] = {key: getattr(family, field, None) for key, field in fields.items()}
-    keys |= {"attention.value_length": family.head_size(0), "rope.freq_base": family.rope_base}
-    keys["rope.dimension_count"] = family.rotary_size(0)
-    if isinstance(family, Qwen35):
-        keys["ssm.inner_size"] = family.linear_num_value_heads * family.linear_value_head_dim
-        writer.add_rope_dimension_sections([11, 11, 10, 0])
+def _add_keys(writer: gguf.GGUFWriter, folder: Path, family: Family) -> None:
+    keys, layers = json.loads((folder / "gguf.json").read_text()), family.num_hidden_layers
+    keys |= first_layers(keys, keys["block_count"], layers) | {"block_count": layers}
+    keys.pop("nextn_predict_layers", None)
     for key, value in keys.items():
-        if value:
-            add = writer.add_float32 if isinstance(value, float) else writer.add_uint32
-            add(f"{family.gguf_architecture}.{key}", value)
+        kind = (
+            gguf.GGUFValueType.UINT32 if type(value) is int else gguf.GGUFValueType.get_type(value)
+        )
+        writer.add_key_value(f"{family.gguf_architecture}.{key}", value, kind)
 
 
 def _add_tokenizer(writer: gguf.GGUFWriter, size: int) -> None:
