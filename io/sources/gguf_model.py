@@ -51,6 +51,7 @@ def _read_family(metadata: Metadata, stored: dict[str, Stored], rope_theta: floa
     config = kind.config_from_gguf(keys) | {
         "vocab_size": stored[EMBEDDING].shape[0],
         "tie_word_embeddings": OUTPUT not in stored,
+        **{field: name in stored for field, name in kind.gguf_flags.items()},
     }
     family = kind.from_config(
         config, SourceHints(rope_theta, True, _divisors(stored.get(DIVISORS)))

@@ -60,7 +60,7 @@ def _unsupported(key: str, value: object, more: str = "") -> UserError:
 
 class _Fp8(Struct):
     weight_block_size: tuple[Side, Side] | None = None
-    fmt: Literal["e4m3"] = "e4m3"
+    fmt: Literal["e4m3", "float8_e4m3fn"] = "e4m3"
     expert_dtype: Literal["fp8"] = "fp8"
 
 

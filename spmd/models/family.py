@@ -68,6 +68,7 @@ class Family(Struct, kw_only=True, dict=True):
     model_type: ClassVar[str]
     gguf_architecture: ClassVar[str]  # counts only in the class that sets it, not in subclasses
     gguf_keys: ClassVar[Mapping[str, str]] = {}  # the config field of each key of its own
+    gguf_flags: ClassVar[Mapping[str, str]] = {}  # fields that are true if such a tensor is stored
     gguf_permuted: ClassVar[tuple[str, ...]] = ROPE_ROLES  # those that the converter reorders
 
     hints = SourceHints()

@@ -2,14 +2,16 @@
 
 import math
 from collections.abc import Collection, Mapping
-from typing import Any
+from typing import Annotated, Any
 
 import msgspec
+from msgspec import Meta
 
 from spmd.errors import UserError
 from spmd.models.rope import RopeScaling, yarn_gain
 
 type Keys = Mapping[str, Any]  # without their architecture's prefix
+MtpLayers = Annotated[int, Meta(ge=0, le=16)]
 
 # The config field of each key that any family may have.
 COMMON_KEYS = {
@@ -34,6 +36,7 @@ ROPE_KEYS = {
     "rope.scaling.yarn_beta_slow": "beta_slow",
     "rope.scaling.yarn_truncate": "truncate",
 }
+SCORING_FUNCTIONS = {1: "softmax", 2: "sigmoid"}  # by `expert_gating_func`
 YARN_ATTN_FACTOR = "rope.scaling.yarn_attn_factor"
 HEAD_SIZE_KEYS = ("rope.dimension_count", "attention.value_length")
 # Keys that change the arithmetic unless they have one of these values, or the family reads them.
@@ -79,6 +82,12 @@ def config_from_keys(architecture: str, keys: Keys, own: Mapping[str, str]) -> d
     config: dict[str, Any] = {"head_dim": None, "num_key_value_heads": None, "rope_theta": 1e4}
     config |= {field: keys[key] for key, field in fields.items() if key in keys}
     config["rope_scaling"] = _rope_scaling(keys)
+    if "scoring_func" in config:
+        gating = msgspec.convert(config["scoring_func"], int)
+        config["scoring_func"] = SCORING_FUNCTIONS.get(gating, f"function {gating}")
+    if heads := msgspec.convert(keys.get("nextn_predict_layers", 0), MtpLayers):
+        # GGUF counts multi-token heads among the layers.
+        config["num_hidden_layers"] = msgspec.convert(keys.get("block_count"), int) - heads
     return config
 
 

@@ -1,5 +1,6 @@
 """What checkpoints and GGUF files usually call each tensor. A family adds or replaces entries."""
 
+import re
 from collections.abc import Callable, Collection, Mapping
 from typing import NamedTuple
 
@@ -127,6 +128,17 @@ def with_changes(names: Names, roles: Collection[str], change: Callable[[Name], 
     return {
         role: tuple(map(change, each)) if role in roles else each for role, each in names.items()
     }
+
+
+def is_spare_mtp(name: str, layers: int, heads: int) -> bool:
+    """Whether a tensor is of a multi-token head, stored after a model's `layers`, and not needed.
+
+    Only the first head is used, with the model's own embedding and output matrix.
+    """
+    if not (match := re.match(r"(?:model\.layers|blk)\.(\d{1,9})\.(?:nextn\.)?(.*)", name)):
+        return False
+    head, copies = int(match[1]) - layers, ("embed_tokens.", "shared_head.head.", "shared_head_head.")
+    return match[2].startswith(copies) if head == 0 and heads else 0 <= head < heads
 
 
 def one_plus(weights: Floats) -> Floats:

@@ -97,6 +97,25 @@ def matrices(pattern, method):
     return Quantization(config, store)
 
 
+def with_mtp(tensors):
+    """For `Case.publish`: adds DeepSeek's multi-token head, which is like the last layer."""
+    last = max(int(found[1]) for key in tensors if (found := re.match(r"model.layers.(\d+)", key)))
+    like, head = f"model.layers.{last}.", f"model.layers.{last + 1}."
+    embedding = tensors["model.embed_tokens.weight"]
+    hidden = embedding.shape[1]
+    own = {
+        key.removeprefix(like): np.flip(values, -1)  # other values, in the same format
+        for key, values in tensors.items()
+        if key.startswith(like)
+    }
+    norms = (f"{name}.weight" for name in ("enorm", "hnorm", "shared_head.norm"))
+    drawn = {name: draw(name, [hidden], 1.0) for name in norms}
+    drawn["eh_proj.weight"] = draw("eh_proj", [hidden, 2 * hidden])
+    own |= {name: rounded(values).astype(embedding.dtype) for name, values in drawn.items()}
+    own |= {"embed_tokens.weight": embedding, "shared_head.head.weight": tensors["lm_head.weight"]}
+    return tensors | {head + name: values for name, values in own.items()}
+
+
 @cache
 def all_cases():
     names = (each.name for each in pkgutil.iter_modules(families.__path__))

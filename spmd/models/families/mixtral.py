@@ -10,6 +10,13 @@ from spmd.models.layers.moe import Moe
 from spmd.models.rope import Positive
 from spmd.models.tensor_names import Names, in_checkpoint, with_names
 
+BLOCK_SPARSE_MOE: Names = {
+    "router": in_checkpoint("block_sparse_moe.gate.weight"),
+    "expert_gate": in_checkpoint("block_sparse_moe.experts.{expert}.w1.weight"),
+    "expert_up": in_checkpoint("block_sparse_moe.experts.{expert}.w3.weight"),
+    "expert_down": in_checkpoint("block_sparse_moe.experts.{expert}.w2.weight"),
+}
+
 
 class Mixtral(Family, kw_only=True):
     model_type = "mixtral"
@@ -30,13 +37,7 @@ class Mixtral(Family, kw_only=True):
         return bool(keys.get("expert_count"))
 
     def checkpoint_names(self) -> Names:
-        return with_names(
-            super().checkpoint_names(),
-            router=in_checkpoint("block_sparse_moe.gate.weight"),
-            expert_gate=in_checkpoint("block_sparse_moe.experts.{expert}.w1.weight"),
-            expert_up=in_checkpoint("block_sparse_moe.experts.{expert}.w3.weight"),
-            expert_down=in_checkpoint("block_sparse_moe.experts.{expert}.w2.weight"),
-        )
+        return with_names(super().checkpoint_names(), **BLOCK_SPARSE_MOE)
 
     def window(self, index: int) -> int | None:
         return self.sliding_window or None

@@ -15,7 +15,7 @@ from msgspec.structs import replace
 from spmd.errors import UserError
 from spmd.kernels.formats import Floats
 from spmd.models.family import Count, Family, Length, SourceHints, Width, text_config
-from spmd.models.gguf_keys import EXPERT_KEYS, Keys
+from spmd.models.gguf_keys import EXPERT_KEYS, Keys, MtpLayers
 from spmd.models.layers.attention import Attention
 from spmd.models.layers.gated_delta_net import CONVOLVED, GatedDeltaNet
 from spmd.models.layers.sublayer import AnyLayer
@@ -28,6 +28,7 @@ from spmd.models.tensor_names import (
     Names,
     in_checkpoint,
     in_gguf,
+    is_spare_mtp,
     one_plus,
     with_changes,
     with_names,
@@ -52,9 +53,7 @@ MTP_NAMES = {
 CENTRED_NORMS = "attention_norm", "ffn_norm", "query_norm", "key_norm", "final_norm"
 # Only the first MTP head is used, with the model's own embedding and output matrix.
 UNUSED = re.compile(r"(model\.)?visual\.|mtp\.(layers\.[1-9]|embed_tokens)")
-GGUF_UNUSED = re.compile(r"blk\.\d+\.nextn\.(embed_tokens|shared_head_head)\.")
 LAYER_TYPES = "full_attention", "linear_attention"
-MtpLayers = Annotated[int, Meta(ge=0, le=16)]
 
 
 class MropeScaling(RopeScaling):
@@ -105,16 +104,14 @@ class Qwen35(Family, kw_only=True):
 
     @classmethod
     def config_from_gguf(cls, keys: Keys) -> dict[str, Any]:
-        """GGUF counts the multi-token head among the layers."""
         config = super().config_from_gguf(keys) | {"partial_rotary_factor": 1.0}
         layers = msgspec.convert(config.get("num_hidden_layers"), Count)
-        layers -= msgspec.convert(config.setdefault("mtp_num_hidden_layers", 0), int)
         width = msgspec.convert(config.get("gguf_values_width"), Width)
         heads = msgspec.convert(config.get("linear_num_value_heads"), Count)
         if (recurrent := config.get("gguf_recurrent_layers")) is not None:
             flags = msgspec.convert(recurrent, list[bool | int])[:layers]
             config["layer_types"] = [LAYER_TYPES[bool(each)] for each in flags]
-        return config | {"num_hidden_layers": layers, "linear_value_head_dim": width // heads}
+        return config | {"linear_value_head_dim": width // heads}
 
     @classmethod
     def checkpoint_name(cls, stored: str) -> str | None:
@@ -128,9 +125,8 @@ class Qwen35(Family, kw_only=True):
         return re.sub(r"^mtp\.layers\.0\.", f"model.layers.{self.num_hidden_layers}.", name)
 
     def gguf_name(self, stored: str) -> str | None:
-        heads = range(self.num_hidden_layers, self.num_hidden_layers + self.mtp_num_hidden_layers)
-        is_later_head = stored.startswith(tuple(f"blk.{n}." for n in heads[1:]))
-        return None if is_later_head or GGUF_UNUSED.match(stored) else stored
+        heads = self.mtp_num_hidden_layers
+        return None if is_spare_mtp(stored, self.num_hidden_layers, heads) else stored
 
     def checkpoint_names(self) -> Names:
         names = with_names(

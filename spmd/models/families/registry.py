@@ -29,6 +29,8 @@ FAMILIES = (
     "deci:Deci",
     "smollm3:SmolLM3",
     "olmo2:Olmo2",
+    "glm4_moe:Glm4Moe",
+    "minimax_m2:MiniMaxM2",
 )
 
 
