@@ -137,7 +137,10 @@ def is_spare_mtp(name: str, layers: int, heads: int) -> bool:
     """
     if not (match := re.match(r"(?:model\.layers|blk)\.(\d{1,9})\.(?:nextn\.)?(.*)", name)):
         return False
-    head, copies = int(match[1]) - layers, ("embed_tokens.", "shared_head.head.", "shared_head_head.")
+    head, copies = (
+        int(match[1]) - layers,
+        ("embed_tokens.", "shared_head.head.", "shared_head_head."),
+    )
     return match[2].startswith(copies) if head == 0 and heads else 0 <= head < heads
 
 

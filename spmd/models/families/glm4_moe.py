@@ -1,4 +1,4 @@
-"""GLM-4.5 to 4.7: DeepSeek V3's experts and head, with grouped KV heads and rope on half of each."""
+"""GLM-4.5 to 4.7: DeepSeek V3's experts and head, grouped KV heads, and rope on half a head."""
 
 from collections.abc import Mapping
 from typing import Any, ClassVar

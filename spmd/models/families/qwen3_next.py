@@ -2,8 +2,9 @@
 
 from msgspec.structs import replace
 
-from spmd.models.families.qwen3_5 import PER_HEAD, PROJECTED, MtpLayers, Qwen35Moe
+from spmd.models.families.qwen3_5 import PER_HEAD, PROJECTED, Qwen35Moe
 from spmd.models.family import Count
+from spmd.models.gguf_keys import MtpLayers
 from spmd.models.layers.moe import Moe
 from spmd.models.layers.sublayer import AnyLayer
 from spmd.models.tensor_names import Names
