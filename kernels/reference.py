@@ -41,6 +41,10 @@ class Reference:
                 buffers[op.out] = np.zeros((rows, op.out.width), np.float32)
             case ops.Add():
                 buffers[op.out] = buffers[op.out] + buffers[op.branch] * op.branch_scale
+            case ops.Scale():
+                buffers[op.x] = buffers[op.x] * np.asarray(self.weights[op.weight])[0]
+            case ops.SoftCap():
+                buffers[op.x] = op.cap * np.tanh(buffers[op.x] / op.cap)
             case ops.AddNorm():
                 if op.branch:
                     buffers[op.residual] = (
@@ -73,10 +77,12 @@ class Reference:
             case ops.SigmoidGate():
                 gate = buffers[op.gate][:, :1] if op.is_per_row else buffers[op.gate]
                 buffers[op.x] = buffers[op.x] * _sigmoid(gate)
+            case ops.ActivateAndMul():
+                buffers[op.x] = _activate(buffers[op.x], op.activation) * buffers[op.up]
             case ops.GatedNorm():
-                heads, gate = buffers[op.x].reshape(-1, op.head_width), buffers[op.gate]
-                normed = self._norm(heads, op.weight, op.epsilon, op.size).reshape(gate.shape)
-                buffers[op.x] = normed * gate * _sigmoid(gate)
+                heads = buffers[op.x].reshape(-1, op.head_width)
+                normed = self._norm(heads, op.weight, op.epsilon, op.size).reshape(-1, op.x.width)
+                buffers[op.x] = normed * _activate(buffers[op.gate], "silu") if op.gate else normed
             case ops.CausalConv():
                 buffers[op.x] = self._causal_conv(op)
             case ops.Decay():
@@ -99,10 +105,12 @@ class Reference:
         assert isinstance(matrix, Matrix)
         return matrix
 
-    def _norm(self, x: Floats, weight: str, epsilon: float, size: int | None = None) -> Floats:
+    def _norm(
+        self, x: Floats, weight: str | None, epsilon: float, size: int | None = None
+    ) -> Floats:
         mean = np.sum(x * x, -1, keepdims=True) / (size or x.shape[-1])
-        normed: Floats = x / np.sqrt(mean + epsilon) * np.asarray(self.weights[weight])
-        return normed
+        normed: Floats = x / np.sqrt(mean + epsilon)
+        return normed * np.asarray(self.weights[weight]) if weight else normed
 
     def _multiply(self, x: Floats, name: str) -> Floats:
         matrix = self._matrix(name)
@@ -112,11 +120,7 @@ class Reference:
 
     def _gated(self, op: ops.GatedMatmul | ops.ExpertGatedMatmul) -> Floats:
         gates, ups = (self._multiply(self.buffers[op.x], each) for each in (op.gate, op.up))
-        inner = gates
-        if op.activation == "gelu_tanh":
-            inner = ops.GELU_LINEAR * gates + ops.GELU_CUBIC * gates**3
-        gated: Floats = gates * _sigmoid(inner) * ups
-        return gated
+        return _activate(gates, op.activation) * ups
 
     def _route(self, op: ops.Route) -> tuple[Floats, Floats]:
         def vector(name: str | None, default: float) -> Floats:
@@ -161,7 +165,7 @@ class Reference:
         gains, norm = pair_gains(op.rope), op.head_norm
         cos, sin = np.cos(angles) * gains, np.sin(angles) * gains
 
-        def rotate(x: Floats, norm_weight: str) -> Floats:
+        def rotate(x: Floats, norm_weight: str | None) -> Floats:
             heads = x.reshape(len(x), -1, op.cache.head_width)
             if norm:
                 heads = self._norm(heads, norm_weight, norm.epsilon, norm.size)
@@ -169,13 +173,18 @@ class Reference:
             rotated = np.concatenate([a * cos - b * sin, b * cos + a * sin], axis=-1)
             return rotated.reshape(x.shape).astype(np.float32)
 
-        inputs = [self.buffers[each] for each in (op.queries, op.keys, op.values)]
+        inputs = [self.buffers[each] for each in (op.queries, op.keys, op.values) if each]
         for n, bias in enumerate(op.biases or ()):
             inputs[n] = inputs[n] + np.asarray(self.weights[bias])
-        queries, keys, values = inputs
-        self.buffers[op.queries] = rotate(queries, norm.queries if norm else "")
+        self.buffers[op.queries] = rotate(inputs[0], norm and norm.queries)
         self.buffers[op.queries] *= query_scales(op.rope, positions).astype(np.float32)
-        entries = np.stack([rotate(keys, norm.keys if norm else ""), values], axis=1)
+        if not op.keys:
+            return
+        _, keys, values = inputs
+        if norm and norm.norms_values:
+            heads = values.reshape(-1, op.cache.head_width)
+            values = self._norm(heads, None, norm.epsilon, norm.size).reshape(values.shape)
+        entries = np.stack([rotate(keys, norm and norm.keys), values], axis=1)
         if op.cache.is_quantized:
             stored = quantize_activations(entries, op.cache.head_width)
         else:
@@ -245,6 +254,11 @@ class Reference:
             return state, np.einsum("hk,hkv->hv", query, state) * op.scale
 
         return self._scan(op.state, step)
+
+
+def _activate(x: Floats, activation: ops.Activation) -> Floats:
+    inner = ops.GELU_LINEAR * x + ops.GELU_CUBIC * x**3 if activation == "gelu_tanh" else x
+    return x * _sigmoid(inner)
 
 
 def _sigmoid(x: Floats) -> Floats:

@@ -95,6 +95,20 @@ class AddArgs(NamedTuple):
     width: int
 
 
+class ScaleArgs(NamedTuple):
+    rows: LongPtr
+    x: FloatPtr
+    width: int
+    weight: FloatPtr
+
+
+class SoftCapArgs(NamedTuple):
+    rows: LongPtr
+    x: FloatPtr
+    width: int
+    cap: float
+
+
 class AddSquaresArgs(NamedTuple):
     rows: LongPtr
     residual: FloatPtr
@@ -176,7 +190,8 @@ class WeightedSumArgs(NamedTuple):
 class GateArgs(NamedTuple):
     rows: LongPtr
     gate: FloatPtr
-    up: FloatPtr  # also the result
+    up: FloatPtr
+    out: FloatPtr
     width: int
 
 
@@ -193,6 +208,7 @@ class GatedNormArgs(NamedTuple):
     rows: LongPtr
     x: FloatPtr
     gate: FloatPtr
+    has_gate: int
     width: int
     weight: FloatPtr
     head_width: int
@@ -277,6 +293,7 @@ class RopeStoreArgs(NamedTuple):
     queries: FloatPtr
     keys: FloatPtr
     values: FloatPtr
+    has_keys: int
     cache: BytePtr  # see native/cache_pages.py
     exponents: BytePtr
     cache_pages: int
@@ -290,6 +307,7 @@ class RopeStoreArgs(NamedTuple):
     norm_size: int  # 0 if heads are not normalised
     query_norm: FloatPtr
     key_norm: FloatPtr
+    norms_values: int
     epsilon: float
 
 

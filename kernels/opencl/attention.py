@@ -15,13 +15,14 @@ def rope_store(launcher: Launcher, op: ops.RopeStore) -> None:
     held, step = launcher.workspace.buffer, launcher.inputs.buffer
     vector, width, norm = launcher.workspace.vector, op.cache.head_width, op.head_norm
     buffers = op.queries, op.keys, op.values
-    biases = map(vector, op.biases or [None] * 3, (each.width for each in buffers))
+    biases = map(vector, op.biases or [None] * 3, (each.width if each else 0 for each in buffers))
     norms = vector(norm and norm.queries, width), vector(norm and norm.keys, width)
-    sizes = (norm.size, float(norm.epsilon)) if norm else (0, 0.0)
-    args = *map(held, buffers), *biases, *norms, *sizes
+    sizes = (norm.size, float(norm.epsilon), norm.norms_values) if norm else (0, 0.0, False)
+    args = *(each and held(each) for each in buffers), *biases, *norms, *sizes
     for part in launcher.workspace.cache(op.cache):
         queries = 0 if part.first_head else op.queries.width // width
-        grid, heads = launcher.groups(2 * part.heads + queries, 32), (op.cache.heads, queries)
+        stored = 2 * part.heads if op.keys else 0
+        grid, heads = launcher.groups(stored + queries, 32), (op.cache.heads, queries)
         own = step, *part, *heads, launcher.inputs.rope_starts[op.rope], *args
         rows, constants = launcher.rows(op.queries), _constants(launcher, op.cache)
         launcher.launch(f"{ATTENTION} rope_store", rows, grid, *own, **constants)

@@ -59,6 +59,10 @@ class Lowering:
                 self._by_vectors("rowwise clear", op.out)
             case ops.Add():
                 self._by_vectors("rowwise add", op.out, held(op.branch), float(op.branch_scale))
+            case ops.Scale():
+                self._by_vectors("rowwise scale", op.x, self._workspace.vector(op.weight, LANES))
+            case ops.SoftCap():
+                self._by_vectors("rowwise soft_cap", op.x, float(op.cap))
             case ops.Copy():
                 columns = op.x.width, op.first_column, op.first_out_column, op.columns
                 source = held(op.x), *(each // LANES for each in columns)
@@ -85,6 +89,9 @@ class Lowering:
             case ops.SigmoidGate():
                 gate = held(op.gate), op.gate.width // LANES, op.is_per_row
                 self._by_vectors("rowwise sigmoid_gate", op.x, *gate)
+            case ops.ActivateAndMul():
+                is_gelu = op.activation == "gelu_tanh"
+                self._launcher.by_spans("rowwise activate", op.x, held(op.up), is_gelu)
             case ops.GatedNorm():
                 self._gated_norm(op)
             case ops.CausalConv():
@@ -138,7 +145,7 @@ class Lowering:
         if op.head_width % BLOCK:
             raise ValueError("a head of a gated norm is not a whole number of blocks wide")
         weight = self._workspace.vector(op.weight, op.head_width)
-        norm = self._buffer(op.gate), weight, op.size, float(op.epsilon)
+        norm = op.gate and self._buffer(op.gate), weight, op.size, float(op.epsilon)
         out = *self._launcher.with_copy(op.x), op.head_width // BLOCK
         grid = self._groups(op.x.width // op.head_width, 32)
         self._launch("rowwise gated_norm", self._rows(op.x), grid, *norm, *out)

@@ -26,9 +26,10 @@ class HeadNorm:
     """An RMS norm of each query head and each key head."""
 
     queries: str
-    keys: str
+    keys: str | None  # None if there are no keys
     size: int  # of a head without its padding
     epsilon: float
+    norms_values: bool = False  # whether value heads get it too, with no weights
 
 
 @dataclass(frozen=True)
@@ -46,11 +47,14 @@ class Rope:
 
 @dataclass(frozen=True)
 class RopeStore:
-    """Adds biases, normalises heads, rotates them by position, and caches keys and values."""
+    """Adds biases, normalises heads, rotates them by position, and caches keys and values.
+
+    Without biases, `values` may be the same buffer as `keys`.
+    """
 
     queries: Buffer
-    keys: Buffer
-    values: Buffer
+    keys: Buffer | None  # None, like the values, if an earlier layer has filled the cache
+    values: Buffer | None
     cache: Cache
     rope: Rope
     biases: tuple[str, ...] | None = None  # of the queries, keys and values

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from spmd.kernels.ops.buffers import Buffer
+from spmd.kernels.ops.matmul import Activation
 
 
 @dataclass(frozen=True)
@@ -43,6 +44,22 @@ class Add:
     branch: Buffer
     out: Buffer
     branch_scale: float = 1.0
+
+
+@dataclass(frozen=True)
+class Scale:
+    """x *= the first value of `weight`"""
+
+    x: Buffer
+    weight: str
+
+
+@dataclass(frozen=True)
+class SoftCap:
+    """x = cap * tanh(x / cap)"""
+
+    x: Buffer
+    cap: float
 
 
 @dataclass(frozen=True)
@@ -97,11 +114,20 @@ class SigmoidGate:
 
 
 @dataclass(frozen=True)
+class ActivateAndMul:
+    """x = activation(x) * up"""
+
+    x: Buffer
+    up: Buffer
+    activation: Activation
+
+
+@dataclass(frozen=True)
 class GatedNorm:
     """x = rmsnorm(x) * weight * silu(gate), for each head. All heads share the weight."""
 
     x: Buffer
-    gate: Buffer
+    gate: Buffer | None  # without one, it is only the norm
     weight: str
     head_width: int
     size: int  # of a head without its padding
@@ -109,5 +135,16 @@ class GatedNorm:
 
 
 RowwiseOp = (
-    Embed | Clear | Copy | Add | AddNorm | SumSquares | ShardedNorm | SigmoidGate | GatedNorm
+    Embed
+    | Clear
+    | Copy
+    | Add
+    | Scale
+    | SoftCap
+    | AddNorm
+    | SumSquares
+    | ShardedNorm
+    | SigmoidGate
+    | ActivateAndMul
+    | GatedNorm
 )

@@ -86,6 +86,10 @@ def scale_rope(size: int, theta: float, context: int, scaling: RopeScaling) -> R
     match kind := scaling.kind:
         case "default":
             return Rope(tuple(plain.tolist()))
+        case "proportional":  # only the first pairs turn, as fast as if all did
+            turning = int((scaling.partial_rotary_factor or 1) * size // 2)
+            frequencies = plain * (np.arange(len(plain)) < turning) / (scaling.factor or 1)
+            return Rope(tuple(frequencies.tolist()))
         case "linear":
             kept = np.zeros_like(plain)
         case "llama3":

@@ -52,10 +52,12 @@ def price(op: ops.Op, sizes: Mapping[str, int]) -> Work:
         case ops.DeltaRule():
             return _recurrent(op.state, op.state.heads * op.state.floats * OPS_PER_STATE_VALUE)
         case ops.RopeStore(queries, keys):
-            return _rowwise(queries.width + 4 * keys.width)
+            return _rowwise(queries.width + (4 * keys.width if keys else 0))
         case ops.AddNorm(residual):
             return _rowwise(2 * residual.width)
         case ops.SumSquares(x) | ops.ShardedNorm(x) | ops.SigmoidGate(x) | ops.Decay(x):
+            return _rowwise(x.width)
+        case ops.Scale(x) | ops.SoftCap(x) | ops.ActivateAndMul(x):
             return _rowwise(x.width)
         case ops.GatedNorm(x):
             return _rowwise(2 * x.width)

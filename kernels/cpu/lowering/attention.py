@@ -27,6 +27,7 @@ def _rope_store(calls: CallList, op: ops.RopeStore, queries: Activations) -> Non
     workspace, width = calls.workspace, op.cache.head_width
     query_bias, key_bias, value_bias = op.biases or (None, None, None)
     norm, inputs = op.head_norm, calls.inputs
+    keys, values = (workspace.buffer(each or op.queries) for each in (op.keys, op.values))
     if 2 * len(op.rope.frequencies) != width:
         raise ValueError("a rope does not fit its heads")
     args = abi.RopeStoreArgs(
@@ -35,8 +36,9 @@ def _rope_store(calls: CallList, op: ops.RopeStore, queries: Activations) -> Non
         rotations=pointer(inputs.rotations[:, inputs.rope_starts[op.rope] :]),
         rotations_width=inputs.rotations.shape[1],
         queries=queries.at,
-        keys=workspace.buffer(op.keys).at,
-        values=workspace.buffer(op.values).at,
+        keys=keys.at,
+        values=values.at,
+        has_keys=op.keys is not None,
         cache=workspace.cache(op.cache),
         exponents=workspace.exponents(op.cache),
         cache_pages=workspace.capacity.pages[op.cache.group],
@@ -45,11 +47,12 @@ def _rope_store(calls: CallList, op: ops.RopeStore, queries: Activations) -> Non
         head_width=width,
         has_biases=op.biases is not None,
         query_bias=workspace.vector(query_bias, op.queries.width),
-        key_bias=workspace.vector(key_bias, op.keys.width),
-        value_bias=workspace.vector(value_bias, op.values.width),
+        key_bias=workspace.vector(key_bias, keys.width),
+        value_bias=workspace.vector(value_bias, values.width),
         norm_size=norm.size if norm else 0,
         query_norm=workspace.vector(norm.queries if norm else None, width),
         key_norm=workspace.vector(norm.keys if norm else None, width),
+        norms_values=bool(norm and norm.norms_values),
         epsilon=norm.epsilon if norm else 0,
     )
     calls.add(native("rope:rope_store", _cache_dtype(op.cache)), args, 1, op.cache.heads)

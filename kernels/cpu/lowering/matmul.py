@@ -7,6 +7,7 @@ import numpy as np
 from spmd.kernels import ops
 from spmd.kernels.cpu import abi
 from spmd.kernels.cpu.lowering.call_list import CallList, native, super_scales
+from spmd.kernels.cpu.lowering.rowwise import activate_and_mul
 from spmd.kernels.cpu.workspace import Activations
 from spmd.kernels.formats import BLOCK, LANES, IntegerFormat
 from spmd.kernels.runtime.abi import pointer
@@ -63,9 +64,7 @@ def gated_matmul(
     gates = calls.workspace.temporary("gates", out.width, out.grouping)
     matmul(calls, x, op.gate, gates, interleave)
     matmul(calls, x, op.up, out, interleave)
-    kernel = native("rowwise:gate", int(op.activation == "gelu_tanh"))
-    args = abi.GateArgs(out.rows, gates.at, out.at, out.width)
-    calls.add_elementwise(kernel, args, out.width)
+    activate_and_mul(calls, op.activation, gates, out, out)
 
 
 def _quantize(calls: CallList, x: Activations, format: IntegerFormat) -> abi.QuantizeArgs:

@@ -1,11 +1,13 @@
 """Lowers lookups, copies, sums and norms."""
 
+from collections.abc import Callable
 from typing import assert_never
 
 from spmd.kernels import ops
 from spmd.kernels.cpu import abi
 from spmd.kernels.cpu.lowering.call_list import CallList, native, row_tasks, super_scales
 from spmd.kernels.cpu.workspace import Activations
+from spmd.kernels.formats import LANES
 from spmd.kernels.runtime.abi import pointer
 
 
@@ -25,6 +27,11 @@ def lower(calls: CallList, op: ops.RowwiseOp) -> None:
                 out.rows, buffer_of(op.branch).at, op.branch_scale, out.at, out.width
             )
             calls.add_elementwise(native("rowwise:add"), args, out.width)
+        case ops.Scale():
+            weight = calls.workspace.vector(op.weight, LANES)
+            _in_place(calls, "scale", abi.ScaleArgs, buffer_of(op.x), weight)
+        case ops.SoftCap():
+            _in_place(calls, "soft_cap", abi.SoftCapArgs, buffer_of(op.x), op.cap)
         case ops.AddNorm():
             _add_norm(calls, op, buffer_of(op.out))
         case ops.SumSquares():
@@ -33,10 +40,27 @@ def lower(calls: CallList, op: ops.RowwiseOp) -> None:
             _sharded_norm(calls, op, buffer_of(op.x))
         case ops.SigmoidGate():
             _sigmoid_gate(calls, op, buffer_of(op.x), buffer_of(op.gate))
+        case ops.ActivateAndMul():
+            x = buffer_of(op.x)
+            activate_and_mul(calls, op.activation, x, buffer_of(op.up), x)
         case ops.GatedNorm():
             _gated_norm(calls, op, buffer_of(op.x))
         case _:
             assert_never(op)
+
+
+def activate_and_mul(
+    calls: CallList, activation: ops.Activation, x: Activations, up: Activations, out: Activations
+) -> None:
+    kernel = native("rowwise:gate", int(activation == "gelu_tanh"))
+    calls.add_elementwise(kernel, abi.GateArgs(out.rows, x.at, up.at, out.at, out.width), out.width)
+
+
+def _in_place(
+    calls: CallList, kernel: str, record: Callable[..., object], x: Activations, operand: object
+) -> None:
+    args = record(x.rows, x.at, x.width, operand)
+    calls.add_elementwise(native(f"rowwise:{kernel}"), args, x.width)
 
 
 def _embed(calls: CallList, op: ops.Embed, out: Activations) -> None:
@@ -121,5 +145,6 @@ def _sigmoid_gate(calls: CallList, op: ops.SigmoidGate, x: Activations, gate: Ac
 
 def _gated_norm(calls: CallList, op: ops.GatedNorm, x: Activations) -> None:
     norm = calls.workspace.vector(op.weight, op.head_width), op.head_width, op.size, op.epsilon
-    args = abi.GatedNormArgs(x.rows, x.at, calls.workspace.buffer(op.gate).at, x.width, *norm)
+    gate = calls.workspace.buffer(op.gate or op.x).at, op.gate is not None
+    args = abi.GatedNormArgs(x.rows, x.at, *gate, x.width, *norm)
     calls.add_elementwise(native("rowwise:gated_norm"), args, x.width, op.head_width)

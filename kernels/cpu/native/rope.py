@@ -3,12 +3,12 @@
 from spmd.kernels.backend import MAX_F16, PAGE
 from spmd.kernels.cpu.abi import RopeStoreArgs
 from spmd.kernels.cpu.native.cache_pages import NOT_FINITE, exponents_at, page_at
-from spmd.kernels.cpu.native.rowwise import abs_max, add_scaled, normalise
+from spmd.kernels.cpu.native.rowwise import abs_max, add_scaled, multiply, normalise, squares_of
 from spmd.kernels.cpu.native.tiles import float_bytes
 from spmd.kernels.formats import INT8, LANES
 from spmd.kernels.runtime.abi import BytePtr, FloatPtr
 from spmd.kernels.runtime.native.language import inline
-from spmd.kernels.runtime.native.memory import as_halves
+from spmd.kernels.runtime.native.memory import as_floats, as_halves
 from spmd.kernels.runtime.native.vector import (
     ROUNDER,
     clamp,
@@ -18,6 +18,7 @@ from spmd.kernels.runtime.native.vector import (
     power_of_two,
     splat,
     splat_int,
+    square_root,
     store,
     store_half,
     store_low_bytes,
@@ -76,8 +77,16 @@ def prepare_query(args: RopeStoreArgs, row: int, head: int) -> None:
         add_scaled(query, args.query_bias + head * width, 1.0, width)
     prepare_head(args, query, args.query_norm, rotation)
     if rotation[width] != 1:
-        for i in range(0, width, LANES):
-            store(query + i, load(query + i) * load(rotation + width))
+        multiply(query, load(rotation + width), query, width)
+
+
+@inline
+def prepare_value(args: RopeStoreArgs, value: FloatPtr, out: FloatPtr) -> None:
+    factor = splat(1.0)
+    if args.norms_values:
+        mean = splat(squares_of(value, args.head_width)) / splat(args.norm_size)
+        factor = factor / square_root(mean + splat(args.epsilon))
+    multiply(value, factor, out, args.head_width)
 
 
 @inline
@@ -88,6 +97,9 @@ def store_head(args: RopeStoreArgs, row: int, head: int, scratch: BytePtr, dtype
     if args.has_biases:
         add_scaled(key, args.key_bias + head * width, 1.0, width)
         add_scaled(value, args.value_bias + head * width, 1.0, width)
+    # Into other memory, since the key may be the same head.
+    given, value = value, as_floats(scratch) + width
+    prepare_value(args, given, value)
     prepare_head(args, key, args.key_norm, args.rotations + row * args.rotations_width)
     own = cached.values + offset * width * float_bytes(dtype)
     if dtype == INT8:
@@ -115,4 +127,5 @@ def rope_store(args: RopeStoreArgs, first: int, last: int, scratch: BytePtr, dty
         head, row = divmod(task, args.rows[0])
         for query in range(head * queries // heads, (head + 1) * queries // heads):
             prepare_query(args, row, query)
-        store_head(args, row, head, scratch, dtype)
+        if args.has_keys:
+            store_head(args, row, head, scratch, dtype)

@@ -20,7 +20,9 @@ from spmd.kernels.cpu.abi import (
     GatedNormArgs,
     NormArgs,
     QuantizeArgs,
+    ScaleArgs,
     SigmoidGateArgs,
+    SoftCapArgs,
     SumSquaresArgs,
 )
 from spmd.kernels.cpu.native.dot import code_parts, zero_point_sums
@@ -163,6 +165,30 @@ def add(args: AddArgs, first: int, last: int, scratch: BytePtr) -> None:
 
 
 @inline
+def multiply(x: FloatPtr, factor: Floats, out: FloatPtr, width: int) -> None:
+    for i in range(0, width, LANES):
+        store(out + i, load(x + i) * factor)
+
+
+@inline
+def scale(args: ScaleArgs, first: int, last: int, scratch: BytePtr) -> None:
+    for task in range(first, last):
+        own = task_columns(task, args.width)
+        multiply(args.x + own.at, splat(args.weight[0]), args.x + own.at, own.size)
+
+
+@inline
+def soft_cap(args: SoftCapArgs, first: int, last: int, scratch: BytePtr) -> None:
+    """tanh(x) is 2 * sigmoid(2 * x) - 1."""
+    cap = splat(args.cap)
+    for task in range(first, last):
+        own = task_columns(task, args.width)
+        for i in range(own.at, own.at + own.size, LANES):
+            share = sigmoid(load(args.x + i) * (splat(2.0) / cap))
+            store(args.x + i, (share + share - splat(1.0)) * cap)
+
+
+@inline
 def squares_of(x: FloatPtr, width: int) -> float:
     squares = splat(0.0)
     for i in range(0, width, LANES):
@@ -229,7 +255,7 @@ def gate(args: GateArgs, first: int, last: int, scratch: BytePtr, is_gelu: int) 
             x = inner = load(args.gate + i)
             if is_gelu:
                 inner = x * fma(x * x, splat(GELU_CUBIC), splat(GELU_LINEAR))
-            store(args.up + i, x / (splat(1.0) + exp(splat(0.0) - inner)) * load(args.up + i))
+            store(args.out + i, x / (splat(1.0) + exp(splat(0.0) - inner)) * load(args.up + i))
 
 
 @inline
@@ -248,7 +274,7 @@ def gated_norm(args: GatedNormArgs, first: int, last: int, scratch: BytePtr) -> 
         for head in heads_in(task_columns(task, args.width), args.head_width):
             x, gates = args.x + head * args.head_width, args.gate + head * args.head_width
             normalise(x, args.weight, args.head_width, args.size, args.epsilon)
-            for i in range(0, args.head_width, LANES):
+            for i in range(0, args.head_width if args.has_gate else 0, LANES):
                 store(x + i, load(x + i) * load(gates + i) * sigmoid(load(gates + i)))
 
 

@@ -93,18 +93,18 @@ INLINE void store_side(
 }
 
 // A work-group for each row and head: first the keys, then the values, then any queries. It adds
-// the head's bias; and unless it is a value, applies its norm and rotates it by position.
+// the head's bias, applies its norm, and rotates it by position unless it is a value.
 kernel void rope_store(
     global const int *step, CACHE, int cache_heads, int query_heads, int rope_start,
     global float8 *queries, global const float8 *keys, global const float8 *values,
     global const float8 *query_bias, global const float8 *key_bias,
     global const float8 *value_bias, global const float8 *query_norm,
-    global const float8 *key_norm, int norm_size, float epsilon
+    global const float8 *key_norm, int norm_size, float epsilon, int norms_values
 ) {
     local float8 given[OCTETS], rotated[OCTETS];
-    int n = get_group_id(0), r = get_group_id(1), side = min(n / heads, 2);
+    int n = get_group_id(0), r = get_group_id(1), side = keys ? min(n / heads, 2) : 2;
     bool is_query = side == 2, is_value = side == 1;
-    int head = n - side * heads, own = (is_query ? head : first_head + head) * OCTETS;
+    int head = keys ? n - side * heads : n, own = (is_query ? head : first_head + head) * OCTETS;
     int at = r * (is_query ? query_heads : cache_heads) * OCTETS + own;
     global const float8 *x = is_query ? queries : is_value ? values : keys;
     global const float8 *bias = is_query ? query_bias : is_value ? value_bias : key_bias;
@@ -118,6 +118,7 @@ kernel void rope_store(
     float8 squares = 0;
     for (int i = 0; i < OCTETS; i++) squares = MAD(given[i], given[i], squares);
     float factor = norm ? 1.0f / sqrt(sum8(squares) / norm_size + epsilon) : 1.0f;
+    SHARED_LOOP(i, is_value ? OCTETS : 0) rotated[i] = norms_values ? given[i] * factor : given[i];
     SHARED_LOOP(i, is_value ? 0 : OCTETS / 2) {
         int j = i + OCTETS / 2;
         float8 a = given[i], b = given[j], cosine = vload8(i, rotation), sine = vload8(j, rotation);
@@ -127,5 +128,5 @@ kernel void rope_store(
     }
     barrier(CLK_LOCAL_MEM_FENCE);
     if (is_query) SHARED_LOOP(i, OCTETS) queries[at + i] = rotated[i] * rotation[WIDTH];
-    else store_side(is_value ? given : rotated, cache, exponents, entry, side);
+    else store_side(rotated, cache, exponents, entry, side);
 }

@@ -19,6 +19,16 @@ kernel void add(global const float16 *branch, float scale, global float16 *out, 
     if (i < width) out[at] = MAD(branch[at], (float16)scale, out[at]);
 }
 
+kernel void scale(global const float *weight, global float16 *x, int width) {
+    int i = get_global_id(0);
+    if (i < width) x[get_global_id(1) * width + i] *= weight[0];
+}
+
+kernel void soft_cap(float cap, global float16 *x, int width) {
+    int i = get_global_id(0), at = get_global_id(1) * width + i;
+    if (i < width) x[at] = cap * tanh(x[at] / cap);
+}
+
 kernel void quantize_blocks(global const float8 *x, global Quantized *out, int blocks) {
     Span span = own_span(blocks);
     quantize(x + 4 * span.start, out + span.start, span.blocks);
@@ -73,12 +83,16 @@ kernel void gated_norm(
     global float8 *x, global Quantized *quantized, int blocks
 ) {
     int start = (get_group_id(1) * get_num_groups(0) + get_group_id(0)) * blocks;
-    x += 4 * start, gate += 4 * start;
+    x += 4 * start;
     float8 squares = 0;
     for (int i = 0; i < 4 * blocks; i++) squares = MAD(x[i], x[i], squares);
     float factor = 1.0f / sqrt(sum8(squares) / size + epsilon);
     barrier(CLK_GLOBAL_MEM_FENCE);
-    SHARED_LOOP(i, 4 * blocks) x[i] *= factor * weight[i] * (gate[i] * SIGMOID(gate[i]));
+    SHARED_LOOP(i, 4 * blocks) {
+        float8 silu = 1.0f;
+        if (gate) silu = gate[4 * start + i] * SIGMOID(gate[4 * start + i]);
+        x[i] *= factor * weight[i] * silu;
+    }
     quantize(x, quantized + start, blocks);
 }
 

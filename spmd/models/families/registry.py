@@ -31,6 +31,8 @@ FAMILIES = (
     "olmo2:Olmo2",
     "glm4_moe:Glm4Moe",
     "minimax_m2:MiniMaxM2",
+    "gemma3:Gemma3",
+    "gemma3:Gemma3Text",
 )
 
 

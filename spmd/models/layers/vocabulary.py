@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from spmd.kernels.ops import Buffer
+from spmd.kernels.ops import Buffer, SoftCap
 from spmd.models.builder import Builder
 from spmd.models.layers.norm import RmsNorm
 from spmd.models.tensors import Axis, Sensitivity, Tensor
@@ -26,6 +26,7 @@ class LmHead(Record, frozen=True):
     norm: RmsNorm
     tied: bool  # whether the embedding is also the output matrix
     scale: float = 1.0
+    soft_cap: float | None = None  # logits become soft_cap * tanh(logits / soft_cap)
 
     @property
     def role(self) -> str:
@@ -38,4 +39,7 @@ class LmHead(Record, frozen=True):
 
     def forward(self, b: Builder) -> Buffer:
         """The logits of this rank's part of the vocabulary."""
-        return b.logits(self.norm.forward(b, b.residual, self.scale), self.role)
+        logits = b.logits(self.norm.forward(b, b.residual, self.scale), self.role)
+        if self.soft_cap and logits.width:
+            b.emit(SoftCap(logits, self.soft_cap))
+        return logits
