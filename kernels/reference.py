@@ -44,7 +44,7 @@ class Reference:
             case ops.Scale():
                 buffers[op.x] = buffers[op.x] * np.asarray(self.weights[op.weight])[0]
             case ops.SoftCap():
-                buffers[op.x] = op.cap * np.tanh(buffers[op.x] / op.cap)
+                buffers[op.x] = np.tanh(buffers[op.x] / np.float32(op.cap)) * np.float32(op.cap)
             case ops.AddNorm():
                 if op.branch:
                     buffers[op.residual] = (
@@ -109,8 +109,9 @@ class Reference:
         self, x: Floats, weight: str | None, epsilon: float, size: int | None = None
     ) -> Floats:
         mean = np.sum(x * x, -1, keepdims=True) / (size or x.shape[-1])
-        normed: Floats = x / np.sqrt(mean + epsilon)
-        return normed * np.asarray(self.weights[weight]) if weight else normed
+        factors = np.asarray(self.weights[weight]) if weight else 1
+        normed: Floats = x / np.sqrt(mean + epsilon) * factors
+        return normed
 
     def _multiply(self, x: Floats, name: str) -> Floats:
         matrix = self._matrix(name)
@@ -176,7 +177,7 @@ class Reference:
         inputs = [self.buffers[each] for each in (op.queries, op.keys, op.values) if each]
         for n, bias in enumerate(op.biases or ()):
             inputs[n] = inputs[n] + np.asarray(self.weights[bias])
-        self.buffers[op.queries] = rotate(inputs[0], norm and norm.queries)
+        self.buffers[op.queries] = rotate(inputs[0], norm.queries if norm else None)
         self.buffers[op.queries] *= query_scales(op.rope, positions).astype(np.float32)
         if not op.keys:
             return
@@ -184,7 +185,7 @@ class Reference:
         if norm and norm.norms_values:
             heads = values.reshape(-1, op.cache.head_width)
             values = self._norm(heads, None, norm.epsilon, norm.size).reshape(values.shape)
-        entries = np.stack([rotate(keys, norm and norm.keys), values], axis=1)
+        entries = np.stack([rotate(keys, norm.keys if norm else None), values], axis=1)
         if op.cache.is_quantized:
             stored = quantize_activations(entries, op.cache.head_width)
         else:

@@ -87,7 +87,7 @@ def test_the_text_comes_from_the_file_without_its_filler_tokens(tmp_path):
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"general.architecture": "gemma3"}, "architecture 'gemma3'"),
+        ({"general.architecture": "gemma2"}, "architecture 'gemma2'"),
         ({"llama.rope.scaling.type": "longrope"}, "rope type 'longrope'"),
         ({"llama.rope.dimension_count": 16}, "rope.dimension_count=16"),
         ({"llama.attention.causal": False}, "is_causal=False"),

@@ -145,6 +145,6 @@ def _sigmoid_gate(calls: CallList, op: ops.SigmoidGate, x: Activations, gate: Ac
 
 def _gated_norm(calls: CallList, op: ops.GatedNorm, x: Activations) -> None:
     norm = calls.workspace.vector(op.weight, op.head_width), op.head_width, op.size, op.epsilon
-    gate = calls.workspace.buffer(op.gate or op.x).at, op.gate is not None
-    args = abi.GatedNormArgs(x.rows, x.at, *gate, x.width, *norm)
+    gate = calls.workspace.buffer(op.gate or op.x).at
+    args = abi.GatedNormArgs(x.rows, x.at, gate, op.gate is not None, x.width, *norm)
     calls.add_elementwise(native("rowwise:gated_norm"), args, x.width, op.head_width)
