@@ -70,6 +70,12 @@ class Reference:
                 buffers[op.out] = inner.reshape(len(inner), -1, op.experts.count, op.interleave)
             case ops.ExpertMatmul():
                 buffers[op.out] = self._expert_matmul(op)
+            case ops.AddBias():
+                buffers[op.x] = buffers[op.x] + np.asarray(self.weights[op.bias])
+            case ops.AddExpertBiases():
+                ids, shares = (buffers[each][:, : op.active] for each in (op.ids, op.weights))
+                biases = np.asarray(self.weights[op.bias]).reshape(op.experts, -1)[ids.astype(int)]
+                buffers[op.x] = buffers[op.x] + np.einsum("rk,rkc->rc", shares, biases)
             case ops.RopeStore():
                 self._rope_store(op)
             case ops.Attend():
@@ -78,11 +84,13 @@ class Reference:
                 gate = buffers[op.gate][:, :1] if op.is_per_row else buffers[op.gate]
                 buffers[op.x] = buffers[op.x] * _sigmoid(gate)
             case ops.ActivateAndMul():
-                buffers[op.x] = _activate(buffers[op.x], op.activation) * buffers[op.up]
+                buffers[op.x] = _activate_and_mul(buffers[op.x], buffers[op.up], op.activation)
             case ops.GatedNorm():
                 heads = buffers[op.x].reshape(-1, op.head_width)
                 normed = self._norm(heads, op.weight, op.epsilon, op.size).reshape(-1, op.x.width)
-                buffers[op.x] = normed * _activate(buffers[op.gate], "silu") if op.gate else normed
+                buffers[op.x] = (
+                    _activate_and_mul(buffers[op.gate], normed, "silu") if op.gate else normed
+                )
             case ops.CausalConv():
                 buffers[op.x] = self._causal_conv(op)
             case ops.Decay():
@@ -121,7 +129,19 @@ class Reference:
 
     def _gated(self, op: ops.GatedMatmul | ops.ExpertGatedMatmul) -> Floats:
         gates, ups = (self._multiply(self.buffers[op.x], each) for each in (op.gate, op.up))
-        return _activate(gates, op.activation) * ups
+        if isinstance(op, ops.ExpertGatedMatmul) and op.biases:
+            gates += self._interleaved_bias(op, op.biases, op.biases.gate)
+            ups += self._interleaved_bias(op, op.biases, op.biases.up)
+        return _activate_and_mul(
+            np.minimum(gates, op.limit), ups.clip(-op.limit, op.limit), op.activation
+        )
+
+    def _interleaved_bias(
+        self, op: ops.ExpertGatedMatmul, biases: ops.GatedBiases, name: str
+    ) -> Floats:
+        whole = np.asarray(self.weights[name]).reshape(op.experts.count, biases.width)
+        own = whole[:, biases.first_column :][:, : op.out.width]
+        return own.reshape(len(own), -1, op.interleave).swapaxes(0, 1).ravel()
 
     def _route(self, op: ops.Route) -> tuple[Floats, Floats]:
         def vector(name: str | None, default: float) -> Floats:
@@ -202,6 +222,9 @@ class Reference:
         seen = [self._slots[op.cache][_slot(op.cache, segment, at)] for at in visible]
         keys, values = np.stack(seen, axis=1)[:, :, heads]
         scores = np.einsum("hd,thd->ht", queries, keys) * op.scale
+        if op.sinks:
+            scores = np.column_stack([scores, np.asarray(self.weights[op.sinks])])
+            values = np.concatenate([values, np.zeros_like(values[:1])])
         weights = np.exp(scores - scores.max(-1, keepdims=True))
         out: Floats = np.einsum("ht,thd->hd", weights / weights.sum(-1, keepdims=True), values)
         return out.ravel()
@@ -257,9 +280,11 @@ class Reference:
         return self._scan(op.state, step)
 
 
-def _activate(x: Floats, activation: ops.Activation) -> Floats:
+def _activate_and_mul(x: Floats, up: Floats, activation: ops.Activation) -> Floats:
     inner = ops.GELU_LINEAR * x + ops.GELU_CUBIC * x**3 if activation == "gelu_tanh" else x
-    return x * _sigmoid(inner)
+    if activation == "swiglu_oai":
+        inner, up = ops.SWIGLU_ALPHA * x, up + 1
+    return x * _sigmoid(inner) * up
 
 
 def _sigmoid(x: Floats) -> Floats:

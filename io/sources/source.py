@@ -6,12 +6,15 @@ from math import prod
 from pathlib import Path
 from typing import NamedTuple
 
+from gguf import GGMLQuantizationType as Kind
 from msgspec.structs import replace
 from tokenizers import Tokenizer
 
 from spmd.errors import UserError
 from spmd.io.model_file import Provenance
+from spmd.io.sources.integer_groups import WholeTensors
 from spmd.io.sources.stored import Selected, Stored
+from spmd.io.sources.transposed import Transposed
 from spmd.models.family import Family
 from spmd.models.spec import ModelSpec
 from spmd.models.tensor_names import Name, Names
@@ -64,7 +67,7 @@ def find_tensors(
     spec: ModelSpec, names: Names, stored: Mapping[str, Stored], spare: Collection[str] = ()
 ) -> Tensors:
     """Every tensor that the spec calls for. Any other in `stored` is refused, unless `spare`."""
-    found, used = {}, set(spare)
+    found, used, whole = {}, set(spare), WholeTensors()
     for tensor in spec.tensors():
         if not (candidates := names.get(tensor.role)):
             raise UserError(f"this format has no name for {tensor.name}")
@@ -74,7 +77,7 @@ def find_tensors(
         found[tensor.name] = [
             matrix
             for each in spell(name, tensor)
-            for matrix in select(tensor, name, each, stored[each])
+            for matrix in select(tensor, name, each, stored[each], whole)
         ]
         used.update(spell(name, tensor))
     # A tensor that we would skip means arithmetic that we would skip.
@@ -88,9 +91,13 @@ def spell(name: Name, tensor: Tensor) -> list[str]:
     return [name.pattern.format(layer=tensor.layer, expert=n) for n in range(count)]
 
 
-def select(tensor: Tensor, name: Name, spelled: str, stored: Stored) -> list[Selected]:
+def select(
+    tensor: Tensor, name: Name, spelled: str, stored: Stored, whole: WholeTensors | None = None
+) -> list[Selected]:
     """What in `stored` is this tensor's: one matrix or vector, or one for each expert."""
     shape, rows = name.rows(tensor)
+    if name.is_transposed and stored.kind != Kind.MXFP4:
+        stored = Transposed.of(stored, spelled, whole or WholeTensors())
     stack = [tensor.experts] if tensor.experts and not name.is_per_expert else []
     expected = (*stack, *shape, *tensor.source_shape[1:])
     is_vector = tensor.columns is None

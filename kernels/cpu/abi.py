@@ -171,6 +171,7 @@ class SortArgs(NamedTuple):
     last_held: int
     slots: LongPtr  # [row, active]: where that choice's result will be, or -1 if on another rank
     sources: LongPtr  # each slot's row
+    slot_experts: LongPtr
     slot_count: LongPtr
     groups: LongPtr
     group_count: LongPtr
@@ -187,12 +188,33 @@ class WeightedSumArgs(NamedTuple):
     width: int
 
 
+class BiasArgs(NamedTuple):
+    rows: LongPtr
+    x: FloatPtr
+    width: int
+    bias: FloatPtr
+    experts: LongPtr  # of each row
+    expert_step: int  # from one expert's bias to the next; 0 if there is only one
+
+
+class ExpertBiasesArgs(NamedTuple):
+    rows: LongPtr
+    x: FloatPtr
+    width: int
+    bias: FloatPtr
+    ids: FloatPtr
+    weights: FloatPtr
+    ids_width: int
+    active: int
+
+
 class GateArgs(NamedTuple):
     rows: LongPtr
     gate: FloatPtr
     up: FloatPtr
     out: FloatPtr
     width: int
+    limit: float
 
 
 class SigmoidGateArgs(NamedTuple):
@@ -344,6 +366,8 @@ class AttendArgs(NamedTuple):
     head_offset: int
     scale: float
     window: int
+    has_sinks: int
+    sinks: FloatPtr
 
 
 def attend_scratch_bytes(group: int, head_width: int) -> int:

@@ -51,7 +51,7 @@ def attend(launcher: Launcher, op: ops.Attend) -> None:
             launcher.launch(path, blocks, many, *args, **sharing)
             grid = grid._replace(max_rows=MANY_BLOCKS - 1)
         launcher.launch(path, blocks, grid, *args, **constants)
-    parts = step, partial, softmaxes, window
+    parts = step, partial, softmaxes, window, launcher.workspace.vector(op.sinks, heads)
     launcher.by_spans(f"{ATTENTION} join_parts", op.out, *parts, **constants)
 
 

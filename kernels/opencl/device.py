@@ -33,8 +33,8 @@ from spmd.kernels.runtime.pool import allocate
 
 SOURCES = Path(__file__).with_name("cl")
 SPAN = 16  # see common.cl
-GELU = {"GELU_LINEAR": f"{ops.GELU_LINEAR}f", "GELU_CUBIC": f"{ops.GELU_CUBIC}f"}
-CONSTANTS = {"BLOCK": BLOCK, "PAGE": PAGE, "SPAN": SPAN} | GELU
+FLOATS = {name: f"{getattr(ops, name)}f" for name in ("GELU_LINEAR", "GELU_CUBIC", "SWIGLU_ALPHA")}
+CONSTANTS = {"BLOCK": BLOCK, "PAGE": PAGE, "SPAN": SPAN} | FLOATS
 
 
 class Device:

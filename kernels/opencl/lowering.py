@@ -82,6 +82,10 @@ class Lowering:
                 self._matmuls.route(op)
             case ops.ExpertMatmul():
                 self._matmuls.weighted(op)
+            case ops.AddBias():
+                self._matmuls.add_bias(op)
+            case ops.AddExpertBiases():
+                self._matmuls.add_expert_biases(op)
             case ops.RopeStore():
                 attention.rope_store(self._launcher, op)
             case ops.Attend():
@@ -90,8 +94,7 @@ class Lowering:
                 gate = held(op.gate), op.gate.width // LANES, op.is_per_row
                 self._by_vectors("rowwise sigmoid_gate", op.x, *gate)
             case ops.ActivateAndMul():
-                is_gelu = op.activation == "gelu_tanh"
-                self._launcher.by_spans("rowwise activate", op.x, held(op.up), is_gelu)
+                self._matmuls.activate(op.x, op.up, op.activation)
             case ops.GatedNorm():
                 self._gated_norm(op)
             case ops.CausalConv():

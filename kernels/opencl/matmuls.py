@@ -1,5 +1,6 @@
 """Lowers the matmuls, dense and of experts. A step's rows choose among each one's kernels."""
 
+import math
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -73,8 +74,24 @@ class Matmuls:
             self.multiply(op.x, products)
         elif op.experts.held:
             self.multiply(op.x, products, op.experts, op.interleave)
-        is_gelu = op.activation == "gelu_tanh"
-        self._launcher.by_spans("rowwise activate", op.out, self._buffer(up), is_gelu)
+            if op.biases:
+                self._add_gated_biases(op.experts, op.biases, op.out, up)
+        self.activate(op.out, up, op.activation, op.limit)
+
+    def activate(
+        self, x: ops.Buffer, up: ops.Buffer, activation: ops.Activation, limit: float = math.inf
+    ) -> None:
+        kinds = (activation == each for each in ("gelu_tanh", "swiglu_oai"))
+        self._launcher.by_spans("rowwise activate", x, self._buffer(up), *kinds, float(limit))
+
+    def add_bias(self, op: ops.AddBias) -> None:
+        bias = self._workspace.vector(op.bias, op.x.width)
+        self._launcher.by_vectors("rowwise add_bias", op.x, bias)
+
+    def add_expert_biases(self, op: ops.AddExpertBiases) -> None:
+        routing = self._buffer(op.ids), self._buffer(op.weights), op.ids.width, op.active
+        bias = self._workspace.vector(op.bias, op.experts * op.x.width)
+        self._launcher.by_vectors("experts add_expert_biases", op.x, *routing, bias, lanes=4)
 
     def route(self, op: ops.Route) -> None:
         scores = self._buffer(op.scores), op.scores.width
@@ -99,6 +116,16 @@ class Matmuls:
         weights = self._buffer(op.weights), op.weights.width
         args = self._buffer(results), *self._ids(experts), len(experts.held), *weights
         launcher.by_vectors("experts weighted_sum", op.out, *args, lanes=4)
+
+    def _add_gated_biases(
+        self, experts: ops.Experts, biases: ops.GatedBiases, gates: ops.Buffer, ups: ops.Buffer
+    ) -> None:
+        launcher, size = self._launcher, experts.count * biases.width
+        vectors = (self._workspace.vector(name, size) for name in (biases.gate, biases.up))
+        given = *self._ids(experts)[:3], *vectors, biases.width // 4, biases.first_column // 4
+        out = self._buffer(gates), self._buffer(ups), gates.width // 4
+        grid = launcher.items(gates.width // 4)._replace(times=gates.slots)
+        launcher.launch("experts add_gated_biases", launcher.rows(gates), grid, *given, *out)
 
     def _launch(
         self,

@@ -71,6 +71,7 @@ class Attend:
     head_offset: int
     scale: float
     out: Buffer
+    sinks: str | None = None  # for each head, one more score in its softmax, whose value is zero
 
 
 AttentionOp = RopeStore | Attend

@@ -1,5 +1,6 @@
 """A mixture of experts: picking each row's experts, and multiplying by them."""
 
+import math
 from dataclasses import dataclass
 from typing import Literal
 
@@ -44,6 +45,16 @@ class Experts:
 
 
 @dataclass(frozen=True)
+class GatedBiases:
+    """Two vectors, each of which has `width` values for every expert."""
+
+    gate: str
+    up: str
+    width: int
+    first_column: int  # of an expert's values, that of the matmul's first output
+
+
+@dataclass(frozen=True)
 class ExpertGatedMatmul:
     """A GatedMatmul by each of a row's experts, into the slots of `out`.
 
@@ -57,6 +68,8 @@ class ExpertGatedMatmul:
     interleave: int
     out: Buffer
     activation: Activation = "silu"
+    limit: float = math.inf
+    biases: GatedBiases | None = None
 
 
 @dataclass(frozen=True)
@@ -73,4 +86,16 @@ class ExpertMatmul:
     out: Buffer
 
 
-ExpertOp = Route | ExpertGatedMatmul | ExpertMatmul
+@dataclass(frozen=True)
+class AddExpertBiases:
+    """Adds the biases of each row's experts to `x`, by their `weights`. `bias` has all in turn."""
+
+    x: Buffer
+    bias: str
+    experts: int
+    active: int
+    ids: Buffer  # from a Route
+    weights: Buffer
+
+
+ExpertOp = Route | ExpertGatedMatmul | ExpertMatmul | AddExpertBiases

@@ -6,10 +6,12 @@ from typing import Literal
 
 from spmd.kernels.ops.buffers import Buffer
 
-Activation = Literal["silu", "gelu_tanh"]
+Activation = Literal["silu", "gelu_tanh", "swiglu_oai"]
 # gelu_tanh(x) = x * sigmoid(GELU_LINEAR * x + GELU_CUBIC * x**3)
 GELU_LINEAR = math.sqrt(8 / math.pi)
 GELU_CUBIC = 0.044715 * GELU_LINEAR
+# gpt-oss's swiglu_oai is gate * sigmoid(SWIGLU_ALPHA * gate) * (up + 1).
+SWIGLU_ALPHA = 1.702
 
 
 @dataclass(frozen=True)
@@ -30,6 +32,15 @@ class GatedMatmul:
     up: str
     out: Buffer
     activation: Activation = "silu"
+    limit: float = math.inf  # gates are clamped from above, and ups from both sides
 
 
-MatmulOp = Matmul | GatedMatmul
+@dataclass(frozen=True)
+class AddBias:
+    """x += bias"""
+
+    x: Buffer
+    bias: str
+
+
+MatmulOp = Matmul | GatedMatmul | AddBias

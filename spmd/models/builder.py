@@ -50,8 +50,13 @@ class Builder(Protocol):
         up: str,
         activation: ops.Activation,
         routing: Routing | None = None,
+        limit: float | None = None,
+        biases: tuple[str, str] | None = None,
     ) -> Buffer:
-        """This rank's columns of activation(x @ gate.T) * (x @ up.T), by each chosen expert."""
+        """This rank's columns of activation(x @ gate.T) * (x @ up.T), by each chosen expert.
+
+        For the `limit`, see `ops.GatedMatmul`. Only experts have `biases`, which are held whole.
+        """
 
     def row_parallel(
         self, x: Buffer, role: str, routing: Routing | None = None, input_is_parallel: bool = True

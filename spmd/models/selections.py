@@ -40,6 +40,27 @@ def section(index: int, shares: Sequence[int] = (1, 1), groups: int = 1) -> Sele
     return select
 
 
+def of_each_expert(every: int = 1, first: int = 0) -> Selector:
+    """A vector with a part for each expert. Several may alternate value by value."""
+
+    def select(tensor: Tensor) -> Selection:
+        rows = tensor.rows
+        indexes = first + every * np.arange(rows.source_length)
+        return Selection((rows.parts, every * rows.size), indexes)
+
+    return select
+
+
+def alternate(first: int) -> Selector:
+    """One of two matrices whose rows alternate."""
+
+    def select(tensor: Tensor) -> Selection:
+        count = 2 * tensor.rows.source_length
+        return Selection((count,), np.arange(first, count, 2))
+
+    return select
+
+
 def reordered(selector: Selector, order: Callable[[Tensor], Indexes]) -> Selector:
     """`order` gives, for each of our rows, its place among those that `selector` takes."""
 

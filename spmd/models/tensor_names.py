@@ -20,6 +20,7 @@ class Name(NamedTuple):
     rows: Selector = all_rows
     columns: Indexes | None = None  # where each of ours is stored, if they are reordered
     convert: Conversion | None = None  # makes our values from the stored ones, one by one
+    is_transposed: bool = False  # whether it is stored as [columns, rows], unless it is in MXFP4
 
     @property
     def is_per_expert(self) -> bool:
@@ -50,7 +51,9 @@ CHECKPOINT_NAMES: Names = {
     "value_bias": in_checkpoint("self_attn.v_proj.bias"),
     "query_norm": in_checkpoint("self_attn.q_norm.weight"),
     "key_norm": in_checkpoint("self_attn.k_norm.weight"),
+    "sinks": in_checkpoint("self_attn.sinks"),
     "attention_output": in_checkpoint("self_attn.o_proj.weight"),
+    "attention_output_bias": in_checkpoint("self_attn.o_proj.bias"),
     "ffn_norm": in_checkpoint("post_attention_layernorm.weight"),
     "gate": in_checkpoint("mlp.gate_proj.weight"),
     "up": in_checkpoint("mlp.up_proj.weight"),
@@ -83,7 +86,9 @@ GGUF_NAMES: Names = {
     "value_bias": in_gguf("attn_v.bias"),
     "query_norm": in_gguf("attn_q_norm.weight"),
     "key_norm": in_gguf("attn_k_norm.weight"),
+    "sinks": in_gguf("attn_sinks.weight"),
     "attention_output": in_gguf("attn_output.weight"),
+    "attention_output_bias": in_gguf("attn_output.bias"),
     "attention_post_norm": in_gguf("post_attention_norm.weight"),
     "ffn_norm": in_gguf("ffn_norm.weight"),
     "gate": in_gguf("ffn_gate.weight"),

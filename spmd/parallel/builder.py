@@ -3,6 +3,7 @@
 Only this file knows how a matmul is split, what `--exact` changes, and what mixed devices need.
 """
 
+import math
 from collections.abc import Mapping
 from dataclasses import replace
 
@@ -103,19 +104,28 @@ class _Builder:
         up: str,
         activation: ops.Activation,
         routing: Routing | None = None,
+        limit: float | None = None,
+        biases: tuple[str, str] | None = None,
     ) -> Buffer:
         out, weights = self._local_output("inner", gate), (self.weight(gate), self.weight(up))
+        gating = activation, limit or math.inf
         if not routing:
             if out.width:
-                self.emit(ops.GatedMatmul(x, *weights, out, activation))
+                self.emit(ops.GatedMatmul(x, *weights, out, *gating))
             return out
         tensor, experts = self._tensors[gate], self._experts(gate, routing)
+        first = self.local_units(gate).start * tensor.rows.unit
         if self._shard.plan.whole_experts:
-            out = replace(out, width=tensor.rows.length if experts.held else 0)
+            first, out = 0, replace(out, width=tensor.rows.length if experts.held else 0)
         out = replace(out, slots=routing.active)
+        own = None
+        if biases:
+            own = ops.GatedBiases(
+                self.weight(biases[0]), self.weight(biases[1]), tensor.rows.length, first
+            )
         if out.width:
             self.emit(
-                ops.ExpertGatedMatmul(x, experts, *weights, tensor.interleave, out, activation)
+                ops.ExpertGatedMatmul(x, experts, *weights, tensor.interleave, out, *gating, own)
             )
         return out
 

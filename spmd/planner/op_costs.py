@@ -63,6 +63,10 @@ def price(op: ops.Op, sizes: Mapping[str, int]) -> Work:
             return _rowwise(2 * x.width)
         case ops.Route(_, experts, active):
             return Work(other_ops=experts * (active + OPS_PER_VALUE), calls=1)
+        case ops.AddBias(x):
+            return Work(other_ops=x.width, calls=1)
+        case ops.AddExpertBiases(x, active=active):
+            return Work(read_bytes=4 * active * x.width, other_ops=2 * active * x.width, calls=1)
         case ops.Add():  # it is nearly always fused into the next norm, whose price includes it
             return Work()
         case ops.Embed() | ops.Clear() | ops.Copy():

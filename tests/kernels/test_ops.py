@@ -220,10 +220,13 @@ def attention(heads, group, offset, width, window=None, extras=False, is_quantiz
     keys, values = Buffer("k", cache.heads * width), Buffer("v", cache.heads * width)
     options = [("bq", "bk", "bv"), ops.HeadNorm("nq", "nk", width - 8, 1e-5)] if extras else []
     sizes = {"bq": queries.width, "bk": keys.width, "bv": keys.width, "nq": width, "nk": width}
+    sizes["sinks"] = heads
     weights = {name: normal(size, seed=n) for n, (name, size) in enumerate(sizes.items())}
     program = [
         ops.RopeStore(queries, keys, values, cache, rope, *options),
-        ops.Attend(queries, cache, group, offset, 2 * width**-0.5, out),
+        ops.Attend(
+            queries, cache, group, offset, 2 * width**-0.5, out, "sinks" if extras else None
+        ),
     ]
     return program, (queries, keys, values), weights
 

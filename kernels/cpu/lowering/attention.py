@@ -78,6 +78,8 @@ def _attend(calls: CallList, op: ops.Attend) -> None:
         head_offset=op.head_offset,
         scale=op.scale,
         window=op.cache.window or 1 << 30,
+        has_sinks=op.sinks is not None,
+        sinks=workspace.vector(op.sinks, heads),
     )
     calls.add(native("attention:attend", _cache_dtype(op.cache)), args, 1, op.cache.heads)
     join_args = args._replace(span_count=pointer(inputs.split_rows))

@@ -9,7 +9,8 @@ from spmd.kernels import ops
 from spmd.kernels.calls import ALL_ROWS
 from spmd.kernels.cpu import abi
 from spmd.kernels.cpu.lowering.call_list import CallList, native
-from spmd.kernels.cpu.lowering.matmul import gated_matmul, matmul
+from spmd.kernels.cpu.lowering.matmul import add_bias, gate_and_up, matmul
+from spmd.kernels.cpu.lowering.rowwise import activate_and_mul
 from spmd.kernels.cpu.workspace import Activations, Grouping
 from spmd.kernels.runtime.abi import LongPtr, pointer
 
@@ -19,6 +20,7 @@ class Slots(NamedTuple):
 
     slots: LongPtr
     sources: LongPtr
+    experts: LongPtr
     grouping: Grouping
 
 
@@ -31,6 +33,8 @@ def lower(calls: CallList, op: ops.ExpertOp) -> None:
             _expert_gated_matmul(calls, op, buffer_of(op.x))
         case ops.ExpertMatmul():
             _expert_matmul(calls, op, buffer_of(op.out))
+        case ops.AddExpertBiases():
+            _add_expert_biases(calls, op, buffer_of(op.x))
         case _:
             assert_never(op)
 
@@ -63,7 +67,7 @@ def _sort(calls: CallList, experts: ops.Experts) -> Slots:
     workspace, ids = calls.workspace, calls.workspace.buffer(experts.ids)
     max_slots = ids.grouping.max_rows * experts.active
     counts = calls.inputs.routed[experts.ids.rows]
-    slots, sources = map(pointer, workspace.array("slots", (2, max_slots), np.int64))
+    slots, sources, slot_experts = map(pointer, workspace.array("slots", (3, max_slots), np.int64))
     shape = experts.count, len(abi.Group._fields)
     groups = pointer(workspace.array("groups", shape, np.int64))
     grouping = Grouping(pointer(counts[0:]), max_slots, pointer(counts[1:]), groups, experts.count)
@@ -77,6 +81,7 @@ def _sort(calls: CallList, experts: ops.Experts) -> Slots:
         last_held=experts.held.stop,
         slots=slots,
         sources=sources,
+        slot_experts=slot_experts,
         slot_count=grouping.rows,
         groups=grouping.groups,
         group_count=grouping.group_count,
@@ -84,22 +89,36 @@ def _sort(calls: CallList, experts: ops.Experts) -> Slots:
     if experts != calls.sorted:
         calls.add(native("experts:sort_by_expert"), args, ALL_ROWS)
         calls.sorted = experts
-    return Slots(slots, sources, grouping)
+    return Slots(slots, sources, slot_experts, grouping)
 
 
 def _expert_gated_matmul(calls: CallList, op: ops.ExpertGatedMatmul, x: Activations) -> None:
-    _, sources, grouping = _sort(calls, op.experts)
+    _, sources, experts, grouping = _sort(calls, op.experts)
     routed = calls.workspace.temporary("routed", x.width, grouping)
     args = abi.CopyArgs(routed.rows, x.at, x.width, sources, routed.at, x.width, x.width)
     calls.add_elementwise(native("rowwise:copy"), args, x.width)
     inner = calls.workspace.buffer(op.out)._replace(grouping=grouping)
-    gated_matmul(calls, op, routed, inner, op.interleave)
+    gates = gate_and_up(calls, op, routed, inner, op.interleave)
+    if biases := op.biases:
+        for name, each in (biases.gate, gates), (biases.up, inner):
+            bias = calls.workspace.vector(name, op.experts.count * biases.width)
+            add_bias(calls, each, bias + 4 * biases.first_column, experts, biases.width)
+    activate_and_mul(calls, op.activation, gates, inner, inner, op.limit)
 
 
 def _expert_matmul(calls: CallList, op: ops.ExpertMatmul, out: Activations) -> None:
-    workspace, (slots, _, grouping) = calls.workspace, _sort(calls, op.experts)
+    workspace, (slots, *_, grouping) = calls.workspace, _sort(calls, op.experts)
     results = workspace.temporary("routed", out.width, grouping)
     matmul(calls, workspace.buffer(op.x)._replace(grouping=grouping), op.weight, results)
     weights = workspace.buffer(op.weights).at, op.weights.width, op.experts.active
     args = abi.WeightedSumArgs(out.rows, results.at, slots, *weights, out.at, out.width)
     calls.add_elementwise(native("experts:weighted_sum"), args, out.width)
+
+
+def _add_expert_biases(calls: CallList, op: ops.AddExpertBiases, x: Activations) -> None:
+    bias = calls.workspace.vector(op.bias, op.experts * x.width)
+    ids, weights = map(calls.workspace.buffer, (op.ids, op.weights))
+    args = abi.ExpertBiasesArgs(
+        x.rows, x.at, x.width, bias, ids.at, weights.at, ids.width, op.active
+    )
+    calls.add_elementwise(native("experts:add_expert_biases"), args, x.width)

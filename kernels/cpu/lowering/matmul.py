@@ -10,7 +10,7 @@ from spmd.kernels.cpu.lowering.call_list import CallList, native, super_scales
 from spmd.kernels.cpu.lowering.rowwise import activate_and_mul
 from spmd.kernels.cpu.workspace import Activations
 from spmd.kernels.formats import BLOCK, LANES, IntegerFormat
-from spmd.kernels.runtime.abi import pointer
+from spmd.kernels.runtime.abi import FloatPtr, pointer
 
 
 def lower(calls: CallList, op: ops.MatmulOp) -> None:
@@ -19,7 +19,11 @@ def lower(calls: CallList, op: ops.MatmulOp) -> None:
         case ops.Matmul():
             matmul(calls, buffer_of(op.x), op.weight, buffer_of(op.out))
         case ops.GatedMatmul():
-            gated_matmul(calls, op, buffer_of(op.x), buffer_of(op.out))
+            out = buffer_of(op.out)
+            gates = gate_and_up(calls, op, buffer_of(op.x), out)
+            activate_and_mul(calls, op.activation, gates, out, out, op.limit)
+        case ops.AddBias():
+            add_bias(calls, buffer_of(op.x), calls.workspace.vector(op.bias, op.x.width))
         case _:
             assert_never(op)
 
@@ -54,17 +58,25 @@ def matmul(
     calls.quantized, calls.multiplied = quantized, x
 
 
-def gated_matmul(
+def gate_and_up(
     calls: CallList,
     op: ops.GatedMatmul | ops.ExpertGatedMatmul,
     x: Activations,
     out: Activations,
     interleave: int = 0,
-) -> None:
+) -> Activations:
+    """Returns the gates. The ups go into `out`."""
     gates = calls.workspace.temporary("gates", out.width, out.grouping)
     matmul(calls, x, op.gate, gates, interleave)
     matmul(calls, x, op.up, out, interleave)
-    activate_and_mul(calls, op.activation, gates, out, out)
+    return gates
+
+
+def add_bias(
+    calls: CallList, x: Activations, bias: FloatPtr, experts: Any = 0, expert_step: int = 0
+) -> None:
+    args = abi.BiasArgs(x.rows, x.at, x.width, bias, experts, expert_step)
+    calls.add_elementwise(native("activation:add_bias"), args, x.width)
 
 
 def _quantize(calls: CallList, x: Activations, format: IntegerFormat) -> abi.QuantizeArgs:

@@ -1,5 +1,6 @@
 """Lowers lookups, copies, sums and norms."""
 
+import math
 from collections.abc import Callable
 from typing import assert_never
 
@@ -50,10 +51,16 @@ def lower(calls: CallList, op: ops.RowwiseOp) -> None:
 
 
 def activate_and_mul(
-    calls: CallList, activation: ops.Activation, x: Activations, up: Activations, out: Activations
+    calls: CallList,
+    activation: ops.Activation,
+    x: Activations,
+    up: Activations,
+    out: Activations,
+    limit: float = math.inf,
 ) -> None:
-    kernel = native("rowwise:gate", int(activation == "gelu_tanh"))
-    calls.add_elementwise(kernel, abi.GateArgs(out.rows, x.at, up.at, out.at, out.width), out.width)
+    kinds = (int(activation == each) for each in ("gelu_tanh", "swiglu_oai"))
+    args = abi.GateArgs(out.rows, x.at, up.at, out.at, out.width, limit)
+    calls.add_elementwise(native("activation:gate", *kinds), args, out.width)
 
 
 def _in_place(

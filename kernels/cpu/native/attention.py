@@ -19,7 +19,7 @@ from spmd.kernels.cpu.abi import (
 from spmd.kernels.cpu.native.cache_pages import Page, exponents_at, load_scales, page_at
 from spmd.kernels.cpu.native.float_matmul import Product, multiply
 from spmd.kernels.cpu.native.rowwise import abs_max, heads_in, task_columns
-from spmd.kernels.cpu.native.softmax import begin, copy_scaled, finish, merge, weigh
+from spmd.kernels.cpu.native.softmax import add_sink, begin, copy_scaled, finish, merge, weigh
 from spmd.kernels.formats import INT8, LANES
 from spmd.kernels.runtime.abi import BytePtr, FloatPtr
 from spmd.kernels.runtime.native.language import inline
@@ -118,6 +118,13 @@ def part_state(args: AttendArgs, part: int, query: int) -> FloatPtr:
 
 
 @inline
+def finish_query(args: AttendArgs, state: FloatPtr, query: int) -> None:
+    if args.has_sinks:
+        add_sink(state, args.sinks[query % args.query_heads], args.head_width)
+    finish(state, args.out + query * args.head_width, args.head_width)
+
+
+@inline
 def attend_span(args: AttendArgs, span: Span, head: int, scratch: FloatPtr, dtype: int) -> None:
     width, first = args.head_width, head * args.group - args.head_offset
     heads = range(max(first, 0), min(first + args.group, args.query_heads))
@@ -145,7 +152,7 @@ def attend_span(args: AttendArgs, span: Span, head: int, scratch: FloatPtr, dtyp
     for query in range(size):
         number = query_number(args, span, heads, query)
         if span.part < 0:
-            finish(merged + query * step, args.out + number * width, width)
+            finish_query(args, merged + query * step, number)
         else:
             copy_scaled(
                 merged + query * step, splat(1.0), part_state(args, span.part, number), step
@@ -172,4 +179,4 @@ def join_parts(args: AttendArgs, first: int, last: int, scratch: BytePtr) -> Non
             begin(merged, width)
             for part in range(args.positions[own.row] // PART + 1):
                 merge(merged, part_state(args, part, query), width)
-            finish(merged, args.out + query * width, width)
+            finish_query(args, merged, query)

@@ -2,8 +2,8 @@
 
 from math import inf
 
-from spmd.kernels.cpu.abi import Group, RouteArgs, SortArgs, WeightedSumArgs
-from spmd.kernels.cpu.native.rowwise import task_columns, task_rows
+from spmd.kernels.cpu.abi import ExpertBiasesArgs, Group, RouteArgs, SortArgs, WeightedSumArgs
+from spmd.kernels.cpu.native.rowwise import add_scaled, task_columns, task_rows
 from spmd.kernels.formats import LANES
 from spmd.kernels.ops import MIN_TOTAL
 from spmd.kernels.runtime.abi import BytePtr, FloatPtr
@@ -140,6 +140,7 @@ def sort_by_expert(args: SortArgs, first: int, last: int, scratch: BytePtr) -> N
         if args.first_held <= expert < args.last_held:
             args.slots[choice] = next_slot[expert]
             args.sources[next_slot[expert]] = choice // args.active
+            args.slot_experts[next_slot[expert]] = expert
             next_slot[expert] += 1
     args.group_count[0], args.slot_count[0] = groups, slot
 
@@ -156,3 +157,12 @@ def weighted_sum(args: WeightedSumArgs, first: int, last: int, scratch: BytePtr)
                     result = load(args.x + slots[k] * args.width + i)
                     total = fma(splat(weights[k]), result, total)
             store(args.out + row * args.width + i, total)
+
+
+@inline
+def add_expert_biases(args: ExpertBiasesArgs, first: int, last: int, scratch: BytePtr) -> None:
+    for task in range(first, last):
+        own = task_columns(task, args.width)
+        for k in range(own.row * args.ids_width, own.row * args.ids_width + args.active):
+            bias = args.bias + int(args.ids[k]) * args.width + own.first
+            add_scaled(args.x + own.at, bias, args.weights[k], own.size)

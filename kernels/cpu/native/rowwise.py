@@ -16,7 +16,6 @@ from spmd.kernels.cpu.abi import (
     CopyArgs,
     DecayArgs,
     EmbedArgs,
-    GateArgs,
     GatedNormArgs,
     NormArgs,
     QuantizeArgs,
@@ -29,7 +28,7 @@ from spmd.kernels.cpu.native.dot import code_parts, zero_point_sums
 from spmd.kernels.cpu.native.integer_tile import run_length
 from spmd.kernels.cpu.native.tiles import load_floats, tile_factor, tile_quad
 from spmd.kernels.formats import BLOCK, LANES, QUADS, FormatConstants
-from spmd.kernels.ops import GELU_CUBIC, GELU_LINEAR, MIN_DECAY
+from spmd.kernels.ops import MIN_DECAY
 from spmd.kernels.runtime.abi import BytePtr, FloatPtr, LongPtr
 from spmd.kernels.runtime.native.language import Floats, inline
 from spmd.kernels.runtime.native.memory import as_floats, as_ints
@@ -244,18 +243,6 @@ def norm(args: NormArgs, first: int, last: int, scratch: BytePtr) -> None:
             squares = squares + splat(args.squares[own.row * args.squares_width + column])
         x, weight, out = args.x + own.at, args.weight + own.first, args.out + own.at
         scale_by_rms(x, weight, out, own.size, squares / splat(args.size), args.epsilon, args.gain)
-
-
-@inline
-def gate(args: GateArgs, first: int, last: int, scratch: BytePtr, is_gelu: int) -> None:
-    """SiLU is x * sigmoid(x). GELU's tanh form is the same, with a cubic inside the sigmoid."""
-    for task in range(first, last):
-        own = task_columns(task, args.width)
-        for i in range(own.at, own.at + own.size, LANES):
-            x = inner = load(args.gate + i)
-            if is_gelu:
-                inner = x * fma(x * x, splat(GELU_CUBIC), splat(GELU_LINEAR))
-            store(args.out + i, x / (splat(1.0) + exp(splat(0.0) - inner)) * load(args.up + i))
 
 
 @inline

@@ -62,6 +62,16 @@ def merge(whole: FloatPtr, part: FloatPtr, width: int) -> None:
 
 
 @inline
+def add_sink(state: FloatPtr, sink: float, width: int) -> None:
+    """Adds a position with this score, whose value is zero."""
+    peak = maximum(load(state), splat(sink))
+    copy_scaled(state + LANES, exp(load(state) - peak), state + LANES, LANES + width)
+    weight = lanes_between(0, 1, exp(splat(sink) - peak), splat(0.0))
+    store(state, peak)
+    store(state + LANES, load(state + LANES) + weight)
+
+
+@inline
 def finish(state: FloatPtr, out: FloatPtr, width: int) -> None:
     factor = splat(1.0) / splat(lane_sum(load(state + LANES)))
     copy_scaled(state + SOFTMAX_FLOATS, factor, out, width)

@@ -170,7 +170,8 @@ kernel void attend(
 // It also quantises its result.
 kernel void join_parts(
     global const int *step, global const float4 *partial, global const float2 *softmaxes,
-    int window, global float4 *out, global Quantized *quantized, int blocks
+    int window, global const float *sinks,
+    global float4 *out, global Quantized *quantized, int blocks
 ) {
     Span span = own_span(blocks);
     int position = row_of(step, get_group_id(1)).position;
@@ -182,7 +183,7 @@ kernel void join_parts(
         int at = 8 * span.start + i;
         float2 softmax[PARTS];
         float4 results[PARTS], sums = 0;
-        float peak = -FLT_MAX, total = 0;
+        float sink = sinks ? sinks[at % (8 * blocks) / (WIDTH / 4)] : -FLT_MAX, peak = sink;
         // All are read before any is used, so that their latencies overlap.
         UNROLL for (int part = 0; part < PARTS; part++) {
             softmax[part] = (float2)(-FLT_MAX, 0), results[part] = 0;
@@ -191,6 +192,7 @@ kernel void join_parts(
             results[part] = partial[part * part_quads + at];
         }
         UNROLL for (int part = 0; part < PARTS; part++) peak = fmax(peak, softmax[part].x);
+        float total = sinks ? exp(sink - peak) : 0;
         UNROLL for (int part = 0; part < PARTS; part++) {
             if (part >= parts) continue;
             float share = exp(softmax[part].x - peak);

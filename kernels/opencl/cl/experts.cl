@@ -110,3 +110,28 @@ kernel void weighted_sum(
     }
     out[row * width + i] = total;
 }
+
+// A work item for each slot and four columns.
+kernel void add_gated_biases(
+    global const float *ids, int ids_width, int active,
+    global const float4 *gate_bias, global const float4 *up_bias, int bias_width, int first_column,
+    global float4 *gates, global float4 *ups, int width
+) {
+    int i = get_global_id(0), slot = get_global_id(1);
+    if (i >= width) return;
+    int at = expert_of(ids, ids_width, active, slot) * bias_width + first_column + i;
+    gates[slot * width + i] += gate_bias[at], ups[slot * width + i] += up_bias[at];
+}
+
+// A work item for each row and four columns.
+kernel void add_expert_biases(
+    global const float *ids, global const float *weights, int ids_width, int active,
+    global const float4 *bias, global float4 *x, int width
+) {
+    int i = get_global_id(0), row = get_global_id(1);
+    if (i >= width) return;
+    float4 total = x[row * width + i];
+    for (int n = row * ids_width; n < row * ids_width + active; n++)
+        total = MAD((float4)weights[n], bias[(int)ids[n] * width + i], total);
+    x[row * width + i] = total;
+}

@@ -29,6 +29,11 @@ kernel void soft_cap(float cap, global float16 *x, int width) {
     if (i < width) x[at] = cap * tanh(x[at] / cap);
 }
 
+kernel void add_bias(global const float16 *bias, global float16 *x, int width) {
+    int i = get_global_id(0), row = get_global_id(1);
+    if (i < width) x[row * width + i] += bias[i];
+}
+
 kernel void quantize_blocks(global const float8 *x, global Quantized *out, int blocks) {
     Span span = own_span(blocks);
     quantize(x + 4 * span.start, out + span.start, span.blocks);
@@ -36,16 +41,19 @@ kernel void quantize_blocks(global const float8 *x, global Quantized *out, int b
 
 // The next three kernels also quantise their results, for the matmuls that follow.
 
-// x = activation(x) * up. Both SiLU and GELU are x * sigmoid(something).
+// x = activation(x) * up. Each activation is x * sigmoid(something). Clamping keeps a NaN.
 kernel void activate(
-    global const float4 *up, int is_gelu, global float4 *x, global Quantized *quantized, int blocks
+    global const float4 *ups, int is_gelu, int is_oai, float limit,
+    global float4 *x, global Quantized *quantized, int blocks
 ) {
     Span span = own_span(blocks);
-    x += 8 * span.start, up += 8 * span.start;
+    x += 8 * span.start, ups += 8 * span.start;
     SHARED_LOOP(i, 8 * span.blocks) {
-        float4 gate = x[i];
+        float4 gate = select(x[i], (float4)limit, x[i] > limit);
+        float4 up = select(ups[i], copysign((float4)limit, ups[i]), fabs(ups[i]) > limit);
         float4 inner = is_gelu ? gate * (gate * gate * GELU_CUBIC + GELU_LINEAR) : gate;
-        x[i] = gate / (1.0f + exp(fmin(-inner, 80.0f))) * up[i];
+        if (is_oai) inner *= SWIGLU_ALPHA, up += 1.0f;
+        x[i] = gate / (1.0f + exp(fmin(-inner, 80.0f))) * up;
     }
     quantize((global float8 *)x, quantized + span.start, span.blocks);
 }

@@ -33,6 +33,7 @@ FAMILIES = (
     "minimax_m2:MiniMaxM2",
     "gemma3:Gemma3",
     "gemma3:Gemma3Text",
+    "gpt_oss:GptOss",
 )
 
 

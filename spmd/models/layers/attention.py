@@ -21,6 +21,8 @@ class Attention(Layer, frozen=True, kw_only=True, tag="attention"):
     rope: Rope | None
     window: int | None = None  # how many positions a token sees, its own included
     has_biases: bool = False  # on queries, keys and values
+    has_output_bias: bool = False
+    has_sinks: bool = False  # see `ops.Attend`
     qk_norm: Literal["per_head", "across_heads"] | None = None
     epsilon: float = 0.0  # of that norm
     has_gate: bool = False  # whether the result is multiplied by the sigmoid of a projection
@@ -53,7 +55,11 @@ class Attention(Layer, frozen=True, kw_only=True, tag="attention"):
             one_head, is_shared = self._axis(1)._replace(unit=0), self.qk_norm == "per_head"
             yield Tensor("query_norm", one_head if is_shared else queries)
             yield Tensor("key_norm", one_head if is_shared else keys)
+        if self.has_sinks:
+            yield Tensor("sinks", Axis(self.heads, self.heads, unit=1))
         yield Tensor("attention_output", Axis.of_strips(hidden), queries)
+        if self.has_output_bias:
+            yield Tensor("attention_output_bias", Axis.whole(hidden))
 
     def forward(self, b: Builder, x: ops.Buffer) -> ops.Buffer:
         queries, keys, values = (b.column_parallel(x, role) for role in PROJECTIONS)
@@ -67,10 +73,16 @@ class Attention(Layer, frozen=True, kw_only=True, tag="attention"):
             biases, norm = self._biases(b), self._head_norm(b)
             b.emit(ops.RopeStore(queries, keys, values, cache, rotation, biases, norm))
             offset = heads.start % self.queries_per_kv
-            b.emit(ops.Attend(queries, cache, self.queries_per_kv, offset, self.scale, attended))
+            sinks = b.weight("sinks") if self.has_sinks else None
+            b.emit(
+                ops.Attend(queries, cache, self.queries_per_kv, offset, self.scale, attended, sinks)
+            )
             if gate:
                 b.emit(ops.SigmoidGate(attended, gate))
-        return b.row_parallel(attended, "attention_output")
+        out = b.row_parallel(attended, "attention_output")
+        if self.has_output_bias:  # after the ranks' results are summed, so that it counts once
+            b.emit(ops.AddBias(out, b.weight("attention_output_bias")))
+        return out
 
     def describe(self) -> str:
         window = f", window {self.window}" if self.window else ""

@@ -11,6 +11,7 @@ from spmd.models.tensors import Axis, Sensitivity, Tensor
 class Mlp(Layer, frozen=True, tag="mlp"):
     width: int
     activation: ops.Activation = "silu"
+    limit: float | None = None  # see `ops.GatedMatmul`
 
     def tensors(self, hidden: int) -> Iterator[Tensor]:
         inner = Axis.of_panels(self.width)
@@ -19,7 +20,8 @@ class Mlp(Layer, frozen=True, tag="mlp"):
         yield Tensor("down", Axis.of_strips(hidden), inner)
 
     def forward(self, b: Builder, x: ops.Buffer) -> ops.Buffer:
-        return b.row_parallel(b.gated_column_parallel(x, "gate", "up", self.activation), "down")
+        inner = b.gated_column_parallel(x, "gate", "up", self.activation, limit=self.limit)
+        return b.row_parallel(inner, "down")
 
     def describe(self) -> str:
         return f"{self.width} wide"

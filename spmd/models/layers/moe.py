@@ -23,6 +23,7 @@ class Moe(Layer, frozen=True, tag="moe"):
     active_groups: int = 1
     scale: float = 1.0  # of the routed experts' weights
     has_expert_scales: bool = False
+    has_biases: bool = False  # on the router, and on each matrix of the routed experts
 
     def __post_init__(self) -> None:
         if self.scoring != "sigmoid" and (self.has_selection_bias or self.groups > 1):
@@ -46,6 +47,8 @@ class Moe(Layer, frozen=True, tag="moe"):
             interleave = tensor.rows.unit if tensor.is_column_parallel else 0
             role = f"expert_{tensor.role}"
             yield tensor._replace(role=role, experts=self.experts, interleave=interleave)
+            if self.has_biases:  # small enough that every rank holds all of them
+                yield Tensor(f"{role}_bias", tensor.rows._replace(parts=self.experts, unit=0))
         if self.shared:
             for tensor in self.shared.tensors(hidden):
                 # Every token reads it, and it is a small part of the model.
@@ -55,12 +58,19 @@ class Moe(Layer, frozen=True, tag="moe"):
             yield Tensor("shared_router", score, Axis.whole(hidden), Sensitivity.UNQUANTIZED)
 
     def forward(self, b: Builder, x: ops.Buffer) -> ops.Buffer:
-        routing, activation = self.route(b, x), self.expert.activation
-        inner = b.gated_column_parallel(x, "expert_gate", "expert_up", activation, routing)
+        routing, activation, limit = self.route(b, x), self.expert.activation, self.expert.limit
+        biases = ("expert_gate_bias", "expert_up_bias") if self.has_biases else None
+        inner = b.gated_column_parallel(
+            x, "expert_gate", "expert_up", activation, routing, limit, biases
+        )
         routed = b.partial_results(inner, "expert_down", routing)
         if self.shared:
             self._add_shared(b, x, self.shared, routed)
-        return b.reduce_results(routed, "expert_down")
+        out = b.reduce_results(routed, "expert_down")
+        if self.has_biases:  # after the ranks' results are summed, so that each counts once
+            bias, (ids, weights, active) = b.weight("expert_down_bias"), routing
+            b.emit(ops.AddExpertBiases(out, bias, self.experts, active, ids, weights))
+        return out
 
     def route(self, b: Builder, x: ops.Buffer) -> Routing:
         scores, width = b.replicated(x, "router"), round_up(self.active, LANES)
@@ -74,6 +84,7 @@ class Moe(Layer, frozen=True, tag="moe"):
                 ids,
                 weights,
                 self.scoring,
+                bias=names.get("router_bias"),
                 selection_bias=names.get("selection_bias"),
                 groups=self.groups,
                 active_groups=self.active_groups,
@@ -88,12 +99,18 @@ class Moe(Layer, frozen=True, tag="moe"):
         return f"{self.active} of {self.experts} experts, {self.expert.describe()}{shared}"
 
     def _router_vectors(self) -> list[str]:
-        has = {"selection_bias": self.has_selection_bias, "expert_scales": self.has_expert_scales}
+        has = {
+            "router_bias": self.has_biases,
+            "selection_bias": self.has_selection_bias,
+            "expert_scales": self.has_expert_scales,
+        }
         return [role for role in has if has[role]]
 
     def _add_shared(self, b: Builder, x: ops.Buffer, shared: Mlp, routed: ops.Buffer) -> None:
         """Adds it before the ranks' results are combined, so that it needs no sync of its own."""
-        inner = b.gated_column_parallel(x, "shared_gate", "shared_up", shared.activation)
+        inner = b.gated_column_parallel(
+            x, "shared_gate", "shared_up", shared.activation, limit=shared.limit
+        )
         result = b.partial_results(inner, "shared_down", name="shared branch")
         if not result.width:
             return
