@@ -9,16 +9,13 @@ from spmd.io.sources.generation import end_token_ids
 from spmd.io.sources.source import TextAssets
 from spmd.text.pre_tokenizer import PRE_TOKENIZERS, PreTokenizer
 from spmd.text.spec import SamplingDefaults, TextSpec
-from spmd.text.vocabulary import Vocabulary, looks_special
+from spmd.text.vocabulary import Vocabulary, byte_level_piece, looks_special
 
 MAGIC, OLD_MAGIC = 0x567124, 0x567123
 # The header's keys.
 VERSION, SIZE, LONGEST, BOS, EOS, PAD = range(6)
 CHAT_EOS, TEMPLATE_BYTES, SKIP, EOS_COUNT, ADD_BOS = range(6, 11)
 ALL_BYTES = [bytes([byte]) for byte in range(256)]
-# GPT-2's alphabet: a printable byte is its own letter, and the others are numbered from 256.
-_UNPRINTABLE = [*range(33), *range(127, 161), 173]
-ALPHABET = {byte: 256 + n for n, byte in enumerate(_UNPRINTABLE)}
 # Added tokens that identify a family. The first match wins, as many also have <|im_start|>.
 FAMILY_TOKENS = {
     "llama-bpe": {"<|begin_of_text|>", "<|start_header_id|>", "<|reserved_special_token_9|>"},
@@ -51,7 +48,7 @@ def read_dllama_text(path: Path) -> TextAssets:
         if tokens[start : start + 256] == ALL_BYTES and sum(len(t) == 1 for t in tokens) > 256:
             vocabulary = _sentencepiece(tokens, start, added_bos)
             tokenizer_json = vocabulary.sentencepiece(
-                scores, vocabulary.usual_prepend_scheme(template)
+                vocabulary.merges_by_score(scores), vocabulary.usual_prepend_scheme(template)
             )
         else:
             vocabulary = _byte_level(tokens, bos, eos_ids, added_bos)
@@ -110,7 +107,7 @@ def _byte_level(
         *eos_ids,
     }
     pieces = [
-        token.decode() if id in added else token.decode("latin-1").translate(ALPHABET)
+        token.decode() if id in added else byte_level_piece(token)
         for id, token in enumerate(tokens)
     ]
     special = {id for id in added if id < first_byte or looks_special(pieces[id])} | {bos, *eos_ids}

@@ -33,7 +33,6 @@ NEUTRAL_SETTINGS: dict[str, tuple[Any, ...]] = {
     "bad_words_ids": ([],),
     "force_words_ids": ([],),
     "constraints": ([],),
-    "suppress_tokens": ([],),
     "begin_suppress_tokens": ([],),
     "sequence_bias": ([], {}),
     "stop_strings": ([],),
@@ -50,6 +49,7 @@ TURN_ENDS = {
     *("<|endoftext|>", "<|end_of_text|>", "</s>", "<eos>", "[EOS]", "<｜end▁of▁sentence｜>"),  # noqa: RUF001
     *("<|im_end|>", "<|eot_id|>", "<|eom_id|>", "<|eot|>", "<|end|>", "<end_of_turn>"),
     *("<end_of_utterance>", "<EOT>", "▁<EOT>", "_<EOT>", "[EOT]", "<|return|>", "<|call|>"),
+    *("<turn|>", "<|tool_response>", "[e~["),
 }
 FILE_ENDS = {
     *("<|file_sep|>", "<|repo_name|>", "<|fim_repo|>", "<fim-repo>", "<reponame>", "<REPO>"),
@@ -65,6 +65,7 @@ class _Sampling(Struct):
     top_p: Fraction | None = None
     min_p: Fraction | None = None
     repetition_penalty: Annotated[float, Meta(ge=0.01, le=100)] | None = None
+    suppress_tokens: tuple[Annotated[int, Meta(ge=0, le=1 << 21)], ...] | None = None
 
 
 def sampling_defaults(settings: Mapping[str, Any], fix: str) -> SamplingDefaults:
@@ -74,8 +75,8 @@ def sampling_defaults(settings: Mapping[str, Any], fix: str) -> SamplingDefaults
             raise UserError(f"the setting {name}={settings[name]!r:.40} is not supported; {fix}")
     penalty = settings.get("penalty_repeat", settings.get("repetition_penalty"))
     given = msgspec.convert({**settings, "repetition_penalty": penalty}, _Sampling)
-    if given.do_sample is False:  # the penalty applies to greedy decoding too
-        given = _Sampling(temperature=0.0, repetition_penalty=given.repetition_penalty)
+    if given.do_sample is False:  # the others apply to greedy decoding too
+        given = msgspec.structs.replace(given, temperature=0.0, top_k=None, top_p=None, min_p=None)
     defaults = msgspec.structs.asdict(SamplingDefaults())
     changed = (name for name in defaults if getattr(given, name) not in (None, defaults[name]))
     return SamplingDefaults(**{name: getattr(given, name) for name in changed})
@@ -89,4 +90,6 @@ def end_token_ids(added_tokens: Mapping[int, str]) -> set[int]:
     ends = TURN_ENDS | FILE_ENDS
     if "<|return|>" in added_tokens.values():  # then <|end|> only closes a part of the answer
         ends -= {"<|end|>"}
+    if {"<end_of_turn>", "<turn|>"} & {*added_tokens.values()}:  # Gemma adds many HTML tags
+        ends -= {"</s>"}
     return {id for id, text in added_tokens.items() if text in ends}

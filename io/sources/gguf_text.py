@@ -156,21 +156,29 @@ def _vocabulary(keys: _Keys) -> Vocabulary:
     # Older converters gave added tokens the wrong type, or that of ordinary ones.
     special |= {id for id in added if looks_special(keys.tokens[id])}
     pieces = keys.tokens[:count]
+    whole = special | added
     special |= end_token_ids(
-        {id: piece for id, piece in enumerate(pieces) if id in added or piece.startswith("<|")}
+        {id: piece for id, piece in enumerate(pieces) if id in whole or piece.startswith("<|")}
     )
+    if keys.pre == "kimi-k2":  # the converter marks all that Kimi adds, unlike its checkpoint
+        added |= (tags := {id for id in special if pieces[id] in ("<think>", "</think>")})
+        special -= tags
     return Vocabulary(pieces, special, added - special, keys.bos_token_id)
 
 
 def _tokenizer_json(keys: _Keys, vocabulary: Vocabulary, template: str | None) -> str:
+    merges = [merge.partition(" ")[::2] for merge in keys.merges]
+    if keys.model == "gemma4":  # it needs its BOS, although its first files say otherwise
+        return vocabulary.sentencepiece(merges, "never")
     pre_tokenizer = PreTokenizer(adds_bos=True) if keys.model == "llama" else _pre_tokenizer(keys)
     if not (pre_tokenizer.adds_bos if keys.add_bos_token is None else keys.add_bos_token):
         vocabulary = replace(vocabulary, bos=None)
     if keys.model == "llama":
-        return vocabulary.sentencepiece(keys.scores, _prepend_scheme(keys, vocabulary, template))
-    return vocabulary.byte_level(
-        [merge.partition(" ")[::2] for merge in keys.merges], pre_tokenizer
-    )
+        scheme = _prepend_scheme(keys, vocabulary, template)
+        return vocabulary.sentencepiece(vocabulary.merges_by_score(keys.scores), scheme)
+    if keys.pre == "kimi-k2":  # its files may have no merges, or lack some that tiktoken makes
+        merges = vocabulary.merges_by_id()
+    return vocabulary.byte_level(merges, pre_tokenizer)
 
 
 def _prepend_scheme(keys: _Keys, vocabulary: Vocabulary, template: str | None) -> PrependScheme:

@@ -10,7 +10,7 @@ from spmd.io.sources.gguf_model import open_gguf, read_gguf_text
 from spmd.io.sources.hub import Snapshot
 from spmd.io.sources.paths import gguf_parts
 from spmd.io.sources.source import Source, TextAssets
-from spmd.io.sources.text_files import TEXT_FILES, read_text
+from spmd.io.sources.text_files import TEXT_FILES, TIKTOKEN, read_text
 
 CONFIG, TOKENIZER = "config.json", "tokenizer.json"
 
@@ -26,10 +26,11 @@ def open_hub_model(
 
 
 def read_hub_text(snapshot: Snapshot) -> TextAssets:
-    is_plain = TOKENIZER in snapshot.files and not _names_gguf(snapshot)
+    name = next((each for each in (TOKENIZER, TIKTOKEN) if each in snapshot.files), TOKENIZER)
+    is_plain = name in snapshot.files and not _names_gguf(snapshot)
     if not is_plain and (path := find_gguf(snapshot)):
         return read_gguf_text(snapshot.locate(gguf_parts(path)[0]))
-    snapshot.locate(snapshot.folder / TOKENIZER)
+    snapshot.locate(snapshot.folder / name)
     return read_text(snapshot.fetch([CONFIG, *TEXT_FILES]) / TOKENIZER)
 
 

@@ -6,7 +6,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any, Literal, Protocol
 
-READ_SUFFIXES = (".json", ".jinja", ".safetensors", ".gguf")
+READ_SUFFIXES = (".json", ".jinja", ".safetensors", ".gguf", ".model")
 TEMPLATE_FOLDER = "additional_chat_templates"
 MAGICS = {b"GGUF": ".gguf", b"\xcd\xab\x00\x0a": ".m"}
 

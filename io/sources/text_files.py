@@ -10,12 +10,15 @@ from spmd.errors import UserError, about, reading
 from spmd.io.sources.generation import end_token_ids, sampling_defaults
 from spmd.io.sources.paths import TEMPLATE_FOLDER
 from spmd.io.sources.source import TextAssets
+from spmd.io.sources.tiktoken_model import read_tiktoken
 from spmd.io.sources.tokenizer_config import TokenizerConfig
 from spmd.text.spec import TextSpec
 from spmd.text.template import join_templates
 
+TIKTOKEN = "tiktoken.model"
 TEXT_FILES = [
     "tokenizer.json",
+    TIKTOKEN,
     "tokenizer_config.json",
     "special_tokens_map.json",
     "generation_config.json",
@@ -31,17 +34,18 @@ def read_json(path: Path) -> dict[str, Any]:
 
 
 def read_text(path: Path) -> TextAssets:
-    """Reads a tokenizer.json, and whichever of the other TEXT_FILES lie beside it."""
+    """Reads a tokenizer.json or a tiktoken.model, and the other TEXT_FILES that lie beside it."""
+    folder = path.parent
+    if not path.exists() and (folder / TIKTOKEN).exists():
+        path = folder / TIKTOKEN
     if not path.exists():
         raise UserError(f"{path} does not exist; give the model's tokenizer with --tokenizer")
+    config = _tokenizer_config(folder)
+    converted = read_tiktoken(path, config) if path.name == TIKTOKEN else None
     with reading(path, "tokenizer", Exception):  # tokenizers raises plain Exceptions
-        tokenizer_json = path.read_text("utf-8-sig")
+        tokenizer_json = converted or path.read_text("utf-8-sig")
         tokenizer = Tokenizer.from_str(tokenizer_json)
-    folder, before = path.parent, tokenizer.to_str()
-    config, model_type = (
-        _tokenizer_config(folder),
-        _merged_json(folder, "config.json").get("model_type"),
-    )
+    before, model_type = tokenizer.to_str(), _merged_json(folder, "config.json").get("model_type")
     with about(folder / "tokenizer_config.json", "tokenizer config"):
         config.apply(tokenizer, model_type)
     if (after := tokenizer.to_str()) != before:

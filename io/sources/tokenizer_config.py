@@ -5,7 +5,7 @@ from typing import Any
 
 import msgspec
 from msgspec import Struct
-from tokenizers import AddedToken, Regex, Tokenizer, pre_tokenizers
+from tokenizers import AddedToken, Regex, Tokenizer, pre_tokenizers, processors
 
 from spmd.errors import UserError
 from spmd.io.sources.generation import end_token_ids
@@ -20,6 +20,11 @@ class Token(Struct):
     lstrip: bool = False
     rstrip: bool = False
     single_word: bool = False
+
+    def as_added(self) -> AddedToken:
+        normalized = not self.special if self.normalized is None else self.normalized
+        flags: dict[str, Any] = msgspec.structs.asdict(self) | {"normalized": normalized}
+        return AddedToken(**flags)
 
 
 class NamedTemplate(Struct):
@@ -58,20 +63,27 @@ class TokenizerConfig(Struct):
             raise UserError("split_special_tokens=True is not supported; remove that key")
         self._add_tokens(tokenizer)
         self._set_prefix_space(tokenizer)
-        # Where tokenizer.json has a post-processor, transformers and llama.cpp both follow it.
         bos = tokenizer.token_to_id(self.named_tokens.get("bos_token", ""))
-        if self.add_bos_token and bos is not None and tokenizer.post_processor is None:
+        if bos is not None and self._lacks_bos(tokenizer):
             set_bos(tokenizer, bos)
         is_mistral = model_type in ("mistral", "ministral")
         steps = tokenizer.pre_tokenizer
         if self.fix_mistral_regex and is_mistral and isinstance(steps, pre_tokenizers.Sequence):
             steps[0] = pre_tokenizers.Split(Regex(TEKKEN), "isolated")
 
+    def _lacks_bos(self, tokenizer: Tokenizer) -> bool:
+        """A post-processor has the last word, but Gemma 4's and DeepSeek's leave out their BOS."""
+        if self.tokenizer_class.startswith("Gemma"):
+            return True
+        steps, is_llama = tokenizer.post_processor, self.tokenizer_class.startswith("Llama")
+        is_silent = steps is None or (is_llama and isinstance(steps, processors.ByteLevel))
+        return self.add_bos_token and is_silent
+
     def _add_tokens(self, tokenizer: Tokenizer) -> None:
-        for id, token in sorted(self.added_tokens_decoder.items()):
-            normalized = not token.special if token.normalized is None else token.normalized
-            flags: dict[str, Any] = msgspec.structs.asdict(token) | {"normalized": normalized}
-            tokenizer.add_tokens([AddedToken(**flags)])
+        """Each call to `add_tokens` goes over all added tokens, and Gemma has thousands."""
+        described = sorted(self.added_tokens_decoder.items())
+        tokenizer.add_tokens([token.as_added() for _, token in described])
+        for id, token in described:
             if (found := tokenizer.token_to_id(token.content)) != id:
                 raise UserError(
                     f"added_tokens_decoder gives {token.content!r:.40} the id {id}, and "
@@ -86,10 +98,14 @@ class TokenizerConfig(Struct):
         # llama.cpp also takes these for special, and so must we, to agree with the model's GGUF.
         added = tokenizer.get_added_tokens_decoder()
         ends = end_token_ids({id: token.content for id, token in added.items()})
-        for id, each in added.items():
-            if not each.special and (id in ends or looks_special(each.content)):
-                each.special = True
-                tokenizer.add_tokens([each])
+        unmarked = [
+            each
+            for id, each in added.items()
+            if not each.special and (id in ends or looks_special(each.content))
+        ]
+        for each in unmarked:
+            each.special = True
+        tokenizer.add_tokens(unmarked)
 
     def _set_prefix_space(self, tokenizer: Tokenizer) -> None:
         if self.add_prefix_space is None:

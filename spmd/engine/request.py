@@ -72,6 +72,7 @@ class Request(Sequence):
         self._drafted = 0
         self._settings, self._vocabulary = settings, vocabulary
         defaults = asdict(text.sampling) | {"seed": secrets.randbits(63)}
+        self._suppressed = defaults.pop("suppress_tokens")
         given = {name: getattr(settings, name) for name in defaults}
         chosen = defaults | {name: value for name, value in given.items() if value is not None}
         self._repetition_penalty = chosen.pop("repetition_penalty")
@@ -86,7 +87,7 @@ class Request(Sequence):
     @cached_property
     def _penalties(self) -> Penalties:
         """Built only when the request first runs, since many may be waiting."""
-        return Penalties(self.prompt, self._settings, self._repetition_penalty)
+        return Penalties(self.prompt, self._settings, self._repetition_penalty, self._suppressed)
 
     def sample_request(self, draft: list[int]) -> SampleRequest:
         """Returns how to sample the token that follows its own tokens and then `draft`."""

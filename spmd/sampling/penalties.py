@@ -10,11 +10,18 @@ from spmd.sampling.sampler import Adjustments
 
 
 class Penalties:
-    def __init__(self, prompt: Sequence[int], settings: SamplingSettings, repetition: float):
+    def __init__(
+        self,
+        prompt: Sequence[int],
+        settings: SamplingSettings,
+        repetition: float,
+        suppressed: Sequence[int] = (),
+    ):
         self._repetition, self._settings = repetition, settings
         self._seen = np.unique(np.array(prompt if repetition != 1 else (), np.int32))
-        self._biased_ids = np.fromiter(settings.logit_bias, np.int32)
-        self._biases = np.fromiter(settings.logit_bias.values(), np.float32)
+        biases = settings.logit_bias | dict.fromkeys(suppressed, -np.inf)
+        self._biased_ids = np.fromiter(biases, np.int32)
+        self._biases = np.fromiter(biases.values(), np.float32)
         self._counts: Counter[int] = Counter()  # of generated tokens, if they are penalised
         self._penalizes_counts = bool(settings.presence_penalty or settings.frequency_penalty)
 

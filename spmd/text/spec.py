@@ -9,6 +9,7 @@ class SamplingDefaults(Record, frozen=True):
     top_p: float = 1.0
     min_p: float = 0.0
     repetition_penalty: float = 1.0
+    suppress_tokens: tuple[int, ...] = ()  # are never sampled
 
 
 class TextSpec(Record, frozen=True):

@@ -23,6 +23,11 @@ type Merges = list[tuple[str, str]]
 # nowhere. Only "legacy" adds one where there is a space already.
 PrependScheme = Literal["first", "always", "legacy", "never"]
 MAX_PIECE_LENGTH = 1024
+# GPT-2's alphabet: a printable byte is its own letter, and the others are numbered from 256.
+_UNPRINTABLE = [*range(33), *range(127, 161), 173]
+ALPHABET = {byte: 256 + n for n, byte in enumerate(_UNPRINTABLE)}
+# Gemma 4's control tokens, which llama.cpp's converter leaves as text for its parser to see.
+GEMMA_MARKS = r"<\|(channel|tool_call|tool_response)>|<(channel|tool_call|tool_response)\|>"
 
 
 @dataclass(frozen=True)
@@ -48,9 +53,9 @@ class Vocabulary:
         tokenizer.decoder = decoders.ByteLevel()
         return self._finish(tokenizer)
 
-    def sentencepiece(self, scores: Sequence[float], scheme: PrependScheme) -> str:
+    def sentencepiece(self, merges: Merges, scheme: PrependScheme) -> str:
         """Returns the tokenizer.json of a SentencePiece BPE, with byte fallback."""
-        tokenizer = self._bpe(self.merges_by_score(scores), byte_fallback=True)
+        tokenizer = self._bpe(merges, byte_fallback=True)
         set_prepend_scheme(tokenizer, scheme)
         return self._finish(tokenizer)
 
@@ -81,6 +86,10 @@ class Vocabulary:
             if piece[:cut] in plain and piece[cut:] in plain
         ]
 
+    def merges_by_id(self) -> Merges:
+        """The same for tiktoken, where the lowest id is joined first."""
+        return self.merges_by_score(range(0, -len(self.pieces), -1))
+
     def _bpe(
         self, merges: Merges, ignore_merges: bool = False, byte_fallback: bool = False
     ) -> Tokenizer:
@@ -105,9 +114,15 @@ class Vocabulary:
         return str(tokenizer.to_str())
 
 
+def byte_level_piece(token: bytes) -> str:
+    return token.decode("latin-1").translate(ALPHABET)
+
+
 def looks_special(token: str) -> bool:
-    """Whether llama.cpp's converter makes this added token a control token, whatever its flag."""
-    return bool(re.fullmatch(r"<[|\uff5c].*[|\uff5c]>|<unused.*>|<pad>|<mask>", token))
+    """Whether an added token is a control token whatever its flag, much as in llama.cpp."""
+    return bool(
+        re.fullmatch(rf"<[|\uff5c].*[|\uff5c]>|<unused.*>|<pad>|<mask>|{GEMMA_MARKS}", token)
+    )
 
 
 def set_bos(tokenizer: Tokenizer, id: int) -> None:

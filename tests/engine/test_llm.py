@@ -7,7 +7,7 @@ import pytest
 import spmd
 from spmd.engine import speculation
 from spmd.errors import UserError
-from support import jobs
+from support import jobs, tiny
 
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
@@ -63,6 +63,15 @@ def test_sampled_speculation_keeps_the_distribution(model_file, monkeypatch):
     assert sum(expected.values()) == pytest.approx(samples, rel=0.02)
     # Chi-square has 26 degrees of freedom at most, and passes 75 about once in a million times.
     assert sum((counts[path] - mean) ** 2 / max(mean, 5) for path, mean in expected.items()) < 75
+
+
+def test_a_token_that_the_model_suppresses_is_never_sampled(tmp_path):
+    folder = tiny.write_checkpoint(tmp_path / "model")
+    (folder / "generation_config.json").write_text('{"suppress_tokens": [7], "top_p": 0.9}')
+    with spmd.LLM(folder, quant="f16", device="cpu") as llm:
+        for temperature in (0, 1):
+            asked = {"max_tokens": 5, "logit_bias": {7: 100, 8: 50}, "logprobs": 2}
+            assert llm.generate("a", temperature=temperature, **asked).token_ids == [8] * 5
 
 
 def test_penalties_streams_and_mistakes(model_file):

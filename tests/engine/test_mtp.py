@@ -14,6 +14,7 @@ from spmd.executor.mtp_worker import DraftStep
 from spmd.io.repack import repack
 from spmd.io.resolve import resolve
 from spmd.io.sources.opening import open_source
+from support import cases as families
 from support import gguf_files, jobs, mtp_forward, tiny
 from support.backends import first_device
 from support.converter import converted
@@ -31,7 +32,12 @@ def with_head(tmp_path_factory):
     def make(name, quant="f16", is_gguf=False):
         folder = tmp_path_factory.mktemp("mtp")
         write = gguf_files.write_gguf if is_gguf else tiny.write_checkpoint
-        source = write(folder / f"{name}{'.gguf' * is_gguf}", mtp_forward.CONFIGS[name])
+        if name in mtp_forward.CONFIGS:
+            source = write(folder / f"{name}{'.gguf' * is_gguf}", mtp_forward.CONFIGS[name])
+        else:
+            source = (
+                jobs.GOLDEN / f"{name}.gguf" if is_gguf else families.write(folder / name, name)
+            )
         repack(open_source(str(source)), folder / "model.h5", quant)
         return folder / "model.h5"
 
@@ -43,7 +49,7 @@ def check_drafts(folder, cases, ranks=None, launch=jobs.python):
     (folder / "cases.json").write_text(json.dumps([case[1:] for case in cases], default=str))
     jobs.run(launch(jobs.HERE / "write_drafts.py", folder, ranks=ranks))
     for n, (name, _, options) in enumerate(cases):
-        head, errors = mtp_forward.Head(mtp_forward.CONFIGS[name]), []
+        head, errors = mtp_forward.head(name), []
         plan, outcomes = pickle.loads((folder / f"{n}.pickle").read_bytes())
         assert plan["is_split"] == (options.get("mtp_placement") != "one")
         is_reduced = options.get("mtp_vocabulary") == "reduced"
@@ -61,7 +67,8 @@ def check_drafts(folder, cases, ranks=None, launch=jobs.python):
 
 def test_the_head_agrees_with_numpy_on_one_rank(with_head, tmp_path):
     """The cases on more ranks are from checkpoints."""
-    cases = [(name, with_head(name, is_gguf=True), SPLIT | FULL) for name in mtp_forward.CONFIGS]
+    names = *mtp_forward.CONFIGS, "glm-4.5"
+    cases = [(name, with_head(name, is_gguf=True), SPLIT | FULL) for name in names]
     check_drafts(tmp_path, cases)
 
 
@@ -70,6 +77,7 @@ def test_the_head_agrees_with_numpy_on_three_ranks(with_head, tmp_path):
         ("dense", SPLIT | FULL | {"cluster": {"exact": True}}),
         ("moe", SPLIT | REDUCED | {"cluster": {"experts": "whole"}}),
         ("moe", ONE | FULL),
+        ("glm-4.5", SPLIT | FULL),
         ("dense", SPLIT | FULL | {"cluster": PIPELINE}),
         ("moe", ONE | REDUCED | {"cluster": PIPELINE | {"shares": "0,1,1"}}),
     ]
@@ -86,7 +94,10 @@ def test_the_head_runs_from_shipped_shards_of_which_some_are_empty(with_head, tm
 @pytest.mark.parametrize(("ranks", "device"), [(None, "opencl"), thorough(3, "cpu,opencl,opencl")])
 def test_the_head_agrees_with_numpy_on_opencl(with_head, tmp_path, ranks, device):
     first_device()
-    cases = [("dense", SPLIT | FULL), *[("moe", SPLIT | REDUCED)] * bool(ranks)]
+    cases = [
+        ("dense", SPLIT | FULL),
+        *[("moe", SPLIT | REDUCED), ("glm-4.5", SPLIT | FULL)] * bool(ranks),
+    ]
     cases = [(name, with_head(name), options | {"device": device}) for name, options in cases]
     check_drafts(tmp_path, cases, ranks)
 
@@ -114,6 +125,7 @@ def test_the_head_agrees_with_numpy_across_hosts(with_head, tmp_path):
     [
         ("dense", 2, {"plan": "tensor"} | SPLIT),
         thorough("moe", 3, {"plan": "tensor"} | ONE | REDUCED),
+        thorough("glm-4.5", 3, {"plan": "tensor"} | SPLIT),
         thorough("moe", 3, PIPELINE | SPLIT | {"exact": True}),
         thorough("dense", None, {"device": "opencl"} | REDUCED),
     ],

@@ -103,7 +103,7 @@ def test_the_text_comes_from_the_file_without_its_filler_tokens(tmp_path):
         ({"tokenizer.ggml.normalizer.lowercase": True}, "normalizer.lowercase.*--tokenizer"),
         ({"tokenizer.ggml.add_space_prefix": True}, "add_space_prefix.*--tokenizer"),
         ({"tokenizer.ggml.novel": True}, "tokenizer.ggml.novel"),
-        ({"tokenizer.ggml.suppress_tokens": [5]}, "suppress_tokens"),
+        ({"tokenizer.ggml.suppress_tokens": [-5]}, "suppress_tokens"),
         ({"general.sampling.mirostat": 2}, "mirostat=2"),
     ],
 )
@@ -147,7 +147,7 @@ def test_a_split_file_opens_from_any_part_and_misses_none(tmp_path):
         open_source(str(first.rename(tmp_path / "renamed.gguf")))
 
 
-@pytest.mark.parametrize("name", ["llama-bpe", "llama-spm", "qwen2", "qwen35", "refact"])
+@pytest.mark.parametrize("name", ["llama-bpe", "llama-spm", "qwen2", "qwen35", "refact", "gemma-4"])
 def test_token_ids_match_llama_cpps_vectors(name):
     path, texts, expected = tokenizer_vectors(name)
     metadata = read_gguf([path])[0]
@@ -158,4 +158,4 @@ def test_token_ids_match_llama_cpps_vectors(name):
     tokenizer = Tokenizer(gguf_text(metadata).tokenizer_json)
     assert [tokenizer.encode(text, add_bos=False) for text in texts] == expected
     assert [tokenizer.decode(ids) for ids in expected] == texts
-    assert len(tokenizer.encode("")) == name.startswith("llama")
+    assert len(tokenizer.encode("")) == name.startswith(("llama", "gemma"))

@@ -111,7 +111,7 @@ def test_the_original_length_may_stand_outside_the_rope_scaling(folder):
         ("config", {"model_type": "mistral3", "text_config": {"model_type": "x"}}, "type 'x'"),
         ("config", {"no_rope_layers": [1, 0]}, "no_rope_layers"),
         ("generation_config", {"no_repeat_ngram_size": 3}, "no_repeat_ngram_size=3.*remove"),
-        ("generation_config", {"suppress_tokens": [3]}, "suppress_tokens"),
+        ("generation_config", {"begin_suppress_tokens": [3]}, "begin_suppress_tokens"),
         ("tokenizer_config", {"split_special_tokens": True}, "split_special_tokens"),
         ("tokenizer_config", {"added_tokens_decoder": {7: {"content": "<x>"}}}, "'<x>' the id 7"),
         (

@@ -10,6 +10,7 @@ def tokenizer_vectors(name):
     path = jobs.PEERS / f"llama.cpp/models/ggml-vocab-{name}.gguf"
     if not path.exists():
         jobs.lacks("llama.cpp's source; run benchmarks/tools/fetch-llama-cpp")
-    texts = Path(f"{path}.inp").read_bytes().decode().split("\n__ggml_vocab_test__\n")[:-1]
+    separator = "\n__ggml_vocab_test__\n"
+    texts = Path(f"{path}.inp").read_bytes().decode().removesuffix(separator).split(separator)
     lines = Path(f"{path}.out").read_text().splitlines()
     return path, texts, [list(map(int, line.split())) for line in lines]
