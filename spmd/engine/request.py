@@ -72,7 +72,8 @@ class Request(Sequence):
         self._drafted = 0
         self._settings, self._vocabulary = settings, vocabulary
         defaults = asdict(text.sampling) | {"seed": secrets.randbits(63)}
-        self._suppressed = defaults.pop("suppress_tokens")
+        self._suppressed = text.sampling.suppress_tokens
+        del defaults["suppress_tokens"]  # which no request can change
         given = {name: getattr(settings, name) for name in defaults}
         chosen = defaults | {name: value for name, value in given.items() if value is not None}
         self._repetition_penalty = chosen.pop("repetition_penalty")

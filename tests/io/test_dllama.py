@@ -7,10 +7,10 @@ from spmd.io.mapping import map_parts
 from spmd.io.model_file import Manifest
 from spmd.io.parts import Part
 from spmd.io.resolve import resolve
-from spmd.io.sources.dllama_text import ALPHABET
 from spmd.io.sources.gguf_header import read_gguf
 from spmd.io.sources.opening import open_source, open_text
 from spmd.text.tokenizer import Tokenizer
+from spmd.text.vocabulary import ALPHABET
 from support import tiny
 from support.dllama_files import BYTE_LEVEL, KINDS, write_m, write_t
 from support.vectors import tokenizer_vectors

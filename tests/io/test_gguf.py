@@ -103,7 +103,6 @@ def test_the_text_comes_from_the_file_without_its_filler_tokens(tmp_path):
         ({"tokenizer.ggml.normalizer.lowercase": True}, "normalizer.lowercase.*--tokenizer"),
         ({"tokenizer.ggml.add_space_prefix": True}, "add_space_prefix.*--tokenizer"),
         ({"tokenizer.ggml.novel": True}, "tokenizer.ggml.novel"),
-        ({"tokenizer.ggml.suppress_tokens": [-5]}, "suppress_tokens"),
         ({"general.sampling.mirostat": 2}, "mirostat=2"),
     ],
 )

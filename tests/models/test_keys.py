@@ -134,10 +134,11 @@ def test_whole_weights_win_over_an_index_left_behind(folder):
 
 
 def test_sampling_defaults_are_the_same_from_every_source(folder, tmp_path):
-    expected = SamplingDefaults(0.6, 20, 0.95, 0.0, 1.05)
+    expected = SamplingDefaults(0.6, 20, 0.95, 0.0, 1.05, (5, 6))
     update(folder / "generation_config.json", **msgspec.structs.asdict(expected), num_beams=1)
     keys = {"temp": 0.6, "top_k": 20, "top_p": 0.95, "penalty_repeat": 1.05}
     changes = {f"general.sampling.{key}": value for key, value in keys.items()}
+    changes["tokenizer.ggml.suppress_tokens"] = [5, 6]
     path = write_gguf(tmp_path / "m.gguf", changes=changes)
     with_t_file = open_source(str(path), str(write_t(tmp_path / "t.t")))
     for source in (opened(folder), opened(path), with_t_file):

@@ -64,6 +64,7 @@ class Change(NamedTuple):
 class Case:
     config: dict  # config.json. With "dtype": "bfloat16" the checkpoint is sharded.
     # For each pattern, a function of the seeded values of the tensors whose names it finds.
+    # Where it gives None, the tensor is left out.
     weights: dict[str, Callable] = field(default_factory=dict)
     without: dict[str, Change] = field(default_factory=dict)  # by the feature that it leaves out
     quantization: Quantization | None = None
@@ -142,7 +143,7 @@ def weights(name, case=None):
         keys = [key for key in found if re.search(pattern, key)]
         assert keys, f"{name} has no tensor like {pattern}"
         found |= {key: change(found[key]) for key in keys}
-    return {key: rounded(values) for key, values in found.items()}
+    return {key: rounded(values) for key, values in found.items() if values is not None}
 
 
 def rounded(values):

@@ -26,6 +26,7 @@ CASES = {
         without={
             "the router's bias": Change(weights={r"e_score": np.zeros_like}),
             "rope on half": Change(config={"rotary_dim": 32}),
+            "the norms": Change({"use_qk_norm": False}, {r"[qk]_norm": lambda _: None}),
             "the queries' norm": Change(weights={r"q_norm": np.ones_like}),
             "the keys' norm": Change(weights={r"k_norm": np.ones_like}),
         },
