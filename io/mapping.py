@@ -58,7 +58,7 @@ class LazyWeights(Mapping[str, Matrix | Floats]):
 def _map_part(model: ModelFile, part: Part) -> Matrix | Floats:
     header, tensor = model.header, part.tensor
     data, *supers = (
-        _map_box(model.file, model.extents[name].offset, box)
+        _map_box(model.file, model.extents[name].offset, box, tensor.is_lazy)
         for name, box in part.boxes(header).items()
     )
     if not tensor.columns:
@@ -74,14 +74,15 @@ def _map_part(model: ModelFile, part: Part) -> Matrix | Floats:
     return Matrix(format, data, by_strip, part.tiles.start % format.super_tiles)
 
 
-def _map_box(file: OpenFile, dataset: int, box: DatasetSlice) -> Bytes:
+def _map_box(file: OpenFile, dataset: int, box: DatasetSlice, is_lazy: bool) -> Bytes:
     """Returns [panels, bytes]. Other ranks' experts keep their places in it, and are never read."""
     start, shape, step = box.frame
     lead = (dataset + start) % mmap.PAGESIZE
     memory = _map(file, dataset + start - lead, lead + box.frame.length)
     # While loading, the kernel's own read-ahead would run on into the next rank's bytes.
     libc.madvise(memory.ctypes.data, len(memory), mmap.MADV_RANDOM)
-    _load(memory, box.offsets() - start + lead, box.run_bytes)
+    if not is_lazy:
+        _load(memory, box.offsets() - start + lead, box.run_bytes)
     # Left as random, the pages would be the first to be evicted, and come back one at a time.
     libc.madvise(memory.ctypes.data, len(memory), mmap.MADV_NORMAL)
     frame: Bytes = np.ndarray(shape, np.uint8, memory, lead, (step, 1))

@@ -1,6 +1,6 @@
 """Matrices of 4-bit floats (E2M1), which are read as GGUF's MXFP4 and NVFP4 blocks."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from math import prod
 
@@ -68,7 +68,7 @@ class Scaled(Stored):
             return super().read(rows) * self.row_scales(rows)
 
 
-def with_gguf_scales(stored: Mapping[str, Stored]) -> dict[str, Stored]:
+def with_gguf_scales(stored: Mapping[str, Stored], kept: Collection[str] = ()) -> dict[str, Stored]:
     """Joins each matrix of a GGUF file with its `.scale`. That of its input is of no use to us."""
     found = dict(stored)
     for name, matrix in stored.items():
@@ -77,7 +77,7 @@ def with_gguf_scales(stored: Mapping[str, Stored]) -> dict[str, Stored]:
         if suffix != "weight" or len(matrix.shape) < 2 or module == "token_embd":
             continue
         found.pop(f"{module}.input_scale", None)
-        if scales := found.pop(f"{module}.scale", None):
+        if f"{module}.scale" not in kept and (scales := found.pop(f"{module}.scale", None)):
             if scales.kind not in FLOAT_KINDS or not scales.has_shape(matrix.shape[:-2]):
                 count = prod(matrix.shape[:-2])
                 raise UserError(f"{module:.100}.scale is {scales.shape}, and not {count} floats")

@@ -7,11 +7,13 @@ from spmd.io.sources.fp4 import with_gguf_scales
 from spmd.io.sources.gguf_header import Metadata, keys_under, read_gguf, read_part
 from spmd.io.sources.gguf_text import gguf_text
 from spmd.io.sources.paths import Locate, SourceFile, gguf_parts
-from spmd.io.sources.source import Source, TextAssets, drop_absent_mtp, find_tensors
+from spmd.io.sources.source import Source, TextAssets, drop_absent_mtp, find_tensors, spell
 from spmd.io.sources.stored import Stored
 from spmd.models.families.registry import family_of_gguf
 from spmd.models.family import Family, SourceHints
 from spmd.models.gguf_keys import check_head_size
+from spmd.models.spec import ModelSpec
+from spmd.models.tensor_names import Names
 
 EMBEDDING, OUTPUT, DIVISORS = "token_embd.weight", "output.weight", "rope_freqs.weight"
 
@@ -23,10 +25,11 @@ def open_gguf(
     with about(locate(path), "GGUF model"):
         family = _read_family(metadata, stored, rope_theta)
         stored.pop(DIVISORS, None)
-        stored = with_gguf_scales(stored)
-        weights = {ours: each for name, each in stored.items() if (ours := family.gguf_name(name))}
         names = family.in_rope_order(family.gguf_names(), family.gguf_permuted)
-        spec = drop_absent_mtp(family.spec(), names, weights)
+        spec = family.spec()
+        stored = with_gguf_scales(stored, _own_scales(spec, names))
+        weights = {ours: each for name, each in stored.items() if (ours := family.gguf_name(name))}
+        spec = drop_absent_mtp(spec, names, weights)
         tensors = find_tensors(spec, names, weights)
         text = gguf_text(metadata, text)
         return Source(path, spec, tensors, text, is_converted=True, family=family)
@@ -54,10 +57,17 @@ def _read_family(metadata: Metadata, stored: dict[str, Stored], rope_theta: floa
         **{field: name in stored for field, name in kind.gguf_flags.items()},
     }
     family = kind.from_config(
-        config, SourceHints(rope_theta, True, _divisors(stored.get(DIVISORS)))
+        config, SourceHints(rope_theta, True, _divisors(stored.get(DIVISORS)), frozenset(stored))
     )
-    check_head_size(architecture, keys, family.head_size(0), family.rotary_size(0))
+    unread = {key: value for key, value in keys.items() if key not in kind.gguf_keys}
+    check_head_size(architecture, unread, family.head_size(0), family.rotary_size(0))
     return family
+
+
+def _own_scales(spec: ModelSpec, names: Names) -> set[str]:
+    """The tensors that are named as a matrix's `.scale` is, but have a role of their own."""
+    named = ((name, tensor) for tensor in spec.tensors() for name in names.get(tensor.role, ()))
+    return {spell(name, tensor)[0] for name, tensor in named if name.pattern.endswith(".scale")}
 
 
 def _divisors(stored: Stored | None) -> list[float] | None:

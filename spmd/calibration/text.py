@@ -31,6 +31,12 @@ class TextRounding:
     key = None
 
     def __init__(self, source: Source, path: Path) -> None:
+        spec = source.spec
+        if spec.embedding.per_layer or len(spec.cuts) < spec.sublayer_count:
+            raise UserError(
+                "--calibrate runs each sublayer alone, so it cannot have per-layer embeddings or a "
+                "shared KV cache; use --imatrix, or neither"
+            )
         tokenizer = Tokenizer(source.text.tokenizer_json)
         self._source, self._ridge = source, 0.0
         self._windows = _read_windows(source, tokenizer, path)

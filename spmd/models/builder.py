@@ -24,6 +24,10 @@ class Builder(Protocol):
     def residual(self) -> Buffer:
         """The residual stream, which every rank holds whole."""
 
+    @property
+    def layer(self) -> int:
+        """The number of the decoder layer."""
+
     def emit(self, op: ops.Op) -> None:
         """Adds an op that needs nothing from other ranks."""
 
@@ -37,8 +41,8 @@ class Builder(Protocol):
 
     def kv_cache(self, heads: int, head_width: int, window: int | None) -> ops.Cache: ...
 
-    def embed(self, role: str, scale: float) -> None:
-        """Starts the residual stream from each token's row of a table."""
+    def embed(self, role: str, scale: float, out: Buffer) -> None:
+        """Fills `out` with each token's row of a table."""
 
     def column_parallel(self, x: Buffer, role: str) -> Buffer:
         """This rank's columns of x @ weight.T."""
@@ -70,6 +74,9 @@ class Builder(Protocol):
 
     def reduce_results(self, partial: Buffer, role: str) -> Buffer:
         """The second half of `row_parallel`, which combines the ranks' partial results."""
+
+    def reduce_together(self, partials: Mapping[str, Buffer]) -> list[Buffer]:
+        """A `reduce_results` for each role, in one all-reduce."""
 
     def local(self, x: Buffer, role: str) -> Buffer:
         """All of x @ weight.T, which each rank computes for its own use."""

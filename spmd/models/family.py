@@ -62,6 +62,7 @@ class SourceHints(NamedTuple):
     rope_theta: float | None = None  # overrides the config's
     is_converted: bool = False  # whether it is a GGUF or .m file
     rope_divisors: list[float] | None = None  # of each frequency, which is how GGUF scales Llama 3
+    gguf_tensors: Collection[str] = ()  # their names, for what no key tells
 
 
 class Family(Struct, kw_only=True, dict=True):

@@ -6,6 +6,8 @@ from functools import cached_property
 from msgspec import structs
 
 from spmd.errors import UserError
+from spmd.kernels.ops import Buffer
+from spmd.models.layers.attention import Attention
 from spmd.models.layers.base import CacheGroup
 from spmd.models.layers.mtp import MtpEmbedding
 from spmd.models.layers.norm import RmsNorm
@@ -78,7 +80,7 @@ class ModelSpec(Record, frozen=True, dict=True):
         if not (mtp := self.mtp):
             return None
         norms = {"embedding_norm": mtp.embedding_norm, "hidden_norm": mtp.hidden_norm}
-        embedding = MtpEmbedding(self.vocabulary, self.embedding.scale, **norms)
+        embedding = MtpEmbedding(self.vocabulary, self.embedding.scale, None, **norms)
         parts = embedding, (mtp.layer,), structs.replace(self.lm_head, norm=mtp.final_norm)
         return MtpSpec(self.family, self.hidden, self.context, *parts, number=len(self.layers))
 
@@ -87,6 +89,23 @@ class ModelSpec(Record, frozen=True, dict=True):
         """The group whose pages the MTP head uses, as its layer is like one of the model's."""
         assert self.mtp_spec
         return self.cache_groups.index(self.mtp_spec.cache_groups[0])
+
+    @cached_property
+    def cuts(self) -> frozenset[int]:
+        """The sublayers that may start a stage. A cut never parts a layer from its KV cache."""
+        spans = (range(2 * self.kv_layer(n) + 1, 2 * n + 1) for n in range(len(self.layers)))
+        return frozenset(range(self.sublayer_count)).difference(*spans)
+
+    def kv_layer(self, layer: int) -> int:
+        """The layer that fills the KV cache which this one reads: as a rule, itself."""
+        attention = (sublayer := self.layers[layer].attention) and sublayer.layer
+        shared = attention.kv_layer if isinstance(attention, Attention) else None
+        return layer if shared is None else shared
+
+    def carried(self, cut: int) -> list[Buffer]:
+        """What crosses a pipeline's cut before this sublayer, beside the residual stream."""
+        per_layer = self.embedding.per_layer
+        return [per_layer.inputs] if per_layer and cut < self.sublayer_count - 1 else []
 
     def sublayer(self, index: int) -> Embedding | Sublayer | LmHead | None:
         if index in (EMBEDDING, self.sublayer_count - 1):

@@ -96,6 +96,7 @@ class Tensor(NamedTuple):
     interleave: int = 0  # if experts alternate, every so many rows; else each one's are together
     layer: int | None = None
     input_norm: str | None = None  # the role of the norm that its input has just been through
+    is_lazy: bool = False  # whether its rows are read from the file only as tokens look them up
 
     @property
     def name(self) -> str:
@@ -123,6 +124,10 @@ class Tensor(NamedTuple):
     def source_shape(self) -> tuple[int, ...]:
         """Of one expert, without padding."""
         return tuple(axis.source_length for axis in (self.rows, self.columns) if axis)
+
+    def after_norm(self, role: str) -> "Tensor":
+        """Notes the norm before its layer, if it is one of the matrices that read that."""
+        return self._replace(input_norm=role) if self.is_column_parallel else self
 
     def stored_row(self, expert: int, row: int) -> int:
         run, place = divmod(row, self.run_rows)

@@ -6,6 +6,7 @@ Only this file knows how a matmul is split, what `--exact` changes, and what mix
 import math
 from collections.abc import Mapping
 from dataclasses import replace
+from itertools import accumulate
 
 from spmd.kernels import ops
 from spmd.kernels.format_registry import FORMATS
@@ -22,10 +23,12 @@ def build_program(shard: Shard) -> ops.Program:
     """In the last stage, its result is the logits of the rank's own part of the vocabulary."""
     builder = _Builder(shard)
     if not shard.embeds:
-        builder.emit(ops.Receive(builder.residual, shard.source))
+        for buffer in builder.carried(shard.stage.first_sublayer):
+            builder.emit(ops.Receive(buffer, shard.source))
     logits = [builder.build(index) for index in shard.sublayers][-1]
     if not shard.has_logits and shard.targets:
-        builder.emit(ops.Send(builder.residual, shard.targets))
+        for buffer in builder.carried(shard.stage.last_sublayer + 1):
+            builder.emit(ops.Send(buffer, shard.targets))
     result = logits or Buffer("logits", 0, Rows.OUTPUTS)
     return ops.Program(tuple(builder.ops), result, builder.hidden)
 
@@ -64,6 +67,14 @@ class _Builder:
         self._drop_unwanted_rows()
         return result
 
+    def carried(self, cut: int) -> list[Buffer]:
+        """What a stage that starts with this sublayer needs from the stage before."""
+        return [self.residual, *self._spec.carried(cut)]
+
+    @property
+    def layer(self) -> int:
+        return self._index // 2
+
     def emit(self, op: ops.Op) -> None:
         match self.ops[-1:], op:
             case [ops.Add() as add], ops.AddNorm(branch=None) as norm if add.out == norm.residual:
@@ -83,13 +94,15 @@ class _Builder:
     def kv_cache(self, heads: int, head_width: int, window: int | None) -> ops.Cache:
         group = self._spec.cache_groups.index(CacheGroup(window))
         is_quantized = self._shard.quantizes_cache
-        return ops.Cache(self._index // 2, heads, head_width, is_quantized, window, group)
+        return ops.Cache(
+            self._spec.kv_layer(self.layer), heads, head_width, is_quantized, window, group
+        )
 
-    def embed(self, role: str, scale: float) -> None:
+    def embed(self, role: str, scale: float, out: Buffer) -> None:
         table, held = self._tensors[role], self.local_units(role)
-        lookup = ops.Embed(table.name, held.start * table.rows.unit, self.residual, scale)
-        self.emit(lookup if held else ops.Clear(self.residual))
-        self._all_reduce(self.residual, is_precise=True)
+        lookup = ops.Embed(table.name, held.start * table.rows.unit, out, scale)
+        self.emit(lookup if held else ops.Clear(out))
+        self._all_reduce(out, is_precise=True)
 
     def column_parallel(self, x: Buffer, role: str) -> Buffer:
         out = self._local_output(role, role)
@@ -170,9 +183,20 @@ class _Builder:
             self._all_reduce(partial)
             return partial
         rows = self._tensors[role].rows
-        out = self.buffer("branch", rows.length)
+        out = self.buffer(partial.name.removeprefix("own "), rows.length)
         self.emit(ops.AllGather(partial, self._shard.widths(rows), out))
         return out
+
+    def reduce_together(self, partials: Mapping[str, Buffer]) -> list[Buffer]:
+        if self._gathers or self._is_alone:
+            return [self.reduce_results(partial, role) for role, partial in partials.items()]
+        *starts, width = accumulate((each.width for each in partials.values()), initial=0)
+        joined = self.buffer("joined branches", width)
+        placed = list(zip(partials.values(), starts, strict=True))
+        self.ops += [ops.Copy(each, joined, first_out_column=start) for each, start in placed]
+        self._all_reduce(joined)
+        self.ops += [ops.Copy(joined, each, start) for each, start in placed]
+        return list(partials.values())
 
     def local(self, x: Buffer, role: str) -> Buffer:
         out = self.buffer(role, self._tensors[role].rows.length)

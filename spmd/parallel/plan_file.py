@@ -73,6 +73,8 @@ def _check(plan: Plan, spec: ModelSpec, ranks: int) -> None:
         raise ValueError(
             f"its stages must cover blocks 0 to {spec.sublayer_count - 1}, once and in order"
         )
+    if parted := {stage.first_sublayer for stage in plan.stages} - spec.cuts:
+        raise ValueError(f"a cut before block {min(parted)} parts layers that share a KV cache")
     if len(set(plan.ranks) & set(range(ranks))) != len(plan.ranks):
         raise ValueError(f"each of ranks 0 to {ranks - 1} may be in one stage at most")
     for stage in plan.stages:

@@ -45,7 +45,7 @@ class Candidates:
     def groupings(self, count: int) -> Iterator[Groups]:
         """Yields ways to group the best `count` ranks into stages, the simplest first."""
         ranks, parallel = sorted(self._by_merit[:count]), self._parallel
-        max_stages = min(count, self._spec.sublayer_count)
+        max_stages = min(count, len(self._spec.cuts))
         if parallel.stages or parallel.named_plan != "auto":
             stages = parallel.stages or (count if parallel.named_plan == "pipeline" else 1)
             yield even_groups(ranks, min(stages, max_stages))

@@ -60,7 +60,10 @@ class CostModel:
         found = [(index, n, self._sublayer(index, *options)) for index, n in counts.items() if n]
         if self.header.spec.lm_head.tied and len(plan.stages) == 1:  # the LM head has the table
             index, count, embedding = found.pop()
-            lookup = embedding.work * (np.array(Work._fields) != "weight_bytes")
+            work = Work(*embedding.work.T)
+            lookup = np.transpose(
+                work._replace(weight_bytes=work.weight_bytes - work.embedding_bytes)
+            )
             found.append((index, count, embedding._replace(work=lookup)))
         return found
 
@@ -95,16 +98,18 @@ class CostModel:
         self, context: int, sequences: int = 1, states: StatePoolSize | None = None
     ) -> SublayerBytes:
         """Returns the bytes that each sublayer holds and reads, with `context` tokens cached."""
-        spec, table = self.header.spec, Work(*self._unsplit(EMBEDDING).work[0]).weight_bytes
+        spec, embedding = self.header.spec, Work(*self._unsplit(EMBEDDING).work[0])
         work = Work(*np.array([self._unsplit(kind).work[0] for kind in self._kinds]).T)
         windows = [self.window(kind) for kind in self._kinds]
         seen = np.array([min(window or context, context) for window in windows])
         pages = np.array([pool_pages(window, context, sequences) for window in windows])
         held = work.weight_bytes + work.kv_bytes * pages * PAGE
         held += states.bytes(work.state_bytes, work.draft_bytes) if states else 0
-        held[0] += table + tokenizer_bytes(spec.vocabulary)
-        read, shapes = work.read_bytes + work.kv_bytes * seen, self._expert_shapes.values()
-        return SublayerBytes(held, read, table * spec.lm_head.tied, frozenset(shapes))
+        held[0] += embedding.weight_bytes + tokenizer_bytes(spec.vocabulary)
+        read = work.read_bytes + (work.kv_bytes + work.shared_kv_bytes) * seen
+        tied, shapes = embedding.embedding_bytes * spec.lm_head.tied, self._expert_shapes.values()
+        uncut = tuple(n for n in range(spec.sublayer_count) if n not in spec.cuts)
+        return SublayerBytes(held, read, tied, frozenset(shapes), uncut)
 
     def _kind(self, index: int) -> object:
         """Returns a key that is equal for sublayers that cost the same."""
@@ -149,7 +154,10 @@ class CostModel:
         buffers = {v for op in program for v in vars(op).values() if isinstance(v, ops.Buffer)}
         own = [each for each in buffers if each.name not in SHARED_BUFFERS]
         held = Work(sum(sizes.values()), row_bytes=sum(each.row_bytes for each in own))
-        return Work(*np.sum([held, *(self._price(op, sizes) for op in program)], axis=0)), program
+        work = Work(*np.sum([held, *(self._price(op, sizes) for op in program)], axis=0))
+        if any(isinstance(op, ops.RopeStore) and not op.keys for op in program):
+            work = work._replace(kv_bytes=0, shared_kv_bytes=work.kv_bytes)
+        return work._replace(embedding_bytes=sizes.get("embedding", 0)), program
 
     def _price(self, op: ops.Op, sizes: dict[str, int]) -> Work:
         format = self.header.formats.get(getattr(op, "weight", None) or getattr(op, "up", ""))

@@ -143,6 +143,7 @@ class Forecaster:
             senders, receivers = list(stage.ranks), list(following.ranks)
             hosts = {cluster.ranks[rank].host for rank in (senders[0], *receivers)}
             link, row_bytes = cluster.slowest_link(list(hosts)), 4 * self._spec.hidden
+            row_bytes += sum(x.row_bytes for x in self._spec.carried(following.first_sublayer))
             each = row_bytes * -(-len(receivers) // len(senders))
             times[n] += link.seconds(each), link.seconds(each), link.seconds(rows * each)
             ranks.sync_s[senders] += link.seconds(each)
@@ -178,7 +179,9 @@ class Forecaster:
         for sublayer, count, priced in sublayers:
             work, is_logits = Work(*priced.work.T), sublayer == self._spec.sublayer_count - 1
             window = self._cost_model.window(sublayer)
-            read_bytes = work.read_bytes + work.kv_bytes * min(window or DEPTH, DEPTH)
+            read_bytes = work.read_bytes + (work.kv_bytes + work.shared_kv_bytes) * min(
+                window or DEPTH, DEPTH
+            )
             token = (
                 np.maximum(read_bytes / read, work.unpack_ops / rate) + work.calls * CALL_SECONDS
             )

@@ -26,6 +26,8 @@ class Work(NamedTuple):
     calls: float = 0
     state_bytes: float = 0  # for each slot of recurrent state
     draft_bytes: float = 0  # that a sequence's slot keeps for each draft token
+    shared_kv_bytes: float = 0  # read for each token, in a cache that another layer holds
+    embedding_bytes: float = 0  # among `weight_bytes`
 
 
 def price(op: ops.Op, sizes: Mapping[str, int]) -> Work:

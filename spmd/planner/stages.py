@@ -20,6 +20,7 @@ class SublayerBytes(NamedTuple):
     read: NDArray[np.float64]  # for a token, and so a measure of its time
     tied_embedding_bytes: float = 0  # of a tied embedding, which both ends of a pipeline hold
     expert_shapes: frozenset[ExpertShape] = frozenset()
+    uncut: tuple[int, ...] = ()  # the sublayers that cannot start a stage
 
     def with_draft(self, draft_bytes: float) -> "SublayerBytes":
         """The first stage has the leader, which also holds and runs any draft model."""
@@ -43,6 +44,7 @@ def cut_stages(loads: SublayerBytes, shares: Sequence[float]) -> list[range]:
     spans = np.maximum(held - held[:, None], (read - read[:, None]) / TIME_SLACK)
     # A high power minimises the worst stage first, and then evens out the others.
     costs = np.where(np.tri(len(spans), dtype=bool), np.inf, spans**POWER)
+    costs[list(loads.uncut)] = np.inf
     best, choices = np.where(np.arange(len(spans)) == 0, 0, np.inf), []
     for share in shares:
         totals = best[:, None] + costs * min(sum(shares) / share, 1e9) ** POWER

@@ -34,6 +34,10 @@ FAMILIES = (
     "gemma3:Gemma3",
     "gemma3:Gemma3Text",
     "gpt_oss:GptOss",
+    "gemma4:Gemma4",
+    "gemma4:Gemma4Text",
+    "gemma4:Gemma4Unified",
+    "gemma4:Gemma4UnifiedText",
 )
 
 

@@ -26,6 +26,9 @@ class Attention(Layer, frozen=True, kw_only=True, tag="attention"):
     qk_norm: Literal["per_head", "across_heads"] | None = None
     epsilon: float = 0.0  # of that norm
     has_gate: bool = False  # whether the result is multiplied by the sigmoid of a projection
+    has_value_norm: bool = False  # whether a per-head norm takes the values too, with no weights
+    values_from_keys: bool = False  # whether the keys' matrix gives the values too
+    kv_layer: int | None = None  # an earlier layer, if it reads that one's cache and has no keys
 
     @property
     def queries_per_kv(self) -> int:
@@ -44,8 +47,8 @@ class Attention(Layer, frozen=True, kw_only=True, tag="attention"):
         queries, keys = self._axis(self.heads), self._axis(self.kv_heads, self.queries_per_kv)
         # Keys and values that many heads share are few, and vital.
         shared = Sensitivity.HIGH if 2 * keys.length <= hidden else Sensitivity.MEDIUM
-        for role, rows in zip(PROJECTIONS, (queries, keys, keys), strict=True):
-            sensitivity = Sensitivity.MEDIUM if role == "query" else shared
+        for role in self._projections:
+            rows, sensitivity = (queries, Sensitivity.MEDIUM) if role == "query" else (keys, shared)
             yield Tensor(role, rows, Axis.whole(hidden), sensitivity)
             if self.has_biases:
                 yield Tensor(f"{role}_bias", rows)
@@ -54,7 +57,8 @@ class Attention(Layer, frozen=True, kw_only=True, tag="attention"):
         if self.qk_norm:
             one_head, is_shared = self._axis(1)._replace(unit=0), self.qk_norm == "per_head"
             yield Tensor("query_norm", one_head if is_shared else queries)
-            yield Tensor("key_norm", one_head if is_shared else keys)
+            if self.kv_layer is None:
+                yield Tensor("key_norm", one_head if is_shared else keys)
         if self.has_sinks:
             yield Tensor("sinks", Axis(self.heads, self.heads, unit=1))
         yield Tensor("attention_output", Axis.of_strips(hidden), queries)
@@ -62,13 +66,16 @@ class Attention(Layer, frozen=True, kw_only=True, tag="attention"):
             yield Tensor("attention_output_bias", Axis.whole(hidden))
 
     def forward(self, b: Builder, x: ops.Buffer) -> ops.Buffer:
-        queries, keys, values = (b.column_parallel(x, role) for role in PROJECTIONS)
+        projected = {role: b.column_parallel(x, role) for role in self._projections}
+        queries, keys = projected["query"], projected.get("key")
+        values = projected.get("value", keys)
         gate = b.column_parallel(x, "attention_gate") if self.has_gate else None
-        if self.qk_norm == "across_heads":
+        if keys and self.qk_norm == "across_heads":
             b.sharded_norm({"query_norm": queries, "key_norm": keys}, self.epsilon)
         attended = b.buffer("attended", queries.width)
         if heads := b.local_units("query"):
-            cache = b.kv_cache(len(b.local_units("key")), self.head_width, self.window)
+            first, last = (head // self.queries_per_kv for head in (heads[0], heads[-1]))
+            cache = b.kv_cache(last + 1 - first, self.head_width, self.window)
             rotation = (self.rope or Rope(())).for_heads_of(self.head_width)
             biases, norm = self._biases(b), self._head_norm(b)
             b.emit(ops.RopeStore(queries, keys, values, cache, rotation, biases, norm))
@@ -87,7 +94,14 @@ class Attention(Layer, frozen=True, kw_only=True, tag="attention"):
     def describe(self) -> str:
         window = f", window {self.window}" if self.window else ""
         rope = "" if self.rope else ", no rope"
-        return f"{self.heads} heads of {self.head_dim}, {self.kv_heads} KV{window}{rope}"
+        shared = "" if self.kv_layer is None else f" of layer {self.kv_layer}"
+        return f"{self.heads} heads of {self.head_dim}, {self.kv_heads} KV{shared}{window}{rope}"
+
+    @property
+    def _projections(self) -> tuple[str, ...]:
+        if self.kv_layer is not None:
+            return ("query",)
+        return ("query", "key") if self.values_from_keys else PROJECTIONS
 
     def _axis(self, heads: int, group: int = 1) -> Axis:
         # Each half of a head is padded by itself, so that rope's pairs stay half a head apart.
@@ -99,5 +113,5 @@ class Attention(Layer, frozen=True, kw_only=True, tag="attention"):
     def _head_norm(self, b: Builder) -> ops.HeadNorm | None:
         if self.qk_norm != "per_head":
             return None
-        weights = b.weight("query_norm"), b.weight("key_norm")
-        return ops.HeadNorm(*weights, self.head_dim, self.epsilon)
+        weights = b.weight("query_norm"), b.weight("key_norm") if self.kv_layer is None else None
+        return ops.HeadNorm(*weights, self.head_dim, self.epsilon, self.has_value_norm)

@@ -13,7 +13,9 @@ class RmsNorm(Record, frozen=True):
     def tensor(self, hidden: int) -> Tensor:
         return Tensor(self.role, Axis.whole(hidden))
 
-    def forward(self, b: Builder, x: ops.Buffer, gain: float = 1.0) -> ops.Buffer:
-        out = b.buffer("normed", x.width)
+    def forward(
+        self, b: Builder, x: ops.Buffer, gain: float = 1.0, name: str = "normed"
+    ) -> ops.Buffer:
+        out = b.buffer(name, x.width)
         b.emit(ops.AddNorm(x, None, b.weight(self.role), self.epsilon, out, gain=gain))
         return out

@@ -3,17 +3,20 @@
 from collections.abc import Iterator
 
 from spmd.kernels import ops
+from spmd.kernels.formats import LANES
 from spmd.models.builder import Builder
 from spmd.models.layers.attention import Attention
 from spmd.models.layers.gated_delta_net import GatedDeltaNet
 from spmd.models.layers.linear import Linear
 from spmd.models.layers.mlp import Mlp
+from spmd.models.layers.mlp_and_moe import MlpAndMoe
 from spmd.models.layers.moe import Moe
 from spmd.models.layers.norm import RmsNorm
-from spmd.models.tensors import Tensor
+from spmd.models.layers.per_layer_embedding import PerLayerEmbedding
+from spmd.models.tensors import Axis, Tensor
 from spmd.record import Record
 
-AnyLayer = Attention | GatedDeltaNet | Mlp | Moe | Linear
+AnyLayer = Attention | GatedDeltaNet | Mlp | Moe | MlpAndMoe | Linear
 
 
 class Sublayer(Record, frozen=True):
@@ -23,16 +26,20 @@ class Sublayer(Record, frozen=True):
     pre_norm: RmsNorm | None = None
     post_norm: RmsNorm | None = None
     residual_scale: float = 1.0
+    per_layer: PerLayerEmbedding | None = None  # which is added next
+    has_layer_scalar: bool = False  # whether the residual stream is scaled by a weight at the end
 
     def tensors(self, hidden: int) -> Iterator[Tensor]:
         if self.pre_norm:
             yield self.pre_norm.tensor(hidden)
         for tensor in self.layer.tensors(hidden):
-            if self.pre_norm and tensor.is_column_parallel:
-                tensor = tensor._replace(input_norm=self.pre_norm.role)
-            yield tensor
+            yield tensor.after_norm(self.pre_norm.role) if self.pre_norm else tensor
         if self.post_norm:
             yield self.post_norm.tensor(hidden)
+        if self.per_layer:
+            yield from self.per_layer.layer_tensors(hidden)
+        if self.has_layer_scalar:
+            yield Tensor("layer_scalar", Axis(1, LANES))
 
     def forward(self, b: Builder) -> None:
         x = self.pre_norm.forward(b, b.residual) if self.pre_norm else b.residual
@@ -40,3 +47,7 @@ class Sublayer(Record, frozen=True):
         if self.post_norm:
             y = self.post_norm.forward(b, y)
         b.emit(ops.Add(y, b.residual, self.residual_scale))
+        if self.per_layer:
+            self.per_layer.add_to_layer(b)
+        if self.has_layer_scalar:
+            b.emit(ops.Scale(b.residual, b.weight("layer_scalar")))

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from spmd.kernels.ops import Buffer, SoftCap
 from spmd.models.builder import Builder
 from spmd.models.layers.norm import RmsNorm
+from spmd.models.layers.per_layer_embedding import PerLayerEmbedding
 from spmd.models.tensors import Axis, Sensitivity, Tensor
 from spmd.record import Record
 
@@ -12,13 +13,18 @@ from spmd.record import Record
 class Embedding(Record, frozen=True):
     vocabulary: int
     scale: float = 1.0
+    per_layer: PerLayerEmbedding | None = None
 
     def tensors(self, hidden: int) -> Iterator[Tensor]:
         rows = Axis.of_strips(self.vocabulary)
         yield Tensor("embedding", rows, Axis.whole(hidden), Sensitivity.LOW)
+        if self.per_layer:
+            yield from self.per_layer.embedding_tensors(hidden)
 
     def forward(self, b: Builder) -> None:
-        b.embed("embedding", self.scale)
+        b.embed("embedding", self.scale, b.residual)
+        if self.per_layer:
+            self.per_layer.embed(b)
 
 
 class LmHead(Record, frozen=True):
