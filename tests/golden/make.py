@@ -7,9 +7,7 @@ lacks; or one of `REAL_MODELS`. A case's GGUF needs llama.cpp's source in $PEERS
 """
 
 import json
-import os
 import re
-import subprocess
 import sys
 import tempfile
 from contextlib import contextmanager
@@ -26,11 +24,10 @@ from transformers import (
     AutoTokenizer,
 )
 
-from support import cases, tiny
+from support import cases, peers, tiny
 from support.real_models import REAL_MODELS
 
 HERE = Path(__file__).parent
-LLAMA_CPP = Path(os.environ.get("PEERS", "~/.cache/spmd-peers")).expanduser() / "llama.cpp"
 TOWERS = "vision|visual|audio|multi_modal|mm_projector"
 PROMPTS = [
     "Why is the sky blue?",
@@ -69,7 +66,9 @@ def record_case(name, folder):
     model = load(cases.write(folder / "plain", name, is_plain=True), kind)
     np.save(HERE / f"{name}.npy", model(torch.tensor([tiny.TOKENS])).logits[0, tiny.KEPT])
     if case.has_gguf:
-        convert(cases.write(folder / name, name), HERE / f"{name}.gguf", case.converter_flags)
+        path, flags = HERE / f"{name}.gguf", ("--outtype", "f16", *case.converter_flags)
+        peers.convert(sys.executable, cases.write(folder / name, name), path, *flags)
+        assert path.stat().st_size < 400_000, f"{path} has {path.stat().st_size} bytes; shrink it"
 
 
 def describe(name, fresh):
@@ -77,18 +76,6 @@ def describe(name, fresh):
     if fresh.ndim > 1 and "bias" not in name:
         return [fresh.shape]
     return [fresh.shape, float(fresh.max()) if fresh.min() == fresh.max() else 0.0]
-
-
-def convert(folder, path, flags):
-    text = json.loads((config := folder / "tokenizer_config.json").read_text())
-    config.write_text(json.dumps(text | {"tokenizer_class": "PreTrainedTokenizerFast"}))
-    script = HERE.parent / "support/convert_to_gguf.py"
-    flags = "--outtype", "f16", "--outfile", path, *flags
-    done = subprocess.run(
-        [sys.executable, "-P", script, LLAMA_CPP, folder, *flags], capture_output=True
-    )
-    assert done.returncode == 0, done.stderr.decode()[-3000:]
-    assert path.stat().st_size < 400_000, f"{path} has {path.stat().st_size} bytes; shrink it"
 
 
 def real_answers(name):

@@ -5,6 +5,7 @@ from functools import cache
 import numpy as np
 import pytest
 
+from spmd.calibration.choice import choose_calibration
 from spmd.io.resolve import resolve
 from support import cases, jobs, tiny
 from support.backends import first_device
@@ -32,6 +33,11 @@ def run(files, **launch):
 
 def errors(files, **launch):
     return {key: cases.errors(logits, key[0]) for key, logits in run(files, **launch).items()}
+
+
+def correlation(logits, name):
+    golden = np.load(cases.GOLDEN / f"{name}.npy")
+    return np.corrcoef(logits[tiny.KEPT].ravel(), golden.ravel())[0, 1]
 
 
 @pytest.mark.parametrize(
@@ -76,6 +82,17 @@ def test_a_q8_cache_stays_close(models, device):
 def test_q4_stays_close_and_has_the_same_bits_on_any_ranks(models):
     alone, split = run(models("q4")), run(models("q4"), ranks=3, cluster={"exact": True})
     for (name, source), logits in alone.items():
-        golden = np.load(cases.GOLDEN / f"{name}.npy")
-        assert np.corrcoef(logits[tiny.KEPT].ravel(), golden.ravel())[0, 1] > 0.8, source
+        assert correlation(logits, name) > 0.8, source
         np.testing.assert_array_equal(split[name, source], logits, source)
+
+
+@pytest.mark.thorough
+def test_a_calibrated_q4_stays_close(tmp_path):
+    (text := tmp_path / "text").write_text(tiny.byte_tokenizer().decode(tiny.LONG_TOKENS))
+    calibration, files = choose_calibration(text, None), {}
+    for name in CASES:
+        files[name] = resolve(
+            str(cases.write(tmp_path / name, name)), "q4", calibration=calibration
+        )
+    for name, logits in run(files).items():
+        assert correlation(logits, name) > 0.8, name

@@ -2,11 +2,10 @@
 
 import json
 import os
-import subprocess
 
 import pytest
 
-from support import jobs, tiny
+from support import peers, tiny
 
 ARCHITECTURES = {
     "qwen3.5": "Qwen3_5ForConditionalGeneration",
@@ -17,14 +16,13 @@ ARCHITECTURES = {
 
 def converted(folder, name, config):
     """The GGUF that llama.cpp's converter makes of a tiny model."""
-    python, source = os.environ.get("TORCH_PYTHON"), jobs.PEERS / "llama.cpp"
+    python, source = os.environ.get("TORCH_PYTHON"), peers.PEERS / "llama.cpp"
     if not python or not source.exists():
         pytest.skip("needs llama.cpp's source, and in TORCH_PYTHON a Python for its converter")
     tiny.write_checkpoint(folder, config)
     raw = json.loads((folder / "config.json").read_text())
     (folder / "config.json").write_text(json.dumps(raw | {"architectures": [ARCHITECTURES[name]]}))
-    path = folder.with_name(f"{name}.gguf")
-    flags = "--outtype", "f32", "--outfile", path
-    flags += () if config.get("mtp_num_hidden_layers") else ("--no-mtp",)
-    subprocess.run([python, jobs.HERE / "convert_to_gguf.py", source, folder, *flags], check=True)
-    return path
+    flags = () if config.get("mtp_num_hidden_layers") else ("--no-mtp",)
+    return peers.convert(
+        python, folder, folder.with_name(f"{name}.gguf"), "--outtype", "f32", *flags
+    )

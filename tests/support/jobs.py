@@ -16,10 +16,11 @@ import psutil
 import pytest
 
 from spmd.launch import mpirun
+from support import peers
 
 HERE = Path(__file__).parent
 GOLDEN = HERE.parent / "golden"
-PEERS = Path(os.environ.get("PEERS", "~/.cache/spmd-peers")).expanduser()
+PEERS = peers.PEERS
 LAUNCH = str(Path(sys.executable).with_name("spmd-launch"))
 TESTNET = str(HERE.parent / "tools" / "testnet")
 
