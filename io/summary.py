@@ -3,6 +3,8 @@
 from collections import Counter
 from collections.abc import Iterable
 
+from msgspec.structs import asdict
+
 from spmd.io.mixes import count_weights
 from spmd.io.model_file import Manifest
 from spmd.models.layers.sublayer import Sublayer
@@ -11,7 +13,7 @@ from spmd.models.layers.sublayer import Sublayer
 def summarise(manifest: Manifest) -> dict[str, str]:
     header, spec = manifest.header, manifest.spec
     sizes = header.bytes_by_format()
-    weights, sampling = count_weights(spec), header.text.sampling
+    weights, sampling = count_weights(spec), asdict(header.text.sampling)
     source, revision, adapter = manifest.provenance
     by_default = f", {spec.safe_context} by default" if spec.safe_context else ""
     return {
@@ -28,7 +30,9 @@ def summarise(manifest: Manifest) -> dict[str, str]:
         "chat template": "yes" if header.text.chat_template else "no",
         "stop ids": ", ".join(map(str, header.text.stop_ids)),
         "sampling": ", ".join(
-            f"{key} {getattr(sampling, key):g}" for key in sampling.__struct_fields__
+            f"{key} {list(value)}" if isinstance(value, tuple) else f"{key} {value:g}"
+            for key, value in sampling.items()
+            if value != ()
         ),
         "source": " at ".join(filter(None, (source, revision))) or "not recorded",
         **({"adapter": adapter} if adapter else {}),
