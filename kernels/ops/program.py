@@ -25,7 +25,7 @@ class Program:
 
     @property
     def caches(self) -> list[Cache]:
-        return [op.cache for op in self.ops if isinstance(op, RopeStore)]
+        return [op.cache for op in self.ops if isinstance(op, RopeStore) and op.keys]
 
     @property
     def states(self) -> list[State]:
