@@ -48,7 +48,12 @@ def write(folder: Path, out: Path, *, layers: int | None = None, kind: Kind = "Q
                 spelled, _blocks(kind, shape), raw_dtype=gguf.GGMLQuantizationType[kind]
             )
         else:
-            writer.add_tensor(spelled, _floats(tensor, shape, rng).astype(np.float32).squeeze())
+            values = _floats(tensor, shape, rng).astype(np.float32)
+            writer.add_tensor(spelled, np.atleast_1d(values.squeeze()))
+    if family.gguf_architecture == "gemma4":  # proportional rope, as the converter stores it
+        last = family.rope(family.num_hidden_layers - 1)
+        assert last
+        writer.add_tensor("rope_freqs.weight", np.where(last.frequencies, 1, 1e30).astype("f4"))
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()

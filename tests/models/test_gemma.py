@@ -34,13 +34,15 @@ from spmd.planner.search import Planner
 from spmd.planner.workload import Workload
 from spmd.topology.cluster_file import Machines, build_cluster
 from support import backends, cases, jobs, tiny
+from support.cases import times
 from support.families import gemma3, gemma4
 from support.jobs import thorough
 
 SHAPES = Path(__file__).parents[1] / "shapes"
 PAGES = pages_for(len(tiny.TOKENS))
 BATCH = [Segment(tiny.TOKENS, 0, [range(PAGES)] * 2, len(tiny.TOKENS))]
-HUGE = "gemma3-huge", "gemma4-unified"
+# The norm after each sublayer undoes these, and a power of two changes no rounding.
+TAMED = cases.Change(weights={"v_proj": times(2**-10), "(o|up)_proj": times(2**-5)})
 
 
 @pytest.fixture(scope="module")
@@ -60,11 +62,20 @@ def reference_error(path, name):
     return cases.errors(logits[:, : gemma3.TEXT["vocab_size"]], name).max()
 
 
-def test_the_huge_model_passes_the_range_of_f16_wherever_values_are_rounded(checkpoint):
-    reference = Reference(*program_and_weights(resolve(checkpoint("gemma3-huge"), "f16")))
-    reference.run(BATCH)
-    peaks = {each.name: np.abs(values).max() for each, values in reference.buffers.items()}
-    assert min(peaks[name] for name in ("value", "attended", "branch", "residual")) > MAX_F16
+@pytest.fixture(scope="module")
+def huge_and_tamed(checkpoint, tmp_path_factory):
+    case = gemma3.CASES["gemma3-huge"].changed(TAMED)
+    tamed = cases.write(tmp_path_factory.mktemp("tamed") / "model", "gemma3-huge", case)
+    return [resolve(str(each), "q8_0") for each in (checkpoint("gemma3-huge"), tamed)]
+
+
+def test_only_the_huge_model_passes_the_range_of_f16(huge_and_tamed):
+    for path, is_huge in zip(huge_and_tamed, (True, False), strict=True):
+        reference = Reference(*program_and_weights(path))
+        reference.run(BATCH)
+        peaks = {each.name: np.abs(values).max() for each, values in reference.buffers.items()}
+        rounded = "value", "attended", "inner", "branch"
+        assert {name: peaks[name] > MAX_F16 for name in rounded} == dict.fromkeys(rounded, is_huge)
 
 
 @pytest.mark.parametrize(
@@ -78,13 +89,12 @@ def test_the_huge_model_passes_the_range_of_f16_wherever_values_are_rounded(chec
     ],
     ids=str,
 )
-def test_huge_activations_survive_int8_and_each_wire(checkpoint, device, cache_type, cluster):
+def test_huge_activations_survive_int8_and_each_wire(huge_and_tamed, device, cache_type, cluster):
     if device == "opencl":
         backends.first_device()
-    models = [(resolve(checkpoint(name), "q8_0"), tiny.TOKENS) for name in HUGE]
+    models = [(each, tiny.TOKENS) for each in huge_and_tamed]
     found = jobs.logits(models, ranks=3, device=device, cache_type=cache_type, cluster=cluster)
-    for name, logits in zip(HUGE, found, strict=True):
-        assert cases.errors(logits, name).max() < 0.2, name
+    np.testing.assert_allclose(*found, atol=1e-5, equal_nan=False)
 
 
 def test_the_devices_top_k_sees_capped_logits(checkpoint):
@@ -134,7 +144,10 @@ def test_per_layer_embeddings_are_not_read_at_the_start(checkpoint, monkeypatch)
 @pytest.mark.parametrize("ranks", [2, 8, 40])
 def test_a_pipeline_keeps_each_layer_with_the_cache_that_it_reads(ranks):
     header = outline(str(SHAPES / "gemma-4-e2b"), None, None, None)
-    cluster, parallel = build_cluster([Machines(ranks, "30G")]), ParallelConfig(plan="pipeline")
+    cluster, parallel = (
+        build_cluster([Machines(count=ranks, memory="30G")]),
+        ParallelConfig(plan="pipeline"),
+    )
     plan = Planner(CostModel(header), cluster, parallel, Workload(4096)).choose().forecast.plan
     assert len(plan.stages) == min(ranks, 2 * 13 + 3)
     for rank in plan.ranks:
@@ -188,7 +201,12 @@ def test_a_gguf_of_gemma_3_27b_gets_the_scale_that_it_does_not_record():
     [
         (gemma3.CONFIG | {"attn_logit_softcapping": 50.0}, "attn_logit_softcapping"),
         (gemma3.CONFIG | {"use_bidirectional_attention": True}, "use_bidirectional_attention"),
-        (gemma3.CONFIG | {"rope_scaling": {"partial_rotary_factor": 0.5}}, "partial_rotary"),
+        (
+            gemma3.CONFIG
+            | {"rope_scaling": {"partial_rotary_factor": 0.5}}
+            | {"sliding_window_pattern": 2},
+            "partial_rotary",
+        ),
         (gemma4.MIXTURE | {"use_bidirectional_attention": "all"}, "use_bidirectional_attention"),
         (gemma4.MIXTURE | {"attention_bias": True}, "attention_bias"),
         (gemma4.MIXTURE | {"top_k_experts": None}, "top_k_experts"),
