@@ -90,7 +90,7 @@ def test_q4_stays_close_and_has_the_same_bits_on_any_ranks(models):
 def test_a_calibrated_q4_stays_close(tmp_path):
     (text := tmp_path / "text").write_text(tiny.byte_tokenizer().decode(tiny.LONG_TOKENS))
     calibration, files = choose_calibration(text, None), {}
-    for name in CASES:
+    for name in filter(lambda name: CASES[name].can_calibrate, CASES):
         files[name] = resolve(
             str(cases.write(tmp_path / name, name)), "q4", calibration=calibration
         )

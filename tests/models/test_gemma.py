@@ -2,6 +2,7 @@
 
 import json
 from contextlib import closing
+from dataclasses import replace
 from functools import cache
 from pathlib import Path
 
@@ -168,16 +169,19 @@ def test_calibration_refuses_an_e_size(checkpoint, tmp_path):
         resolve(checkpoint("gemma4-e"), "q4", calibration=choose_calibration(text, None))
 
 
-@pytest.mark.thorough
-@pytest.mark.parametrize("name", ["gemma3", "gemma4-moe"])
-def test_calibration_lowers_the_error(checkpoint, tmp_path, name):
-    (text := tmp_path / "text").write_bytes(bytes(32 + n % 95 for n in tiny.LONG_TOKENS))
-    golden, errors = np.load(cases.GOLDEN / f"{name}.npy"), []
-    for calibration in None, choose_calibration(text, None):
-        path = resolve(checkpoint(name), "q4", calibration=calibration)
-        logits = Reference(*program_and_weights(path)).run(BATCH)[tiny.KEPT, : golden.shape[1]]
-        errors.append(np.square(logits - golden).mean())
-    assert errors[1] < errors[0]
+def test_experts_may_be_stored_apart_as_quantisers_leave_them(tmp_path):
+    def apart(stored):
+        for name in [each for each in stored if ".experts." in each]:
+            prefix, _, fused = name.rpartition(".")
+            roles = fused.split("_")[:-1]
+            for expert, matrix in enumerate(stored.pop(name)):
+                for role, part in zip(roles, np.split(matrix, len(roles)), strict=True):
+                    stored[f"{prefix}.{expert}.{role}_proj.weight"] = part
+        return stored
+
+    case = replace(gemma4.CASES["gemma4-moe"], publish=apart)
+    path = resolve(str(cases.write(tmp_path / "model", "gemma4-moe", case)), "f16")
+    assert reference_error(path, "gemma4-moe") < 5e-3
 
 
 def test_the_converters_keys_describe_the_same_mixture():

@@ -71,6 +71,7 @@ class Case:
     # Makes the published {name: array} from what transformers saves, after any quantization.
     publish: Callable[[dict], dict] = dict
     has_gguf: bool = False
+    can_calibrate: bool = True
     converter_flags: tuple[str, ...] = ()
 
     def changed(self, change):

@@ -60,6 +60,7 @@ CASES = {
         wrapped(E_SIZE),
         WEIGHTS,
         has_gguf=True,
+        can_calibrate=False,
         publish=with_unused_keys,
         without={
             "the table by layer": Change(weights={"embed_tokens_per_layer": np.zeros_like}),
