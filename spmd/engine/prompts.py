@@ -10,6 +10,7 @@ from spmd.errors import TooLongError, UserError
 from spmd.io.model_file import Manifest
 from spmd.text.dialects import Thinking, find_thinking
 from spmd.text.limits import check_text
+from spmd.text.stream import without_reasoning
 from spmd.text.template import ChatTemplate
 from spmd.text.tokenizer import Tokenizer
 
@@ -31,6 +32,8 @@ class Prompts:
     ) -> list[int]:
         if not messages:
             raise UserError("there are no messages")
+        if (tags := self.thinking([])) and tags.markers:  # its template knows no `<think>`
+            messages = list(map(_answer_alone, messages))
         rendered = self.template.render(*self.tokenizer.hide([messages, variables]))
         self._check_text(rendered)
         return self.tokenizer.encode_chat(rendered)
@@ -50,7 +53,7 @@ class Prompts:
 
     def thinking(self, prompt: list[int]) -> Thinking | None:
         """Returns how the answer to a chat prompt would mark its reasoning, if it can have any."""
-        ending = self.tokenizer.decode(prompt[-16:], keeps_special=True)
+        ending = self.tokenizer.decode(prompt[-32:], keeps_special=True)
         return find_thinking(self._text.chat_template or "", ending)
 
     def reasoning_start(self, prompt: list[int]) -> int | None:
@@ -82,3 +85,10 @@ class Prompts:
             f"the prompt has {length}, and the context of {context} tokens must hold it "
             f"and the answer; shorten it or {fix}"
         )
+
+
+def _answer_alone(message: Mapping[str, Any]) -> Mapping[str, Any]:
+    content = message.get("content")
+    if message.get("role") == "assistant" and isinstance(content, str):
+        return {**message, "content": without_reasoning(content)}
+    return message

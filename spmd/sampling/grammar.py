@@ -12,9 +12,19 @@ import numpy as np
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 
 from spmd.errors import UserError
+from spmd.sampling.gemma_grammar import GemmaArguments
 from spmd.sampling.lark import Lark, check_size, not_starting, one_of, without
 from spmd.sampling.xml_grammar import XmlArguments
-from spmd.text.dialects import CALL_MARKERS, Thinking, ToolCallFormat
+from spmd.text.dialects import (
+    CHANNEL,
+    CONSTRAIN,
+    END,
+    HARMONY_THINKING,
+    MESSAGE,
+    START,
+    Thinking,
+    ToolCallFormat,
+)
 from spmd.text.schemas import Schema
 from spmd.text.tokenizer import Tokenizer
 
@@ -37,6 +47,11 @@ class OutputFormat(NamedTuple):
     tools: Sequence[Tool] = ()
     must_call: bool = False
     one_call: bool = False
+
+    @property
+    def markers(self) -> tuple[str, ...]:
+        """The special tokens that the answer may have."""
+        return tuple(x for each in (self.thinking, self.dialect) if each for x in each.tokens)
 
 
 class Grammar:
@@ -95,7 +110,7 @@ class GrammarCompiler:
         if not self._stop_ids:
             raise UserError("this model has no stop token, so it cannot follow a schema")
         check_size([output.schema, *(tool.parameters for tool in output.tools)])
-        if output.tools and output.dialect and output.dialect.tags:
+        if output.tools and output.dialect and (output.dialect.tags or output.dialect.quote):
             # As JSON first, so that llguidance refuses a bad schema before rules are made of it.
             lark = Lark((), self._special)
             self._matcher(lark.text(" | ".join(_json(lark, tool) for tool in output.tools)))
@@ -115,7 +130,9 @@ class GrammarCompiler:
 
     def _lark(self, output: OutputFormat) -> str:
         thinking, dialect = output.thinking, output.dialect
-        lark = Lark((*CALL_MARKERS, *(thinking[:2] if thinking else ())), self._special)
+        lark = Lark(output.markers, self._special)
+        if thinking == HARMONY_THINKING:
+            return lark.text(_harmony(lark, output))
         calls = _calls(lark, output, dialect) if dialect and output.tools else {}
         answers = [f"{lark.literal(opener)} {rest}" for opener, rest in calls.items()]
         if output.schema is not None and not output.must_call:
@@ -129,7 +146,7 @@ class GrammarCompiler:
             return lark.text(answer)
         # What may follow each literal that ends the reasoning.
         endings = {thinking.closer: rf"/\n{{1,2}}/? {answer}"}
-        if dialect and dialect.tags and calls:
+        if dialect and dialect.has_bare_name and calls:
             endings[dialect.opener] = calls[dialect.opener]
         thought = without(one_of(list(endings)))
         rest = " | ".join(f"{lark.ended_by(thought, each)} {endings[each]}" for each in endings)
@@ -144,9 +161,13 @@ class GrammarCompiler:
 def _calls(lark: Lark, output: OutputFormat, dialect: ToolCallFormat) -> dict[str, str]:
     """Returns each literal that may open the calls, with the rule for what follows it."""
     xml, choices = XmlArguments(lark, dialect.tags) if dialect.tags else None, []
+    raw = GemmaArguments(lark, dialect.quote) if dialect.quote else xml
     for tool in output.tools:
-        arguments = xml.rule(tool.parameters, tool.is_strict) if xml else _json(lark, tool)
-        choices.append(f"{lark.literal(tool.name + dialect.middle)} {arguments}")
+        arguments = raw.rule(tool.parameters, tool.is_strict) if raw else _json(lark, tool)
+        name = lark.literal(tool.name + dialect.middle)
+        if dialect.is_numbered:
+            name = f"{lark.literal(tool.name)} /:[0-9]{{1,6}}/ {lark.literal(dialect.middle)}"
+        choices.append(f"{name} {arguments}")
     call = lark.rule(f"({' | '.join(choices)}) {lark.literal(dialect.tail)}")
     is_single = output.one_call or dialect.between is None
     more = "" if is_single else f"({lark.literal(f'{dialect.between}{dialect.head}')} {call})*"
@@ -156,9 +177,35 @@ def _calls(lark: Lark, output: OutputFormat, dialect: ToolCallFormat) -> dict[st
     return ({dialect.head: calls} if xml else {}) | {dialect.opener: f"{start} {calls}"}
 
 
+def _harmony(lark: Lark, output: OutputFormat) -> str:
+    """Returns the rule for reasoning, a preamble if a call follows, and the answer or the call."""
+    text = without(one_of(output.markers))
+
+    def message(channel: str) -> str:
+        header, following = f"{CHANNEL}{channel}{MESSAGE}", f"{END}{START}assistant"
+        return f"({lark.literal(header)} {lark.ended_by(text, following)})?"
+
+    content_types = (" json", f"{CONSTRAIN}json", f" {CONSTRAIN}json")
+    json_follows = lark.rule(
+        f"({' | '.join(map(lark.literal, content_types))})? {lark.literal(MESSAGE)}"
+    )
+    answers, channel = [], f"{CHANNEL}commentary"
+    for tool in output.tools:
+        to = f" to=functions.{tool.name}"
+        header = f"({lark.literal(to + channel)} | {lark.literal(channel + to)})"
+        answers.append(f"{header} {json_follows} {_json(lark, tool)}")
+    answers = [f"{message('commentary')} ({' | '.join(answers)})"] if answers else []
+    if not output.must_call:
+        answer = f"{lark.literal(MESSAGE)} {lark.terminal(text)}"
+        if output.schema is not None:
+            answer = f"{json_follows} {lark.json(output.schema, is_strict=True)}"
+        answers.append(f"{lark.literal(f'{CHANNEL}final')} {answer}")
+    return f"{message('analysis')} ({' | '.join(answers)})"
+
+
 def _text(thinking: Thinking | None, dialect: ToolCallFormat) -> str:
     """Returns a terminal for text that `AnswerParser` takes for neither a call nor reasoning."""
-    openers = [dialect.opener, dialect.head.split()[0]] if dialect.tags else JSON_OPENERS
+    openers = [dialect.opener, dialect.head.split()[0]] if dialect.has_bare_name else JSON_OPENERS
     terms = ["/(?s:.+)/", without(one_of(openers))] if dialect.opener else ["/(?s:.+)/"]
     starts = ["{"] * (not dialect.opener) + ([thinking.opener] if thinking else [])
     return " & ".join(terms + [not_starting(rf"/\s*/ {json.dumps(each)}") for each in starts])

@@ -41,6 +41,14 @@ class Lark:
             self._lines.append(f"{name}{options}: {body}")
         return self._names[prefix, body]
 
+    def declare(self) -> str:
+        """Returns a name for a rule that may refer to itself. `define` gives it its body."""
+        self._lines.append("")
+        return f"declared_{len(self._lines)}"
+
+    def define(self, name: str, body: str) -> None:
+        self._lines.append(f"{name}: {body}")
+
     def terminal(self, body: str) -> str:
         return self.rule(body, "TERMINAL")
 
@@ -48,17 +56,28 @@ class Lark:
         options = JSON_LAYOUT | {"lenient": not is_strict, "coerce_one_of": not is_strict}
         return self.rule("%json " + json.dumps({**schema, "x-guidance": options}))
 
-    def any_order(self, required: Sequence[str], optional: Sequence[str], repeated: str) -> str:
+    def any_order(
+        self, required: Sequence[str], optional: Sequence[str], repeated: str, separator: str = ""
+    ) -> str:
         """Returns a rule for each item at most once, and for `repeated` any number of times."""
         items, name = [*required, *optional], f"set_{len(self._lines)}"
         free, ordered = items[:64], items[64:]  # a rule's parameter has 64 bits
         options = ['""' + f" %if is_ones([0:{min(len(required), 64)}])" * bool(required)]
         options += [
-            f"{item} {name}::set_bit({n}) %if bit_clear({n})" for n, item in enumerate(free)
+            f"{separator} {item} {name}::set_bit({n}) %if bit_clear({n})"
+            for n, item in enumerate(free)
         ]
-        options += [f"{repeated} {name}::_"] * bool(repeated)
+        options += [f"{separator} {repeated} {name}::_"] * bool(repeated)
         self._lines.append(f"{name}::_: " + "\n | ".join(options))
-        rest = (item + "?" * (n >= len(required)) for n, item in enumerate(ordered, 64))
+        rest = [
+            f"({separator} {item})" + "?" * (n >= len(required))
+            for n, item in enumerate(ordered, 64)
+        ]
+        if separator:  # none comes before the first item
+            firsts = [f"{item} {name}::{1 << n:#x}" for n, item in enumerate(free)]
+            firsts += [f"{repeated} {name}::0x0"] * bool(repeated)
+            some = f"(({' | '.join(firsts)}) {' '.join(rest)})" + "?" * (not required)
+            return self.rule(some if firsts else '""')
         return self.rule(" ".join([f"{name}::0x0" if free else f"({repeated})*", *rest]))
 
     def literal(self, text: str) -> str:

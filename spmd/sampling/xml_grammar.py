@@ -25,7 +25,7 @@ from spmd.text import schemas
 from spmd.text.arguments import BRACKETS, PYTHON_LITERALS
 from spmd.text.dialects import ParameterTags
 from spmd.text.schemas import Schema, SchemaExpander
-from spmd.text.xml_calls import KEY, KEY_CHARACTER
+from spmd.text.xml_calls import KEY_CHARACTER
 
 _DAY = r"(0[1-9]|1[0-2])-(0[1-9]|1[0-9]|2[0-9])|(0[13-9]|1[0-2])-30|(0[13578]|1[02])-31"
 _DATE, _CLOCK = rf"[0-9]{{4}}-({_DAY})", r"([01][0-9]|2[0-3]):[0-5][0-9]"
@@ -54,6 +54,8 @@ REGEX_TOKEN = re.compile(r"\\.|\[\^?\]?(?:\\.|[^\]\\])*\]|.", re.DOTALL)
 class XmlArguments:
     """Writes the rules for the arguments of one request's tools."""
 
+    _key, _separator = f"{KEY_CHARACTER}+", ""  # a regex, and a literal between parameters
+
     def __init__(self, lark: Lark, tags: ParameterTags) -> None:
         self._lark, self._tags = lark, tags
         self._expander, self._is_strict = SchemaExpander({}), False  # of the current tool
@@ -74,16 +76,17 @@ class XmlArguments:
         keys, rules = list({**needed, **schemas.properties(schema)}), {}
         for key in keys:
             value = schemas.property_schema(schema, key)
-            if KEY.fullmatch(key) and (rule := self._parameter(json.dumps(key), value)):
+            if re.fullmatch(self._key, key) and (rule := self._parameter(json.dumps(key), value)):
                 rules[key] = rule
             elif key in needed:
                 raise UserError(f"the schema cannot be enforced: {key!r:.80} cannot be written")
-        other_key = f"/{KEY_CHARACTER}+/" + f" & ~{one_of(keys)}" * bool(keys)
+        other_key = f"/{self._key}/" + f" & ~{one_of(keys)}" * bool(keys)
         others = schema.get("additionalProperties", True)
         return self._lark.any_order(
             [rules.pop(key) for key in needed],
             list(rules.values()),
             self._parameter(self._lark.terminal(other_key), others),
+            self._separator,
         )
 
     def _parameter(self, key: str, schema: Any) -> str:

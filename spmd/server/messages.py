@@ -1,8 +1,10 @@
 """Converts OpenAI's messages and tools to the form that chat templates expect."""
 
 import json
+import re
 from collections.abc import Callable, Iterator
 from contextlib import suppress
+from itertools import count
 from typing import Any
 
 import xxhash
@@ -10,11 +12,14 @@ import xxhash
 from spmd.errors import TooLongError, UserError
 from spmd.server import bodies
 from spmd.server.errors import ApiError
+from spmd.text import dialects
 from spmd.text.dialects import ToolCallFormat
 from spmd.text.tokenizer import Tokenizer, Verbatim
 
+type Json = dict[str, Any]
 
-def template_message(message: bodies.Message) -> dict[str, Any]:
+
+def template_message(message: bodies.Message) -> Json:
     role = "system" if message.role == "developer" else message.role
     if message.content is None and role != "assistant":
         raise ApiError(f"a {role} message needs a content", "messages")
@@ -28,22 +33,91 @@ def template_message(message: bodies.Message) -> dict[str, Any]:
     return {"role": role, "content": _text(message.content), **given}
 
 
-def with_calls_as_text(
-    message: dict[str, Any], dialect: ToolCallFormat, tokenizer: Tokenizer
-) -> dict[str, Any]:
+def for_template(
+    template: str, messages: list[Json], tools: list[Json], tokenizer: Tokenizer
+) -> list[Json]:
+    """Returns the messages with their calls in the form that this template takes."""
+    dialect = dialects.find_dialect(template)
+    if dialect == dialects.KIMI:
+        return list(_numbered(messages, is_by_turn="loop.index0|string" in template))
+    if dialect == dialects.GEMMA:
+        return [_with_preamble_as("reasoning_content", each) for each in messages]
+    if dialect == dialects.HARMONY:
+        return list(_one_call_each([_with_preamble_as("thinking", each) for each in messages]))
+    # DeepSeek's templates list no tools, and their versions disagree on how to take calls.
+    is_deepseek = dialect in (dialects.DEEPSEEK_V3, dialects.DEEPSEEK_V3_1)
+    if dialect and (is_deepseek or "tool_calls" not in template):
+        messages = [_with_calls_as_text(each, dialect, tokenizer) for each in messages]
+        if is_deepseek and tools and not re.search(r"\btools\b", template):
+            return _with_tools_as_text(messages, tokenizer.hide(tools), dialect, tokenizer)
+    return messages
+
+
+def _numbered(messages: list[Json], is_by_turn: bool) -> Iterator[Json]:
+    """Kimi writes its calls' ids itself, and copies the form of those that it is shown.
+
+    Its first template numbers the calls of each turn from 0, whatever their ids.
+    """
+    ids, numbers = dict[str, str](), count()
+    for message in messages:
+        numbers, calls = count() if is_by_turn else numbers, []
+        for call in message.get("tool_calls", ()):
+            ids[call["id"]] = f"functions.{call['function']['name']}:{next(numbers)}"
+            calls.append(call | {"id": ids[call["id"]]})
+        if (id := message.get("tool_call_id")) in ids:
+            message = message | {"tool_call_id": ids[id]}
+        yield message | {"tool_calls": calls} if calls else message
+
+
+def _with_preamble_as(key: str, message: Json) -> Json:
+    """Joins the text before calls to the reasoning, for a template that has no place for it."""
+    if "tool_calls" not in message:
+        return message
+    texts = filter(None, (message.get("reasoning_content"), message["content"]))
+    return message | {"content": "", key: "\n\n".join(texts)}
+
+
+def _one_call_each(messages: list[Json]) -> Iterator[Json]:
+    """Puts each call just before its result, for a template that shows only a turn's first."""
+    turn, calls = dict[str, Any](), list[Json]()
+    for message in messages:
+        if calls:
+            id = message.get("tool_call_id")
+            calls.sort(key=lambda call: call["id"] != id)
+            yield turn | {"tool_calls": [calls.pop(0)]}
+            turn, calls = {"role": "assistant", "content": ""}, calls if id else []
+        if "tool_calls" in message and message is not messages[-1]:
+            turn, calls = message, list(message["tool_calls"])
+        else:
+            yield message
+
+
+def _with_tools_as_text(
+    messages: list[Json], tools: list[Json], dialect: ToolCallFormat, tokenizer: Tokenizer
+) -> list[Json]:
+    """Lists the tools in the system prompt, under the headings of DeepSeek V3.1's model card."""
+    has_system = messages[0]["role"] == "system"
+    parts = [tokenizer.hide(messages[0]["content"])] * has_system
+    parts.append("## Tools\nYou have access to the following tools:")
+    for function in (tool["function"] for tool in tools):
+        parts.append(f"### {function['name']}\nDescription: {function['description']}")
+        parts.append(f"Parameters: {json.dumps(function['parameters'], ensure_ascii=False)}")
+    example = dialect.write([("tool_call_name", "tool_call_arguments")])
+    parts.append(f"Call tools in exactly this format, with arguments in JSON:\n{example}")
+    return [{"role": "system", "content": Verbatim("\n\n".join(parts))}, *messages[has_system:]]
+
+
+def _with_calls_as_text(message: Json, dialect: ToolCallFormat, tokenizer: Tokenizer) -> Json:
     """Writes a message's tool calls into its content, for a template that ignores them."""
     if "tool_calls" not in message:
         return message
     functions = [tokenizer.hide(call["function"]) for call in message["tool_calls"]]
     calls = [(f["name"], json.dumps(f["arguments"], ensure_ascii=False)) for f in functions]
-    return message | {
-        "content": Verbatim(tokenizer.hide(message["content"]) + dialect.write(calls))
-    }
+    content = Verbatim(tokenizer.hide(message["content"]) + dialect.write(calls))
+    return {key: message[key] for key in message.keys() - {"tool_calls"}} | {"content": content}
 
 
-def render_leniently[T](
-    render: Callable[[list[dict[str, Any]]], T], messages: list[dict[str, Any]]
-) -> T:
+def render_leniently[T](render: Callable[[list[Json]], T], messages: list[Json]) -> T:
     """Returns `render(messages)`, with the assistant's turns simplified if the template objects.
 
     Some templates refuse what their own model may say: Llama's refuses two calls in one turn, and
@@ -58,7 +132,7 @@ def render_leniently[T](
     return render(simpler)
 
 
-def _simplified(message: dict[str, Any]) -> Iterator[dict[str, Any]]:
+def _simplified(message: Json) -> Iterator[Json]:
     if message["role"] != "assistant":
         yield message
         return
@@ -72,7 +146,7 @@ def _simplified(message: dict[str, Any]) -> Iterator[dict[str, Any]]:
         yield turn | {"tool_calls": [call | {"function": function}]}
 
 
-def template_tool(function: bodies.Function) -> dict[str, Any]:
+def template_tool(function: bodies.Function) -> Json:
     parameters = function.parameters or {"type": "object", "properties": {}}
     described = {"name": function.name, "description": function.description or ""}
     return {"type": "function", "function": described | {"parameters": parameters}}
@@ -89,7 +163,7 @@ def _text(content: str | list[bodies.ContentPart] | None) -> str:
     return "\n".join(part.text or "" for part in content)
 
 
-def _call(call: bodies.ToolCall) -> dict[str, Any]:
+def _call(call: bodies.ToolCall) -> Json:
     arguments = call.function.arguments
     with suppress(ValueError, RecursionError):  # a client's history may hold a malformed call
         arguments = json.loads(arguments or "{}") if isinstance(arguments, str) else arguments

@@ -13,15 +13,10 @@ from spmd.engine.prompts import Prompts
 from spmd.sampling.grammar import Grammar, GrammarCompiler, OutputFormat, Tool
 from spmd.server import bodies
 from spmd.server.errors import ApiError
-from spmd.server.messages import (
-    render_leniently,
-    template_message,
-    template_tool,
-    with_calls_as_text,
-)
+from spmd.server.messages import for_template, render_leniently, template_message, template_tool
 from spmd.server.settings import MAX_BIASES, MAX_CHOICES, MAX_ECHOED, MAX_LOGPROBS
 from spmd.text.answer_parser import AnswerParser
-from spmd.text.dialects import CALL_MARKERS, find_dialect
+from spmd.text.dialects import find_dialect
 from spmd.text.schemas import Schema
 from spmd.text.spec import TextSpec
 
@@ -99,9 +94,8 @@ class RequestParser:
             self._offered_functions(body),
         )
         messages = list(map(template_message, body.messages))
-        if self._dialect and "tool_calls" not in self._template:
-            messages = [with_calls_as_text(each, self._dialect, tokenizer) for each in messages]
         tools = {"tools": list(map(template_tool, functions))} if functions else {}
+        messages = for_template(self._template, messages, tools.get("tools", []), tokenizer)
         variables = {**self._kwargs, **self._effort(body), **body.chat_template_kwargs, **tools}
         ids = render_leniently(lambda each: self._prompts.encode_chat(each, variables), messages)
 
@@ -114,9 +108,8 @@ class RequestParser:
         one_call = bool(named) or not body.parallel_tool_calls
         output = OutputFormat(thinking, _schema(body), dialect, allowed, must_call, one_call)
         parser = partial(AnswerParser, thinking, dialect, {t.name: t.parameters for t in offered})
-        markers = (thinking[:2] if thinking else ()) + (CALL_MARKERS if dialect else ())
         choices = self._choices(body, ids, sampling, output)
-        return ParsedRequest(body, choices, self._token_bytes(sampling), parser, markers)
+        return ParsedRequest(body, choices, self._token_bytes(sampling), parser, output.markers)
 
     def _limited_sampling(
         self, body: bodies.Body, defaults: SamplingSettings, logprobs: int | None, choices: int

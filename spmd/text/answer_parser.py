@@ -1,19 +1,28 @@
 """A streaming parser that splits the model's output into reasoning, content and tool calls.
 
-A call in JSON is reported only once it is whole and valid, since a stream cannot take one back. All
-other text is content, and that includes such a call that is malformed or cut off. A call in XML is
-streamed from its first parameter on, since whatever follows can be made into valid JSON.
+A call whose name is within its JSON is reported only once it is whole and valid. Any other is
+streamed from the start of its arguments. All other text is content.
 """
 
 import re
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from itertools import groupby
 from typing import Literal, NamedTuple
 
 import msgspec
 
 from spmd.text.arguments import is_object
-from spmd.text.dialects import GRANITE, Thinking, ToolCallFormat
+from spmd.text.call_reader import CallReader
+from spmd.text.dialects import (
+    CHANNEL,
+    GRANITE,
+    HARMONY_THINKING,
+    MESSAGE,
+    START,
+    Thinking,
+    ToolCallFormat,
+)
+from spmd.text.object_reader import take_object
 from spmd.text.schemas import Schema
 from spmd.text.text_reader import SPACE, WORD, TextReader, Waiting
 from spmd.text.xml_calls import XmlCallReader
@@ -21,6 +30,7 @@ from spmd.text.xml_calls import XmlCallReader
 PROSE = re.compile(r"[^<\[{,;]*")  # no marker or call starts with one of these characters
 SPACE_OR_BRACES = re.compile(r"[\s}]*")
 CLOSERS = "</tool_call>", "</|tool_call|>"
+RECIPIENT = re.compile(r"to=(functions\.)?([\w.+-]+)")
 
 Kind = Literal["reasoning", "content", "call", "arguments"]
 
@@ -53,9 +63,14 @@ class AnswerParser:
         self._openers = [dialect.opener] if dialect and dialect.opener else []
         self._openers += ["<tool_call>"] * (dialect == GRANITE)
         self._reader, self._parts = TextReader(), list[Part]()
-        self._xml = None
+        self._tagged: CallReader | None = None
         if dialect and dialect.tags:
-            self._xml = XmlCallReader(self._reader, dialect, dialect.tags, tools)
+            self._tagged = XmlCallReader(self._reader, dialect, dialect.tags, tools)
+        elif dialect and dialect.markers:
+            self._tagged = CallReader(self._reader, dialect, tools)
+        self._markers = [marker for each in (thinking, dialect) if each for marker in each.markers]
+        self._channel: Kind = "content"  # what the text of Harmony's current message is
+        self._gaps = dict[Kind, str]()  # what sets the next text apart from an earlier message's
         self._late_closer = ""  # of reasoning that a call has ended
         self._space = list[str]()  # held back, since white space next to markup is dropped
         self._space_before_call = ""
@@ -73,9 +88,13 @@ class AnswerParser:
         return [Part(kind, "".join(part.text for part in run)) for kind, run in runs]
 
     def _parse(self) -> Waiting[None]:
-        reader = self._reader
-        if self._thinking:
-            yield from self._reasoning(self._thinking)
+        reader, thinking = self._reader, self._thinking
+        if thinking and thinking != HARMONY_THINKING:
+            yield from reader.take_all(SPACE)
+            if thinking.is_open or (yield from reader.take(thinking.opener)):
+                yield from self._reasoning(thinking)
+            else:
+                reader.at = 0
         while character := (yield from reader.peek()):
             start = reader.at
             # Without an opener, only a brace that starts the answer can begin the calls.
@@ -83,26 +102,59 @@ class AnswerParser:
             may_be_bare = is_first and not self._openers and character == "{"
             if self._late_closer and (yield from reader.take(self._late_closer)):
                 self._late_closer = ""
-            elif not (yield from self._xml_call() if self._xml else self._json_call(may_be_bare)):
-                self._add_text("content", self._prose(start))
+            elif not (yield from self._markup(may_be_bare)):
+                self._add_text(self._channel, self._prose(start))
         if not self._follows_call:
-            self._parts.append(Part("content", self._take_space()))
+            self._parts.append(Part(self._channel, self._take_space()))
+
+    def _markup(self, may_be_bare: bool) -> Waiting[bool]:
+        """Takes the call, the start of a channel or the stray marker that is here, if one is."""
+        reader, thinking = self._reader, self._thinking
+        if thinking == HARMONY_THINKING:
+            is_taken = yield from self._header()
+        elif thinking and thinking.markers and (yield from reader.take(thinking.opener)):
+            yield from self._reasoning(thinking)
+            return True
+        elif self._tagged:
+            is_taken = yield from self._tagged_call()
+        else:
+            is_taken = yield from self._json_call(may_be_bare)
+        return is_taken or (yield from reader.take_any(self._markers))
+
+    def _header(self) -> Waiting[bool]:
+        """Takes the header of a message in Harmony, whose recipient may be on either side of its
+        channel. What goes to a tool that was not offered, such as a browser, is reasoning."""
+        reader, start = self._reader, self._reader.at
+        if not (yield from reader.take_any([START, CHANNEL] + [" to="] * (start == 0))):
+            return False
+        while not (yield from reader.take(MESSAGE)):
+            if not (yield from reader.peek()):
+                return True
+            reader.at += 1
+        header = reader.since(start)
+        recipient = RECIPIENT.search(header)
+        self._space.clear()
+        self._gaps = dict.fromkeys(self._gaps, "\n\n")
+        if recipient and self._tagged and (recipient[1] or recipient[2] in self._tools):
+            yield from self._stream_call(self._tagged, recipient[2])
+            return True
+        is_private = recipient or f"{CHANNEL}analysis" in header
+        is_answer = f"{CHANNEL}final" in header or not is_private
+        self._channel = "content" if is_answer else "reasoning"
+        return True
 
     def _reasoning(self, thinking: Thinking) -> Waiting[None]:
         reader = self._reader
-        yield from reader.take_all(SPACE)
-        if not thinking.is_open and not (yield from reader.take(thinking.opener)):
-            reader.at = 0
-            return
         yield from reader.take_all(SPACE)
         while not (yield from reader.take(thinking.closer)):
             if not (yield from reader.peek()):
                 self._parts.append(Part("reasoning", self._take_space()))
                 return
-            if (yield from self._xml_call(is_reasoning=True)):  # Qwen3.5 may skip the closer
+            if (yield from self._tagged_call(is_reasoning=True)):  # a model may skip the closer
                 self._late_closer = thinking.closer
                 return
-            self._add_text("reasoning", self._prose(reader.at))
+            if not (yield from reader.take_any(self._markers)):
+                self._add_text("reasoning", self._prose(reader.at))
         self._space.clear()
         yield from reader.take_all(SPACE)
 
@@ -112,16 +164,18 @@ class AnswerParser:
         self._reader.take_available(PROSE)
         return self._reader.since(start)
 
-    def _xml_call(self, is_reasoning: bool = False) -> Waiting[bool]:
+    def _tagged_call(self, is_reasoning: bool = False) -> Waiting[bool]:
         """Streams the call that starts here, if one does."""
-        if not (
-            self._xml and (name := (yield from self._xml.name(is_reasoning, self._follows_call)))
-        ):
+        calls = self._tagged
+        if not (calls and (name := (yield from calls.name(is_reasoning, self._follows_call)))):
             return False
+        yield from self._stream_call(calls, name)
+        return True
+
+    def _stream_call(self, calls: CallReader, name: str) -> Waiting[None]:
         self._add_call(name)
         self.is_in_call = True
-        self.is_in_call = not (yield from self._xml.arguments(name, self._add_arguments))
-        return True
+        self.is_in_call = not (yield from calls.arguments(name, self._add_arguments))
 
     def _json_call(self, may_be_bare: bool) -> Waiting[bool]:
         if not (self._dialect and (call := (yield from self._call(may_be_bare)))):
@@ -134,12 +188,12 @@ class AnswerParser:
     def _call(self, may_be_bare: bool) -> Waiting[_Call | None]:
         """Returns the call that starts here, or None with the reader where the search goes on."""
         reader = self._reader
-        if (yield from self._take_any(self._openers)):
+        if (yield from self._reader.take_any(self._openers)):
             self._in_calls = self._in_list = False
             return (yield from self._call_after_opener())
         if not (self._in_calls or may_be_bare):
             return None
-        if (yield from self._take_any((",", ";"))):
+        if (yield from self._reader.take_any((",", ";"))):
             yield from reader.take_all(SPACE)
         # After prose or a malformed call, or with no opener at all, any JSON might look like one.
         is_expected = self._follows_call and bool(self._openers)
@@ -161,12 +215,12 @@ class AnswerParser:
         if not (name and (yield from reader.take("[ARGS]"))):
             return None
         yield from reader.take_all(SPACE)
-        arguments = yield from reader.take_object()
+        arguments = yield from take_object(reader)
         return _Call(name, arguments) if arguments and is_object(arguments) else None
 
     def _call_object(self, is_expected: bool) -> Waiting[_Call | None]:
         """Reads a call that is written as one JSON object, with its keys in any order."""
-        if not (text := (yield from self._reader.take_object())):
+        if not (text := (yield from take_object(self._reader))):
             return None
         try:
             call = msgspec.json.decode(text, type=_CallObject)
@@ -190,16 +244,10 @@ class AnswerParser:
         for closers in [("]",)] * self._in_list + [CLOSERS]:
             start = self._reader.at
             yield from self._reader.take_all(SPACE_OR_BRACES)
-            if (yield from self._take_any(closers)):
+            if (yield from self._reader.take_any(closers)):
                 self._in_calls = self._in_list = False
             else:
                 self._reader.at = start
-
-    def _take_any(self, literals: Collection[str]) -> Waiting[bool]:
-        for literal in literals:
-            if (yield from self._reader.take(literal)):
-                return True
-        return False
 
     def _add_arguments(self, text: str) -> None:
         self._parts.append(Part("arguments", text))
@@ -217,7 +265,8 @@ class AnswerParser:
             space = self._take_space() + text[: len(text) - len(text.lstrip())]
             if self._follows_call:  # one run of white space keeps the prose on both sides apart
                 space = (space or self._space_before_call) if self._has_content else ""
-            self._parts.append(Part(kind, space + words))
+            self._parts.append(Part(kind, (self._gaps.get(kind) or space) + words))
+            self._gaps[kind] = ""
             self._has_content, self._follows_call = kind == "content", False
         self._space.append(text[len(text.rstrip()) :])
 

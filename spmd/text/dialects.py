@@ -2,8 +2,6 @@
 
 from typing import NamedTuple
 
-THINKING = ("<think>", "</think>"), ("[THINK]", "[/THINK]")
-
 
 class ParameterTags(NamedTuple):
     """Arguments in XML: `key`, a name, `value`, the raw value within `padding`, `closer`, `gap`.
@@ -31,9 +29,25 @@ class ToolCallFormat(NamedTuple):
     between: str | None  # what separates calls; None if there can be only one
     end: str = ""
     tags: ParameterTags | None = None  # without them, the arguments are a JSON object
+    markers: tuple[str, ...] = ()  # control tokens of its own, which are never content
+    quote: str = ""  # if given, the object's keys are bare, and its strings raw between these
+    is_numbered: bool = False  # whether a colon and the call's number follow the name
+
+    @property
+    def has_bare_name(self) -> bool:
+        """Whether the name stands between tags, and not within JSON."""
+        return bool(self.tags or self.markers)
+
+    @property
+    def tokens(self) -> tuple[str, ...]:
+        """The parts that a tokenizer may have as special tokens."""
+        return self.markers or CALL_MARKERS
 
     def write(self, calls: list[tuple[str, str]]) -> str:
-        each = (f"{self.head}{name}{self.middle}{args}{self.tail}" for name, args in calls)
+        each = (
+            f"{self.head}{name}{f':{n}' * self.is_numbered}{self.middle}{args}{self.tail}"
+            for n, (name, args) in enumerate(calls)
+        )
         return self.start + (self.between or "").join(each) + self.end
 
 
@@ -84,7 +98,56 @@ DEEPSEEK_V3_2, DEEPSEEK_V4 = (
     _invoke(DSML + block, DSML, '" string="true">', '" string="false">')
     for block in ("function_calls", "tool_calls")
 )
-# The parts of any format that a tokenizer may have as special tokens.
+
+
+def _section(start: str, head: str, middle: str, tail: str, end: str) -> ToolCallFormat:
+    markers = start, head, middle, tail, end
+    return ToolCallFormat(start, start, head, middle, tail, "", end, markers=markers)
+
+
+DEEPSEEK_V3_1 = _section(
+    *(
+        f"<\uff5ctool_{name}\uff5c>".replace("_", "\u2581")
+        for name in ("calls_begin", "call_begin", "sep", "call_end", "calls_end")
+    )
+)
+DEEPSEEK_V3 = DEEPSEEK_V3_1._replace(  # and R1
+    head=f"{DEEPSEEK_V3_1.head}function{DEEPSEEK_V3_1.middle}",
+    middle="\n```json\n",
+    tail=f"\n```{DEEPSEEK_V3_1.tail}",
+    between="\n",
+)
+KIMI = _section(
+    start="<|tool_calls_section_begin|>",
+    head="<|tool_call_begin|>",
+    middle="<|tool_call_argument_begin|>",
+    tail="<|tool_call_end|>",
+    end="<|tool_calls_section_end|>",
+)._replace(head="<|tool_call_begin|>functions.", is_numbered=True)
+GEMMA = ToolCallFormat(
+    opener="<|tool_call>",
+    start="",
+    head="<|tool_call>call:",
+    middle="",
+    tail="<tool_call|>",
+    between="",
+    markers=("<|tool_call>", "<tool_call|>", '<|"|>'),
+    quote='<|"|>',
+)
+# In Harmony an answer is a run of messages, each with a header that names a channel. A call is a
+# message with a recipient, and a stop token ends it.
+START, CHANNEL, CONSTRAIN, MESSAGE, END = (
+    f"<|{name}|>" for name in ("start", "channel", "constrain", "message", "end")
+)
+HARMONY = ToolCallFormat(
+    opener=CHANNEL,
+    start="",
+    head=f"{CHANNEL}commentary to=functions.",
+    middle=f" {CONSTRAIN}json{MESSAGE}",
+    tail="",
+    between=None,
+    markers=(START, CHANNEL, CONSTRAIN, MESSAGE, END),
+)
 CALL_MARKERS = (
     *("<tool_call>", "</tool_call>", "<|tool_call|>", "[TOOL_CALLS]", "[ARGS]", "[CALL_ID]"),
     *("<arg_key>", "</arg_key>", "<arg_value>", "</arg_value>"),
@@ -96,6 +159,13 @@ def find_dialect(template: str) -> ToolCallFormat | None:
     if any(tag in template for tag in ("<function=", "<arg_key>", "invoke name=")):
         # Only the template can write earlier calls in XML.
         return _xml_dialect(template) if "tool_calls" in template else None
+    if DEEPSEEK_V3.opener in template:
+        return DEEPSEEK_V3 if "```json" in template else DEEPSEEK_V3_1
+    for dialect in (KIMI, GEMMA):
+        if dialect.opener in template:
+            return dialect
+    if HARMONY_THINKING.opener in template:
+        return HARMONY
     if "[TOOL_CALLS]" in template:
         return MISTRAL_BARE if "[ARGS]" in template else MISTRAL
     if "<|tool_call|>" in template:
@@ -122,13 +192,29 @@ class Thinking(NamedTuple):
 
     opener: str
     closer: str
-    is_open: bool  # whether the prompt ends with the opener
+    is_open: bool = False  # whether the prompt ends with the opener
+    markers: tuple[str, ...] = ()  # control tokens of a format with channels, which no user sees
+
+    @property
+    def tokens(self) -> tuple[str, ...]:
+        """The parts that a tokenizer may have as special tokens."""
+        return self.markers or (self.opener, self.closer)
+
+
+THINK = Thinking("<think>", "</think>")
+HARMONY_THINKING = Thinking(f"{CHANNEL}analysis{MESSAGE}", END, markers=HARMONY.markers)
+GEMMA_THINKING = Thinking(
+    "<|channel>thought", "<channel|>", markers=("<|channel>", "<channel|>", *GEMMA.markers)
+)
 
 
 def find_thinking(template: str, prompt_end: str) -> Thinking | None:
-    """Returns the reasoning tags, or None if there are none or the prompt has closed them."""
-    for opener, closer in THINKING:
-        if opener in template or closer in template:
-            is_open, is_closed = (prompt_end.rstrip().endswith(each) for each in (opener, closer))
-            return None if is_closed else Thinking(opener, closer, is_open)
+    """Returns the reasoning tags, or None if there are none or the prompt has closed them.
+
+    A model with channels may open one at any time.
+    """
+    for tags in (HARMONY_THINKING, GEMMA_THINKING, THINK, Thinking("[THINK]", "[/THINK]")):
+        if tags.opener in template or (tags.closer in template and not tags.markers):
+            is_open, is_closed = (prompt_end.rstrip().endswith(each) for each in tags[:2])
+            return None if is_closed and not tags.markers else tags._replace(is_open=is_open)
     return None

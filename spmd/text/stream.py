@@ -1,8 +1,10 @@
 """Incremental detokenisation, which never shows half a character or a stop string."""
 
+import re
 from collections.abc import Mapping, Sequence
 
-from spmd.text.dialects import Thinking
+from spmd.text.answer_parser import AnswerParser
+from spmd.text.dialects import CHANNEL, HARMONY_THINKING, MESSAGE, THINK, Thinking
 from spmd.text.tokenizer import Tokenizer
 
 INCOMPLETE = "\ufffd"
@@ -23,7 +25,11 @@ class TextStream:
 
         Special tokens give no text, unless they are among `markers`. Even so, they match a stop
         string that spells them out whole. With `thinking`, stop strings pass over the reasoning.
+        Channels become `<think>` tags, unless the caller asks for their markers.
         """
+        self._channels = None
+        if thinking and thinking.markers and not markers:
+            self._channels, markers, thinking = ChannelsAsTags(thinking), thinking.markers, THINK
         stops = [stop for stop in stops if stop]
         thinking = thinking if stops else None
         searched = [*stops, thinking.opener, thinking.closer] if thinking else stops
@@ -42,7 +48,7 @@ class TextStream:
 
         if thinking:
             opener, closer = with_placeholders(thinking.opener), with_placeholders(thinking.closer)
-            thinking = Thinking(opener, closer, thinking.is_open)
+            thinking = thinking._replace(opener=opener, closer=closer)
         spellings = dict.fromkeys([*stops, *map(with_placeholders, stops)])
         self._stops = StopMatcher(list(spellings), thinking)
         self._tokenizer, self._window = tokenizer, list(context[-8:])
@@ -58,7 +64,7 @@ class TextStream:
         """Returns the new text that this token completes, which may be none."""
         if token in self._tokenizer.special_tokens:
             text = self._special_texts.get(token, "")
-            return text and self._stops.feed(text).translate(self._drop_placeholders)
+            return text and self._shown(text)
         self._window.append(token)
         text = self._pending_text()
         may_wait = len(self._window) - self._emitted < MAX_PENDING
@@ -66,14 +72,17 @@ class TextStream:
             return ""
         self._window = self._window[self._emitted :]
         self._emitted = len(self._window)
-        return self._stops.feed(text).translate(self._drop_placeholders)
+        return self._shown(text)
 
     def finish(self) -> str:
         """Returns the text that was held back, without a last character that is incomplete."""
         if self.stopped:
             return ""
-        text = self._stops.feed(self._pending_text().rstrip(INCOMPLETE), is_final=True)
-        return text.translate(self._drop_placeholders)
+        return self._shown(self._pending_text().rstrip(INCOMPLETE), is_final=True)
+
+    def _shown(self, text: str, is_final: bool = False) -> str:
+        text = self._channels.feed(text, is_final) if self._channels else text
+        return self._stops.feed(text, is_final).translate(self._drop_placeholders)
 
     def _pending_text(self) -> str:
         before = self._tokenizer.decode(self._window[: self._emitted])
@@ -84,13 +93,37 @@ class TextStream:
         return self._tokenizer.decode(self._window[self._emitted :])
 
 
+class ChannelsAsTags:
+    """Writes the reasoning of a model with channels as other models write theirs."""
+
+    def __init__(self, thinking: Thinking) -> None:
+        self._parser, self._is_reasoning = AnswerParser(thinking, None, {}), False
+
+    def feed(self, text: str, is_final: bool) -> str:
+        shown = ""
+        for kind, piece in self._parser.feed(text, is_final):
+            if self._is_reasoning != (kind == "reasoning"):
+                shown += f"\n{THINK.closer}\n\n" if self._is_reasoning else f"{THINK.opener}\n"
+                self._is_reasoning = not self._is_reasoning
+            shown += piece
+        return shown
+
+
+def without_reasoning(text: str) -> str:
+    """Returns the answer in what `ChannelsAsTags` wrote."""
+    return re.sub(rf"(?s){THINK.opener}\n.*?(\n{THINK.closer}\n\n|\Z)", "", text)
+
+
 class StopMatcher:
     """Passes text on up to the first stop string in the answer, which follows any reasoning."""
 
     def __init__(self, stops: Sequence[str], thinking: Thinking | None) -> None:
         self.stopped = False
         self._stops, self._held = stops, ""
-        self._opener, self._closer, is_open = thinking or ("", "", False)
+        self._opener, closer, is_open, _ = thinking or Thinking("", "")
+        self._closers = [closer]  # the answer follows the last of these
+        if thinking == HARMONY_THINKING:
+            self._closers, is_open = [f"{CHANNEL}final", MESSAGE], True
         self._phase = "reasoning" if is_open else "start" if thinking else "answer"
 
     def feed(self, text: str, is_final: bool = False) -> str:
@@ -104,16 +137,16 @@ class StopMatcher:
             else:
                 self._held = text
                 return ""
-        if self._phase == "reasoning":
-            if self._closer not in text:
-                awaited = [] if is_final else [self._closer]
-                passed, self._held = split_unfinished(text, awaited)
-                return passed
-            reasoning, closer, text = text.partition(self._closer)
+        while self._phase == "reasoning":
+            if self._closers[0] not in text:
+                text, self._held = split_unfinished(text, [] if is_final else self._closers[:1])
+                return passed + text
+            reasoning, closer, text = text.partition(self._closers.pop(0))
             if closer in self._stops:  # the caller wants the reasoning alone
                 self.stopped = True
-                return reasoning
-            passed, self._phase = reasoning + closer, "gap"
+                return passed + reasoning
+            passed += reasoning + closer
+            self._phase = "reasoning" if self._closers else "gap"
         if self._phase == "gap":  # the white space after the reasoning is no part of the answer
             passed, text = passed + text[: len(text) - len(text.lstrip())], text.lstrip()
             self._phase = "answer" if text else "gap"

@@ -4,15 +4,13 @@ A method yields when it needs more text to decide, so no result depends on how t
 """
 
 import re
-from collections.abc import Generator
+from collections.abc import Collection, Generator
 
 type Waiting[T] = Generator[None, None, T]
 
 WINDOW = 256  # characters that are matched at a time, which bounds the cost of each call
 SPACE = re.compile(r"\s*")
 WORD = re.compile(r"[\w.+-]*")
-UNESCAPED = re.compile(r'[^"\\\x00-\x1f]*')
-VALUE_STARTS = '{["-0123456789tfn'
 
 
 class TextReader:
@@ -42,6 +40,22 @@ class TextReader:
         self.at += len(literal)
         return True
 
+    def take_any(self, literals: Collection[str]) -> Waiting[bool]:
+        for literal in literals:
+            if (yield from self.take(literal)):
+                return True
+        return False
+
+    def take_words(self, words: str) -> Waiting[bool]:
+        """Takes all of these words or none, with any white space before each."""
+        start = self.at
+        for word in words.split():
+            yield from self.take_all(SPACE)
+            if not (yield from self.take(word)):
+                self.at = start
+                return False
+        return True
+
     def take_available(self, run: re.Pattern[str]) -> str:
         """Takes some characters of a class, such as `[a-z]*`, without waiting for more."""
         match = run.match(self._read(self.at, WINDOW))
@@ -55,47 +69,6 @@ class TextReader:
         while (yield from self.peek()) and self.take_available(run):
             pass
         return self.since(start)
-
-    def take_object(self) -> Waiting[str | None]:
-        """Takes text with the structure of a JSON object. Numbers and escapes are not checked.
-
-        If the structure breaks, it returns None and moves back to the start of the last string,
-        because a string that lacks its closing quote swallows whatever follows it.
-        """
-        start = resume = self.at
-        closers, expected, is_key = list[str](), "{", False
-        while (character := (yield from self.peek())) and character in expected:
-            self.at += 1
-            if character in "{[":
-                is_key = character == "{"
-                closers.append("}" if is_key else "]")
-                expected = ('"' if is_key else VALUE_STARTS) + closers[-1]
-            elif character in ",:":
-                is_key = character == "," and closers[-1] == "}"
-                expected = '"' if is_key else VALUE_STARTS
-            elif character in "}]":
-                closers.pop()
-                if not closers:
-                    return self.since(start)
-                expected = "," + closers[-1]
-            elif character == '"':
-                resume = self.at
-                if not (yield from self._take_rest_of_string()):
-                    break
-                expected = ":" if is_key else "," + closers[-1]
-            else:
-                yield from self.take_all(WORD)
-                expected = "," + closers[-1]
-            yield from self.take_all(SPACE)
-        self.at = resume
-        return None
-
-    def _take_rest_of_string(self) -> Waiting[bool]:
-        while True:
-            yield from self.take_all(UNESCAPED)
-            if not ((yield from self.take("\\")) and (yield from self.peek())):
-                return (yield from self.take('"'))
-            self.at += 1
 
     def _read(self, start: int, count: int) -> str:
         return "".join(self._characters[start : start + count])

@@ -9,9 +9,10 @@ from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
 from spmd.text.arguments import MAX_SCALAR, NOT_STRING, STRING, ValueType, quoted, value_type
+from spmd.text.call_reader import CallReader
 from spmd.text.dialects import ParameterTags, ToolCallFormat
 from spmd.text.schemas import Schema
-from spmd.text.text_reader import SPACE, WORD, TextReader, Waiting
+from spmd.text.text_reader import SPACE, TextReader, Waiting
 
 KEY_CHARACTER = r'[^<>"\n]'
 KEY = re.compile(f"{KEY_CHARACTER}*")
@@ -23,7 +24,7 @@ class _Parameter(NamedTuple):
     type: ValueType | None  # if its tag gives one
 
 
-class XmlCallReader:
+class XmlCallReader(CallReader):
     def __init__(
         self,
         reader: TextReader,
@@ -31,35 +32,10 @@ class XmlCallReader:
         tags: ParameterTags,
         tools: Mapping[str, Schema],
     ) -> None:
-        self._reader, self._dialect, self._tags, self._tools = reader, dialect, tags, tools
-
-    def name(self, is_reasoning: bool, follows_call: bool) -> Waiting[str | None]:
-        """Takes the start of a call and returns its name, or returns None and takes nothing.
-
-        Models sometimes leave out the opener. Such a call must name a tool, or follow another.
-        """
-        reader, dialect, start = self._reader, self._dialect, self._reader.at
-        if (yield from reader.peek()) != dialect.opener[0]:
-            return None
-        is_opened = yield from self._take(dialect.start)
-        if (is_opened or not is_reasoning) and (yield from self._take(dialect.head)):
-            name = yield from reader.take_all(WORD)
-            is_expected = (is_opened or follows_call) and not is_reasoning
-            if (
-                name
-                and (is_expected or name in self._tools)
-                and (yield from self._take(dialect.middle))
-                and (yield from self._is_at_boundary())
-            ):
-                return name
-        reader.at = start
-        return None
+        super().__init__(reader, dialect, tools)
+        self._tags = tags
 
     def arguments(self, name: str, send: Callable[[str], None]) -> Waiting[bool]:
-        """Sends the arguments in pieces, and returns whether the call was whole.
-
-        If it is cut off, so is the JSON, lest a client run a call that lacks its end.
-        """
         send("{")
         separator = ""
         while parameter := (yield from self._parameter()):
@@ -74,11 +50,11 @@ class XmlCallReader:
     def _parameter(self) -> Waiting[_Parameter | None]:
         """Takes the tags before a value, if they come next."""
         tags, start = self._tags, self._reader.at
-        if (yield from self._take(tags.key)):
+        if (yield from self._reader.take_words(tags.key)):
             key = yield from self._reader.take_all(KEY)
-            if (yield from self._take(tags.value)):
+            if (yield from self._reader.take_words(tags.value)):
                 return _Parameter(key, STRING if tags.json_value else None)
-            if tags.json_value and (yield from self._take(tags.json_value)):
+            if tags.json_value and (yield from self._reader.take_words(tags.json_value)):
                 return _Parameter(key, NOT_STRING)
         self._reader.at = start
         return None
@@ -112,11 +88,6 @@ class XmlCallReader:
         is_tag = (yield from reader.peek()) == "<"
         return is_tag and (yield from self._is_at_end(dialect.tail + dialect.end))
 
-    def _take_end(self) -> Waiting[bool]:
-        """Takes the tags that end a call. One of them is enough."""
-        has_tail = yield from self._take(self._dialect.tail)
-        return bool(self._dialect.end and (yield from self._take(self._dialect.end))) or has_tail
-
     def _is_at_boundary(self) -> Waiting[bool]:
         """Returns whether a parameter or the end of the call comes next."""
         start = self._reader.at
@@ -127,18 +98,8 @@ class XmlCallReader:
     def _is_at_end(self, tags: str) -> Waiting[bool]:
         """Returns whether these tags are all that is left of the answer."""
         reader, start = self._reader, self._reader.at
-        if found := (yield from self._take(tags)):
+        if found := (yield from self._reader.take_words(tags)):
             yield from reader.take_all(SPACE)
             found = not (yield from reader.peek())
         reader.at = start
         return found
-
-    def _take(self, tags: str) -> Waiting[bool]:
-        """Takes all of these tags or none, with any white space before each."""
-        start = self._reader.at
-        for word in tags.split():
-            yield from self._reader.take_all(SPACE)
-            if not (yield from self._reader.take(word)):
-                self._reader.at = start
-                return False
-        return True
