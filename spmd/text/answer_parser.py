@@ -1,7 +1,8 @@
 """A streaming parser that splits the model's output into reasoning, content and tool calls.
 
-A call whose name is within its JSON is reported only once it is whole and valid. Any other is
-streamed from the start of its arguments. All other text is content.
+Arguments are streamed as they come. But a stream cannot take a call back, and the small models that
+write plain JSON often break it, so such a call is held until it is whole and valid, or long. All
+other text is content, and that includes a held call that is malformed or cut off.
 """
 
 import re
@@ -22,7 +23,7 @@ from spmd.text.dialects import (
     Thinking,
     ToolCallFormat,
 )
-from spmd.text.object_reader import take_object
+from spmd.text.object_reader import ObjectReader, take_object
 from spmd.text.schemas import Schema
 from spmd.text.text_reader import SPACE, WORD, TextReader, Waiting
 from spmd.text.xml_calls import XmlCallReader
@@ -31,6 +32,7 @@ PROSE = re.compile(r"[^<\[{,;]*")  # no marker or call starts with one of these 
 SPACE_OR_BRACES = re.compile(r"[\s}]*")
 CLOSERS = "</tool_call>", "</|tool_call|>"
 RECIPIENT = re.compile(r"to=(functions\.)?([\w.+-]+)")
+MAX_HELD = 256  # characters of arguments
 
 Kind = Literal["reasoning", "content", "call", "arguments"]
 
@@ -43,6 +45,7 @@ class Part(NamedTuple):
 class _Call(NamedTuple):
     name: str
     arguments: str
+    is_sent: bool = False
 
 
 class _CallObject(msgspec.Struct):
@@ -180,8 +183,9 @@ class AnswerParser:
     def _json_call(self, may_be_bare: bool) -> Waiting[bool]:
         if not (self._dialect and (call := (yield from self._call(may_be_bare)))):
             return False
-        self._add_call(call.name)
-        self._add_arguments(call.arguments)
+        if not call.is_sent:
+            self._add_call(call.name)
+            self._add_arguments(call.arguments)
         yield from self._end_of_call()
         return True
 
@@ -215,11 +219,16 @@ class AnswerParser:
         if not (name and (yield from reader.take("[ARGS]"))):
             return None
         yield from reader.take_all(SPACE)
+        if (yield from self._stream_if_long(name)):
+            return _Call(name, "", is_sent=True)
         arguments = yield from take_object(reader)
         return _Call(name, arguments) if arguments and is_object(arguments) else None
 
     def _call_object(self, is_expected: bool) -> Waiting[_Call | None]:
         """Reads a call that is written as one JSON object, with its keys in any order."""
+        if name := (yield from self._long_call_object()):
+            self._in_calls = True
+            return _Call(name, "", is_sent=True)
         if not (text := (yield from take_object(self._reader))):
             return None
         try:
@@ -238,6 +247,43 @@ class AnswerParser:
             return None
         self._in_calls = True
         return _Call(call.name, arguments)
+
+    def _long_call_object(self) -> Waiting[str | None]:
+        """Streams a long call whose name comes first and returns that, or takes nothing."""
+        reader, start = self._reader, self._reader.at
+        if (yield from reader.take("{")) and (yield from reader.take_words('"name" : "')):
+            name = yield from reader.take_all(WORD)
+            for key in ("arguments", "parameters"):
+                if (yield from reader.take_words(f'" , "{key}" :')) and (
+                    yield from self._stream_if_long(name)
+                ):
+                    if not self.is_in_call:
+                        yield from reader.take_all(SPACE)
+                        yield from ObjectReader(reader, lambda _: None).take(is_after_value=True)
+                    return name
+        reader.at = start
+        return None
+
+    def _stream_if_long(self, name: str) -> Waiting[bool]:
+        """Streams a call of a tool if its arguments, which start here, are too long to hold."""
+        reader, held, calls = self._reader, list[str](), self.calls
+        yield from reader.take_all(SPACE)
+        start = reader.at
+
+        def send(text: str) -> None:
+            held.append(text)
+            if reader.at - start > MAX_HELD:
+                if self.calls == calls:
+                    self._add_call(name)
+                self._add_arguments("".join(held))
+                held.clear()
+
+        is_whole = name in self._tools and (yield from ObjectReader(reader, send).take())
+        if self.calls == calls:
+            reader.at = start
+            return False
+        self.is_in_call = not is_whole
+        return True
 
     def _end_of_call(self) -> Waiting[None]:
         """Takes the bracket and the tag that close the calls, and any spare braces before them."""

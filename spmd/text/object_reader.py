@@ -19,11 +19,15 @@ class ObjectReader:
         self._reader, self._send, self._quote = reader, send, quote
         self.last_string = reader.at  # where the text of the last string starts
 
-    def take(self) -> Waiting[bool]:
-        """Returns whether the structure was whole. Numbers and escapes are not checked."""
+    def take(self, is_after_value: bool = False) -> Waiting[bool]:
+        """Returns whether the structure was whole. Numbers and escapes are not checked.
+
+        With `is_after_value`, it takes the rest of an object that has begun.
+        """
         reader = self._reader
         starts = VALUE_STARTS + (self._quote[0] + "TFN" if self._quote else "")
-        closers, expected, is_key = list[str](), "{", False
+        closers, is_key = ["}"] * is_after_value, False
+        expected = ",}" if is_after_value else "{"
         while character := (yield from reader.peek()):
             if is_key and self._quote and character not in '"{}:,':
                 if not (yield from self._bare_key()):

@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 from spmd.server import bodies
 from spmd.server.messages import render_leniently, template_message, template_tool
 from spmd.text import dialects as d
+from spmd.text.answer_parser import MAX_HELD, AnswerParser
 from spmd.text.template import ChatTemplate
 from spmd.text.text_reader import TextReader
 from support.answers import parse, published_template
@@ -123,7 +124,11 @@ def test_any_text_parses_alike_however_it_is_cut(dialect, data, sizes):
     text = "".join(data.draw(st.lists(strings | written | cut, max_size=4)))
     whole = parse(text, thinking, dialect, len(text) + 1)
     assert parse(text, thinking, dialect, *sizes) == parse(text, thinking, dialect, 1) == whole
-    assert all(isinstance(json.loads(arguments), dict) for _, arguments in whole[2])
+    assert all(
+        isinstance(json.loads(arguments), dict)
+        for _, arguments in whole[2]
+        if len(arguments) <= MAX_HELD
+    )
     assert thinking or whole[2] or whole[1] == text
 
 
@@ -154,6 +159,18 @@ def test_a_call_that_is_cut_off_is_not_reported(dialect):
     for end in range(text.index("last"), text.rindex("1]}") + 3):
         _, content, found = parse(text[:end], None, dialect, 5)
         assert found == [["f", A]] and content and text[:end].endswith(content)
+
+
+@pytest.mark.parametrize("dialect", [*WITH_OPENERS, d.LLAMA])
+def test_a_long_call_is_streamed(dialect):
+    long = json.dumps({"a": "x\n" * MAX_HELD, "last": [{}]})
+    text = dialect.write([("f", long), ("g", A)])
+    for size in (1, 7, 9999):
+        assert parse(text, None, dialect, size) == ["", "", [["f", long], ["g", A]]]
+    parser = AnswerParser(None, dialect, {"f": {}})
+    begun = long.partition("last")[0]
+    assert parser.feed(text.partition("last")[0]) == [("call", "f"), ("arguments", begun)]
+    assert not parser.feed("", is_final=True) and parser.is_in_call
 
 
 @pytest.mark.parametrize("size", [1, 10**6])
