@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from spmd.kernels.communicator import Communicator
 from spmd.kernels.formats import Floats, Matrix
-from spmd.kernels.ops import Buffer, Op, Program
+from spmd.kernels.ops import Buffer, Cache, Op, Program
 
 PAGE = 32  # tokens in a page of the KV cache
 MAX_DRAFT = 15  # draft tokens for one sequence in a step
@@ -54,6 +54,9 @@ class Capacity(NamedTuple):
     context: int  # tokens in the longest sequence
     sequences: int = 1  # the first slots of recurrent state are theirs
     snapshots: int = 0  # and so many more hold snapshots
+
+    def local_pages(self, cache: Cache) -> int:
+        return cache.shard.local_pages(self.pages[cache.group])
 
 
 class TopKFilter(NamedTuple):

@@ -80,6 +80,8 @@ class Reference:
                 self._rope_store(op)
             case ops.Attend():
                 buffers[op.out] = np.stack([self._attend(op, n) for n in range(len(self._rows))])
+            case ops.MergeAttention():
+                buffers[op.out] = self._merge_attention(op)
             case ops.SigmoidGate():
                 gate = buffers[op.gate][:, :1] if op.is_per_row else buffers[op.gate]
                 buffers[op.x] = buffers[op.x] * _sigmoid(gate)
@@ -219,15 +221,31 @@ class Reference:
         queries = self.buffers[op.queries][row].reshape(-1, op.cache.head_width)
         heads = (np.arange(len(queries)) + op.head_offset) // op.group
         visible = range(position + 1)[-(op.cache.window or 0) :]
-        seen = [self._slots[op.cache][_slot(op.cache, segment, at)] for at in visible]
-        keys, values = np.stack(seen, axis=1)[:, :, heads]
+        shard, slots = op.cache.shard, self._slots[op.cache]
+        held = (at for at in visible if at // PAGE % shard.period in shard.held)
+        seen = np.array([slots[_slot(op.cache, segment, at)] for at in held], np.float32)
+        entries = seen.reshape(-1, 2, op.cache.heads, op.cache.head_width)
+        keys, values = entries[:, 0, heads], entries[:, 1, heads]
         scores = np.einsum("hd,thd->ht", queries, keys) * op.scale
         if op.sinks:
             scores = np.column_stack([scores, np.asarray(self.weights[op.sinks])])
-            values = np.concatenate([values, np.zeros_like(values[:1])])
-        weights = np.exp(scores - scores.max(-1, keepdims=True))
+            values = np.concatenate([values, np.zeros((1, *queries.shape), np.float32)])
+        weights = np.exp(scores - scores.max(-1, keepdims=True, initial=-np.inf))
         out: Floats = np.einsum("ht,thd->hd", weights / weights.sum(-1, keepdims=True), values)
+        if shard.is_split:
+            lse = np.logaddexp.reduce(scores, -1, keepdims=True, initial=-1e30)
+            out = np.hstack([out, lse.repeat(ops.LSE_WIDTH, -1)])
         return out.ravel()
+
+    def _merge_attention(self, op: ops.MergeAttention) -> Floats:
+        x = self.buffers[op.x].reshape(-1, op.ranks, op.heads, op.head_width + ops.LSE_WIDTH)
+        results, lse = x[..., : op.head_width], x[..., -1:]
+        total = np.logaddexp.reduce(lse, 1, keepdims=True)
+        if op.sinks:
+            total = np.logaddexp(total, np.asarray(self.weights[op.sinks])[:, None])
+        weights = np.exp(lse - total)
+        out: Floats = np.sum(weights * results, 1).reshape(len(x), -1)
+        return out
 
     def _scan(
         self, kind: ops.State, step: Callable[[Floats, int], tuple[Floats, Floats]]

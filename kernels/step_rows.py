@@ -32,6 +32,7 @@ class StepRows:
         # For each group of caches: each row's cache slot, and each segment's page table.
         self.slots = np.zeros((len(capacity.pages), capacity.rows), np.int64)
         self.page_tables: list[list[NDArray[np.int64]]] = []
+        self._periods = {(c.group, c.shard.period) for c in program.caches if c.shard.is_split}
         # For each rope, a row has its cosines, its sines, and a vector of its queries' scale.
         starts = list(accumulate((2 * len(each.frequencies) + LANES for each in ropes), initial=0))
         self.rope_starts = dict(zip(ropes, starts, strict=False))
@@ -58,6 +59,11 @@ class StepRows:
             [_page_table(segment, group, size) for segment in batch]
             for group, size in enumerate(pages)
         ]
+        for group, period in self._periods:
+            if any(
+                ((each - np.arange(len(each))) % period).any() for each in self.page_tables[group]
+            ):
+                raise ValueError("a segment names a page that another rank holds")
         # Lists are faster here: a step leaves the caches cold, and NumPy has much code to fetch.
         tokens, positions, output_rows = list[int](), list[int](), list[int]()
         for segment in batch:

@@ -338,7 +338,7 @@ class Span(NamedTuple):
 
     row: int
     rows: int
-    position: int
+    stop: int  # how many positions its last row sees, windows aside
     pages: LongPtr
     part: int  # the one partition of their context to attend to, or -1 for all
 
@@ -366,6 +366,18 @@ class AttendArgs(NamedTuple):
     head_offset: int
     scale: float
     window: int
+    has_sinks: int
+    sinks: FloatPtr
+    gives_lse: int
+
+
+class MergeAttentionArgs(NamedTuple):
+    rows: LongPtr
+    x: FloatPtr
+    out: FloatPtr
+    ranks: int
+    heads: int
+    head_width: int
     has_sinks: int
     sinks: FloatPtr
 

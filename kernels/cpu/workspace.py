@@ -62,7 +62,7 @@ class SequenceMemory(NamedTuple):
 
         caches, states = {}, {}
         for cache in program.caches:
-            tokens = capacity.pages[cache.group] * PAGE
+            tokens = capacity.local_pages(cache) * PAGE
             exponents = zeros(EXPONENTS_START + tokens * 2 * cache.heads)
             caches[cache] = CacheMemory(zeros(tokens * cache.bytes_per_token), exponents)
         for state in program.states:

@@ -32,7 +32,7 @@ def attend(launcher: Launcher, op: ops.Attend) -> None:
     held, step = launcher.workspace.buffer, launcher.inputs.buffer
     heads, window = op.queries.width // op.cache.head_width, op.cache.window or 1 << 30
     blocks, scratch = launcher.inputs.query_blocks, launcher.workspace.scratch
-    partial = scratch("parts of attention", op.out.rows, ATTENTION_PARTS * op.out.row_bytes)
+    partial = scratch("parts of attention", op.out.rows, ATTENTION_PARTS * op.queries.row_bytes)
     softmaxes = scratch("softmaxes", op.out.rows, ATTENTION_PARTS * heads * 8)
     queries = (
         held(op.queries),
@@ -52,7 +52,16 @@ def attend(launcher: Launcher, op: ops.Attend) -> None:
             grid = grid._replace(max_rows=MANY_BLOCKS - 1)
         launcher.launch(path, blocks, grid, *args, **constants)
     parts = step, partial, softmaxes, window, launcher.workspace.vector(op.sinks, heads)
-    launcher.by_spans(f"{ATTENTION} join_parts", op.out, *parts, **constants)
+    if op.cache.shard.is_split:
+        launcher.by_vectors(f"{ATTENTION} join_with_lse", op.out, *parts, lanes=4, **constants)
+    else:
+        launcher.by_spans(f"{ATTENTION} join_parts", op.out, *parts, **constants)
+
+
+def merge(launcher: Launcher, op: ops.MergeAttention) -> None:
+    args = launcher.workspace.buffer(op.x), op.ranks, op.head_width // 4, ops.LSE_WIDTH // 4
+    sinks = launcher.workspace.vector(op.sinks, op.heads)
+    launcher.by_vectors("merge_attention merge_attention", op.out, *args, sinks, lanes=4)
 
 
 def _constants(launcher: Launcher, cache: ops.Cache) -> dict[str, int]:
@@ -64,4 +73,8 @@ def _constants(launcher: Launcher, cache: ops.Cache) -> dict[str, int]:
         "MAX_HEADS": MAX_HEADS,
         "BLOCK_ROWS": BLOCK_ROWS,
         "SHARED": 1,
+        "PERIOD": cache.shard.period,
+        "FIRST_HELD": cache.shard.held.start,
+        "HELD": len(cache.shard.held),
+        "LSE_WIDTH": ops.LSE_WIDTH,
     }

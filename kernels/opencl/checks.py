@@ -37,6 +37,7 @@ def _steps(*spans: tuple[int, int]) -> list[Segment]:
 
 MATMUL_STEPS = _steps((0, 1), (0, 3), (0, 40))
 ATTENTION_STEPS = _steps((0, 130), (130, 131))
+SPLIT_CACHE_STEPS = [each._replace(page_tables=[range(5)]) for each in ATTENTION_STEPS]
 RECURRENT_STEPS = (
     Segment([0] * 4, 0, [[0]], 1, 2, StateSlots(snapshots=((1, 1),))),
     Segment([0], 3, [[0]], 1, 0, StateSlots(accepted=1)),
@@ -105,7 +106,7 @@ def _variants(
     for op in model.ops:
         match op:
             case ops.Attend(cache=cache):
-                shape = cache.head_width, cache.is_quantized
+                shape = cache.head_width, cache.is_quantized, cache.shard
                 yield ("attention", shape), partial(_attention, *shape)
             case ops.DeltaRule():
                 rule = op.key_width, op.decays_per_channel, taps
@@ -171,17 +172,20 @@ def _experts(sample: Sample) -> Trial:
     return Trial(program, weights, [x, scores], out)
 
 
-def _attention(width: int, is_quantized: bool) -> Trial:
+def _attention(width: int, is_quantized: bool, shard: ops.CacheShard) -> Trial:
     queries, out = (ops.Buffer(name, 2 * width) for name in "qo")
     keys, values = (ops.Buffer(name, width) for name in "kv")
-    cache = ops.Cache(0, 1, width, is_quantized)
+    cache = ops.Cache(0, 1, width, is_quantized, shard=shard)
+    parts = ops.Buffer("parts", 2 * (width + ops.LSE_WIDTH)) if shard.is_split else out
     rope = ops.Rope(tuple(1e4 ** -np.linspace(0, 1, width // 2)))
     norm = ops.HeadNorm("norm", "norm", width, 1e-5)
-    program = (
+    program: tuple[ops.Op, ...] = (
         ops.RopeStore(queries, keys, values, cache, rope, None, norm),
-        ops.Attend(queries, cache, 2, 0, 2 * width**-0.5, out),
+        ops.Attend(queries, cache, 2, 0, 2 * width**-0.5, parts),
+        *[ops.MergeAttention(parts, width, out)] * shard.is_split,
     )
-    return Trial(program, {"norm": _ramp(width)}, [queries, keys, values], out, ATTENTION_STEPS)
+    steps = SPLIT_CACHE_STEPS if shard.is_split else ATTENTION_STEPS
+    return Trial(program, {"norm": _ramp(width)}, [queries, keys, values], out, steps)
 
 
 def _recurrence(key_width: int, decays_per_channel: bool, taps: frozenset[int]) -> Trial:

@@ -49,10 +49,12 @@ class Launcher:
         """So many work-groups for each row, each of which has work for `items`."""
         return Grid(size_x, (min(self.shapes.group, items), 1), is_grouped=True)
 
-    def by_vectors(self, path: str, out: ops.Buffer, *args: Any, lanes: int = LANES) -> None:
+    def by_vectors(
+        self, path: str, out: ops.Buffer, *args: Any, lanes: int = LANES, **constants: object
+    ) -> None:
         """Launches a work item for each vector of `out`."""
         vectors, memory = out.width // lanes, self.workspace.buffer(out)
-        self.launch(path, self.rows(out), self.items(vectors), *args, memory, vectors)
+        self.launch(path, self.rows(out), self.items(vectors), *args, memory, vectors, **constants)
 
     def by_spans(self, path: str, out: ops.Buffer, *args: Any, **constants: object) -> None:
         """Launches a kernel that writes `out` and its quantised copy. See `Span` in common.cl."""

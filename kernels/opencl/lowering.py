@@ -90,6 +90,8 @@ class Lowering:
                 attention.rope_store(self._launcher, op)
             case ops.Attend():
                 attention.attend(self._launcher, op)
+            case ops.MergeAttention():
+                attention.merge(self._launcher, op)
             case ops.SigmoidGate():
                 gate = held(op.gate), op.gate.width // LANES, op.is_per_row
                 self._by_vectors("rowwise sigmoid_gate", op.x, *gate)
@@ -115,7 +117,7 @@ class Lowering:
             commands.wait(op, rows)
         commands.calls += transfer_calls(op, pointer(rows), self._channel, staging)
         if not isinstance(op, ops.Send):
-            out = op.out if isinstance(op, ops.AllGather) else op.x
+            out = op.out if isinstance(op, ops.AllGather | ops.AllToAll) else op.x
             commands.copy(op, "Write", self._buffer(out), staging(out), rows, out.row_bytes)
 
     def _embed(self, op: ops.Embed) -> None:

@@ -84,7 +84,7 @@ class Workspace:
         return self._device.host_array(shape, np.float32)
 
     def _cache(self, cache: ops.Cache) -> list[CacheBuffer]:
-        pages, group = self._capacity.pages[cache.group], (cache.group, len(self._capacity.pages))
+        pages, group = self._capacity.local_pages(cache), (cache.group, len(self._capacity.pages))
         head_bytes = pages * PAGE * cache.bytes_per_token // cache.heads
         buffers = []
         for first, heads in self._split_heads(cache.heads, head_bytes):

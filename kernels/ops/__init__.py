@@ -4,6 +4,7 @@
 from spmd.kernels.ops.attention import *
 from spmd.kernels.ops.buffers import *
 from spmd.kernels.ops.collectives import *
+from spmd.kernels.ops.context_parallel import *
 from spmd.kernels.ops.experts import *
 from spmd.kernels.ops.matmul import *
 from spmd.kernels.ops.program import *

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from spmd.kernels.ops.buffers import Buffer
+from spmd.kernels.ops.context_parallel import ALL_PAGES, CacheShard, MergeAttention
 
 
 @dataclass(frozen=True)
@@ -15,6 +16,7 @@ class Cache:
     is_quantized: bool = False
     window: int | None = None  # how many positions a row sees, its own included
     group: int = 0  # which of a segment's page tables it uses
+    shard: CacheShard = ALL_PAGES
 
     @property
     def bytes_per_token(self) -> int:
@@ -63,7 +65,11 @@ class RopeStore:
 
 @dataclass(frozen=True)
 class Attend:
-    """Causal attention. Query head h reads the cache's head (h + head_offset) // group."""
+    """Causal attention. Query head h reads the cache's head (h + head_offset) // group.
+
+    If the cache is split, it sees only this rank's pages, and gives its log-sum-exp after each
+    head's result.
+    """
 
     queries: Buffer
     cache: Cache
@@ -74,4 +80,4 @@ class Attend:
     sinks: str | None = None  # for each head, one more score in its softmax, whose value is zero
 
 
-AttentionOp = RopeStore | Attend
+AttentionOp = RopeStore | Attend | MergeAttention

@@ -24,6 +24,20 @@ class AllGather:
 
 
 @dataclass(frozen=True)
+class AllToAll:
+    """Sends `columns[n]` of `x` to the stage's rank `members[n]`, and receives `widths[n]` from it.
+
+    `out` joins what is received. This rank is one of the members.
+    """
+
+    x: Buffer
+    members: tuple[int, ...]
+    columns: tuple[range, ...]
+    widths: tuple[int, ...]
+    out: Buffer
+
+
+@dataclass(frozen=True)
 class Send:
     """Hands `x` to ranks of the next stage."""
 
@@ -39,4 +53,4 @@ class Receive:
     source: int
 
 
-Collective = AllReduce | AllGather | Send | Receive
+Collective = AllReduce | AllGather | AllToAll | Send | Receive

@@ -101,8 +101,8 @@ class PlanReport:
         header, figures = self.planner.header, forecast.ranks
         shard = Shard(header, forecast.plan, rank) if rank in forecast.plan.ranks else None
         program = build_program(shard).ops if shard else ()
-        attends = (op for op in program if isinstance(op, ops.Attend))
-        heads = [op.queries.width // op.cache.head_width for op in attends]
+        stores = (op for op in program if isinstance(op, ops.RopeStore))
+        heads = [op.queries.width // op.cache.head_width for op in stores]
         experts = [len(op.experts.held) for op in program if isinstance(op, ops.ExpertGatedMatmul)]
         found = {
             "host": cluster.hosts[cluster.ranks[rank].host].name,

@@ -79,6 +79,27 @@ def all_to_all(
     script.wait_all()
 
 
+def all_to_all_columns(
+    script: ScriptLike, peers: Peers, sent: Sequence[Bytes], received: Sequence[Bytes], wire: Wire
+) -> None:
+    """Takes rows of floats for each peer, and room for those from each. All go through the wire."""
+
+    def staged(name: str, floats: Bytes) -> Bytes:
+        return script.stage(name, len(floats), wire.size(floats.shape[1] // 4))
+
+    outgoing = [staged(f"to {n}", floats) for n, floats in enumerate(sent)]
+    incoming = [staged(f"from {n}", floats) for n, floats in enumerate(received)]
+    incoming[peers.me] = outgoing[peers.me]
+    for floats, data in zip(sent, outgoing, strict=True):
+        script.encode(floats, data, wire)
+    sides = (
+        [messages(data.reshape(-1), CHUNKS[0]) for data in side] for side in (outgoing, incoming)
+    )
+    all_to_all(script, peers, *sides)
+    for data, floats in zip(incoming, received, strict=True):
+        script.decode(data, floats, wire)
+
+
 def all_gather_doubling(
     script: ScriptLike,
     peers: Peers,

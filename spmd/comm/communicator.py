@@ -71,7 +71,10 @@ class MpiCommunicator:
 
     @property
     def kernels(self) -> list[Kernel]:
-        wires = {self._wire(op) for op in self._collectives}
+        encoded = [
+            op for op in self.program.collectives if not isinstance(op, ops.Send | ops.Receive)
+        ]
+        wires = set(map(self._wire, encoded))
         wires |= {each.plain for each in wires} | ({self._tuned_wire} if self._is_tuned else set())
         return [PLAY, BARRIER, *(k for each in wires for k in each.kernels)] if wires else []
 
@@ -115,6 +118,9 @@ class MpiCommunicator:
                 for rank in op.targets if isinstance(op, ops.Send) else [op.source]:
                     post(rank, message)
             return "f32", CollectivePath("pipeline")
+        if isinstance(op, ops.AllToAll):
+            self._group.all_to_all(script, op, x, memory(op.out)[:rows], format := self._wire(op))
+            return format.name, CollectivePath("alltoall")
         format, path = self._wire(op), self._path(op, rows)
         if isinstance(op, ops.AllReduce):
             self._group.all_reduce(script, x, format, path)
@@ -126,7 +132,7 @@ class MpiCommunicator:
     def _tuned_wire(self) -> Wire:
         return Wire(self._sync.wire, wire.LONG_BLOCK)
 
-    def _wire(self, op: ops.AllReduce | ops.AllGather) -> Wire:
+    def _wire(self, op: ops.AllReduce | ops.AllGather | ops.AllToAll) -> Wire:
         return wire.wire_of(op, self._sync.wire if self._is_tuned else "f32")
 
     def _size(self, op: ops.AllReduce | ops.AllGather, rows: int) -> int:

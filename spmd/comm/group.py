@@ -1,17 +1,18 @@
 """The ranks of one pipeline stage, grouped by host, and the scripts of their collectives."""
 
 from collections.abc import Sequence
-from itertools import accumulate, chain
+from itertools import accumulate, chain, pairwise
 from typing import NamedTuple
 
 import numpy as np
 
-from spmd.comm.algorithms import ALL_GATHERS, ALL_REDUCES, Peers
+from spmd.comm.algorithms import ALL_GATHERS, ALL_REDUCES, Peers, all_to_all_columns
 from spmd.comm.script import Script
 from spmd.comm.window import Window
 from spmd.comm.wire import Wire
 from spmd.distributed.messages import all_gather
 from spmd.distributed.mpi import MPI, split, split_by_host
+from spmd.kernels import ops
 from spmd.kernels.formats import Bytes, Floats
 
 
@@ -112,6 +113,17 @@ class Group:
         self, script: Script, whole: Bytes, borders: Sequence[int], path: CollectivePath
     ) -> None:
         ALL_GATHERS[path.algorithm](script, self.peers, whole, borders, path.chunk)
+
+    def all_to_all(
+        self, script: Script, op: ops.AllToAll, x: Floats, out: Floats, wire: Wire
+    ) -> None:
+        """Its members send to each other directly, whatever their hosts."""
+        ranks = tuple(self._ranks[member] for member in op.members)
+        peers = Peers(ranks, op.members.index(self.comm.rank), tuple(range(len(ranks))))
+        sent = [x[:, columns.start : columns.stop].view(np.uint8) for columns in op.columns]
+        borders = pairwise(accumulate(op.widths, initial=0))
+        received = [out[:, start:stop].view(np.uint8) for start, stop in borders]
+        all_to_all_columns(script, peers, sent, received, wire)
 
     def close(self) -> None:
         for window in self._windows:

@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from spmd.comm.algorithms import ALL_GATHERS, ALL_REDUCES, CHUNKS, Kind, Peers
+from spmd.comm.algorithms import ALL_GATHERS, ALL_REDUCES, CHUNKS, Kind, Peers, all_to_all_columns
 from spmd.comm.wire import Wire
 from spmd.distributed.tree import TreeNode
 from spmd.kernels.formats import Bytes
@@ -146,6 +146,13 @@ class Network(NamedTuple):
             if _play(self, 0, kind, name, wire, size, CHUNKS[0]) < best.slowest:
                 best = min(best, self.forecast(kind, name, wire, size), key=attrgetter("slowest"))
         return best
+
+    def all_to_all(self, wire: Wire, sent: int, received: int) -> Cost:
+        """Returns the cost of sending each peer so many values, and receiving so many from each."""
+        script, everyone = Playback(self.link), tuple(range(self.peers))
+        to, back = ([placeholder(1, 4 * values)] * self.peers for values in (sent, received))
+        all_to_all_columns(script, Peers(everyone, 0, everyone), to, back, wire)
+        return script.finish()
 
     def relay_seconds(self, size: int) -> float:
         """Returns the time for a message to pass down the tree of all peers, or up it."""

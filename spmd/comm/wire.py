@@ -47,10 +47,12 @@ class Wire(NamedTuple):
         return [self.plain.converter(self), self.converter(self), self.converter(self.plain)]
 
 
-F32, INT8 = Wire("f32", LANES), Wire("int8", BLOCK)
+F32, F16, INT8 = Wire("f32", LANES), Wire("f16", BLOCK), Wire("int8", BLOCK)
 
 
-def wire_of(op: ops.AllReduce | ops.AllGather, all_reduce_wire: str) -> Wire:
+def wire_of(op: ops.AllReduce | ops.AllGather | ops.AllToAll, all_reduce_wire: str) -> Wire:
+    if isinstance(op, ops.AllToAll):  # attention magnifies a query's error, so never q8
+        return F32 if all_reduce_wire == "f32" else F16
     if isinstance(op, ops.AllGather):
         return INT8 if op.is_quantized else F32
     return Wire.for_all_reduce("f32" if op.is_precise else all_reduce_wire, op.x.width)

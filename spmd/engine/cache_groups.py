@@ -1,5 +1,6 @@
 """What a sequence holds in one group of the KV cache: all of its pages, or a window of them."""
 
+from collections import Counter
 from collections.abc import Iterator
 
 from spmd.engine.page_pool import PagePool
@@ -9,28 +10,37 @@ from spmd.planner.cache_size import LOOKBACK_PAGES, window_pages
 
 
 class FullAttentionGroup:
-    """Layers that attend to every position. A prompt gets all of its pages when it is admitted."""
+    """Layers that attend to every position. A prompt gets all of its pages when it is admitted.
 
-    def __init__(self, pages: int) -> None:
-        self.pool = PagePool(pages)
+    If ranks take turns to hold a sequence's pages, each of the `period` turns has its own pool.
+    """
+
+    def __init__(self, pages: int, period: int = 1) -> None:
+        self.pools = [PagePool(range(turn, pages, period)) for turn in range(period)]
 
     def hits(self, sequence: Sequence) -> Iterator[int]:
         """Yields each length, in pages, of a prefix after which the sequence could start."""
         for index in range(sequence.reusable_pages):
-            if self.pool.find(sequence.page_hash(index)) is None:
+            if self._find(sequence, index) is None:
                 return
             yield index + 1
 
-    def pages_to_admit(self, sequence: Sequence, hit: int) -> int:
-        """Returns how many free pages `admit` would take."""
-        shared = self._cached_pages(sequence, hit)
-        return sum(map(self.pool.is_free, shared)) + self._admitted_pages(sequence, hit) - hit
+    def can_admit(self, sequence: Sequence, hit: int, keep_free: int) -> bool:
+        """Whether `admit` would find its pages, and leave so many free."""
+        shared, new = (
+            self._cached_pages(sequence, hit),
+            range(hit, self._admitted_pages(sequence, hit)),
+        )
+        revived = [page for page in shared if self._pool(page).is_free(page)]
+        taken = Counter(map(self._pool, [*revived, *new]))
+        fits = all(count <= pool.available for pool, count in taken.items())
+        return fits and taken.total() + keep_free <= self._available
 
     def admit(self, sequence: Sequence, hit: int) -> PageTable:
         """Returns a table that starts with a cached prefix of `hit` pages."""
         shared = self._cached_pages(sequence, hit)
         for page in shared:
-            self.pool.share(page)
+            self._pool(page).share(page)
         skipped = hit - len(shared)
         table = PageTable([0] * skipped + shared, skipped)
         self.grow(table, self._admitted_pages(sequence, hit))
@@ -38,18 +48,33 @@ class FullAttentionGroup:
 
     def grow(self, table: PageTable, pages: int, keep_free: int = 0) -> None:
         """Lengthens a table to `pages`, or as far as the pool allows."""
-        while len(table.pages) < pages and self.pool.available > keep_free:
-            table.pages.append(self.pool.allocate())
+        for index in range(
+            len(table.pages), min(pages, len(table.pages) + self._available - keep_free)
+        ):
+            if not self._pool(index).available:
+                return
+            table.pages.append(self._pool(index).allocate())
 
     def commit(self, sequence: Sequence, table: PageTable, filled: range) -> None:
         """Takes note of the pages that have just become full."""
         for index in filled:
-            self.pool.publish(table.pages[index], sequence.page_hash(index))
+            self._pool(index).publish(table.pages[index], sequence.page_hash(index))
 
     def free(self, sequence: Sequence, table: PageTable) -> None:
         """Later pages will be evicted first, as they are of no use without the earlier ones."""
         for index in reversed(range(table.first_held, len(table.pages))):
             self._release(sequence, table, index, retains=True)
+
+    @property
+    def _available(self) -> int:
+        return sum(pool.available for pool in self.pools)
+
+    def _pool(self, page: int) -> PagePool:
+        """Takes a page's id, or its index in a sequence: both give the same pool."""
+        return self.pools[page % len(self.pools)]
+
+    def _find(self, sequence: Sequence, index: int) -> int | None:
+        return self._pool(index).find(sequence.page_hash(index))
 
     def _first_needed(self, pages: int) -> int:
         """Returns the first page that is read by the token after a prefix of so many pages."""
@@ -60,16 +85,16 @@ class FullAttentionGroup:
         return pages_for(len(sequence.tokens))
 
     def _cached_pages(self, sequence: Sequence, hit: int) -> list[int]:
-        hashes = map(sequence.page_hash, range(self._first_needed(hit), hit))
-        return [page for page in map(self.pool.find, hashes) if page is not None]
+        found = (self._find(sequence, index) for index in range(self._first_needed(hit), hit))
+        return [page for page in found if page is not None]
 
     def _release(self, sequence: Sequence, table: PageTable, index: int, retains: bool) -> None:
-        page = table.pages[index]
+        page, pool = table.pages[index], self._pool(index)
         if retains and index < sequence.computed // PAGE:
             # An equal page may have stood in the prefix cache in its place, and been evicted since.
-            self.pool.publish(page, sequence.page_hash(index))
-            self.pool.retain(sequence.page_hash(index))
-        self.pool.release(page)
+            pool.publish(page, sequence.page_hash(index))
+            pool.retain(sequence.page_hash(index))
+        pool.release(page)
 
 
 class SlidingWindowGroup(FullAttentionGroup):
@@ -87,7 +112,7 @@ class SlidingWindowGroup(FullAttentionGroup):
     def hits(self, sequence: Sequence) -> Iterator[int]:
         last_missing = -1
         for index in range(sequence.reusable_pages):
-            if self.pool.find(sequence.page_hash(index)) is None:
+            if self._find(sequence, index) is None:
                 last_missing = index
             elif last_missing < self._first_needed(index + 1):
                 yield index + 1

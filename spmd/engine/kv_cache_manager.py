@@ -21,8 +21,8 @@ MAX_SEEN_PAGES = 1 << 14  # whose hashes are remembered, to find where requests 
 class KVCacheManager:
     def __init__(self, pools: Iterable[PoolSize], states: StatePoolSize | None = None) -> None:
         self.groups = [
-            SlidingWindowGroup(pages, window) if window else FullAttentionGroup(pages)
-            for window, pages in pools
+            SlidingWindowGroup(pages, window) if window else FullAttentionGroup(pages, period)
+            for window, pages, period in pools
         ]
         self.recurrent = RecurrentGroup(states) if states else None
         self._seen: OrderedDict[bytes, None] = OrderedDict()  # these outlast their pages
@@ -30,20 +30,19 @@ class KVCacheManager:
     @property
     def usage(self) -> float:
         """The part of the fullest pool that sequences hold."""
-        return max(1 - group.pool.available / group.pool.size for group in self.groups)
+        return max(1 - pool.available / pool.size for group in self.groups for pool in group.pools)
 
     def admit(self, sequence: Sequence, keep_free: int = 0) -> bool:
         """Starts a sequence after the longest prefix that every group has cached.
 
-        Returns False, and takes nothing, if a pool would have fewer than `keep_free` pages left.
+        Returns False, and takes nothing, if a group would have fewer than `keep_free` pages left.
         """
         if self.recurrent and not self.recurrent.has_free_slot:
             return False
         every = [group for group in (*self.groups, self.recurrent) if group]
         hit = max(set.intersection(*({0, *group.hits(sequence)} for group in every)))
-        for group in self.groups:
-            if group.pages_to_admit(sequence, hit) + keep_free > group.pool.available:
-                return False
+        if not all(group.can_admit(sequence, hit, keep_free) for group in self.groups):
+            return False
         sequence.tables = [group.admit(sequence, hit) for group in self.groups]
         sequence.computed = hit * PAGE
         if sequence.cached is None:

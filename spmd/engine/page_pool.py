@@ -6,14 +6,14 @@ from collections import OrderedDict
 class PagePool:
     """A page that nobody holds stays in the prefix cache until it is allocated again."""
 
-    def __init__(self, size: int) -> None:
-        self.size = size
+    def __init__(self, pages: range) -> None:
+        self.size = len(pages)
         self._references: dict[int, int] = {}
         self._pages: dict[bytes, int] = {}  # by hash
         self._hashes: dict[int, bytes] = {}  # by page
         self._retained: set[int] = set()
         # Free pages are in one of these three, and are allocated from them in this order.
-        self._blank = list(reversed(range(size)))  # those used before are on top
+        self._blank = list(reversed(pages))  # those used before are on top
         self._expendable: dict[int, None] = {}  # newest first, which spares the start of a prompt
         self._lru: OrderedDict[int, None] = OrderedDict()  # the retained ones
 

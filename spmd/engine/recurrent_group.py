@@ -19,7 +19,7 @@ GENERATION_PROMPT_TOKENS = 8
 class RecurrentGroup:
     def __init__(self, size: StatePoolSize) -> None:
         self._free_slots = list(reversed(range(size.sequences)))  # those used before are on top
-        self.snapshots, self._first_snapshot = PagePool(size.snapshots), size.sequences
+        self.snapshots, self._first_snapshot = PagePool(range(size.snapshots)), size.sequences
         self._turns: dict[int, RecurrentState] = {}  # whose prompt or answer a snapshot ends
 
     @property

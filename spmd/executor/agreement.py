@@ -19,6 +19,7 @@ ROOT_ONLY = {
 # Rank 0 decides these for all, so another rank may leave them at this default.
 DECIDED_BY_ROOT = {
     **dict.fromkeys(("context", "cache_tokens", "max_step_tokens", "shares", "stages"), "unset"),
+    "decode_context_parallel_size": "unset",
     **dict.fromkeys(("experts", "draft", "mtp_placement", "mtp_vocabulary", "replicas"), "auto"),
 }
 # Other ranks read these only as the leaders of replicas, which need --input.

@@ -23,6 +23,7 @@ from spmd.io.parts import Part
 from spmd.io.shard_file import ranges_of
 from spmd.kernels.backend import Capacity, Executable, Weights
 from spmd.kernels.errors import BackendError
+from spmd.models.tensors import round_up
 from spmd.parallel.builder import build_program
 from spmd.parallel.config import ParallelConfig
 from spmd.parallel.mtp import MtpParts
@@ -120,7 +121,9 @@ def _load(
             shard = Shard(header, plan, world.rank, *options)
     parts = shard.parts() if shard else []
     mtp_parts = mtp.parts(shard) if mtp and shard else MtpParts([], [], [])
-    pools, states, capacity = _size_cache(header, decision, workload, header.spec.context)
+    pools, states, capacity = _size_cache(
+        header, decision, workload, header.spec.context, plan.decode_context_parallel_size
+    )
     threads = topology.rank_infos[world.rank].threads
     info = RankSummary(world.host, device.backend.name, device.backend.kernels, threads)
     is_leader = world.rank in decision.leaders
@@ -173,15 +176,16 @@ def _load(
 
 
 def _size_cache(
-    header: Header, decision: Decision, workload: Workload, model_context: int
+    header: Header, decision: Decision, workload: Workload, model_context: int, period: int = 1
 ) -> tuple[list[PoolSize], StatePoolSize | None, Capacity]:
     """Returns a model's pools twice: for the cache manager, and for the backend."""
     windows = [group.window for group in header.spec.cache_groups]
     sizes = decision.cache_tokens, workload.sequences, workload.spare_tokens(model_context)
-    pages = tuple(pool_pages(window, *sizes) for window in windows)
+    periods = [1 if window else period for window in windows]
+    pages = tuple(map(round_up, (pool_pages(window, *sizes) for window in windows), periods))
     states = workload.state_pool(decision.cache_tokens, model_context)
     capacity = Capacity(STEP_ROWS, pages, workload.outputs, decision.context, *states)
-    pools = list(map(PoolSize, windows, pages))
+    pools = list(map(PoolSize, windows, pages, periods))
     return pools, states if header.spec.is_recurrent else None, capacity
 
 

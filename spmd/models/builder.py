@@ -29,7 +29,7 @@ class Builder(Protocol):
         """The number of the decoder layer."""
 
     def emit(self, op: ops.Op) -> None:
-        """Adds an op that needs nothing from other ranks."""
+        """Adds an op that needs nothing from other ranks, or an `Attend`, which sees all pages."""
 
     def buffer(self, name: str, width: int) -> Buffer: ...
 
@@ -39,7 +39,10 @@ class Builder(Protocol):
     def local_units(self, role: str) -> range:
         """Which units of a tensor's rows, such as heads, this rank holds. There may be none."""
 
-    def kv_cache(self, heads: int, head_width: int, window: int | None) -> ops.Cache: ...
+    def kv_cache(
+        self, kv_heads: int, queries_per_kv: int, head_width: int, window: int | None
+    ) -> ops.Cache:
+        """This rank's part of the cache of a layer that has so many KV heads in all."""
 
     def embed(self, role: str, scale: float, out: Buffer) -> None:
         """Fills `out` with each token's row of a table."""

@@ -16,6 +16,7 @@ from spmd.models.builder import Routing
 from spmd.models.layers.base import CacheGroup
 from spmd.models.spec import EMBEDDING
 from spmd.models.tensors import Tensor, round_up
+from spmd.parallel.context_parallel import ContextGroup
 from spmd.parallel.shard import Shard
 
 
@@ -57,6 +58,7 @@ class _Builder:
         self.residual = self.buffer("residual", self._spec.hidden)
         self.hidden: Buffer | None = None
         self._index, self._tensors = EMBEDDING, dict[str, Tensor]()
+        self._context_groups: dict[ops.Cache, ContextGroup] = {}
 
     def build(self, index: int) -> Buffer | None:
         """Emits a sublayer. Only the LM head returns anything."""
@@ -79,6 +81,8 @@ class _Builder:
         match self.ops[-1:], op:
             case [ops.Add() as add], ops.AddNorm(branch=None) as norm if add.out == norm.residual:
                 self.ops[-1] = replace(norm, branch=add.branch, branch_scale=add.branch_scale)
+            case _, ops.Attend() as attend if attend.cache.shard.is_split:
+                self.ops += self._context_groups[attend.cache].attention(attend)
             case _:
                 self.ops.append(op)
 
@@ -91,12 +95,18 @@ class _Builder:
     def local_units(self, role: str) -> range:
         return self._shard.units(self._tensors[role].rows)
 
-    def kv_cache(self, heads: int, head_width: int, window: int | None) -> ops.Cache:
-        group = self._spec.cache_groups.index(CacheGroup(window))
-        is_quantized = self._shard.quantizes_cache
-        return ops.Cache(
-            self._spec.kv_layer(self.layer), heads, head_width, is_quantized, window, group
-        )
+    def kv_cache(
+        self, kv_heads: int, queries_per_kv: int, head_width: int, window: int | None
+    ) -> ops.Cache:
+        shard, group = self._shard, self._spec.cache_groups.index(CacheGroup(window))
+        heads = len(shard.grouped_units(kv_heads, queries_per_kv))
+        layer = self._spec.kv_layer(self.layer)
+        cache = ops.Cache(layer, heads, head_width, shard.quantizes_cache, window, group)
+        # A window's cache is small, so its copies cost less than the syncs would.
+        if not window and (sharers := ContextGroup.of(shard, kv_heads, queries_per_kv)):
+            cache = replace(cache, shard=sharers.pages)
+            self._context_groups[cache] = sharers
+        return cache
 
     def embed(self, role: str, scale: float, out: Buffer) -> None:
         table, held = self._tensors[role], self.local_units(role)

@@ -24,6 +24,10 @@ class ParallelConfig:
     """Make a pipeline of this many stages, each split over its ranks."""
     experts: Literal["auto", "inside", "whole"] = "auto"
     """Give a rank some columns of every expert, or some whole experts."""
+    decode_context_parallel_size: Annotated[
+        int | None, Parameter(alias="--dcp", validator=Number(gte=1))
+    ] = None
+    """How many ranks that share a KV head split its cache. Default: as memory and time need."""
     exact: bool = False
     """Give the same bits as one rank does, on any number of ranks. It sends more."""
     wire: Literal["auto", "f32", "f16", "q8"] = "auto"
@@ -50,6 +54,12 @@ class ParallelConfig:
             )
         if self.exact and self.experts == "whole":
             raise UserError("--exact splits inside each expert, so it cannot have --experts whole")
+        if (size := self.decode_context_parallel_size) is not None and not 1 <= size <= working:
+            raise UserError(f"--dcp {size} must be from 1 to the number of ranks, {working}")
+        if self.exact and size not in (None, 1):
+            raise UserError(
+                f"--exact sums each context on one rank, so it cannot have --dcp {size}"
+            )
         if self.stages and self.stages > working:
             raise UserError(f"--stages {self.stages} needs as many ranks, and there are {working}")
         if self.named_plan == "tensor" and self.stages not in (None, 1):
@@ -58,6 +68,8 @@ class ParallelConfig:
             raise UserError(f"--plan {self.plan} is not {', '.join(NAMED_PLANS)} or a file")
         if self.plan_file and (shares or self.stages or self.experts != "auto"):
             raise UserError("a saved plan has its own --shares, --stages and --experts")
+        if self.plan_file and size:
+            raise UserError("a saved plan has its own --dcp")
 
     def read_shares(self, ranks: int) -> list[float] | None:
         if self.shares is None:

@@ -30,6 +30,8 @@ class Plan(Record, frozen=True):
     stages: tuple[Stage, ...]
     exact: bool = False  # whether every matrix is split by rows, so that no sum crosses ranks
     whole_experts: bool = False  # whether a rank holds some experts, not some columns of each
+    # Up to so many ranks that share a KV head deal out its pages, where each would have a copy.
+    decode_context_parallel_size: int = 1
 
     @classmethod
     def equal_shares(cls, spec: ModelSpec, ranks: int, whole_experts: bool = False) -> "Plan":
@@ -44,6 +46,8 @@ class Plan(Record, frozen=True):
         ranks, stages = len(self.ranks), len(self.stages)
         kind = f"a pipeline of {stages} stages" if stages > 1 else "tensor parallel"
         options = ", exact" * self.exact + ", by whole experts" * self.whole_experts
+        if (size := self.decode_context_parallel_size) > 1:
+            options += f", decode context parallel size {size}"
         return f"{kind} on {ranks} ranks{options}" if ranks > 1 else "one rank"
 
 

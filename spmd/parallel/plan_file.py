@@ -83,3 +83,7 @@ def _check(plan: Plan, spec: ModelSpec, ranks: int) -> None:
             raise ValueError("each rank of a stage needs a share above zero")
     if plan.exact and plan.whole_experts:
         raise ValueError("it splits by whole experts, which cannot be exact")
+    if not 1 <= plan.decode_context_parallel_size <= ranks:
+        raise ValueError(f"its decode_context_parallel_size must be from 1 to {ranks}")
+    if plan.exact and plan.decode_context_parallel_size > 1:
+        raise ValueError("it splits the KV cache by position, which cannot be exact")

@@ -68,8 +68,10 @@ class Shard:
 
     def units(self, axis: Axis) -> range:
         """The units that it holds. A KV head is on every rank that has one of its query heads."""
-        own = self._share_of(axis.units * axis.group)
-        return own and range(own.start // axis.group, -(-own.stop // axis.group))
+        return self.grouped_units(axis.units, axis.group)
+
+    def grouped_units(self, units: int, group: int) -> range:
+        return kv_units(self._share_of(units * group), group)
 
     def owned_units(self, axis: Axis) -> range:
         """As `units`, but a repeated KV head counts only on the rank of its first query head."""
@@ -102,6 +104,11 @@ class Shard:
 
     def _share_of(self, units: int) -> range:
         return divide(units, self.stage.shares)[self.member]
+
+
+def kv_units(heads: range, group: int) -> range:
+    """The KV heads that these query heads read."""
+    return heads and range(heads.start // group, -(-heads.stop // group))
 
 
 @lru_cache(4096)

@@ -18,6 +18,7 @@ class PoolSize(NamedTuple):
 
     window: int | None
     pages: int
+    period: int = 1  # of the turns in which ranks hold a sequence's pages; see `ops.CacheShard`
 
 
 class StatePoolSize(NamedTuple):

@@ -30,7 +30,7 @@ class Candidates:
         self._workload = workload
         self._hosts = np.array([rank.host for rank in cluster.ranks])
         self._speeds = np.array([rank.speeds.read_bytes_per_s for rank in cluster.ranks])
-        self._kv_heads = cost_model.max_kv_heads
+        self._kv_heads, self._max_sharers = cost_model.max_kv_heads, cost_model.max_sharers
         self.shares = self._unlimited_shares()
         self._by_merit = self._sort_by_merit()
         self._room, self.min_seconds = cache(self._count_room), cache(self._min_seconds)
@@ -59,11 +59,22 @@ class Candidates:
         ]
         yield from sorted(dict.fromkeys([by_host] * (len(by_host) <= max_stages) + even), key=len)
 
-    def spare(self, groups: Groups, context: int) -> float:
-        """Returns an upper bound on the free bytes. Ranks beyond the KV heads replicate them."""
+    def dcp_sizes(self, groups: Groups) -> list[int]:
+        """Returns the decode context parallel sizes to try, the smallest first."""
+        most = 1 if self._parallel.exact else self._max_sharers(max(map(len, groups)))
+        if asked := self._parallel.decode_context_parallel_size:
+            return [min(asked, most)]
+        return [size for size in range(1, most + 1) if most % size == 0]
+
+    def spare(self, groups: Groups, context: int, dcp_size: int | None = None) -> float:
+        """Returns an upper bound on the free bytes, by default with the cache split the most.
+
+        Ranks beyond the KV heads replicate them, as far as they do not split them.
+        """
+        copies = len(groups[0]) / self._kv_heads / (dcp_size or self.dcp_sizes(groups)[-1])
         empty, full = self._loads(0), self._loads(context, self._workload.sequences)
         with_states = self._loads(0, 1, self._workload.state_pool(context, self._spec.context))
-        kv_bytes = (full.held.sum() - empty.held.sum()) * max(len(groups[0]) / self._kv_heads, 1)
+        kv_bytes = (full.held.sum() - empty.held.sum()) * max(copies, 1)
         return float(
             self._room(groups) - (with_states.held.sum() - empty.tied_embedding_bytes) - kv_bytes
         )

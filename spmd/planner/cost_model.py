@@ -9,6 +9,7 @@ from functools import cache, cached_property
 from typing import NamedTuple
 
 import numpy as np
+from msgspec import structs
 from numpy.typing import NDArray
 
 from spmd.io.header import Header
@@ -34,11 +35,11 @@ class SublayerWork(NamedTuple):
     """One kind of sublayer on the ranks of a stage."""
 
     work: NDArray[np.float64]  # [rank, the fields of Work]
-    program: list[ops.Op]  # of the first rank
+    program: list[ops.Op]  # of the first rank that has the most collectives
 
     @property
     def collectives(self) -> list[ops.Collective]:
-        return [op for op in self.program if isinstance(op, ops.Collective)]
+        return _collectives(self.program)
 
 
 class CostModel:
@@ -56,7 +57,7 @@ class CostModel:
         """Returns the first index, the count and the work of each kind of sublayer in a stage."""
         counts = Counter(self._kinds[stage.first_sublayer : stage.last_sublayer + 1])
         counts[EMBEDDING] = stage.first_sublayer == 0
-        options = stage.shares, plan.exact, plan.whole_experts, is_heterogeneous
+        options = stage.shares, structs.replace(plan, stages=()), is_heterogeneous
         found = [(index, n, self._sublayer(index, *options)) for index, n in counts.items() if n]
         if self.header.spec.lm_head.tied and len(plan.stages) == 1:  # the LM head has the table
             index, count, embedding = found.pop()
@@ -78,6 +79,11 @@ class CostModel:
     @cached_property
     def max_kv_heads(self) -> int:
         return max((cache.heads for cache in self._caches.values()), default=1)
+
+    def max_sharers(self, ranks: int) -> int:
+        """Returns how many of a stage's ranks may share a KV head of a layer without a window."""
+        heads = (cache.heads for cache in self._caches.values() if not cache.window)
+        return -(-ranks // min(heads, default=ranks))
 
     @cached_property
     def _caches(self) -> dict[int, ops.Cache]:
@@ -118,35 +124,37 @@ class CostModel:
         return header.spec.sublayer(index), *stored
 
     def _unsplit(self, index: int) -> SublayerWork:
-        return self._sublayer(index, (1,), False, False, False)
+        return self._sublayer(index, (1,), Plan(()), False)
 
     def _price_sublayer(
-        self,
-        index: int,
-        shares: tuple[float, ...],
-        exact: bool,
-        whole_experts: bool,
-        is_heterogeneous: bool,
+        self, index: int, shares: tuple[float, ...], options: Plan, is_heterogeneous: bool
     ) -> SublayerWork:
+        """`options` is the plan without its stages."""
         members, tensors = tuple(range(len(shares))), self.header.sublayer_tensors(index)
-        plan = Plan((Stage(max(index, 0), max(index, 0), members, shares),), exact, whole_experts)
+        plan = structs.replace(
+            options, stages=(Stage(max(index, 0), max(index, 0), members, shares),)
+        )
+        is_split = plan.decode_context_parallel_size > 1 and index in self._caches
         axes = [*{axis for t in tensors for axis in (t.rows, t.columns) if axis and axis.is_split}]
         stacks, found = [*{tensor.experts for tensor in tensors if tensor.experts}], []
         for member in members:
             shard = Shard(self.header, plan, member, is_heterogeneous, self._quantizes_cache)
             sizes = [_part_size(shard, axis) for axis in axes]
             experts = [len(shard.experts(count)) for count in stacks]
-            options = len(shares) == 1, exact, whole_experts, is_heterogeneous
-            key = index, *options, is_heterogeneous and member == 0, *sizes, *experts
+            kind = len(shares) == 1, options, is_heterogeneous, is_heterogeneous and member == 0
+            # Which pages of a split cache a rank holds depends on its neighbours too.
+            key = index, *kind, *sizes, *experts, is_split and (shares, member)
             if key not in self._seen or member == 0:  # only its collectives have the right widths
                 self._seen[key] = self._price_rank(shard, index)
             found.append(self._seen[key])
         work = np.array([each for each, _ in found])
-        if whole_experts and stacks:
+        if plan.whole_experts and stacks:
             work[:, Work._fields.index("read_bytes")] *= imbalance(
                 self._expert_shapes[index], shares
             )
-        return SublayerWork(work, found[0][1])
+        return SublayerWork(
+            work, max((program for _, program in found), key=lambda each: len(_collectives(each)))
+        )
 
     def _price_rank(self, shard: Shard, index: int) -> tuple[Work, list[ops.Op]]:
         sizes = {part.tensor.name: part.size(self.header) for part in shard.sublayer_parts(index)}
@@ -165,6 +173,10 @@ class CostModel:
         return (
             with_grid_lookups(work) if isinstance(FORMATS.get(format or ""), GridFormat) else work
         )
+
+
+def _collectives(program: list[ops.Op]) -> list[ops.Collective]:
+    return [op for op in program if isinstance(op, ops.Collective)]
 
 
 def _part_size(shard: Shard, axis: Axis) -> tuple[int, int]:

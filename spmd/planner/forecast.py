@@ -72,10 +72,12 @@ class Forecast:
     decode_s: float
     network_s: float  # the part of that which is sync
     prefill_s: float  # for a token
+    position_s: float  # that each cached position adds to a token, in layers without a window
     mtp: MtpForecast | None = None  # if there is one, `ranks` counts its memory, but not its time
 
-    def seconds(self, workload: Workload) -> float:
-        return workload.seconds(self.decode_s, self.prefill_s)
+    def seconds(self, workload: Workload, depth: int = 0) -> float:
+        """`depth` is how many more positions are cached than in the short context of `decode_s`."""
+        return workload.seconds(self.decode_s, self.prefill_s) + depth * self.position_s
 
     def memory(self, context: int) -> Array:
         return self.sharded_bytes(context) + self.ranks.other_bytes + self.ranks.process_bytes
@@ -138,7 +140,10 @@ class Forecaster:
             threads[cluster.ranks[rank].host] += cluster.ranks[rank].threads
         crowding = {host: max(n / cluster.hosts[host].cores, 1) for host, n in threads.items()}
         rows = chunk_rows(PROMPT, len(plan.stages))
-        times = np.array([self._stage(plan, stage, crowding, rows, ranks) for stage in plan.stages])
+        stages = np.array(
+            [self._stage(plan, stage, crowding, rows, ranks) for stage in plan.stages]
+        )
+        times, position = stages[:, :3], float(stages[:, 3].sum())
         for n, (stage, following) in enumerate(pairwise(plan.stages)):
             senders, receivers = list(stage.ranks), list(following.ranks)
             hosts = {cluster.ranks[rank].host for rank in (senders[0], *receivers)}
@@ -156,12 +161,14 @@ class Forecaster:
         prefill = chunk + (PROMPT / rows - 1) * times[:, 2].max()
         decode += STEP_SECONDS
         workload, context = self._workload, self._spec.context
-        return Forecast(plan, cluster, workload, context, ranks, decode, network, prefill / PROMPT)
+        return Forecast(
+            plan, cluster, workload, context, ranks, decode, network, prefill / PROMPT, position
+        )
 
     def _stage(
         self, plan: Plan, stage: Stage, crowding: dict[int, float], rows: int, ranks: RankForecast
-    ) -> tuple[float, float, float]:
-        """Fills in `ranks`. Returns seconds: of a token, of its sync, and of a chunk of `rows`."""
+    ) -> tuple[float, float, float, float]:
+        """Fills in `ranks`. Returns seconds: of a token, its sync, `rows` rows, and a position."""
         members, own = list(stage.ranks), [self._cluster.ranks[rank] for rank in stage.ranks]
         crowd = np.array([crowding[rank.host] for rank in own])
         *speeds, stalled = np.array([rank.speeds for rank in own]).T
@@ -174,14 +181,13 @@ class Forecaster:
         buffers = len(SHARED_BUFFERS) + on_gpu * ATTENTION_PARTS * shares / shares.sum()
         ranks.other_bytes[members] += STEP_ROWS * 4 * self._spec.hidden * buffers
         sublayers = self._cost_model.stage(plan, stage, self._cluster.is_heterogeneous(members))
-        compute = sync = busy = chunk = chunk_sync = waits = staging = 0.0
+        compute = sync = busy = chunk = chunk_sync = waits = staging = position = 0.0
         activations = {}  # sublayers that differ only in their weights' formats share theirs
         for sublayer, count, priced in sublayers:
             work, is_logits = Work(*priced.work.T), sublayer == self._spec.sublayer_count - 1
             window = self._cost_model.window(sublayer)
-            read_bytes = work.read_bytes + (work.kv_bytes + work.shared_kv_bytes) * min(
-                window or DEPTH, DEPTH
-            )
+            position_bytes = work.kv_bytes + work.shared_kv_bytes
+            read_bytes = work.read_bytes + position_bytes * min(window or DEPTH, DEPTH)
             token = (
                 np.maximum(read_bytes / read, work.unpack_ops / rate) + work.calls * CALL_SECONDS
             )
@@ -189,6 +195,8 @@ class Forecaster:
             prefill = rows * (work.matmul_ops / rate + float_ops / float_rate)
             prefill += work.weight_bytes * (sublayer >= 0) / read
             compute += count * token.max()
+            attending = np.maximum(position_bytes / read, work.attention_ops / float_rate)
+            position += count * attending.max() * (not window)
             # The last FFN, like the logits, is computed only for the prompt's last row.
             last_ffn = self._spec.sublayer_count - 2
             is_last = last_ffn in stage.sublayers and self._cost_model.are_alike(sublayer, last_ffn)
@@ -221,7 +229,7 @@ class Forecaster:
         waits *= len(plan.stages) == 1 and not on_gpu.any()
         # Overlapping sync with compute splits the rows, which reads the weights a second time.
         hidden = max(OVERLAP_FRACTION * waits - compute, 0)
-        return compute + sync, sync, chunk + chunk_sync - hidden
+        return compute + sync, sync, chunk + chunk_sync - hidden, position
 
 
 def _expected_maximum(count: int) -> float:

@@ -18,6 +18,7 @@ def lay_out(
     shares: Sequence[float],
     exact: bool = False,
     experts: str = "auto",
+    dcp_size: int = 1,
 ) -> Plan:
     """Each group of ranks becomes a stage. `shares` has one for every rank of the job."""
     weights = [tuple(shares[rank] for rank in group) for group in groups]
@@ -30,4 +31,4 @@ def lay_out(
     if experts == "auto" and not exact:
         widest = max(weights, key=len)
         whole_experts = any(prefers_whole(each, widest) for each in loads.expert_shapes)
-    return Plan(stages, exact, whole_experts)
+    return Plan(stages, exact, whole_experts, dcp_size)

@@ -47,8 +47,11 @@ def price(op: ops.Op, sizes: Mapping[str, int]) -> Work:
             size = sizes.get(weight, 0) * experts.active / experts.count
             return _matmul(x, out, size, 1, experts)
         case ops.Attend(queries, cache):
-            attention_ops = 4 * queries.width * ATTENTION_COST
-            return Work(kv_bytes=cache.bytes_per_token, attention_ops=attention_ops, calls=1)
+            attention_ops = 4 * queries.width * ATTENTION_COST * cache.shard.fraction
+            kv_bytes = cache.bytes_per_token * cache.shard.fraction
+            return Work(kv_bytes=kv_bytes, attention_ops=attention_ops, calls=1)
+        case ops.MergeAttention(x):
+            return _rowwise(x.width)
         case ops.CausalConv(x, taps=taps):
             return _recurrent(op.state, x.width * (2 * taps + OPS_PER_VALUE))
         case ops.DeltaRule():
@@ -73,7 +76,7 @@ def price(op: ops.Op, sizes: Mapping[str, int]) -> Work:
             return Work()
         case ops.Embed() | ops.Clear() | ops.Copy():
             return Work(calls=1)
-        case ops.AllReduce() | ops.AllGather() | ops.Send() | ops.Receive():
+        case ops.AllReduce() | ops.AllGather() | ops.AllToAll() | ops.Send() | ops.Receive():
             return Work(calls=1)  # traffic.py prices their time on the network
         case _:
             assert_never(op)

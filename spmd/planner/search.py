@@ -67,7 +67,7 @@ class Planner:
         self._draft_bytes = CostModel(workload.draft).loads(0).read.sum() if workload.draft else 0
         self._candidates = Candidates(self.cost_model, cluster, parallel, workload)
         self._forecast = Forecaster(self.cost_model, cluster, parallel, workload).forecast
-        self._fit, self.choose = cache(self._fit_memory), cache(self._choose)
+        self._fit, self.choose = cache(self._fit_cache), cache(self._choose)
 
     @property
     def is_recurrent(self) -> bool:
@@ -125,7 +125,7 @@ class Planner:
             (groups, context, (ample / context) ** CONTEXT_WORTH)
             for count in counts
             for groups in candidates.groupings(count)
-            for context in [c for c in self._contexts if candidates.spare(groups, c) > 0][:2]
+            for context in self._contexts_to_try(groups)
         ]
         scores, spent = dict[int, float](), 0
         bounds = [
@@ -160,6 +160,13 @@ class Planner:
         again = self._fit(groups, choice.context) if len(groups) > 1 else choice
         return again if again.fits else choice
 
+    def _contexts_to_try(self, groups: Groups) -> list[int]:
+        """Returns the two longest that may fit with the cache split the least, and the most."""
+        sizes, spare, found = self._candidates.dcp_sizes(groups), self._candidates.spare, set[int]()
+        for size in {sizes[0], sizes[-1]}:
+            found.update([each for each in self._contexts if spare(groups, each, size) > 0][:2])
+        return sorted(found, reverse=True)
+
     def _with_context(self, forecast: Forecast) -> PlanChoice:
         """Pairs a forecast with the context that was asked for, or else the longest that fits."""
         usual, longest = self.header.spec.default_context, forecast.longest_context
@@ -170,7 +177,31 @@ class Planner:
         spare_bits = max(tokens.bit_length() - 4, 0)
         return PlanChoice(forecast, max(tokens >> spare_bits << spare_bits, self._contexts[-1]))
 
-    def _fit_memory(self, groups: Groups, context: int) -> PlanChoice:
+    def _fit_cache(self, groups: Groups, context: int) -> PlanChoice:
+        """Splits the KV cache over as few ranks as memory needs, or more if that is faster.
+
+        It may be where the cache fits only by skewed shares, or where a long context was asked for.
+        Only such a context is expected to fill, and so to be half full on average.
+        """
+        *fewer, most = self._candidates.dcp_sizes(groups)
+        sizes = [size for size in fewer if self._candidates.spare(groups, context, size) > 0]
+        depth, tried = (self._objective.context or 0) // 2, list[PlanChoice]()
+        for size in *sizes, most:
+            tried.append(self._fit_memory(groups, context, size))
+            stages = tried[-1].forecast.plan.stages
+            is_skewed = any(s.shares != tuple(self._candidates.shares[[*s.ranks]]) for s in stages)
+            if tried[-1].fits and not (depth or is_skewed):
+                break
+        seconds = {
+            n: each.forecast.seconds(self._objective, depth)
+            for n, each in enumerate(tried)
+            if each.fits
+        }
+        if not seconds:
+            return min(tried, key=lambda choice: choice.shortfall)
+        return tried[min(n for n in seconds if seconds[n] <= TIE * min(seconds.values()))]
+
+    def _fit_memory(self, groups: Groups, context: int, dcp_size: int) -> PlanChoice:
         """Takes work from the pools that are over their memory, as long as others have room."""
         parallel, rank_pools, ranks = (
             self.parallel,
@@ -183,7 +214,9 @@ class Planner:
             states = self.workload.state_pool(context, self.header.spec.context)
             loads = self.cost_model.loads(context, self.workload.sequences, states)
             loads = loads.with_draft(self._draft_bytes)
-            plan = lay_out(loads, groups, shares.tolist(), parallel.exact, parallel.experts)
+            plan = lay_out(
+                loads, groups, shares.tolist(), parallel.exact, parallel.experts, dcp_size
+            )
             tried.append(PlanChoice(forecast := self._forecast(plan), context))
             over = forecast.shortfalls(context)
             used = self.cluster.by_pool(forecast.sharded_bytes(context))

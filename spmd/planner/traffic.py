@@ -42,6 +42,8 @@ class Fabric:
 
     def price(self, op: ops.Op, rows: int) -> Traffic:
         """Returns the time and the bytes of one collective on so many rows."""
+        if isinstance(op, ops.AllToAll):
+            return self._all_to_all(op, rows)
         assert isinstance(op, ops.AllReduce | ops.AllGather)
         network, wire, rows = self._network, wire_of(op, self._wire), rows * op.x.slots
         widths = op.widths if isinstance(op, ops.AllGather) else [op.x.width]
@@ -60,6 +62,14 @@ class Fabric:
         seconds, working, load, _ = max(first, last)
         busy = load / network.link.bytes_per_s
         return Traffic(within + seconds, seconds - working, busy, sent, received)
+
+    def _all_to_all(self, op: ops.AllToAll, rows: int) -> Traffic:
+        """Every rank is taken to be in a group like this one."""
+        network, wire = Network(len(op.members), self._network.link), wire_of(op, self._wire)
+        cost = network.all_to_all(wire, rows * max(map(len, op.columns)), rows * max(op.widths))
+        sent, received = np.outer((cost.sent, cost.received), np.ones(len(self._shares_host)))
+        busy = cost.sent / network.link.bytes_per_s
+        return Traffic(cost.seconds, cost.seconds - cost.working, busy, sent, received)
 
 
 def relay_seconds(cluster: Cluster, ranks: Sequence[int]) -> float:

@@ -85,6 +85,13 @@ def test_the_head_agrees_with_numpy_on_three_ranks(with_head, tmp_path):
 
 
 @pytest.mark.thorough
+def test_the_head_agrees_with_numpy_beside_a_split_cache(with_head, tmp_path):
+    cluster = {"cluster": {"decode_context_parallel_size": 2}}
+    cases = [("dense", with_head("dense"), each | FULL | cluster) for each in (SPLIT, ONE)]
+    check_drafts(tmp_path, cases, 4)
+
+
+@pytest.mark.thorough
 def test_the_head_runs_from_shipped_shards_of_which_some_are_empty(with_head, tmp_path):
     shipped = {"is_shipped": True}
     cases = [("dense", SPLIT | REDUCED), ("moe", ONE | FULL | {"cluster": PIPELINE})]

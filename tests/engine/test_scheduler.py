@@ -97,15 +97,17 @@ def finish(scheduler, *sequences, cache=None, new_tokens=1):
     st.integers(1, 4),
     WINDOWS,
     st.sampled_from([None, 1, 3, 20]),
+    st.sampled_from([1, 1, 2, 4]),
 )
 def test_all_finish_on_sound_pages_through_drafts_cancels_and_preemption(
-    seed, size, max_running, stages, windows, snapshots
+    seed, size, max_running, stages, windows, snapshots, period
 ):
     states = snapshots and States(StatePoolSize(max_running, snapshots))
     rng, cache, in_flight, ends = random.Random(seed), Cache(windows), deque(), {}
     # A windowed pool goes down to the least that one sequence needs.
     sizes = [window_pages(each) + rng.choice([0, 1, 4, 12]) if each else size for each in windows]
-    manager = KVCacheManager(map(PoolSize, windows, sizes), states and states.size)
+    periods = [1 if each else period for each in windows]
+    manager = KVCacheManager(map(PoolSize, windows, sizes, periods), states and states.size)
     scheduler = Scheduler(manager, max_running, stages, spare_tokens=5)
     for _ in range(12):
         prompt = [rng.randrange(2)] * rng.choice([1, 40, 64, 100, 200]) + [rng.randrange(9)]
@@ -121,6 +123,8 @@ def test_all_finish_on_sound_pages_through_drafts_cancels_and_preemption(
                 batch.append((sequence.tokens[:stop] + draft, start, tables))
                 scans.append((batch[-1][0], start, len(draft), slots))
                 assert all(max(table) < n for table, n in zip(tables, sizes, strict=True))
+                for table, turns in zip(tables, periods, strict=True):
+                    assert all((page - n) % turns == 0 for n, page in enumerate(table))
                 if is_last:
                     outputs.append((sequence, [*draft[: rng.randint(0, len(draft))], 9]))
             cache.run(batch)

@@ -50,6 +50,7 @@ def correlation(logits, name):
         thorough(3, "cpu,opencl,opencl", {}),
         thorough(3, "cpu", {"plan": "pipeline"}),
         thorough(3, "cpu", {"exact": True}),
+        thorough(4, "cpu", {"decode_context_parallel_size": 4}),
         thorough(5, "cpu", {"stages": 2, "experts": "whole"}),
         thorough(3, "opencl", {"stages": 2, "experts": "whole"}),
     ],

@@ -65,9 +65,11 @@ def test_a_plan_covers_the_model_once_and_respects_memory(shape, kinds, plan, co
     for rank in forecast.plan.ranks:
         shard = Shard(header, forecast.plan, rank)
         weights = sum(part.size(header) for part in shard.parts())
-        kv = sum(cache.bytes_per_token for cache in build_program(shard).caches)
+        kv = sum(each.bytes_per_token * each.shard.fraction for each in build_program(shard).caches)
         assert weights == forecast.ranks.weight_bytes[rank]
-        assert kv == sum(each[rank] for each in forecast.ranks.kv_bytes_per_token.values())
+        assert math.isclose(
+            kv, sum(each[rank] for each in forecast.ranks.kv_bytes_per_token.values())
+        )
         held = weights + forecast.kv_bytes(choice.context)[rank]
         assert not choice.fits or held < asked.cluster.hosts[rank].memory
         for part in shard.parts():

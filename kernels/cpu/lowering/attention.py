@@ -19,6 +19,8 @@ def lower(calls: CallList, op: ops.AttentionOp) -> None:
             _rope_store(calls, op, buffer_of(op.queries))
         case ops.Attend():
             _attend(calls, op)
+        case ops.MergeAttention():
+            _merge(calls, op, buffer_of(op.out))
         case _:
             assert_never(op)
 
@@ -32,7 +34,7 @@ def _rope_store(calls: CallList, op: ops.RopeStore, queries: Activations) -> Non
         raise ValueError("a rope does not fit its heads")
     args = abi.RopeStoreArgs(
         rows=queries.rows,
-        slots=pointer(inputs.slots[op.cache.group]),
+        slots=pointer(inputs.cache_rows(op.cache).slots),
         rotations=pointer(inputs.rotations[:, inputs.rope_starts[op.rope] :]),
         rotations_width=inputs.rotations.shape[1],
         queries=queries.at,
@@ -41,7 +43,7 @@ def _rope_store(calls: CallList, op: ops.RopeStore, queries: Activations) -> Non
         has_keys=op.keys is not None,
         cache=workspace.cache(op.cache),
         exponents=workspace.exponents(op.cache),
-        cache_pages=workspace.capacity.pages[op.cache.group],
+        cache_pages=workspace.capacity.local_pages(op.cache),
         query_heads=queries.width // width,
         cache_heads=op.cache.heads,
         head_width=width,
@@ -59,18 +61,22 @@ def _rope_store(calls: CallList, op: ops.RopeStore, queries: Activations) -> Non
 
 
 def _attend(calls: CallList, op: ops.Attend) -> None:
-    workspace, inputs, width = calls.workspace, calls.inputs, op.cache.head_width
+    workspace, inputs, width = (
+        calls.workspace,
+        calls.inputs.cache_rows(op.cache),
+        op.cache.head_width,
+    )
     heads = op.queries.width // width
     shape = inputs.max_parts, abi.MAX_SPLIT_ROWS, heads, abi.SOFTMAX_FLOATS + width
     args = abi.AttendArgs(
         span_count=pointer(inputs.span_count),
-        spans=pointer(inputs.spans[op.cache.group]),
+        spans=pointer(inputs.spans),
         positions=pointer(inputs.positions),
         parts=pointer(workspace.array("parts", shape, np.float32)),
         queries=workspace.buffer(op.queries).at,
         cache=workspace.cache(op.cache),
         exponents=workspace.exponents(op.cache),
-        cache_pages=workspace.capacity.pages[op.cache.group],
+        cache_pages=workspace.capacity.local_pages(op.cache),
         out=workspace.buffer(op.out).at,
         query_heads=heads,
         head_width=width,
@@ -80,14 +86,23 @@ def _attend(calls: CallList, op: ops.Attend) -> None:
         window=op.cache.window or 1 << 30,
         has_sinks=op.sinks is not None,
         sinks=workspace.vector(op.sinks, heads),
+        gives_lse=op.cache.shard.is_split,
     )
     calls.add(native("attention:attend", _cache_dtype(op.cache)), args, 1, op.cache.heads)
     join_args = args._replace(span_count=pointer(inputs.split_rows))
     calls.add(native("attention:join_parts"), join_args, 1, row_tasks(op.queries.width))
-    if abi.TASK_COLUMNS % width == 0:  # it has all of an elementwise call's tasks, or none
+    if abi.TASK_COLUMNS % width == 0 and not args.gives_lse:  # then its tasks are elementwise
         calls.elementwise = workspace.buffer(op.out).rows, op.queries.width
     needed = abi.attend_scratch_bytes(op.group, op.cache.head_width)
     calls.need_scratch(needed)
+
+
+def _merge(calls: CallList, op: ops.MergeAttention, out: Activations) -> None:
+    parts = calls.workspace.buffer(op.x).at
+    sinks = op.sinks is not None, calls.workspace.vector(op.sinks, op.heads)
+    shape = op.ranks, op.heads, op.head_width
+    args = abi.MergeAttentionArgs(out.rows, parts, out.at, *shape, *sinks)
+    calls.add(native("merge_attention:merge_attention"), args, 1, op.heads)
 
 
 def _cache_dtype(cache: ops.Cache) -> int:

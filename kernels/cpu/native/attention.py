@@ -19,8 +19,17 @@ from spmd.kernels.cpu.abi import (
 from spmd.kernels.cpu.native.cache_pages import Page, exponents_at, load_scales, page_at
 from spmd.kernels.cpu.native.float_matmul import Product, multiply
 from spmd.kernels.cpu.native.rowwise import abs_max, heads_in, task_columns
-from spmd.kernels.cpu.native.softmax import add_sink, begin, copy_scaled, finish, merge, weigh
+from spmd.kernels.cpu.native.softmax import (
+    add_sink,
+    begin,
+    copy_scaled,
+    finish,
+    finish_with_lse,
+    merge,
+    weigh,
+)
 from spmd.kernels.formats import INT8, LANES
+from spmd.kernels.ops import LSE_WIDTH
 from spmd.kernels.runtime.abi import BytePtr, FloatPtr
 from spmd.kernels.runtime.native.language import inline
 from spmd.kernels.runtime.native.memory import as_floats, prefetch, reader
@@ -42,7 +51,7 @@ class Queries(NamedTuple):
 
 @inline
 def page_index(args: AttendArgs, span: Span, head: int, page: int) -> int:
-    return head * args.cache_pages + span.pages[min(page, (span.position + span.rows - 1) // PAGE)]
+    return head * args.cache_pages + span.pages[min(page, (span.stop - 1) // PAGE)]
 
 
 @inline
@@ -72,7 +81,7 @@ def attend_chunk(
     args: AttendArgs, span: Span, head: int, start: int, queries: Queries, dtype: int
 ) -> None:
     width, first_page = args.head_width, start // PAGE
-    pages = (min(SCORE_CHUNK, span.position + span.rows - start) + PAGE - 1) // PAGE
+    pages = (min(SCORE_CHUNK, span.stop - start) + PAGE - 1) // PAGE
     step, has_scales = SOFTMAX_FLOATS + width, dtype == INT8 or args.exponents[0] != 0
     for n in range(pages):
         page, scores = span_page(args, span, head, first_page + n, dtype), queries.scores + n * PAGE
@@ -87,7 +96,7 @@ def attend_chunk(
             index = page_index(args, span, head, first_page + n)
             apply_scales(args, index, KEYS, scores, queries.size, dtype)
     for query in range(queries.size):
-        last = span.position + query * span.rows // queries.size + 1 - start
+        last = args.positions[span.row + query * span.rows // queries.size] + 1 - start
         state, scores = queries.softmaxes + query * step, queries.scores + query * SCORE_CHUNK
         weigh(state, scores, last - args.window, last, pages * PAGE, width)
     for n in range(pages):
@@ -119,9 +128,13 @@ def part_state(args: AttendArgs, part: int, query: int) -> FloatPtr:
 
 @inline
 def finish_query(args: AttendArgs, state: FloatPtr, query: int) -> None:
+    width = args.head_width
     if args.has_sinks:
-        add_sink(state, args.sinks[query % args.query_heads], args.head_width)
-    finish(state, args.out + query * args.head_width, args.head_width)
+        add_sink(state, args.sinks[query % args.query_heads], width)
+    if args.gives_lse:
+        finish_with_lse(state, args.out + query * (width + LSE_WIDTH), width)
+    else:
+        finish(state, args.out + query * width, width)
 
 
 @inline
@@ -138,7 +151,7 @@ def attend_span(args: AttendArgs, span: Span, head: int, scratch: FloatPtr, dtyp
         copy_scaled(given, scale, queries.scaled + query * width, width)
         begin(merged + query * step, width)
 
-    oldest, end = max(span.position + 1 - args.window, 0), span.position + span.rows
+    oldest, end = max(args.positions[span.row] + 1 - args.window, 0), span.stop
     parts = range(oldest // PART, (end + PART - 1) // PART)
     for part in parts if span.part < 0 else range(span.part, span.part + 1):
         for query in range(size):
@@ -177,6 +190,6 @@ def join_parts(args: AttendArgs, first: int, last: int, scratch: BytePtr) -> Non
         own = task_columns(task, args.query_heads * width)
         for query in heads_in(own, width):
             begin(merged, width)
-            for part in range(args.positions[own.row] // PART + 1):
+            for part in range((args.positions[own.row] + PART) // PART):
                 merge(merged, part_state(args, part, query), width)
             finish_query(args, merged, query)

@@ -3,6 +3,7 @@
 from spmd.kernels.cpu.abi import SOFTMAX_FLOATS
 from spmd.kernels.cpu.native.rowwise import fill_zeros
 from spmd.kernels.formats import LANES
+from spmd.kernels.ops import LSE_WIDTH
 from spmd.kernels.runtime.abi import FloatPtr
 from spmd.kernels.runtime.native.language import Floats, inline
 from spmd.kernels.runtime.native.vector import (
@@ -12,6 +13,7 @@ from spmd.kernels.runtime.native.vector import (
     lane_sum,
     lanes_between,
     load,
+    log,
     maximum,
     splat,
     store,
@@ -75,3 +77,12 @@ def add_sink(state: FloatPtr, sink: float, width: int) -> None:
 def finish(state: FloatPtr, out: FloatPtr, width: int) -> None:
     factor = splat(1.0) / splat(lane_sum(load(state + LANES)))
     copy_scaled(state + SOFTMAX_FLOATS, factor, out, width)
+
+
+@inline
+def finish_with_lse(state: FloatPtr, out: FloatPtr, width: int) -> None:
+    """A query that has seen no position gets zeros, and the lowest score as its log-sum-exp."""
+    total = maximum(splat(0.5), splat(lane_sum(load(state + LANES))))
+    copy_scaled(state + SOFTMAX_FLOATS, splat(1.0) / total, out, width)
+    for i in range(0, LSE_WIDTH, LANES):
+        store(out + width + i, load(state) + log(total))

@@ -3,6 +3,8 @@
 //
 // A query block is a sequence's rows between two multiples of BLOCK_ROWS. They have the same parts,
 // and share the reading of them. A position that a row does not see gets a weight of exactly 0.
+//
+// Positions here count only this rank's own, if the cache is split.
 
 #define CHUNK 64  // positions scored between two updates of a running softmax
 #define CHUNK_QUADS (CHUNK / 4)
@@ -16,6 +18,9 @@
 #endif
 
 typedef struct { int origin, length; } Parts;
+
+// Returns the last position that a row sees, or -1.
+INLINE int last_seen(int position) { return held_before(position + 1, PAGE) - 1; }
 
 INLINE Parts parts_of(int position, int window) {
     int first = position / BLOCK_ROWS * BLOCK_ROWS;
@@ -127,8 +132,8 @@ kernel void attend(
 
     Row block = row_of(step, get_group_id(1)), row = row_of(step, block.block_start);
     int r = block.block_start, rows = block.block_rows;
-    Parts parts = parts_of(row.position, window);
-    int oldest = max(row.position + 1 - window, 0), newest = row.position + rows - 1;
+    Parts parts = parts_of(max(last_seen(row.position), 0), window);
+    int oldest = max(row.position + 1 - window, 0), newest = last_seen(row.position + rows - 1);
     int start = parts.origin + part * parts.length, stop = min(start + parts.length, newest + 1);
     if (start >= stop || own_heads <= 0) return;
     softmaxes += (size_t)part * step[0] * query_heads;
@@ -139,14 +144,14 @@ kernel void attend(
     SHARED_LOOP(q, sets * SHARED) {
         int own = min(q, count - 1);
         shared.places[q] = (r + own / own_heads) * query_heads + first + own % own_heads;
-        shared.stops[q] = row.position + own / own_heads + 1;
+        shared.stops[q] = last_seen(row.position + own / own_heads) + 1;
         shared.peaks[q] = -FLT_MAX, shared.totals[q] = 0;
     }
     for (int at = start; at < stop; at += CHUNK) {
         barrier(CLK_LOCAL_MEM_FENCE);
         SHARED_LOOP(i, sets * CHUNK) {
             // Other positions than these rows' own may hold anything.
-            int t = i % CHUNK, read = clamp(at + t, oldest, newest);
+            int t = i % CHUNK, read = global_position(clamp(at + t, oldest, newest));
             Entry entry = ENTRY_OF(row.pages, read, head);
             global uchar *page = page_at(cache, entry);
             float factor = scale * factor_of(cache, exponents, entry, 0);
@@ -167,6 +172,39 @@ kernel void attend(
     SHARED_LOOP(q, count) softmaxes[shared.places[q]] = (float2)(shared.peaks[q], shared.totals[q]);
 }
 
+typedef struct { float4 sums; float peak, total; } Softmax;
+
+// Joins the parts of the quad of results that is at `at` among all of the step's.
+INLINE Softmax join(
+    global const int *step, global const float4 *partial, global const float2 *softmaxes,
+    int window, global const float *sinks, int row, int at, int row_quads
+) {
+    int position = last_seen(row_of(step, row).position);
+    Parts cut = parts_of(max(position, 0), window);
+    int parts = (position - cut.origin + cut.length) / cut.length;
+    float2 softmax[PARTS];
+    float4 results[PARTS];
+    size_t quads = (size_t)step[0] * row_quads;
+    float sink = sinks ? sinks[at % row_quads / (WIDTH / 4)] : -FLT_MAX;
+    Softmax whole = {(float4)0, sink, 0};
+    // All are read before any is used, so that their latencies overlap.
+    UNROLL for (int part = 0; part < PARTS; part++) {
+        softmax[part] = (float2)(-FLT_MAX, 0), results[part] = 0;
+        if (part >= parts) continue;
+        softmax[part] = softmaxes[part * (quads / (WIDTH / 4)) + at / (WIDTH / 4)];
+        results[part] = partial[part * quads + at];
+    }
+    UNROLL for (int part = 0; part < PARTS; part++) whole.peak = fmax(whole.peak, softmax[part].x);
+    if (sinks) whole.total = exp(sink - whole.peak);
+    UNROLL for (int part = 0; part < PARTS; part++) {
+        if (part >= parts) continue;
+        float share = exp(softmax[part].x - whole.peak);
+        whole.total = MAD(softmax[part].y, share, whole.total);
+        whole.sums = MAD(results[part], (float4)share, whole.sums);
+    }
+    return whole;
+}
+
 // It also quantises its result.
 kernel void join_parts(
     global const int *step, global const float4 *partial, global const float2 *softmaxes,
@@ -174,32 +212,24 @@ kernel void join_parts(
     global float4 *out, global Quantized *quantized, int blocks
 ) {
     Span span = own_span(blocks);
-    int position = row_of(step, get_group_id(1)).position;
-    Parts cut = parts_of(position, window);
-    int parts = (position - cut.origin) / cut.length + 1;
-    size_t part_quads = get_num_groups(1) * blocks * 8;
-
     SHARED_LOOP(i, 8 * span.blocks) {
-        int at = 8 * span.start + i;
-        float2 softmax[PARTS];
-        float4 results[PARTS], sums = 0;
-        float sink = sinks ? sinks[at % (8 * blocks) / (WIDTH / 4)] : -FLT_MAX, peak = sink;
-        // All are read before any is used, so that their latencies overlap.
-        UNROLL for (int part = 0; part < PARTS; part++) {
-            softmax[part] = (float2)(-FLT_MAX, 0), results[part] = 0;
-            if (part >= parts) continue;
-            softmax[part] = softmaxes[part * (part_quads / (WIDTH / 4)) + at / (WIDTH / 4)];
-            results[part] = partial[part * part_quads + at];
-        }
-        UNROLL for (int part = 0; part < PARTS; part++) peak = fmax(peak, softmax[part].x);
-        float total = sinks ? exp(sink - peak) : 0;
-        UNROLL for (int part = 0; part < PARTS; part++) {
-            if (part >= parts) continue;
-            float share = exp(softmax[part].x - peak);
-            total = MAD(softmax[part].y, share, total);
-            sums = MAD(results[part], (float4)share, sums);
-        }
-        out[at] = sums / total;
+        int at = 8 * span.start + i, r = get_group_id(1);
+        Softmax whole = join(step, partial, softmaxes, window, sinks, r, at, 8 * blocks);
+        out[at] = whole.sums / whole.total;
     }
     quantize((global float8 *)out + 4 * span.start, quantized + span.start, span.blocks);
+}
+
+// For a split cache. A query that has seen no position gets zeros, and a finite log-sum-exp.
+kernel void join_with_lse(
+    global const int *step, global const float4 *partial, global const float2 *softmaxes,
+    int window, global const float *sinks, global float4 *out, int out_quads
+) {
+    int i = get_global_id(0), r = get_global_id(1), head_quads = (WIDTH + LSE_WIDTH) / 4;
+    if (i >= out_quads) return;
+    int quads = out_quads / head_quads * (WIDTH / 4), column = i % head_quads;
+    int at = r * quads + i / head_quads * (WIDTH / 4) + min(column, WIDTH / 4 - 1);
+    Softmax whole = join(step, partial, softmaxes, window, sinks, r, at, quads);
+    float total = whole.total == 0 ? 1 : whole.total, lse = fmax(whole.peak, -1e30f) + log(total);
+    out[r * out_quads + i] = column < WIDTH / 4 ? whole.sums / total : (float4)lse;
 }

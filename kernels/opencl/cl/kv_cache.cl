@@ -19,8 +19,27 @@
 // Where one head of one position is.
 typedef struct { int page, place; } Entry;  // `page` counts the heads too
 
+// Of every PERIOD pages, this rank holds HELD from FIRST_HELD on; see `CacheShard`. This counts its
+// own pages or positions that come before one.
+INLINE int held_before(int index, int per_page) {
+    int period = PERIOD * per_page, own = HELD * per_page;
+    if (PERIOD == 1) return index;
+    return index / period * own + clamp(index % period - FIRST_HELD * per_page, 0, own);
+}
+
+INLINE int local_page(int page) {
+    if (PERIOD == 1) return page;
+    return held_before(page + 1, 1) > held_before(page, 1) ? held_before(page + 1, 1) : 0;
+}
+
+// Takes a position among the rank's own, and returns it as one in the sequence.
+INLINE int global_position(int own) {
+    if (PERIOD == 1) return own;
+    return (own / (HELD * PAGE) * PERIOD + FIRST_HELD) * PAGE + own % (HELD * PAGE);
+}
+
 #define ENTRY_OF(pages, position, head) (Entry){ \
-    step[(pages) + (position) / PAGE * cache_groups + cache_group] * heads + (head), \
+    local_page(step[(pages) + (position) / PAGE * cache_groups + cache_group]) * heads + (head), \
     (position) % PAGE}
 
 INLINE global uchar *page_at(global uchar *cache, Entry entry) {

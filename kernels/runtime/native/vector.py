@@ -302,11 +302,24 @@ def sigmoid(x: Floats) -> Floats:
 
 
 @inline
-def softplus(x: Floats) -> Floats:
-    """log(1 + e**x), as max(x, 0) + log(1 + t), where t = e**-|x| is at most 1."""
-    t = exp(splat(0.0) - absolute(x))
+def _plus_log1p(x: Floats, t: Floats) -> Floats:
+    """x + log(1 + t), for t from 0 to 1."""
     ratio = t / (splat(2.0) + t)  # log(1 + t) = 2 atanh(ratio), whose series converges fast
     series = splat(0.0)
     for term in range(7):
         series = fma(series, ratio * ratio, splat(2 / (13 - 2 * term)))
-    return fma(series, ratio, maximum(x, splat(0.0)))
+    return fma(series, ratio, x)
+
+
+@inline
+def softplus(x: Floats) -> Floats:
+    """log(1 + e**x), as max(x, 0) + log(1 + e**-|x|)."""
+    return _plus_log1p(maximum(x, splat(0.0)), exp(splat(0.0) - absolute(x)))
+
+
+@inline
+def log(x: Floats) -> Floats:
+    """For a positive, normal x."""
+    twos = (float_bits(x) >> 23) - splat_int(127)
+    rest = from_bits(float_bits(x) - (twos << 23)) - splat(1.0)
+    return _plus_log1p(to_floats(twos) * splat(0.6931471805599453), rest)

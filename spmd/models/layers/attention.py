@@ -74,8 +74,7 @@ class Attention(Layer, frozen=True, kw_only=True, tag="attention"):
             b.sharded_norm({"query_norm": queries, "key_norm": keys}, self.epsilon)
         attended = b.buffer("attended", queries.width)
         if heads := b.local_units("query"):
-            first, last = (head // self.queries_per_kv for head in (heads[0], heads[-1]))
-            cache = b.kv_cache(last + 1 - first, self.head_width, self.window)
+            cache = b.kv_cache(self.kv_heads, self.queries_per_kv, self.head_width, self.window)
             rotation = (self.rope or Rope(())).for_heads_of(self.head_width)
             biases, norm = self._biases(b), self._head_norm(b)
             b.emit(ops.RopeStore(queries, keys, values, cache, rotation, biases, norm))
