@@ -10,6 +10,7 @@ import pydantic
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
+from spmd.text.dialects import find_thinking
 from support import jobs
 from support.answers import published_template
 from support.servers import FAMILIES, family_model, metrics, serving
@@ -228,6 +229,27 @@ def test_strict_tools_hold_when_the_model_chooses(qwen):
     jsonschema.validate(json.loads(calls.message.tool_calls[0].function.arguments), SCHEMA)
     (talks,) = chat(qwen, logit_bias={"259": -100}, **options | {"max_tokens": 9}).choices
     assert talks.message.content and not talks.message.tool_calls
+
+
+@pytest.mark.parametrize("name", ["openai-gpt-oss-120b", "google-gemma-4-31B-it"])
+def test_a_model_with_channels_makes_a_round_trip(tmp_path, name):
+    template = published_template(name)
+    thinking = find_thinking(template, "")
+    model = family_model(tmp_path / "m", "qwen", template, [*thinking.markers, "<|return|>"])
+    closer = str(259 + thinking.markers.index(thinking.closer))
+    options = {"max_tokens": 900, "logit_bias": {closer: 4}, "n": 4}
+    with serving(model, ranks=1) as server:
+        for choice in chat(server, tools=TOOLS, tool_choice=WEATHER, **options).choices:
+            (call,) = choice.message.tool_calls
+            assert choice.finish_reason == "tool_calls"
+            jsonschema.validate(json.loads(call.function.arguments), SCHEMA)
+        turns = [
+            *SKY,
+            choice.message,
+            {"role": "tool", "tool_call_id": call.id, "content": "Rain."},
+        ]
+        for choice in chat(server, turns, response_format=FORMAT, **options).choices:
+            jsonschema.validate(json.loads(choice.message.content), SCHEMA)
 
 
 def test_qwen_3_5_reasons_and_streams_typed_calls(tmp_path):

@@ -42,8 +42,9 @@ FAMILIES = {
 }
 
 
-def family_model(folder, family, template=None):
+def family_model(folder, family, template=None, markers=()):
     call, tokens = FAMILIES[family]
+    tokens = [(each, True) for each in markers] or tokens
     tiny.write_checkpoint(folder, tiny.BASE | {"max_position_embeddings": 4096})
     tokenizer = tiny.byte_tokenizer()
     tokenizer.add_tokens([AddedToken(text, special=is_special) for text, is_special in tokens])
