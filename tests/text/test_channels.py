@@ -3,12 +3,14 @@
 import json
 import zlib
 from functools import cache
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from spmd.engine.prompts import Prompts
 from spmd.sampling.grammar import GrammarCompiler, OutputFormat, Tool
 from spmd.server import bodies
 from spmd.server.messages import for_template, template_message, template_tool
@@ -217,3 +219,17 @@ def test_plain_text_has_think_tags_and_stops_pass_over_channels(format, before):
     assert shown(thinking.markers) == f"{before}Yes"
     assert shown(()) == "<think>\nHm.\n</think>\n\nYes"
     assert without_reasoning(shown(())) == "Yes"
+
+
+@pytest.mark.parametrize("name", ["openai-gpt-oss-120b", "google-gemma-4-31B-it"])
+def test_a_chats_history_has_no_think_tags(name):
+    text = SimpleNamespace(chat_template=published_template(name), named_tokens={})
+    manifest = SimpleNamespace(
+        read_tokenizer=lambda: compiler(())[0].json, spec=None, header=SimpleNamespace(text=text)
+    )
+    prompts, user = Prompts(manifest, 4096), template_message(USER)
+    tagged, plain = (
+        prompts.encode_chat([user, {"role": "assistant", "content": each}, user], {})
+        for each in ("<think>\nHm.\n</think>\n\nYes", "Yes")
+    )
+    assert tagged == plain
