@@ -101,7 +101,7 @@ class Reference:
             case ops.DeltaRule():
                 buffers[op.out] = self._delta_rule(op)
             case ops.Copy():
-                x = buffers[op.x] if op.x.rows is op.out.rows else buffers[op.x][self._wanted]
+                x = self._rows_of(op.x, op.out.rows)
                 out = np.zeros((len(x), op.out.width), np.float32)
                 if op.first_out_column:
                     out[:] = buffers[op.out]
@@ -109,6 +109,16 @@ class Reference:
                 out[:, op.first_out_column :][:, : op.columns], buffers[op.out] = copied, out
             case _:
                 raise ValueError(f"the reference runs on one rank, so it has no {op}")
+
+    def _rows_of(self, buffer: ops.Buffer, rows: ops.Rows) -> Floats:
+        x = self.buffers[buffer]
+        if buffer.rows is rows:
+            return x
+        if rows is ops.Rows.OUTPUTS:
+            return x[self._wanted]
+        spread = np.zeros((len(self._rows), x.shape[1]), np.float32)
+        spread[self._wanted] = x
+        return spread
 
     def _matrix(self, name: str) -> Matrix:
         matrix = self.weights[name]

@@ -64,10 +64,7 @@ class Lowering:
             case ops.SoftCap():
                 self._by_vectors("rowwise soft_cap", op.x, float(op.cap))
             case ops.Copy():
-                columns = op.x.width, op.first_column, op.first_out_column, op.columns
-                source = held(op.x), *(each // LANES for each in columns)
-                keeps_outputs = op.x.rows is not op.out.rows
-                self._by_vectors("rowwise copy", op.out, self._step, keeps_outputs, *source)
+                self._copy(op)
             case ops.AddNorm():
                 self._add_norm(op)
             case ops.Matmul():
@@ -119,6 +116,17 @@ class Lowering:
         if not isinstance(op, ops.Send):
             out = op.out if isinstance(op, ops.AllGather | ops.AllToAll) else op.x
             commands.copy(op, "Write", self._buffer(out), staging(out), rows, out.row_bytes)
+
+    def _copy(self, op: ops.Copy) -> None:
+        keeps_outputs, spreads_outputs = op.x.rows < op.out.rows, op.x.rows > op.out.rows
+        if spreads_outputs:  # so that later kernels never read what a fresh buffer holds
+            self._by_vectors("rowwise clear", op.out)
+        columns = op.x.width, op.first_column, op.first_out_column, op.columns
+        source = self._buffer(op.x), *(each // LANES for each in columns)
+        out, vectors = self._buffer(op.out), op.out.width // LANES
+        rows = self._rows(op.x if spreads_outputs else op.out)
+        args = self._step, keeps_outputs, spreads_outputs, *source, out, vectors
+        self._launch("rowwise copy", rows, self._items(vectors), *args)
 
     def _embed(self, op: ops.Embed) -> None:
         table = self._workspace.matrix(op.table, op.out.width)

@@ -25,7 +25,10 @@ class Clear:
 
 @dataclass(frozen=True)
 class Copy:
-    """Copies the rows of `x` that `out` holds, and as many columns as both have room for."""
+    """Copies the rows of `x` that `out` holds, and as many columns as both have room for.
+
+    If `x` has only the output rows and `out` has all, the others may get any values.
+    """
 
     x: Buffer
     out: Buffer

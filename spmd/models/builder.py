@@ -33,6 +33,9 @@ class Builder(Protocol):
 
     def buffer(self, name: str, width: int) -> Buffer: ...
 
+    def with_every_row(self, x: Buffer) -> Buffer:
+        """Attention takes all of a step's rows, even where the others have been dropped."""
+
     def weight(self, role: str) -> str:
         """The name by which an op refers to a tensor."""
 

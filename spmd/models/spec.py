@@ -96,6 +96,11 @@ class ModelSpec(Record, frozen=True, dict=True):
         spans = (range(2 * self.kv_layer(n) + 1, 2 * n + 1) for n in range(len(self.layers)))
         return frozenset(range(self.sublayer_count)).difference(*spans)
 
+    @cached_property
+    def last_caching_sublayer(self) -> int:
+        """Nothing after it reaches a cache, so only the rows with wanted logits need go on."""
+        return 2 * max(map(self.kv_layer, range(len(self.layers))))
+
     def kv_layer(self, layer: int) -> int:
         """The layer that fills the KV cache which this one reads: as a rule, itself."""
         attention = (sublayer := self.layers[layer].attention) and sublayer.layer

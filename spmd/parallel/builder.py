@@ -49,10 +49,9 @@ class _Builder:
         self._shard, self._spec = shard, shard.header.spec
         self._is_alone = len(shard.stage.ranks) == 1
         self._gathers = shard.plan.exact and not self._is_alone
-        # Nothing after the last attention reaches a cache, so only rows with wanted logits go on.
-        # But an MTP head has a cache too, which needs the final hidden state of every row.
+        # An MTP head has a cache too, which needs the final hidden state of every row.
         lm_head = self._spec.sublayer_count - 1
-        self._drops_rows_at = lm_head if shard.feeds_mtp else lm_head - 2
+        self._drops_rows_at = lm_head if shard.feeds_mtp else self._spec.last_caching_sublayer
         is_past_it = shard.stage.first_sublayer > self._drops_rows_at
         self._rows = Rows.OUTPUTS if is_past_it else Rows.TOKENS
         self.residual = self.buffer("residual", self._spec.hidden)
@@ -88,6 +87,12 @@ class _Builder:
 
     def buffer(self, name: str, width: int) -> Buffer:
         return Buffer(name, width, self._rows)
+
+    def with_every_row(self, x: Buffer) -> Buffer:
+        out = replace(x, rows=Rows.TOKENS)
+        if x != out and x.width:
+            self.emit(ops.Copy(x, out))
+        return out
 
     def weight(self, role: str) -> str:
         return self._tensors[role].name
@@ -266,7 +271,9 @@ class _Builder:
 
     def _drop_unwanted_rows(self, x: Buffer | None = None) -> Buffer | None:
         """Once no cache needs other rows, cuts the residual and `x` down to the output rows."""
-        if self._index != self._drops_rows_at or self._rows is Rows.OUTPUTS:
+        if self._rows is Rows.OUTPUTS:
+            return self._copy(x) if x and x.rows is Rows.TOKENS else x
+        if self._index != self._drops_rows_at:
             return x
         self._rows, is_residual = Rows.OUTPUTS, x == self.residual
         self.residual = self._copy(self.residual)

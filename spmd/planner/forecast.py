@@ -197,10 +197,11 @@ class Forecaster:
             compute += count * token.max()
             attending = np.maximum(position_bytes / read, work.attention_ops / float_rate)
             position += count * attending.max() * (not window)
-            # The last FFN, like the logits, is computed only for the prompt's last row.
-            last_ffn = self._spec.sublayer_count - 2
-            is_last = last_ffn in stage.sublayers and self._cost_model.are_alike(sublayer, last_ffn)
-            with_all_rows = 0 if is_logits else count - is_last
+            # What follows the last write to a cache is computed only for the prompt's last row.
+            late = range(self._spec.last_caching_sublayer + 1, stage.last_sublayer + 1)
+            with_all_rows = count - sum(
+                n in stage.sublayers and self._cost_model.are_alike(sublayer, n) for n in late
+            )
             chunk += with_all_rows * prefill.max()
             chunk += (count - with_all_rows) * token.max() * rows / PROMPT
             ranks.weight_bytes[members] += count * work.weight_bytes

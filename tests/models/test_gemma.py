@@ -128,6 +128,36 @@ def test_a_mistake_in_attention_shows(checkpoint, tmp_path, monkeypatch, name, m
     assert reference_error(tmp_path / "wrong.h5", name) > 5e-2
 
 
+@pytest.mark.parametrize("backend", ["cpu", "opencl"])
+def test_layers_that_fill_no_cache_multiply_only_the_wanted_rows(checkpoint, backend):
+    program, weights = program_and_weights(resolve(checkpoint("gemma4-e"), "f16"))
+    matmuls = (op for op in program.ops if isinstance(op, ops.Matmul))
+    late = {op.x.rows for op in matmuls if op.weight.startswith(("layers.3", "layers.4"))}
+    assert late == {ops.Rows.OUTPUTS}
+    tokens, golden = tiny.TOKENS, np.load(cases.GOLDEN / "gemma4-e.npy")
+    first, second = ([range(n * PAGES, (n + 1) * PAGES)] * 2 for n in (0, 1))
+    capacity = Capacity(len(tokens), (2 * PAGES,) * 2, 2, len(tokens))
+    with closing(backends.backend_named(backend).bind(program, weights, capacity)) as bound:
+        bound.run([Segment(tokens[:60], 0, first, 0)])
+        found = bound.run([Segment(tokens[:35], 0, second, 1), Segment(tokens[60:], 60, first, 1)])
+        np.testing.assert_allclose(found[:, : golden.shape[1]], golden[[6, -1]], atol=5e-3)
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize(
+    ("name", "options"),
+    [
+        ("gemma4-moe", {"plan": "tensor"}),
+        ("gemma4-e", {"plan": "tensor", "decode_context_parallel_size": 2}),
+        ("gemma4-e", {"plan": "pipeline", "stages": 2, "exact": True}),
+    ],
+    ids=str,
+)
+def test_batches_prefixes_preemption_and_drafts_change_no_token(checkpoint, name, options):
+    models = (resolve(checkpoint(name), quant) for quant in ("q4", "q4_0"))
+    jobs.run(jobs.python(jobs.HERE / "check_engine.py", *models, json.dumps(options), ranks=3))
+
+
 def test_the_dense_ffn_and_the_experts_share_one_all_reduce():
     header = outline(str(SHAPES / "gemma-4-26b-a4b"), None, None, None)
     program = build_program(Shard(header, Plan.equal_shares(header.spec, 4), 0))

@@ -90,7 +90,9 @@ def _embed(calls: CallList, op: ops.Embed, out: Activations) -> None:
 
 def _copy(calls: CallList, op: ops.Copy) -> None:
     memory, inputs = calls.workspace.memory, calls.inputs
-    sources = inputs.every_row if op.x.rows is op.out.rows else inputs.output_rows
+    sources = inputs.every_row
+    if op.x.rows is not op.out.rows:
+        sources = inputs.output_rows if op.x.rows is ops.Rows.TOKENS else inputs.output_of_row
     x = pointer(memory(op.x)[:, op.first_column :]), op.x.width, pointer(sources)
     out = pointer(memory(op.out)[:, op.first_out_column :]), op.out.width
     rows = calls.workspace.buffer(op.out).rows

@@ -6,12 +6,13 @@ kernel void clear(global float16 *out, int width) {
 }
 
 kernel void copy(
-    global const int *step, int keeps_outputs, global const float16 *x, int x_width, int first,
-    int first_out, int columns, global float16 *out, int width
+    global const int *step, int keeps_outputs, int spreads_outputs, global const float16 *x,
+    int x_width, int first, int first_out, int columns, global float16 *out, int width
 ) {
     int i = get_global_id(0), row = get_global_id(1);
     int source = keeps_outputs ? row_of(step, row).source : row;
-    if (i < columns) out[row * width + first_out + i] = x[source * x_width + first + i];
+    int target = spreads_outputs ? row_of(step, row).source : row;
+    if (i < columns) out[target * width + first_out + i] = x[source * x_width + first + i];
 }
 
 kernel void add(global const float16 *branch, float scale, global float16 *out, int width) {

@@ -67,12 +67,12 @@ class Attention(Layer, frozen=True, kw_only=True, tag="attention"):
 
     def forward(self, b: Builder, x: ops.Buffer) -> ops.Buffer:
         projected = {role: b.column_parallel(x, role) for role in self._projections}
-        queries, keys = projected["query"], projected.get("key")
+        queries, keys = b.with_every_row(projected["query"]), projected.get("key")
         values = projected.get("value", keys)
         gate = b.column_parallel(x, "attention_gate") if self.has_gate else None
         if keys and self.qk_norm == "across_heads":
             b.sharded_norm({"query_norm": queries, "key_norm": keys}, self.epsilon)
-        attended = b.buffer("attended", queries.width)
+        attended = ops.Buffer("attended", queries.width)
         if heads := b.local_units("query"):
             cache = b.kv_cache(self.kv_heads, self.queries_per_kv, self.head_width, self.window)
             rotation = (self.rope or Rope(())).for_heads_of(self.head_width)
