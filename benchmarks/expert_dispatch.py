@@ -16,10 +16,11 @@ import numpy as np
 from simulation import NETWORKS
 
 from spmd.cli.display import print_table
-from spmd.comm.algorithms import ALGORITHMS, CHUNKS, Peers, all_to_all, messages
-from spmd.comm.network_model import Network, Playback, placeholder
+from spmd.comm.algorithms import ALGORITHMS
+from spmd.comm.network_model import Network
 from spmd.comm.wire import LONG_BLOCK, Wire
 from spmd.io.outline import outline
+from spmd.models.tensors import round_up
 from spmd.parallel.plan import Plan
 from spmd.planner.cost_model import CostModel
 from spmd.planner.op_costs import Work
@@ -58,7 +59,8 @@ class Layer(NamedTuple):
         experts = _seconds(self.moe, used, is_chosen.sum(axis=(1, 3)) / self.active).max(axis=1)
         own_rows = -(-rows // ranks)
         sent = is_chosen.any(axis=-1).mean() * own_rows  # rows to each rank, on average
-        sync = _all_to_all(network, round(sent * WIRE.size(self.hidden)))
+        values = round_up(int(sent * self.hidden), LONG_BLOCK)
+        sync = network.all_to_all(WIRE, values, values).seconds
         return _seconds(self.attention, 1, own_rows) + experts.mean() + 2 * sync
 
 
@@ -66,16 +68,6 @@ def _seconds(work: Work, read: float | np.ndarray, rows: float | np.ndarray) -> 
     """`read` is the fraction of its weights that the rows use."""
     reading = read * work.weight_bytes / SPEEDS.read_bytes_per_s
     return np.maximum(reading, rows * work.matmul_ops / SPEEDS.int8_ops_per_s)
-
-
-def _all_to_all(network: Network, size: int) -> float:
-    script, everyone = Playback(network.link), tuple(range(network.peers))
-    pieces = [messages(placeholder(size), CHUNKS[0])] * network.peers
-    every = placeholder(size * network.peers)
-    script.encode(every, every, WIRE)
-    all_to_all(script, Peers(everyone, 0, everyone), pieces, pieces)
-    script.decode(every, every, WIRE)
-    return script.finish().seconds
 
 
 def simulate(

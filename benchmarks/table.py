@@ -31,6 +31,7 @@ Section = Literal[
     "avx2",
     "models",
     "recurrent",
+    "families",
     "lengths",
     "sequences",
     "interfaces",
@@ -72,17 +73,21 @@ def contest(source: str | Path, format: str, quant: str | None = None) -> Iterat
         yield Contest(gguf, model)
 
 
-def cut_down(shape: Path) -> Path:
-    """A GGUF file of 8 layers of random weights, in the types that llama.cpp picks for Q4_K_M."""
-    gguf = PEERS / "gguf" / f"{shape.name}-8-layers.Q4_K_M.gguf"
+@contextmanager
+def cut_down(name: str, layers: int, format: str = "Q4_K_M") -> Iterator[Contest]:
+    """Some layers of a real shape with random weights, in the types that llama.cpp picks."""
+    shape, gguf = SHAPE.with_name(name), PEERS / "gguf" / f"{name}-{layers}-layers.{format}.gguf"
     if not gguf.exists():
         gguf.parent.mkdir(exist_ok=True)
         with tempfile.TemporaryDirectory(dir=gguf.parent) as folder:
             uniform, mixed = Path(folder, "uniform.gguf"), Path(folder, "mixed.gguf")
-            random_gguf.write(shape, uniform, layers=8, kind="Q4_K")
-            output(PEERS / "bin" / "llama-quantize", "--allow-requantize", uniform, mixed, "Q4_K_M")
+            random_gguf.write(shape, uniform, layers=layers, kind="Q4_K")
+            output(PEERS / "bin" / "llama-quantize", "--allow-requantize", uniform, mixed, format)
             mixed.rename(gguf)
-    return gguf
+    with tempfile.TemporaryDirectory() as folder:
+        game = Contest(gguf, Path(folder, "model.h5"))
+        output(sys.executable, "-m", "spmd.repack", game.gguf, game.model)
+        yield game
 
 
 def show(label: str, peer: Rates, ours: Rates, share: str = "") -> None:
@@ -138,9 +143,7 @@ def models(_: Contest) -> None:
 
 def recurrent(_: Contest) -> None:
     for name in ("qwen3.5-27b", "qwen3.5-35b-a3b"):
-        with tempfile.TemporaryDirectory() as folder:
-            game = Contest(cut_down(SHAPE.with_name(name)), Path(folder, "model.h5"))
-            output(sys.executable, "-m", "spmd.repack", game.gguf, game.model)
+        with cut_down(name, 8) as game:
             race(label := f"8 layers of {name}, Q4_K_M", game)
             cost = float(output(sys.executable, HERE / "verify_cost.py", game.model))
             print(f"| {label}: a step with 3 drafts | | {cost:.2f} plain steps | |", flush=True)

@@ -102,7 +102,7 @@ def bench_collectives(
     Parameters
     ----------
     op
-        The collective to time. May be repeated. Default: all.
+        The collective to time. May be repeated. Default: those that a model sends.
     smallest
         The smallest message, in bytes of f32, such as 4K. Sizes go up by a factor of four.
     largest

@@ -22,7 +22,7 @@ from spmd.kernels.runtime.compiler import Compiler
 from spmd.record import Record
 from spmd.topology.links import Links
 
-OPS = ("allreduce", "allgather", "alltoall", "dispatch", "combine")
+OPS = ("allreduce", "allgather", "alltoall")  # those that a model sends
 
 
 class Result(Record, frozen=True):
