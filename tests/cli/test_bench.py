@@ -39,9 +39,7 @@ def test_a_model_that_overflows_ends_the_benchmark(tmp_path):
 def test_collectives_are_all_right(ranks):
     report = json.loads(jobs.run(jobs.python(*QUICK, "--json", ranks=ranks)).stdout)
     assert {(each["op"], each["size"]) for each in report["results"]} == {
-        (op, size << 10)
-        for op in ("allreduce", "allgather", "alltoall")
-        for size in (4, 16, 64)
+        (op, size << 10) for op in ("allreduce", "allgather", "alltoall") for size in (4, 16, 64)
     }
     assert not any(each["wrong"] for each in report["results"])
 
