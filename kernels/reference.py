@@ -16,7 +16,7 @@ class Reference:
         self.program = program
         self.weights = weights
         self.buffers: dict[ops.Buffer, Floats] = {}
-        self._slots: dict[ops.Cache, dict[int, Floats]] = defaultdict(dict)
+        self._slots: dict[ops.Cache, dict[int, Floats]] = defaultdict(dict)  # [head, key and value]
         # By slot: a recurrent state, and then what it would be after each draft row.
         self._states: dict[tuple[ops.State, int], list[Floats]] = {}
 
@@ -53,6 +53,11 @@ class Reference:
                 buffers[op.out] = self._norm(buffers[op.residual], op.weight, op.epsilon) * op.gain
             case ops.Matmul():
                 buffers[op.out] = self._multiply(buffers[op.x], op.weight)
+            case ops.HeadMatmul():
+                buffers[op.out] = self._head_matmul(op)
+            case ops.ConcatHeads():
+                parts = (buffers[x].reshape(-1, x.width // op.heads) for x in (op.first, op.second))
+                buffers[op.out] = np.hstack(list(parts)).reshape(-1, op.out.width)
             case ops.GatedMatmul():
                 buffers[op.out] = self._gated(op)
             case ops.SumSquares():
@@ -139,6 +144,10 @@ class Reference:
             x = quantize_activations(x)
         return x @ matrix.decode().T
 
+    def _head_matmul(self, op: ops.HeadMatmul) -> Floats:
+        heads = enumerate(np.hsplit(self.buffers[op.x], op.heads))
+        return np.hstack([np.hsplit(self._multiply(x, op.weight), op.heads)[n] for n, x in heads])
+
     def _gated(self, op: ops.GatedMatmul | ops.ExpertGatedMatmul) -> Floats:
         gates, ups = (self._multiply(self.buffers[op.x], each) for each in (op.gate, op.up))
         if isinstance(op, ops.ExpertGatedMatmul) and op.biases:
@@ -215,31 +224,29 @@ class Reference:
             return
         _, keys, values = inputs
         if norm and norm.norms_values:
-            heads = values.reshape(-1, op.cache.head_width)
-            values = self._norm(heads, None, norm.epsilon, norm.size).reshape(values.shape)
-        entries = np.stack([rotate(keys, norm.keys if norm else None), values], axis=1)
-        if op.cache.is_quantized:
-            stored = quantize_activations(entries, op.cache.head_width)
-        else:
-            stored = _round_to_f16(entries, op.cache.head_width)
+            by_head = values.reshape(-1, op.cache.head_width)
+            values = self._norm(by_head, None, norm.epsilon, norm.size).reshape(values.shape)
+        rounded = quantize_activations if op.cache.is_quantized else _round_to_f16
+        sides = rotate(keys, norm.keys if norm else None), values
+        heads = (side.reshape(len(side), op.cache.heads, -1) for side in sides)
+        stored = np.concatenate([rounded(each, each.shape[-1]) for each in heads], -1)
         for (segment, at), entry in zip(self._rows, stored, strict=True):
-            slot = _slot(op.cache, segment, at)
-            self._slots[op.cache][slot] = entry.reshape(2, op.cache.heads, -1)
+            self._slots[op.cache][_slot(op.cache, segment, at)] = entry
 
     def _attend(self, op: ops.Attend, row: int) -> Floats:
-        segment, position = self._rows[row]
-        queries = self.buffers[op.queries][row].reshape(-1, op.cache.head_width)
+        (segment, position), cache = self._rows[row], op.cache
+        queries = self.buffers[op.queries][row].reshape(-1, cache.query_width)
         heads = (np.arange(len(queries)) + op.head_offset) // op.group
         visible = range(position + 1)[-(op.cache.window or 0) :]
         shard, slots = op.cache.shard, self._slots[op.cache]
         held = (at for at in visible if at // PAGE % shard.period in shard.held)
         seen = np.array([slots[_slot(op.cache, segment, at)] for at in held], np.float32)
-        entries = seen.reshape(-1, 2, op.cache.heads, op.cache.head_width)
-        keys, values = entries[:, 0, heads], entries[:, 1, heads]
+        entries = seen.reshape(-1, cache.heads, cache.head_width + cache.value_width)[:, heads]
+        keys, values = entries[..., : cache.query_width], entries[..., cache.head_width :]
         scores = np.einsum("hd,thd->ht", queries, keys) * op.scale
         if op.sinks:
             scores = np.column_stack([scores, np.asarray(self.weights[op.sinks])])
-            values = np.concatenate([values, np.zeros((1, *queries.shape), np.float32)])
+            values = np.concatenate([values, np.zeros((1, *values.shape[1:]), np.float32)])
         weights = np.exp(scores - scores.max(-1, keepdims=True, initial=-np.inf))
         out: Floats = np.einsum("ht,thd->hd", weights / weights.sum(-1, keepdims=True), values)
         if shard.is_split:

@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+from spmd.kernels.backend import PAGE
 from spmd.kernels.formats import BLOCK
 from spmd.kernels.runtime.abi import BytePtr, FloatPtr, LongPtr
 
@@ -307,6 +308,28 @@ TASK_COLUMNS = 1024  # of one row, in a task of the elementwise kernels; about a
 EXPONENTS_START = 64  # a cache line for the flag that comes before a KV cache's exponents
 
 
+class SortByHeadArgs(NamedTuple):
+    """A slot is one head of one row. Sorted by head, they are multiplied as experts' slots are."""
+
+    rows: LongPtr
+    heads: int
+    sources: LongPtr  # for each sorted slot, its place in a buffer
+    slots: LongPtr  # the reverse
+    slot_count: LongPtr
+    groups: LongPtr
+    group_count: LongPtr
+
+
+class ConcatArgs(NamedTuple):
+    rows: LongPtr
+    heads: int
+    first: FloatPtr
+    first_width: int  # of a head
+    second: FloatPtr
+    second_width: int
+    out: FloatPtr
+
+
 class RopeStoreArgs(NamedTuple):
     rows: LongPtr
     slots: LongPtr  # each row's page * PAGE + offset in the page
@@ -322,6 +345,7 @@ class RopeStoreArgs(NamedTuple):
     query_heads: int
     cache_heads: int
     head_width: int
+    value_width: int
     has_biases: int
     query_bias: FloatPtr
     key_bias: FloatPtr
@@ -362,6 +386,8 @@ class AttendArgs(NamedTuple):
     out: FloatPtr
     query_heads: int
     head_width: int
+    value_width: int
+    query_width: int
     group: int
     head_offset: int
     scale: float
@@ -382,6 +408,10 @@ class MergeAttentionArgs(NamedTuple):
     sinks: FloatPtr
 
 
-def attend_scratch_bytes(group: int, head_width: int) -> int:
-    """Returns the room for each query, its chunk of scores, and two running softmaxes."""
-    return 4 * SPAN_ROWS * group * (head_width + SCORE_CHUNK + 2 * (SOFTMAX_FLOATS + head_width))
+def attend_scratch_bytes(group: int, query_width: int, value_width: int) -> int:
+    """Returns the room for each query, two chunks of its scores, and two running softmaxes.
+
+    One page of latents follows them.
+    """
+    floats = query_width + 2 * SCORE_CHUNK + 2 * (SOFTMAX_FLOATS + value_width)
+    return 4 * SPAN_ROWS * group * floats + 2 * PAGE * value_width

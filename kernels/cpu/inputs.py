@@ -19,6 +19,7 @@ class Inputs(StepRows):
         self.group_counts = np.zeros(len(Rows), np.int64)
         self.counts = self.groups[:, Group._fields.index("rows")]
         self.routed = np.zeros((len(Rows), 2), np.int64)  # slots and groups of an MoE layer
+        self.by_head = np.zeros_like(self.routed)  # and of a HeadMatmul
         self.every_row = np.arange(capacity.rows, dtype=np.int64)
         self.output_of_row = np.zeros(capacity.rows, np.int64)  # any, if it is not an output
         kinds = {(cache.group, cache.shard) for cache in program.caches}
@@ -29,7 +30,7 @@ class Inputs(StepRows):
 
     def fill(self, batch: Sequence[Segment]) -> tuple[int, int]:
         self.counts[:] = rows, outputs = super().fill(batch)
-        self.group_counts[:], self.routed[:] = (rows > 0, outputs > 0), 0
+        self.group_counts[:], self.routed[:], self.by_head[:] = (rows > 0, outputs > 0), 0, 0
         self.output_of_row[self.output_rows[:outputs]] = self.every_row[:outputs]
         for (group, _), own in self._cache_rows.items():
             own.fill(

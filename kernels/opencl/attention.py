@@ -30,7 +30,7 @@ def rope_store(launcher: Launcher, op: ops.RopeStore) -> None:
 
 def attend(launcher: Launcher, op: ops.Attend) -> None:
     held, step = launcher.workspace.buffer, launcher.inputs.buffer
-    heads, window = op.queries.width // op.cache.head_width, op.cache.window or 1 << 30
+    heads, window = op.queries.width // op.cache.query_width, op.cache.window or 1 << 30
     blocks, scratch = launcher.inputs.query_blocks, launcher.workspace.scratch
     partial = scratch("parts of attention", op.out.rows, ATTENTION_PARTS * op.queries.row_bytes)
     softmaxes = scratch("softmaxes", op.out.rows, ATTENTION_PARTS * heads * 8)
@@ -67,6 +67,7 @@ def merge(launcher: Launcher, op: ops.MergeAttention) -> None:
 def _constants(launcher: Launcher, cache: ops.Cache) -> dict[str, int]:
     return {
         "WIDTH": cache.head_width,
+        "LATENT_WIDTH": cache.latent_width,
         "IS_QUANTIZED": int(cache.is_quantized),
         "LANES": LANES if launcher.shapes.is_for_processor else 4,
         "PARTS": ATTENTION_PARTS,

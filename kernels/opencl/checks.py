@@ -106,7 +106,7 @@ def _variants(
     for op in model.ops:
         match op:
             case ops.Attend(cache=cache):
-                shape = cache.head_width, cache.is_quantized, cache.shard
+                shape = cache.head_width, cache.latent_width, cache.is_quantized, cache.shard
                 yield ("attention", shape), partial(_attention, *shape)
             case ops.DeltaRule():
                 rule = op.key_width, op.decays_per_channel, taps
@@ -129,7 +129,7 @@ def _matrices_of(op: ops.Op) -> list[tuple[str, Callable[[Sample], Trial]]]:
             return [(op.gate, _dense), (op.up, _dense)]
         case ops.ExpertGatedMatmul():
             return [(op.gate, _experts), (op.up, _experts)]
-        case ops.ExpertMatmul():
+        case ops.ExpertMatmul() | ops.HeadMatmul():
             return [(op.weight, _experts)]
     return []
 
@@ -172,20 +172,22 @@ def _experts(sample: Sample) -> Trial:
     return Trial(program, weights, [x, scores], out)
 
 
-def _attention(width: int, is_quantized: bool, shard: ops.CacheShard) -> Trial:
-    queries, out = (ops.Buffer(name, 2 * width) for name in "qo")
-    keys, values = (ops.Buffer(name, width) for name in "kv")
-    cache = ops.Cache(0, 1, width, is_quantized, shard=shard)
-    parts = ops.Buffer("parts", 2 * (width + ops.LSE_WIDTH)) if shard.is_split else out
+def _attention(width: int, latent_width: int, is_quantized: bool, shard: ops.CacheShard) -> Trial:
+    cache = ops.Cache(0, 1, width, is_quantized, shard=shard, latent_width=latent_width)
+    queries, out = ops.Buffer("q", 2 * width), ops.Buffer("o", 2 * cache.value_width)
+    keys, values = ops.Buffer("k", width), ops.Buffer("v", cache.value_width)
+    whole = ops.Buffer("whole", 2 * cache.query_width) if latent_width else queries
+    parts = ops.Buffer("parts", out.width + 2 * ops.LSE_WIDTH) if shard.is_split else out
     rope = ops.Rope(tuple(1e4 ** -np.linspace(0, 1, width // 2)))
-    norm = ops.HeadNorm("norm", "norm", width, 1e-5)
+    norm = None if latent_width else ops.HeadNorm("norm", "norm", width, 1e-5)
     program: tuple[ops.Op, ...] = (
         ops.RopeStore(queries, keys, values, cache, rope, None, norm),
-        ops.Attend(queries, cache, 2, 0, 2 * width**-0.5, parts),
-        *[ops.MergeAttention(parts, width, out)] * shard.is_split,
+        *[ops.ConcatHeads(queries, out, 2, whole)] * bool(latent_width),
+        ops.Attend(whole, cache, 2, 0, 2 * cache.query_width**-0.5, parts),
+        *[ops.MergeAttention(parts, cache.value_width, out)] * shard.is_split,
     )
     steps = SPLIT_CACHE_STEPS if shard.is_split else ATTENTION_STEPS
-    return Trial(program, {"norm": _ramp(width)}, [queries, keys, values], out, steps)
+    return Trial(program, {"norm": _ramp(width)}, [queries, keys, values, out], out, steps)
 
 
 def _recurrence(key_width: int, decays_per_channel: bool, taps: frozenset[int]) -> Trial:

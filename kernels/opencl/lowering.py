@@ -65,10 +65,15 @@ class Lowering:
                 self._by_vectors("rowwise soft_cap", op.x, float(op.cap))
             case ops.Copy():
                 self._copy(op)
+            case ops.ConcatHeads():
+                first, second = ((held(x), x.width // op.heads // 4) for x in (op.first, op.second))
+                self._by_vectors("rowwise concat_heads", op.out, *first, *second, lanes=4)
             case ops.AddNorm():
                 self._add_norm(op)
             case ops.Matmul():
                 self._matmuls.multiply(op.x, [(each.weight, each.out) for each in (op, *fused)])
+            case ops.HeadMatmul():
+                self._matmuls.by_head(op)
             case ops.GatedMatmul() | ops.ExpertGatedMatmul():
                 self._matmuls.gated(op)
             case ops.SumSquares():

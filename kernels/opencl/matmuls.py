@@ -7,6 +7,7 @@ from dataclasses import replace
 from itertools import batched
 from typing import Any, NamedTuple
 
+import numpy as np
 import pyopencl as cl
 
 from spmd.kernels import ops
@@ -66,6 +67,13 @@ class Matmuls:
             for some in batched(targets, TARGETS):
                 self._launch(x, format, some, out.slots // x.slots, experts)
         self._launcher.up_to_date -= {out for _, out in products}
+
+    def by_head(self, op: ops.HeadMatmul) -> None:
+        """A row's heads are its slots, and each one goes to the expert of its own number."""
+        x, out = (replace(b, width=b.width // op.heads, slots=op.heads) for b in (op.x, op.out))
+        ids = ops.Buffer(f"ids of {op.heads} heads", -(-op.heads // LANES) * LANES, x.rows)
+        self._workspace.fill(ids, np.arange(ids.width, dtype=np.float32))
+        self.multiply(x, [(op.weight, out)], ops.Experts(op.heads, op.heads, range(op.heads), ids))
 
     def gated(self, op: ops.GatedMatmul | ops.ExpertGatedMatmul) -> None:
         up = replace(op.out, name="up")

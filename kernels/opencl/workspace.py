@@ -61,6 +61,11 @@ class Workspace:
             raise ValueError(f"{buffer} is not a whole number of vectors wide")
         return self.scratch(buffer.name, buffer.rows, buffer.row_bytes)
 
+    def fill(self, buffer: ops.Buffer, row: Floats) -> None:
+        """Gives every row of a buffer that no kernel writes these values."""
+        rows = np.tile(row, self.max_rows(buffer.rows))
+        cl.enqueue_copy(self._device.queue, self.buffer(buffer), rows)
+
     def matrix(
         self, name: str, columns: int, rows: int | None = None, layout: ExpertLayout = DENSE
     ) -> DeviceMatrix:

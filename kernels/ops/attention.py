@@ -8,7 +8,11 @@ from spmd.kernels.ops.context_parallel import ALL_PAGES, CacheShard, MergeAttent
 
 @dataclass(frozen=True)
 class Cache:
-    """One layer's keys and values on this rank: f16, or int8 with a scale for each head's."""
+    """One layer's keys and values on this rank: f16, or int8 with a scale for each head's.
+
+    A latent cache has one head. Its key is the part that rope turns, and its value is the latent,
+    which queries score too: a query has a part for the key, and then one for the latent.
+    """
 
     layer: int
     heads: int
@@ -17,10 +21,21 @@ class Cache:
     window: int | None = None  # how many positions a row sees, its own included
     group: int = 0  # which of a segment's page tables it uses
     shard: CacheShard = ALL_PAGES
+    latent_width: int = 0
+
+    @property
+    def value_width(self) -> int:
+        return self.latent_width or self.head_width
+
+    @property
+    def query_width(self) -> int:
+        """Of a head, in `Attend`."""
+        return self.head_width + self.latent_width
 
     @property
     def bytes_per_token(self) -> int:
-        return 2 * self.heads * (self.head_width + 4 if self.is_quantized else 2 * self.head_width)
+        width = self.head_width + self.value_width
+        return self.heads * (width + 8 if self.is_quantized else 2 * width)
 
 
 @dataclass(frozen=True)
@@ -51,7 +66,8 @@ class Rope:
 class RopeStore:
     """Adds biases, normalises heads, rotates them by position, and caches keys and values.
 
-    Without biases, `values` may be the same buffer as `keys`.
+    Without biases, `values` may be the same buffer as `keys`. With a latent cache, `queries` are
+    only the parts that turn, and there are neither biases nor norms.
     """
 
     queries: Buffer

@@ -43,4 +43,14 @@ class AddBias:
     bias: str
 
 
-MatmulOp = Matmul | GatedMatmul | AddBias
+@dataclass(frozen=True)
+class HeadMatmul:
+    """Multiplies each head of `x` by a matrix of its own. `weight` has their rows head by head."""
+
+    x: Buffer
+    weight: str
+    heads: int
+    out: Buffer
+
+
+MatmulOp = HeadMatmul | Matmul | GatedMatmul | AddBias

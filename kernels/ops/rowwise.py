@@ -41,6 +41,16 @@ class Copy:
 
 
 @dataclass(frozen=True)
+class ConcatHeads:
+    """Each head of `out` is that head of `first`, and then of `second`."""
+
+    first: Buffer
+    second: Buffer
+    heads: int
+    out: Buffer
+
+
+@dataclass(frozen=True)
 class Add:
     """out += branch * branch_scale"""
 
@@ -141,6 +151,7 @@ RowwiseOp = (
     Embed
     | Clear
     | Copy
+    | ConcatHeads
     | Add
     | Scale
     | SoftCap

@@ -43,7 +43,12 @@ class Builder(Protocol):
         """Which units of a tensor's rows, such as heads, this rank holds. There may be none."""
 
     def kv_cache(
-        self, kv_heads: int, queries_per_kv: int, head_width: int, window: int | None
+        self,
+        kv_heads: int,
+        queries_per_kv: int,
+        head_width: int,
+        window: int | None,
+        latent_width: int = 0,
     ) -> ops.Cache:
         """This rank's part of the cache of a layer that has so many KV heads in all."""
 

@@ -101,12 +101,25 @@ class _Builder:
         return self._shard.units(self._tensors[role].rows)
 
     def kv_cache(
-        self, kv_heads: int, queries_per_kv: int, head_width: int, window: int | None
+        self,
+        kv_heads: int,
+        queries_per_kv: int,
+        head_width: int,
+        window: int | None,
+        latent_width: int = 0,
     ) -> ops.Cache:
         shard, group = self._shard, self._spec.cache_groups.index(CacheGroup(window))
         heads = len(shard.grouped_units(kv_heads, queries_per_kv))
         layer = self._spec.kv_layer(self.layer)
-        cache = ops.Cache(layer, heads, head_width, shard.quantizes_cache, window, group)
+        cache = ops.Cache(
+            layer,
+            heads,
+            head_width,
+            shard.quantizes_cache,
+            window,
+            group,
+            latent_width=latent_width,
+        )
         # A window's cache is small, so its copies cost less than the syncs would.
         if not window and (sharers := ContextGroup.of(shard, kv_heads, queries_per_kv)):
             cache = replace(cache, shard=sharers.pages)

@@ -41,13 +41,13 @@ class ContextGroup(NamedTuple):
     def attention(self, op: ops.Attend) -> list[ops.Op]:
         """Returns the ops that stand in for attention over the whole cache."""
         ranks, heads, own = len(self.members), sum(self.heads), op.queries
-        own_heads = own.width // op.cache.head_width
+        own_heads = own.width // op.cache.query_width
         width = op.out.width // own_heads
         step = width + ops.LSE_WIDTH
-        queries = replace(own, name="gathered queries", width=heads * op.cache.head_width)
+        queries = replace(own, name="gathered queries", width=heads * op.cache.query_width)
         results = replace(op.out, name="partial attention", width=heads * step)
         parts = replace(op.out, name="own partial attention", width=ranks * own_heads * step)
-        query_widths = tuple(count * op.cache.head_width for count in self.heads)
+        query_widths = tuple(count * op.cache.query_width for count in self.heads)
         borders = pairwise(accumulate((count * step for count in self.heads), initial=0))
         columns = tuple(range(*each) for each in borders)
         return [

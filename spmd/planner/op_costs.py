@@ -38,6 +38,12 @@ def price(op: ops.Op, sizes: Mapping[str, int]) -> Work:
     match op:
         case ops.Matmul(x, weight, out):
             return _matmul(x, out, sizes[weight], 1)
+        case ops.HeadMatmul(x, weight, heads, out):
+            work = _matmul(x, out, sizes[weight], 1)
+            copies = x.row_bytes + out.row_bytes  # sorted by head
+            return work._replace(
+                matmul_ops=work.matmul_ops / heads, row_bytes=work.row_bytes + copies
+            )
         case ops.GatedMatmul(x, gate, up, out):
             return _matmul(x, out, sizes[gate] + sizes[up], 2)
         case ops.ExpertGatedMatmul(x, experts, gate, up, _, out):
@@ -74,7 +80,7 @@ def price(op: ops.Op, sizes: Mapping[str, int]) -> Work:
             return Work(read_bytes=4 * active * x.width, other_ops=2 * active * x.width, calls=1)
         case ops.Add():  # it is nearly always fused into the next norm, whose price includes it
             return Work()
-        case ops.Embed() | ops.Clear() | ops.Copy():
+        case ops.Embed() | ops.Clear() | ops.Copy() | ops.ConcatHeads():
             return Work(calls=1)
         case ops.AllReduce() | ops.AllGather() | ops.AllToAll() | ops.Send() | ops.Receive():
             return Work(calls=1)  # traffic.py prices their time on the network

@@ -11,6 +11,8 @@ from spmd.kernels.cpu.workspace import Activations
 from spmd.kernels.formats import F16, INT8
 from spmd.kernels.runtime.abi import pointer
 
+MAX_LATENT_GROUP = 24  # query heads in one task
+
 
 def lower(calls: CallList, op: ops.AttentionOp) -> None:
     buffer_of = calls.workspace.buffer
@@ -47,6 +49,7 @@ def _rope_store(calls: CallList, op: ops.RopeStore, queries: Activations) -> Non
         query_heads=queries.width // width,
         cache_heads=op.cache.heads,
         head_width=width,
+        value_width=op.cache.value_width,
         has_biases=op.biases is not None,
         query_bias=workspace.vector(query_bias, op.queries.width),
         key_bias=workspace.vector(key_bias, keys.width),
@@ -61,12 +64,17 @@ def _rope_store(calls: CallList, op: ops.RopeStore, queries: Activations) -> Non
 
 
 def _attend(calls: CallList, op: ops.Attend) -> None:
-    workspace, inputs, width = (
-        calls.workspace,
-        calls.inputs.cache_rows(op.cache),
-        op.cache.head_width,
+    workspace, inputs, cache = calls.workspace, calls.inputs.cache_rows(op.cache), op.cache
+    heads, width = op.queries.width // cache.query_width, cache.value_width
+    group, offset, tasks, pages = (
+        op.group,
+        op.head_offset,
+        cache.heads,
+        workspace.capacity.local_pages(cache),
     )
-    heads = op.queries.width // width
+    if cache.latent_width:  # its many query heads pass for those of several heads with one cache
+        tasks = -(-heads // MAX_LATENT_GROUP)
+        group, offset, pages = -(-heads // tasks), 0, 0
     shape = inputs.max_parts, abi.MAX_SPLIT_ROWS, heads, abi.SOFTMAX_FLOATS + width
     args = abi.AttendArgs(
         span_count=pointer(inputs.span_count),
@@ -76,25 +84,26 @@ def _attend(calls: CallList, op: ops.Attend) -> None:
         queries=workspace.buffer(op.queries).at,
         cache=workspace.cache(op.cache),
         exponents=workspace.exponents(op.cache),
-        cache_pages=workspace.capacity.local_pages(op.cache),
+        cache_pages=pages,
         out=workspace.buffer(op.out).at,
         query_heads=heads,
-        head_width=width,
-        group=op.group,
-        head_offset=op.head_offset,
+        head_width=cache.head_width,
+        value_width=width,
+        query_width=cache.query_width,
+        group=group,
+        head_offset=offset,
         scale=op.scale,
         window=op.cache.window or 1 << 30,
         has_sinks=op.sinks is not None,
         sinks=workspace.vector(op.sinks, heads),
         gives_lse=op.cache.shard.is_split,
     )
-    calls.add(native("attention:attend", _cache_dtype(op.cache)), args, 1, op.cache.heads)
+    calls.add(native("attention:attend", _cache_dtype(cache)), args, 1, tasks)
     join_args = args._replace(span_count=pointer(inputs.split_rows))
-    calls.add(native("attention:join_parts"), join_args, 1, row_tasks(op.queries.width))
+    calls.add(native("attention:join_parts"), join_args, 1, row_tasks(heads * width))
     if abi.TASK_COLUMNS % width == 0 and not args.gives_lse:  # then its tasks are elementwise
-        calls.elementwise = workspace.buffer(op.out).rows, op.queries.width
-    needed = abi.attend_scratch_bytes(op.group, op.cache.head_width)
-    calls.need_scratch(needed)
+        calls.elementwise = workspace.buffer(op.out).rows, op.out.width
+    calls.need_scratch(abi.attend_scratch_bytes(group, cache.query_width, width))
 
 
 def _merge(calls: CallList, op: ops.MergeAttention, out: Activations) -> None:

@@ -9,7 +9,7 @@ from spmd.kernels import ops
 from spmd.kernels.calls import ALL_ROWS
 from spmd.kernels.cpu import abi
 from spmd.kernels.cpu.lowering.call_list import CallList, native
-from spmd.kernels.cpu.lowering.matmul import add_bias, gate_and_up, matmul
+from spmd.kernels.cpu.lowering.matmul import add_bias, gate_and_up, gather_rows, matmul
 from spmd.kernels.cpu.lowering.rowwise import activate_and_mul
 from spmd.kernels.cpu.workspace import Activations, Grouping
 from spmd.kernels.runtime.abi import LongPtr, pointer
@@ -95,8 +95,7 @@ def _sort(calls: CallList, experts: ops.Experts) -> Slots:
 def _expert_gated_matmul(calls: CallList, op: ops.ExpertGatedMatmul, x: Activations) -> None:
     _, sources, experts, grouping = _sort(calls, op.experts)
     routed = calls.workspace.temporary("routed", x.width, grouping)
-    args = abi.CopyArgs(routed.rows, x.at, x.width, sources, routed.at, x.width, x.width)
-    calls.add_elementwise(native("rowwise:copy"), args, x.width)
+    gather_rows(calls, x.at, sources, routed)
     inner = calls.workspace.buffer(op.out)._replace(grouping=grouping)
     gates = gate_and_up(calls, op, routed, inner, op.interleave)
     if biases := op.biases:

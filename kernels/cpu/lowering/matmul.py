@@ -5,12 +5,13 @@ from typing import Any, assert_never
 import numpy as np
 
 from spmd.kernels import ops
+from spmd.kernels.calls import ALL_ROWS
 from spmd.kernels.cpu import abi
 from spmd.kernels.cpu.lowering.call_list import CallList, native, super_scales
 from spmd.kernels.cpu.lowering.rowwise import activate_and_mul
-from spmd.kernels.cpu.workspace import Activations
+from spmd.kernels.cpu.workspace import Activations, Grouping
 from spmd.kernels.formats import BLOCK, LANES, IntegerFormat
-from spmd.kernels.runtime.abi import FloatPtr, pointer
+from spmd.kernels.runtime.abi import FloatPtr, LongPtr, pointer
 
 
 def lower(calls: CallList, op: ops.MatmulOp) -> None:
@@ -18,6 +19,8 @@ def lower(calls: CallList, op: ops.MatmulOp) -> None:
     match op:
         case ops.Matmul():
             matmul(calls, buffer_of(op.x), op.weight, buffer_of(op.out))
+        case ops.HeadMatmul():
+            _head_matmul(calls, op, buffer_of(op.x), buffer_of(op.out))
         case ops.GatedMatmul():
             out = buffer_of(op.out)
             gates = gate_and_up(calls, op, buffer_of(op.x), out)
@@ -77,6 +80,27 @@ def add_bias(
 ) -> None:
     args = abi.BiasArgs(x.rows, x.at, x.width, bias, experts, expert_step)
     calls.add_elementwise(native("activation:add_bias"), args, x.width)
+
+
+def _head_matmul(calls: CallList, op: ops.HeadMatmul, x: Activations, out: Activations) -> None:
+    workspace, max_slots = calls.workspace, x.grouping.max_rows * op.heads
+    sources, slots = map(pointer, workspace.array("heads' slots", (2, max_slots), np.int64))
+    groups = pointer(workspace.array("groups", (op.heads, len(abi.Group._fields)), np.int64))
+    slot_count, group_count = map(pointer, calls.inputs.by_head[op.x.rows, :, None])
+    order = abi.SortByHeadArgs(x.rows, op.heads, sources, slots, slot_count, groups, group_count)
+    calls.add(native("heads:sort_by_head"), order, ALL_ROWS)
+    grouping = Grouping(slot_count, max_slots, group_count, groups, op.heads)
+    given = workspace.temporary("heads", x.width // op.heads, grouping)
+    results = workspace.temporary("heads' results", out.width // op.heads, grouping)
+    gather_rows(calls, x.at, sources, given)
+    matmul(calls, given, op.weight, results)
+    gather_rows(calls, results.at, slots, results._replace(at=out.at))
+
+
+def gather_rows(calls: CallList, x: FloatPtr, sources: LongPtr, out: Activations) -> None:
+    """Fills each row of `out` with the row of `x` that `sources` names."""
+    args = abi.CopyArgs(out.rows, x, out.width, sources, out.at, out.width, out.width)
+    calls.add_elementwise(native("rowwise:copy"), args, out.width)
 
 
 def _quantize(calls: CallList, x: Activations, format: IntegerFormat) -> abi.QuantizeArgs:

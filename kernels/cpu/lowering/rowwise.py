@@ -22,6 +22,8 @@ def lower(calls: CallList, op: ops.RowwiseOp) -> None:
             calls.add(native("rowwise:clear"), abi.ClearArgs(out.rows, out.at, out.width))
         case ops.Copy():
             _copy(calls, op)
+        case ops.ConcatHeads():
+            _concat_heads(calls, op, buffer_of(op.out))
         case ops.Add():
             out = buffer_of(op.out)
             args = abi.AddArgs(
@@ -98,6 +100,13 @@ def _copy(calls: CallList, op: ops.Copy) -> None:
     rows = calls.workspace.buffer(op.out).rows
     args = abi.CopyArgs(rows, *x, *out, op.columns)
     calls.add(native("rowwise:copy"), args, 1, row_tasks(op.columns))  # it moves columns
+
+
+def _concat_heads(calls: CallList, op: ops.ConcatHeads, out: Activations) -> None:
+    first, second = (
+        (calls.workspace.buffer(x).at, x.width // op.heads) for x in (op.first, op.second)
+    )
+    calls.add(native("heads:concat"), abi.ConcatArgs(out.rows, op.heads, *first, *second, out.at))
 
 
 def _add_norm(calls: CallList, op: ops.AddNorm, out: Activations) -> None:

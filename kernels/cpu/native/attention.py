@@ -16,9 +16,9 @@ from spmd.kernels.cpu.abi import (
     AttendArgs,
     Span,
 )
-from spmd.kernels.cpu.native.cache_pages import Page, exponents_at, load_scales, page_at
+from spmd.kernels.cpu.native.cache_pages import Page, exponents_at, load_scales, page_at, transpose
 from spmd.kernels.cpu.native.float_matmul import Product, multiply
-from spmd.kernels.cpu.native.rowwise import abs_max, heads_in, task_columns
+from spmd.kernels.cpu.native.rowwise import abs_max, add_scaled, heads_in, task_columns
 from spmd.kernels.cpu.native.softmax import (
     add_sink,
     begin,
@@ -32,7 +32,7 @@ from spmd.kernels.formats import INT8, LANES
 from spmd.kernels.ops import LSE_WIDTH
 from spmd.kernels.runtime.abi import BytePtr, FloatPtr
 from spmd.kernels.runtime.native.language import inline
-from spmd.kernels.runtime.native.memory import as_floats, prefetch, reader
+from spmd.kernels.runtime.native.memory import as_bytes, as_floats, prefetch, reader
 from spmd.kernels.runtime.native.vector import if_greater, load, nan_unless_finite, splat, store
 
 SPAN_BYTES = 8 * len(Span._fields)
@@ -44,9 +44,10 @@ class Queries(NamedTuple):
     """A span's queries of one KV head, in scratch memory."""
 
     size: int
-    scaled: FloatPtr  # [size, width], times the attention's scale
+    scaled: FloatPtr  # [size, query width], times the attention's scale
     scores: FloatPtr  # [size, SCORE_CHUNK]
-    softmaxes: FloatPtr  # [size, SOFTMAX_FLOATS + width], of the part under way
+    softmaxes: FloatPtr  # [size, SOFTMAX_FLOATS + value width], of the part under way
+    latent_scores: FloatPtr  # like the scores, and followed by room for a page of latents
 
 
 @inline
@@ -56,31 +57,39 @@ def page_index(args: AttendArgs, span: Span, head: int, page: int) -> int:
 
 @inline
 def span_page(args: AttendArgs, span: Span, head: int, page: int, dtype: int) -> Page:
-    return page_at(args.cache, page_index(args, span, head, page), args.head_width, dtype)
+    index = page_index(args, span, head, page)
+    return page_at(args.cache, index, args.head_width, args.value_width, dtype)
 
 
 @inline
 def apply_scales(
-    args: AttendArgs, index: int, side: int, scores: FloatPtr, size: int, dtype: int
+    args: AttendArgs,
+    index: int,
+    side: int,
+    scores: FloatPtr,
+    size: int,
+    are_weights: bool,
+    dtype: int,
 ) -> None:
-    """Multiplies a page's scores by its keys' scales, or its weights by its values' scales."""
+    """Multiplies a page's scores or weights by the scales of its keys or of its values."""
     for i in range(0, PAGE, LANES):
         if dtype == INT8:
-            scales = load(page_at(args.cache, index, args.head_width, dtype).scales + side + i)
+            page = page_at(args.cache, index, args.head_width, args.value_width, dtype)
+            scales = load(page.scales + side + i)
         else:
             scales = load_scales(exponents_at(args.exponents, index) + side + i)
         for query in range(size):
             at = scores + query * SCORE_CHUNK + i
             x = load(at)
             # A hidden position's weight stays zero, even if its scale is NaN.
-            store(at, x * scales if side == KEYS else if_greater(x, splat(0.0), x * scales, x))
+            store(at, if_greater(x, splat(0.0), x * scales, x) if are_weights else x * scales)
 
 
 @inline
 def attend_chunk(
     args: AttendArgs, span: Span, head: int, start: int, queries: Queries, dtype: int
 ) -> None:
-    width, first_page = args.head_width, start // PAGE
+    width, first_page = args.value_width, start // PAGE
     pages = (min(SCORE_CHUNK, span.stop - start) + PAGE - 1) // PAGE
     step, has_scales = SOFTMAX_FLOATS + width, dtype == INT8 or args.exponents[0] != 0
     for n in range(pages):
@@ -88,13 +97,24 @@ def attend_chunk(
         if dtype == INT8:
             for i in range(0, 2 * PAGE, LANES):
                 prefetch(page.scales + i)
-        product = Product(
-            scores, SCORE_CHUNK, queries.scaled, width, page.keys, PAGE, page.values, width, False
-        )
-        multiply(product, queries.size, PAGE, 2, dtype)
-        if has_scales:
-            index = page_index(args, span, head, first_page + n)
-            apply_scales(args, index, KEYS, scores, queries.size, dtype)
+        index = page_index(args, span, head, first_page + n)
+        after = span_page(args, span, head, first_page + n + 1, dtype)
+        # One loop for keys and latents, since each use of `multiply` is much code.
+        for side in range(0, 2 * PAGE if args.query_width > args.head_width else PAGE, PAGE):
+            out, x, keys, depth = scores, queries.scaled, page.keys, args.head_width
+            if side == VALUES:
+                out, x, depth = queries.latent_scores, x + depth, width
+                keys = as_bytes(out + queries.size * SCORE_CHUNK)
+                transpose(page.values, keys, width, dtype)
+            upcoming = page.values if side == KEYS else after.values
+            product = Product(
+                out, SCORE_CHUNK, x, args.query_width, keys, PAGE, upcoming, depth, False
+            )
+            multiply(product, queries.size, PAGE, 2, dtype)
+            if has_scales:
+                apply_scales(args, index, side, out, queries.size, False, dtype)
+            for query in range(queries.size if side == VALUES else 0):
+                add_scaled(scores + query * SCORE_CHUNK, out + query * SCORE_CHUNK, 1.0, PAGE)
     for query in range(queries.size):
         last = args.positions[span.row + query * span.rows // queries.size] + 1 - start
         state, scores = queries.softmaxes + query * step, queries.scores + query * SCORE_CHUNK
@@ -107,7 +127,7 @@ def attend_chunk(
         keys = span_page(args, span, head, first_page + n + SCORE_CHUNK // PAGE, dtype).keys
         if has_scales:
             index = page_index(args, span, head, first_page + n)
-            apply_scales(args, index, VALUES, weights, queries.size, dtype)
+            apply_scales(args, index, VALUES, weights, queries.size, True, dtype)
         out = queries.softmaxes + SOFTMAX_FLOATS
         product = Product(out, step, weights, SCORE_CHUNK, page.values, width, keys, PAGE, True)
         multiply(product, queries.size, width, 2, dtype)
@@ -122,13 +142,13 @@ def query_number(args: AttendArgs, span: Span, heads: range, query: int) -> int:
 
 @inline
 def part_state(args: AttendArgs, part: int, query: int) -> FloatPtr:
-    step = SOFTMAX_FLOATS + args.head_width
+    step = SOFTMAX_FLOATS + args.value_width
     return args.parts + (part * MAX_SPLIT_ROWS * args.query_heads + query) * step
 
 
 @inline
 def finish_query(args: AttendArgs, state: FloatPtr, query: int) -> None:
-    width = args.head_width
+    width = args.value_width
     if args.has_sinks:
         add_sink(state, args.sinks[query % args.query_heads], width)
     if args.gives_lse:
@@ -139,16 +159,17 @@ def finish_query(args: AttendArgs, state: FloatPtr, query: int) -> None:
 
 @inline
 def attend_span(args: AttendArgs, span: Span, head: int, scratch: FloatPtr, dtype: int) -> None:
-    width, first = args.head_width, head * args.group - args.head_offset
+    width, first = args.value_width, head * args.group - args.head_offset
     heads = range(max(first, 0), min(first + args.group, args.query_heads))
     size, step = span.rows * (heads.stop - heads.start), SOFTMAX_FLOATS + width
-    queries = Queries(size, scratch, scratch + size * width, scratch + size * (width + SCORE_CHUNK))
-    merged = queries.softmaxes + size * step
+    scores, depth = scratch + size * args.query_width, args.query_width
+    merged = scores + size * (SCORE_CHUNK + step)
+    queries = Queries(size, scratch, scores, scores + size * SCORE_CHUNK, merged + size * step)
     for query in range(size):
-        given = args.queries + query_number(args, span, heads, query) * width
+        given = args.queries + query_number(args, span, heads, query) * depth
         # An infinite query could score -inf everywhere, which would pass for equal weights.
-        scale = splat(args.scale) + nan_unless_finite(splat(abs_max(given, width)))
-        copy_scaled(given, scale, queries.scaled + query * width, width)
+        scale = splat(args.scale) + nan_unless_finite(splat(abs_max(given, depth)))
+        copy_scaled(given, scale, queries.scaled + query * depth, depth)
         begin(merged + query * step, width)
 
     oldest, end = max(args.positions[span.row] + 1 - args.window, 0), span.stop
@@ -185,7 +206,7 @@ def attend(args: AttendArgs, first: int, last: int, scratch: BytePtr, dtype: int
 @inline
 def join_parts(args: AttendArgs, first: int, last: int, scratch: BytePtr) -> None:
     """Merges the softmaxes of a split context. Its tasks are an elementwise kernel's."""
-    merged, width = as_floats(scratch), args.head_width
+    merged, width = as_floats(scratch), args.value_width
     for task in range(first, last):
         own = task_columns(task, args.query_heads * width)
         for query in heads_in(own, width):

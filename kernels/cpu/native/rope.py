@@ -86,14 +86,15 @@ def prepare_value(args: RopeStoreArgs, value: FloatPtr, out: FloatPtr) -> None:
     if args.norms_values:
         mean = splat(squares_of(value, args.head_width)) / splat(args.norm_size)
         factor = factor / square_root(mean + splat(args.epsilon))
-    multiply(value, factor, out, args.head_width)
+    multiply(value, factor, out, args.value_width)
 
 
 @inline
 def store_head(args: RopeStoreArgs, row: int, head: int, scratch: BytePtr, dtype: int) -> None:
     width, (page, offset) = args.head_width, divmod(args.slots[row], PAGE)
-    at, index = (row * args.cache_heads + head) * width, head * args.cache_pages + page
-    key, value, cached = args.keys + at, args.values + at, page_at(args.cache, index, width, dtype)
+    at, index = row * args.cache_heads + head, head * args.cache_pages + page
+    key, value = args.keys + at * width, args.values + at * args.value_width
+    cached = page_at(args.cache, index, width, args.value_width, dtype)
     if args.has_biases:
         add_scaled(key, args.key_bias + head * width, 1.0, width)
         add_scaled(value, args.value_bias + head * width, 1.0, width)
@@ -101,14 +102,14 @@ def store_head(args: RopeStoreArgs, row: int, head: int, scratch: BytePtr, dtype
     given, value = value, as_floats(scratch) + width
     prepare_value(args, given, value)
     prepare_head(args, key, args.key_norm, args.rotations + row * args.rotations_width)
-    own = cached.values + offset * width * float_bytes(dtype)
+    own = cached.values + offset * args.value_width * float_bytes(dtype)
     if dtype == INT8:
         store_int8(key, scratch, cached.scales + offset, width)
-        store_int8(value, own, cached.scales + PAGE + offset, width)
+        store_int8(value, own, cached.scales + PAGE + offset, args.value_width)
     else:
         exponents = exponents_at(args.exponents, index) + offset
         store_exponent(args.exponents, exponents, store_f16(key, scratch, width))
-        store_exponent(args.exponents, exponents + PAGE, store_f16(value, own, width))
+        store_exponent(args.exponents, exponents + PAGE, store_f16(value, own, args.value_width))
     for i in range(width):
         if dtype == INT8:
             cached.keys[i * PAGE + offset] = scratch[i]

@@ -43,23 +43,30 @@ typedef struct {
 // Scores one position for SHARED queries, starting with `first`.
 INLINE void score(
     local Shared *shared, int first, int position, global const uchar *page, Entry entry,
-    float scale, int window, global const float8 *queries
+    float scale, float latent_scale, int window, global const float8 *queries
 ) {
-    float8 sums[SHARED];
+    float8 sums[SHARED], latent_sums[SHARED];
     global const float8 *own[SHARED];
     UNROLL for (int q = 0; q < SHARED; q++) {
-        own[q] = queries + shared->places[first + q] * OCTETS;
-        sums[q] = 0;
+        own[q] = queries + shared->places[first + q] * (OCTETS + LATENT_WIDTH / 8);
+        sums[q] = latent_sums[q] = 0;
     }
     UNROLL_BY(KEYS_AHEAD) for (int n = 0; n < OCTETS; n++) {
         float8 key = load_octet(page + key_offset(entry, n));
         UNROLL for (int q = 0; q < SHARED; q++) sums[q] = MAD(own[q][n], key, sums[q]);
     }
+    UNROLL_BY(KEYS_AHEAD) for (int n = 0; n < LATENT_WIDTH / 8; n++) {
+        float8 latent = load_octet(page + value_offset(entry, 8 * n));
+        UNROLL for (int q = 0; q < SHARED; q++)
+            latent_sums[q] = MAD(own[q][OCTETS + n], latent, latent_sums[q]);
+    }
     UNROLL for (int q = 0; q < SHARED; q++) {
+        float score = sum8(sums[q]) * scale;
+        if (LATENT_WIDTH) score += sum8(latent_sums[q]) * latent_scale;
         int stop = shared->stops[first + q];
         bool is_seen = stop - window <= position && position < stop;
         local float *scores = (local float *)shared->scores[first + q];
-        scores[position % CHUNK] = is_seen ? sum8(sums[q]) * scale : -INFINITY;
+        scores[position % CHUNK] = is_seen ? score : -INFINITY;
     }
 }
 
@@ -99,7 +106,7 @@ INLINE void add_values(
     Floats sums[SHARED];
     global Floats *results[SHARED];
     UNROLL for (int q = 0; q < SHARED; q++) {
-        results[q] = (global Floats *)(partial + shared->places[first + q] * WIDTH + column);
+        results[q] = (global Floats *)(partial + shared->places[first + q] * VALUE_WIDTH + column);
         sums[q] = 0;
         if (!is_first_chunk && first + q < queries)
             sums[q] = *results[q] * shared->rescales[first + q];
@@ -137,7 +144,7 @@ kernel void attend(
     int start = parts.origin + part * parts.length, stop = min(start + parts.length, newest + 1);
     if (start >= stop || own_heads <= 0) return;
     softmaxes += (size_t)part * step[0] * query_heads;
-    partial += (size_t)part * step[0] * query_heads * WIDTH;
+    partial += (size_t)part * step[0] * query_heads * VALUE_WIDTH;
 
     // Queries that fill up the last set repeat the one before them.
     int count = rows * own_heads, sets = (count + SHARED - 1) / SHARED;
@@ -156,16 +163,18 @@ kernel void attend(
             global uchar *page = page_at(cache, entry);
             float factor = scale * factor_of(cache, exponents, entry, 0);
             if (i < CHUNK) {
-                for (int n = 0; n < WIDTH; n += LINE / ITEM_BYTES)
+                for (int n = 0; n < VALUE_WIDTH; n += LINE / ITEM_BYTES)
                     prefetch_line(page + value_offset(entry, n));
                 shared.value_factors[t] = factor_of(cache, exponents, entry, 1);
                 shared.value_places[t] = (page + value_offset(entry, 0) - cache) / 32;
             }
-            score(&shared, i / CHUNK * SHARED, at + t, page, entry, factor, window, queries);
+            float latent_factor = LATENT_WIDTH ? scale * factor_of(cache, exponents, entry, 1) : 0;
+            int set = i / CHUNK * SHARED;
+            score(&shared, set, at + t, page, entry, factor, latent_factor, window, queries);
         }
         weigh(&shared, sets * SHARED);
-        SHARED_LOOP(i, sets * (WIDTH / LANES)) {
-            int set = i / (WIDTH / LANES), column = i % (WIDTH / LANES) * LANES;
+        SHARED_LOOP(i, sets * (VALUE_WIDTH / LANES)) {
+            int set = i / (VALUE_WIDTH / LANES), column = i % (VALUE_WIDTH / LANES) * LANES;
             add_values(&shared, set * SHARED, count, column, at == start, cache, partial);
         }
     }
@@ -185,13 +194,13 @@ INLINE Softmax join(
     float2 softmax[PARTS];
     float4 results[PARTS];
     size_t quads = (size_t)step[0] * row_quads;
-    float sink = sinks ? sinks[at % row_quads / (WIDTH / 4)] : -FLT_MAX;
+    float sink = sinks ? sinks[at % row_quads / (VALUE_WIDTH / 4)] : -FLT_MAX;
     Softmax whole = {(float4)0, sink, 0};
     // All are read before any is used, so that their latencies overlap.
     UNROLL for (int part = 0; part < PARTS; part++) {
         softmax[part] = (float2)(-FLT_MAX, 0), results[part] = 0;
         if (part >= parts) continue;
-        softmax[part] = softmaxes[part * (quads / (WIDTH / 4)) + at / (WIDTH / 4)];
+        softmax[part] = softmaxes[part * (quads / (VALUE_WIDTH / 4)) + at / (VALUE_WIDTH / 4)];
         results[part] = partial[part * quads + at];
     }
     UNROLL for (int part = 0; part < PARTS; part++) whole.peak = fmax(whole.peak, softmax[part].x);
@@ -225,11 +234,11 @@ kernel void join_with_lse(
     global const int *step, global const float4 *partial, global const float2 *softmaxes,
     int window, global const float *sinks, global float4 *out, int out_quads
 ) {
-    int i = get_global_id(0), r = get_global_id(1), head_quads = (WIDTH + LSE_WIDTH) / 4;
+    int i = get_global_id(0), r = get_global_id(1), head_quads = (VALUE_WIDTH + LSE_WIDTH) / 4;
     if (i >= out_quads) return;
-    int quads = out_quads / head_quads * (WIDTH / 4), column = i % head_quads;
-    int at = r * quads + i / head_quads * (WIDTH / 4) + min(column, WIDTH / 4 - 1);
+    int quads = out_quads / head_quads * (VALUE_WIDTH / 4), column = i % head_quads;
+    int at = r * quads + i / head_quads * (VALUE_WIDTH / 4) + min(column, VALUE_WIDTH / 4 - 1);
     Softmax whole = join(step, partial, softmaxes, window, sinks, r, at, quads);
     float total = whole.total == 0 ? 1 : whole.total, lse = fmax(whole.peak, -1e30f) + log(total);
-    out[r * out_quads + i] = column < WIDTH / 4 ? whole.sums / total : (float4)lse;
+    out[r * out_quads + i] = column < VALUE_WIDTH / 4 ? whole.sums / total : (float4)lse;
 }

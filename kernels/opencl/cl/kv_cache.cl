@@ -11,9 +11,12 @@
 #define CACHE global uchar *cache, global uchar *exponents, int first_head, int heads, \
     int cache_group, int cache_groups
 #define OCTETS (WIDTH / 8)
+#define VALUE_WIDTH (LATENT_WIDTH ? LATENT_WIDTH : WIDTH)
+#define VALUE_OCTETS (VALUE_WIDTH / 8)
 #define ITEM_BYTES (IS_QUANTIZED ? 1 : 2)
-#define SIDE_BYTES (PAGE * WIDTH * ITEM_BYTES)
-#define PAGE_BYTES (2 * SIDE_BYTES + IS_QUANTIZED * PAGE * 8)
+#define KEYS_BYTES (PAGE * WIDTH * ITEM_BYTES)
+#define SIDES_BYTES (KEYS_BYTES + PAGE * VALUE_WIDTH * ITEM_BYTES)
+#define PAGE_BYTES (SIDES_BYTES + IS_QUANTIZED * PAGE * 8)
 #define NAN_EXPONENT 255
 
 // Where one head of one position is.
@@ -51,11 +54,11 @@ INLINE int key_offset(Entry entry, int octet) {
 }
 
 INLINE int value_offset(Entry entry, int column) {
-    return SIDE_BYTES + (entry.place * WIDTH + column) * ITEM_BYTES;
+    return KEYS_BYTES + (entry.place * VALUE_WIDTH + column) * ITEM_BYTES;
 }
 
 INLINE global float *scales_at(global uchar *cache, Entry entry) {
-    return (global float *)(page_at(cache, entry) + 2 * SIDE_BYTES) + 2 * entry.place;
+    return (global float *)(page_at(cache, entry) + SIDES_BYTES) + 2 * entry.place;
 }
 
 INLINE global uchar *exponents_at(global uchar *exponents, Entry entry) {
@@ -91,13 +94,14 @@ INLINE Floats load_lanes(global const uchar *at) {
 INLINE void store_side(
     local const float8 *x, global uchar *cache, global uchar *exponents, Entry entry, int side
 ) {
+    int octets = side ? VALUE_OCTETS : OCTETS;
     uint8 peaks = as_uint(1e-30f);
-    for (int i = 0; i < OCTETS; i++) peaks = max(peaks, magnitudes(x[i]));
+    for (int i = 0; i < octets; i++) peaks = max(peaks, magnitudes(x[i]));
     float peak = max_magnitude(peaks), scale = isfinite(peak) ? peak / 127.0f : NAN;
     int exponent = isfinite(peak) ? 0 : NAN_EXPONENT;
     for (; isfinite(peak) && peak > 65504.0f; peak *= 0.5f) exponent++;
 
-    SHARED_LOOP(i, OCTETS) {
+    SHARED_LOOP(i, octets) {
         int offset = side ? value_offset(entry, 8 * i) : key_offset(entry, i);
         global uchar *at = page_at(cache, entry) + offset;
 #if IS_QUANTIZED
@@ -120,11 +124,12 @@ kernel void rope_store(
     global const float8 *value_bias, global const float8 *query_norm,
     global const float8 *key_norm, int norm_size, float epsilon, int norms_values
 ) {
-    local float8 given[OCTETS], rotated[OCTETS];
+    local float8 given[OCTETS + LATENT_WIDTH / 8], rotated[OCTETS + LATENT_WIDTH / 8];
     int n = get_group_id(0), r = get_group_id(1), side = keys ? min(n / heads, 2) : 2;
     bool is_query = side == 2, is_value = side == 1;
-    int head = keys ? n - side * heads : n, own = (is_query ? head : first_head + head) * OCTETS;
-    int at = r * (is_query ? query_heads : cache_heads) * OCTETS + own;
+    int octets = is_value ? VALUE_OCTETS : OCTETS;
+    int head = keys ? n - side * heads : n, own = (is_query ? head : first_head + head) * octets;
+    int at = r * (is_query ? query_heads : cache_heads) * octets + own;
     global const float8 *x = is_query ? queries : is_value ? values : keys;
     global const float8 *bias = is_query ? query_bias : is_value ? value_bias : key_bias;
     global const float8 *norm = is_query ? query_norm : key_norm;
@@ -132,12 +137,12 @@ kernel void rope_store(
     Entry entry = ENTRY_OF(row.pages, row.position, head);
     global const float *rotation = (global const float *)step + row.rotations + rope_start;
 
-    SHARED_LOOP(i, OCTETS) given[i] = bias ? x[at + i] + bias[own + i] : x[at + i];
+    SHARED_LOOP(i, octets) given[i] = bias ? x[at + i] + bias[own + i] : x[at + i];
     barrier(CLK_LOCAL_MEM_FENCE);
     float8 squares = 0;
     for (int i = 0; i < OCTETS; i++) squares = MAD(given[i], given[i], squares);
     float factor = norm ? 1.0f / sqrt(sum8(squares) / norm_size + epsilon) : 1.0f;
-    SHARED_LOOP(i, is_value ? OCTETS : 0) rotated[i] = norms_values ? given[i] * factor : given[i];
+    SHARED_LOOP(i, is_value ? octets : 0) rotated[i] = norms_values ? given[i] * factor : given[i];
     SHARED_LOOP(i, is_value ? 0 : OCTETS / 2) {
         int j = i + OCTETS / 2;
         float8 a = given[i], b = given[j], cosine = vload8(i, rotation), sine = vload8(j, rotation);

@@ -148,3 +148,15 @@ kernel void sharded_norm(
     for (int n = 0; n < columns; n++) total += squares[row * squares_columns + first_column + n];
     x[row * width + i] = x[row * width + i] * (1.0f / sqrt(total / size + epsilon)) * weight[i];
 }
+
+// A work item for each row and four columns of `out`. The other widths are of a head.
+kernel void concat_heads(
+    global const float4 *first, int first_width, global const float4 *second, int second_width,
+    global float4 *out, int width
+) {
+    int i = get_global_id(0), at = get_global_id(1) * width + i;
+    if (i >= width) return;
+    int head = at / (first_width + second_width), column = at % (first_width + second_width);
+    if (column < first_width) out[at] = first[head * first_width + column];
+    else out[at] = second[head * second_width + column - first_width];
+}
