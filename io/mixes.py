@@ -128,7 +128,7 @@ def _format(quant: str, tensor: Tensor) -> str:
 
 def column_importance(source: Source, tensor: Tensor) -> Floats | None:
     """Estimates the mean square of each of a matrix's inputs, from the norm that comes before."""
-    if not (norm := tensor.input_norm):
+    if not (norm := tensor.input_norm) or tensor.source_shape[1] != source.spec.hidden:
         return None
     (weights,) = source.tensors[tensor_name(norm, tensor.layer)]
     squares = np.square(weights.read(range(source.spec.hidden)).clip(-1e4, 1e4))

@@ -12,7 +12,7 @@ from spmd.kernels.formats import Codes, IntegerFormat, WeightFormat
 def exact_format(selected: Selected) -> WeightFormat | None:
     """The format that holds a matrix's values as they are stored, if there is one."""
     stored = selected.stored
-    if selected.convert or selected.update:
+    if selected.convert or selected.update or selected.heads is not None:
         return None
     if isinstance(stored, Grouped):
         return stored.exact_format() if selected.columns is None else None

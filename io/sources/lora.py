@@ -179,5 +179,7 @@ def _changed(base: Selected, own: Selected, name: str) -> Selected:
     if own.is_vector or own.convert or base.update:
         raise UserError(f"an adapter of {name} is not supported")
     lengths = own.stored.magnitudes
+    if lengths and own.heads is not None:
+        raise UserError(f"use_dora is not supported for {name}")
     magnitudes = Selected(lengths, own.rows, is_vector=True) if lengths else None
     return replace(base, update=own, magnitudes=magnitudes)

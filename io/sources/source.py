@@ -6,6 +6,7 @@ from math import prod
 from pathlib import Path
 from typing import NamedTuple
 
+import numpy as np
 from gguf import GGMLQuantizationType as Kind
 from msgspec.structs import replace
 from tokenizers import Tokenizer
@@ -100,8 +101,13 @@ def select(
         stored = Transposed.of(stored, spelled, whole or WholeTensors())
     stack = [tensor.experts] if tensor.experts and not name.is_per_expert else []
     expected = (*stack, *shape, *tensor.source_shape[1:])
-    is_vector = tensor.columns is None
+    is_vector, heads = tensor.columns is None, None
+    if name.is_transposed_by_head:
+        expected, heads = (*shape, tensor.rows.size), rows.reshape(tensor.rows.parts, -1)
+        rows = np.arange(tensor.rows.source_length)
     if not stored.has_shape(expected) or stored.shape[-1:] != expected[-1:]:
         raise UserError(f"{spelled} is {stored.shape}, but the model's settings say {expected}")
     starts = [expert * prod(shape) for expert in range(prod(stack))]
-    return [Selected(stored, rows, is_vector, at, name.columns, name.convert) for at in starts]
+    return [
+        Selected(stored, rows, is_vector, at, name.columns, name.convert, heads) for at in starts
+    ]

@@ -96,6 +96,7 @@ class Selected:
     first_row: int = 0  # from which `rows` count, in a stack of experts
     columns: Indexes | None = None  # if they are stored in another order
     convert: Callable[[Floats], Floats] | None = None
+    heads: Indexes | None = None  # [heads, columns]: if each head is transposed, its stored rows
     update: "Selected | None" = None  # a LoRA adapter's, which is added
     magnitudes: "Selected | None" = None  # DoRA's, to which each row is then scaled
 
@@ -110,6 +111,12 @@ class Selected:
     def read(self, rows: range) -> Floats:
         if self.is_vector:
             values = self.stored.read_all().ravel()[self.stored_rows(rows)]
+        elif self.heads is not None:
+            heads, places = np.divmod(self.stored_rows(rows), self.stored.shape[-1])
+            blocks = (
+                self.stored.read(self.heads[n]).T[places[heads == n]] for n in np.unique(heads)
+            )
+            values = np.vstack(list(blocks))
         else:
             values = self.stored.read(self.stored_rows(rows))
         if self.columns is not None:

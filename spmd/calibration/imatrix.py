@@ -37,7 +37,8 @@ class ImatrixRounding:
         with about(path, "importance matrix"):
             for tensor in matrices:
                 for name in names.get(tensor.role, ()):
-                    if entry := entries.get(name.pattern.format(layer=tensor.layer, expert=0)):
+                    entry = entries.get(name.pattern.format(layer=tensor.layer, expert=0))
+                    if entry and not name.is_transposed_by_head:
                         self._importances[tensor.name] = _importance(tensor, entry, name.columns)
             # llama.cpp records neither table by default, and no MTP head.
             layers = range(len(source.spec.layers))
@@ -69,6 +70,8 @@ def _importance(tensor: Tensor, entry: Entry, order: Indexes | None) -> Floats:
     """Returns [experts, columns], with our order and padding."""
     assert tensor.columns
     shape = tensor.stacked, tensor.columns.source_length
+    if not tensor.experts and entry.sums.size == tensor.rows.parts * shape[1]:  # one for each head
+        entry = Entry(entry.sums.reshape(-1, shape[1]).sum(0), entry.counts.sum(keepdims=True))
     if entry.sums.size != shape[0] * shape[1] or entry.counts.size not in (1, shape[0]):
         raise UserError(f"its entry for {tensor.name} has another size; it must be this model's")
     sums = entry.sums.reshape(shape).astype(np.float64)

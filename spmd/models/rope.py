@@ -118,11 +118,12 @@ def _yarn_kept(
 
 
 def yarn_gain(scaling: RopeScaling) -> float:
-    def gain(weight: float) -> float:
-        return 1 + 0.1 * weight * math.log(max(scaling.need("factor"), 1))
-
     if scaling.attention_factor:
         return scaling.attention_factor
     if scaling.mscale and scaling.mscale_all_dim:
-        return gain(scaling.mscale) / gain(scaling.mscale_all_dim)
-    return gain(1)
+        return yarn_mscale(scaling, scaling.mscale) / yarn_mscale(scaling, scaling.mscale_all_dim)
+    return yarn_mscale(scaling, 1)
+
+
+def yarn_mscale(scaling: RopeScaling, weight: float) -> float:
+    return 1 + 0.1 * weight * math.log(max(scaling.need("factor"), 1))

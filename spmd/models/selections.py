@@ -25,6 +25,11 @@ def all_rows(tensor: Tensor) -> Selection:
     return Selection((tensor.rows.source_length,), np.arange(tensor.rows.source_length))
 
 
+def by_head(tensor: Tensor) -> Selection:
+    """All the rows of a stack that has a matrix for each head."""
+    return Selection((tensor.rows.parts, tensor.rows.size), all_rows(tensor).indexes)
+
+
 def section(index: int, shares: Sequence[int] = (1, 1), groups: int = 1) -> Selector:
     """One of several tensors that are fused along their rows, with sizes in these proportions.
 

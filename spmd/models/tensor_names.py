@@ -21,6 +21,7 @@ class Name(NamedTuple):
     columns: Indexes | None = None  # where each of ours is stored, if they are reordered
     convert: Conversion | None = None  # makes our values from the stored ones, one by one
     is_transposed: bool = False  # whether it is stored as [columns, rows], unless it is in MXFP4
+    is_transposed_by_head: bool = False  # then `rows` selects each head's columns
 
     @property
     def is_per_expert(self) -> bool:
@@ -133,6 +134,12 @@ def with_changes(names: Names, roles: Collection[str], change: Callable[[Name], 
     return {
         role: tuple(map(change, each)) if role in roles else each for role, each in names.items()
     }
+
+
+def text_name(stored: str, towers: Collection[str]) -> str | None:
+    """A wrapped model's tensor as its text model names it, or None if it is of one of `towers`."""
+    name = re.sub(r"^(model\.)?language_model\.", r"\1", stored)
+    return None if name.removeprefix("model.").partition(".")[0] in towers else name
 
 
 def is_spare_mtp(name: str, layers: int, heads: int) -> bool:

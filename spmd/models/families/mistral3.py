@@ -1,6 +1,5 @@
 """The text part of Mistral 3's models with vision: Mistral Small 3.1 and 3.2, and Ministral 3."""
 
-import re
 from collections.abc import Mapping
 from typing import Any, ClassVar
 
@@ -12,9 +11,9 @@ from spmd.models.families.mistral import Mistral
 from spmd.models.family import Count, Family, Length, SourceHints, text_config
 from spmd.models.gguf_keys import Keys
 from spmd.models.rope import Positive, Rope, RopeScaling
+from spmd.models.tensor_names import text_name
 
-VISION = re.compile(r"(model\.)?(vision_tower|multi_modal_projector)\.")
-TEXT_PREFIXES = {"language_model.": "", "model.language_model.": "model."}
+VISION = "vision_tower", "multi_modal_projector"
 
 
 class QueryScaling(RopeScaling):
@@ -79,7 +78,5 @@ class Mistral3(Family, kw_only=True):
 
     @classmethod
     def checkpoint_name(cls, stored: str) -> str | None:
-        for prefix, ours in TEXT_PREFIXES.items():
-            if stored.startswith(prefix):
-                stored = ours + stored.removeprefix(prefix)
-        return None if VISION.match(stored) else super().checkpoint_name(stored)
+        name = text_name(stored, VISION)
+        return name and super().checkpoint_name(name)

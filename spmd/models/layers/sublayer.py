@@ -7,6 +7,7 @@ from spmd.kernels.formats import LANES
 from spmd.models.builder import Builder
 from spmd.models.layers.attention import Attention
 from spmd.models.layers.gated_delta_net import GatedDeltaNet
+from spmd.models.layers.latent_attention import LatentAttention
 from spmd.models.layers.linear import Linear
 from spmd.models.layers.mlp import Mlp
 from spmd.models.layers.mlp_and_moe import MlpAndMoe
@@ -16,7 +17,7 @@ from spmd.models.layers.per_layer_embedding import PerLayerEmbedding
 from spmd.models.tensors import Axis, Tensor
 from spmd.record import Record
 
-AnyLayer = Attention | GatedDeltaNet | Mlp | Moe | MlpAndMoe | Linear
+AnyLayer = Attention | LatentAttention | GatedDeltaNet | Mlp | Moe | MlpAndMoe | Linear
 
 
 class Sublayer(Record, frozen=True):
