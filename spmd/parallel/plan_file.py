@@ -39,7 +39,9 @@ class _Saved(_Opening, forbid_unknown_fields=True):
 
 
 def write_plan(path: Path, plan: Plan, spec: ModelSpec, ranks: int) -> None:
-    saved = _Saved("spmd-plan", VERSION, _Shape.of(spec), ranks, plan)
+    saved = msgspec.to_builtins(_Saved("spmd-plan", VERSION, _Shape.of(spec), ranks, plan))
+    if plan.decode_context_parallel_size == 1:  # older versions refuse a field that they lack
+        del saved["plan"]["decode_context_parallel_size"]
     content = msgspec.json.format(msgspec.json.encode(saved)) + b"\n"
     replace_own_file(path, content, json_mark("spmd-plan"), "plan")
 

@@ -65,16 +65,15 @@ def test_it_is_split_where_reading_a_long_context_takes_longer_than_the_syncs():
     assert size(choose(LONG, hosts)) > 1 == size(choose(1024, hosts)) == size(choose(None, hosts))
 
 
-def test_a_saved_plan_records_it_and_older_plans_load(tmp_path):
+def test_a_saved_plan_records_it_only_if_it_is_used(tmp_path):
     path, spec = tmp_path / "plan.json", cost_model().header.spec
     plan = choose(decode_context_parallel_size=4).forecast.plan
     write_plan(path, plan, spec, 8)
     assert read_plan(ParallelConfig(plan=str(path)), spec, 8) == plan
     with pytest.raises(UserError, match="cannot be exact"):
         read_plan(ParallelConfig(plan=str(path), exact=True), spec, 8)
-    saved = json.loads(path.read_text())
-    del saved["plan"]["decode_context_parallel_size"]
-    path.write_text(json.dumps(saved))
+    write_plan(path, choose(decode_context_parallel_size=1).forecast.plan, spec, 8)
+    assert set(json.loads(path.read_text())["plan"]) == {"stages", "exact", "whole_experts"}
     assert read_plan(ParallelConfig(plan=str(path)), spec, 8).decode_context_parallel_size == 1
 
 
