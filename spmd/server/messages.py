@@ -18,6 +18,16 @@ from spmd.text.tokenizer import Tokenizer, Verbatim
 
 type Json = dict[str, Any]
 
+# The words are those of DeepSeek V3.1's model card.
+DEEPSEEK_RULES = """IMPORTANT: ALWAYS adhere to this exact format for tool use:
+{example}
+
+Where:
+- `tool_call_name` must be an exact match to one of the available tools
+- `tool_call_arguments` must be valid JSON that strictly follows the tool's Parameters Schema
+- For multiple tool calls, chain them {chained}"""
+DEEPSEEK_CHAINED = "directly without separators or spaces"
+
 
 def template_message(message: bodies.Message) -> Json:
     role = "system" if message.role == "developer" else message.role
@@ -95,7 +105,7 @@ def _one_call_each(messages: list[Json]) -> Iterator[Json]:
 def _with_tools_as_text(
     messages: list[Json], tools: list[Json], dialect: ToolCallFormat, tokenizer: Tokenizer
 ) -> list[Json]:
-    """Lists the tools in the system prompt, under the headings of DeepSeek V3.1's model card."""
+    """Lists the tools in the system prompt, in the form that DeepSeek V3.1 was trained on."""
     has_system = messages[0]["role"] == "system"
     parts = [tokenizer.hide(messages[0]["content"])] * has_system
     parts.append("## Tools\nYou have access to the following tools:")
@@ -103,7 +113,9 @@ def _with_tools_as_text(
         parts.append(f"### {function['name']}\nDescription: {function['description']}")
         parts.append(f"Parameters: {json.dumps(function['parameters'], ensure_ascii=False)}")
     example = dialect.write([("tool_call_name", "tool_call_arguments")])
-    parts.append(f"Call tools in exactly this format, with arguments in JSON:\n{example}")
+    example = example.removesuffix(dialect.end) + "{additional_tool_calls}" + dialect.end
+    chained = "with a newline as separator" if dialect.between else DEEPSEEK_CHAINED
+    parts.append(DEEPSEEK_RULES.format(example=example, chained=chained))
     return [{"role": "system", "content": Verbatim("\n\n".join(parts))}, *messages[has_system:]]
 
 

@@ -154,6 +154,14 @@ def test_a_template_shows_the_tools_and_every_call_and_result(name):
     assert not prompt.endswith("<turn|>\n")
 
 
+def test_deepseek_sees_its_tools_as_its_model_card_lists_them():
+    prompt = render("deepseek-ai-DeepSeek-V3.1", USER).replace("\uff5c", "|").replace("\u2581", "_")
+    assert "\n\n### f\nDescription: Finds.\n\nParameters: {" in prompt
+    assert "}\n\nIMPORTANT: ALWAYS adhere to this exact format for tool use:\n<|tool_" in prompt
+    assert "<|tool_call_end|>{additional_tool_calls}<|tool_calls_end|>\n\nWhere:\n- " in prompt
+    assert "directly without separators or spaces<|User|>" in prompt
+
+
 def test_kimi_sees_ids_of_its_own_form():
     turns = [USER, *turn([{}, {}]), *turn([{}])]
     assert render("moonshotai-Kimi-K2", *turns).count("functions.f:0") == 4
