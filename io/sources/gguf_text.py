@@ -1,5 +1,6 @@
 """A GGUF file's tokenizer, chat template and stop tokens."""
 
+import re
 from dataclasses import replace
 from typing import Annotated, Any, Literal
 
@@ -93,6 +94,8 @@ def gguf_text(metadata: Metadata, given: TextAssets | None = None) -> TextAssets
             return given.completed_by(TextSpec(template, {}, (), _sampling(metadata)))
         raise UserError("it holds no tokenizer; give one with --tokenizer")
     keys = msgspec.convert(fields, _Keys)
+    if metadata.get("general.architecture") == "gemma3" and keys.model == "llama":
+        _mend_gemma_3(keys)
     vocabulary = _vocabulary(keys)
     stops = keys.stop_ids | end_token_ids(vocabulary.added_tokens)
     spec = TextSpec(template, keys.named_tokens, tuple(sorted(stops)), _sampling(metadata))
@@ -102,6 +105,16 @@ def gguf_text(metadata: Metadata, given: TextAssets | None = None) -> TextAssets
     if keys.pre == "refact" and _is_granite_3_1_or_later(metadata):
         keys.pre = "gpt-2"  # the converter mistakes it for a rule that also splits off digits
     return TextAssets(_tokenizer_json(keys, vocabulary, template), spec)
+
+
+def _mend_gemma_3(keys: _Keys) -> None:
+    """Google's QAT files lack `add_space_prefix`, and give added tags the ordinary type."""
+    keys.add_space_prefix = bool(keys.add_space_prefix)
+    listed = zip(keys.tokens, keys.token_type, keys.scores, strict=False)
+    for id, (piece, kind, score) in enumerate(listed):
+        if kind == TokenType.NORMAL and score == 0 and re.fullmatch(r"<[\w/]+>", piece):
+            is_control = piece.startswith(("<start_of_", "<end_of_"))
+            keys.token_type[id] = TokenType.CONTROL if is_control else TokenType.USER_DEFINED
 
 
 def _is_granite_3_1_or_later(metadata: Metadata) -> bool:

@@ -120,3 +120,20 @@ def test_a_tiktoken_model_that_is_not_kimis_or_is_damaged_is_refused(tmp_path):
         (tmp_path / "tiktoken.model").write_text(damaged)
         with pytest.raises(UserError, match="not a valid tiktoken vocabulary"):
             open_text(str(tmp_path))
+
+
+def test_googles_qat_file_of_gemma_3_has_whole_tags_and_no_space_prefix():
+    tags = ["<start_of_turn>", "<end_of_turn>", "<b>"]
+    fields = {
+        "model": "llama",
+        "tokens": ["<eos>", "<bos>", *tags, "▁a", "a", "▁"],
+        "token_type": [3, 3, 1, 1, 1, 1, 1, 1],
+        "scores": [0.0] * 6 + [-1.0, -2.0],
+        "eos_token_id": 0,
+        "bos_token_id": 1,
+    }
+    metadata = {f"tokenizer.ggml.{key}": value for key, value in fields.items()}
+    text = gguf_text(metadata | {"general.architecture": "gemma3"})
+    tokenizer = Tokenizer(text.tokenizer_json)
+    assert tokenizer.encode_chat("<bos><start_of_turn>a a<b><end_of_turn>") == [1, 2, 6, 5, 4, 3]
+    assert set(tokenizer.special_tokens) == {0, 1, 2, 3} and text.spec.stop_ids == (0, 3)

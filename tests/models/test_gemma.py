@@ -226,8 +226,17 @@ def test_a_gguf_of_gemma_3_27b_gets_the_scale_that_it_does_not_record():
     keys = {"block_count": 62, "embedding_length": 5376, "attention.head_count": 32}
     keys |= {"attention.key_length": 128, "attention.sliding_window": 1024}
     keys |= {"rope.scaling.type": "linear", "rope.scaling.factor": 8.0, "context_length": 131072}
+    keys |= {"rope.freq_base": 1e6}
     spec = Gemma3.from_config(Gemma3.config_from_gguf(keys), SourceHints(None, True)).spec()
     assert (spec.layers[0].attention.layer.scale, spec.context) == (168**-0.5, 131072)
+
+
+def test_the_vision_keys_of_googles_qat_files_are_passed_over():
+    text = {"block_count": 34, "attention.sliding_window": 1024, "rope.freq_base": 1e6}
+    vision = {"mm.tokens_per_image": 256, "vision.block_count": 27}
+    assert Gemma3.config_from_gguf(text | vision) == Gemma3.config_from_gguf(text)
+    with pytest.raises(UserError, match="Ollama"):  # whose files do not say how rope is scaled
+        Gemma3.config_from_gguf({"block_count": 34} | vision)
 
 
 @pytest.mark.parametrize(

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from spmd.errors import UserError
 from spmd.models.families.gemma import Gemma
 from spmd.models.family import Length, Width
 from spmd.models.gguf_keys import Keys
@@ -9,6 +10,7 @@ from spmd.models.rope import Positive
 from spmd.models.tensor_names import Names, one_plus, with_changes
 
 LAYERS_OF_27B = 62
+VISION_KEYS = "vision.", "mm."  # Google's QAT files have these, without their tensors
 
 
 class Gemma3(Gemma, kw_only=True):
@@ -21,7 +23,13 @@ class Gemma3(Gemma, kw_only=True):
 
     @classmethod
     def config_from_gguf(cls, keys: Keys) -> dict[str, Any]:
-        return super().config_from_gguf(keys) | {"query_pre_attn_scalar": None}
+        if "rope.freq_base" not in keys:
+            raise UserError(
+                "it has no gemma3.rope.freq_base, which Ollama's files leave out; "
+                "use a GGUF file that was made for llama.cpp"
+            )
+        text = {key: value for key, value in keys.items() if not key.startswith(VISION_KEYS)}
+        return super().config_from_gguf(text) | {"query_pre_attn_scalar": None}
 
     def checkpoint_names(self) -> Names:
         names = super().checkpoint_names()
