@@ -12,6 +12,7 @@ import pytest
 from spmd.errors import UserError
 from spmd.io.sources.checkpoint import read_spec
 from spmd.io.sources.opening import open_source
+from spmd.models.families.deepseek_v3 import DeepseekV3
 from support import cases, quantized
 
 YARN = {"type": "yarn", "factor": 40, "original_max_position_embeddings": 4096}
@@ -98,3 +99,13 @@ def test_an_older_gguf_has_both_up_projections_in_one_matrix(tmp_path):
 def test_the_router_of_deepseek_v2_is_refused(tmp_path):
     with pytest.raises(UserError, match="softmax"):
         open_source(str(rewritten(tmp_path / "v2.gguf", {"expert_gating_func": None})))
+
+
+@pytest.mark.parametrize(
+    ("vocabulary", "experts", "groups"), [(129280, 256, (8, 4)), (163840, 384, (1, 1))]
+)
+def test_an_older_gguf_gets_the_groups_that_it_does_not_record(vocabulary, experts, groups):
+    keys = {"vocab_size": vocabulary, "expert_count": experts}
+    keys |= {"attention.key_length": 192, "rope.dimension_count": 64}
+    config = DeepseekV3.config_from_gguf(keys)
+    assert (config["n_group"], config["topk_group"]) == groups

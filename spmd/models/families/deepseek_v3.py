@@ -18,6 +18,8 @@ from spmd.models.spec import DecoderLayer
 from spmd.models.tensor_names import Name, Names, in_checkpoint, in_gguf, with_names
 
 LATENT_NORM_EPSILON = 1e-6  # transformers and DeepSeek's code do not pass `rms_norm_eps` on
+# Older GGUF files leave out the router's groups, so V3 and R1 are known by vocabulary and experts.
+V3_SIZES, V3_GROUPS = (129280, 256), {"expert_group_count": 8, "expert_group_used_count": 4}
 
 
 class DeepseekV3(DeepseekMoe, kw_only=True):
@@ -46,6 +48,8 @@ class DeepseekV3(DeepseekMoe, kw_only=True):
 
     @classmethod
     def config_from_gguf(cls, keys: Keys) -> dict[str, Any]:
+        if (keys.get("vocab_size"), keys.get("expert_count")) == V3_SIZES:
+            keys = {**V3_GROUPS, **keys}
         # Without a scoring function it is DeepSeek V2, whose softmax is refused.
         config: dict[str, Any] = {"scoring_func": "softmax"} | super().config_from_gguf(keys)
         sizes = config["head_dim"], config.get("qk_rope_head_dim")
