@@ -22,12 +22,15 @@ class Inputs:
     def __init__(self, own: Sequence[ops.Op], matrices: Mapping[str, Tensor]) -> None:
         self.ops: list[ops.Op] = []
         self._hessians: dict[ops.Buffer, Hessian] = {}
+        self._widths: dict[ops.Buffer, int] = {}
         self._readers: dict[ops.Buffer, list[Tensor]] = {}
         self._experts: _ExpertInputs | None = None
         for op in own:
             match op:
                 case ops.Matmul() if op.weight in matrices:
                     self._readers[self._copy(op.x)].append(matrices[op.weight])
+                case ops.HeadMatmul():
+                    self._readers[self._copy(op.x, op.heads)].append(matrices[op.weight])
                 case ops.GatedMatmul():
                     self._readers[self._copy(op.x)] += matrices[op.gate], matrices[op.up]
                 case ops.ExpertGatedMatmul():
@@ -38,16 +41,20 @@ class Inputs:
                     self._experts = _ExpertInputs(x, gated, op, matrices[op.weight])
             self.ops.append(op)
 
-    def _copy(self, x: ops.Buffer) -> ops.Buffer:
+    def _copy(self, x: ops.Buffer, heads: int = 1) -> ops.Buffer:
+        """Heads that have a matrix each share one Hessian."""
         if (copy := _kept(x)) not in self._hessians:
             self.ops.append(ops.Copy(x, copy))
-            self._hessians[copy], self._readers[copy] = Hessian(x.width), []
+            self._hessians[copy], self._readers[copy] = Hessian(x.width // heads), []
+            self._widths[copy] = x.width // heads
         return copy
 
     def record(self, executable: Executable, scale: float) -> None:
         """Adds the rows of the step that has just run, whose errors count `scale` times."""
         for buffer, hessian in self._hessians.items():
-            hessian.add(executable.read(buffer) * np.float32(scale))
+            hessian.add(
+                executable.read(buffer).reshape(-1, self._widths[buffer]) * np.float32(scale)
+            )
         if self._experts:
             self._experts.record(executable, scale)
 

@@ -133,6 +133,7 @@ def test_the_head_agrees_with_numpy_across_hosts(with_head, tmp_path):
         ("dense", 2, {"plan": "tensor"} | SPLIT),
         thorough("moe", 3, {"plan": "tensor"} | ONE | REDUCED),
         thorough("glm-4.5", 3, {"plan": "tensor"} | SPLIT),
+        thorough("glm-4.7-flash", 3, {"plan": "tensor"} | SPLIT),
         thorough("moe", 3, PIPELINE | SPLIT | {"exact": True}),
         thorough("dense", None, {"device": "opencl"} | REDUCED),
     ],
