@@ -23,9 +23,13 @@ from tokenizers import pre_tokenizers
 from spmd.models.family import Family
 from spmd.models.tensors import Sensitivity, Tensor
 
-Kind = Literal["Q4_0", "Q4_K"]
-Q4_0 = np.dtype([("scale", "<f2"), ("codes", "u1", 16)])
-Q4_K = np.dtype([("scale", "<f2"), ("minimum", "<f2"), ("factors", "u1", 12), ("codes", "u1", 128)])
+Kind = Literal["Q4_0", "Q4_K", "MXFP4", "Q8_0"]
+BLOCKS = {
+    "Q4_0": [("scale", "<f2"), ("codes", "u1", 16)],
+    "Q8_0": [("scale", "<f2"), ("codes", "u1", 32)],
+    "Q4_K": [("scale", "<f2"), ("minimum", "<f2"), ("factors", "u1", 12), ("codes", "u1", 128)],
+    "MXFP4": [("exponent", "u1"), ("codes", "u1", 16)],
+}
 
 
 def write(folder: Path, out: Path, *, layers: int | None = None, kind: Kind = "Q4_0") -> None:
@@ -44,8 +48,9 @@ def write(folder: Path, out: Path, *, layers: int | None = None, kind: Kind = "Q
     rng = np.random.default_rng(0)
     for spelled, (tensor, shape) in tensors.items():
         if tensor.columns and tensor.sensitivity is not Sensitivity.UNQUANTIZED:
+            own = "Q8_0" if kind == "MXFP4" and not tensor.experts else kind  # as gpt-oss has them
             writer.add_tensor(
-                spelled, _blocks(kind, shape), raw_dtype=gguf.GGMLQuantizationType[kind]
+                spelled, _blocks(own, shape), raw_dtype=gguf.GGMLQuantizationType[own]
             )
         else:
             values = _floats(tensor, shape, rng).astype(np.float32)
@@ -92,11 +97,13 @@ def _blocks(kind: Kind, shape: tuple[int, ...]) -> NDArray[np.uint8]:
         np.random.default_rng(shape),
         gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType[kind]],
     )
-    blocks = np.empty(prod(shape) // values, Q4_0 if kind == "Q4_0" else Q4_K)
+    blocks = np.empty(prod(shape) // values, BLOCKS[kind])
     blocks["codes"] = rng.integers(256, size=blocks["codes"].shape, dtype=np.uint8)
     step = 0.2 * shape[-1] ** -0.5
-    if kind == "Q4_0":
-        blocks["scale"] = rng.choice([-step, step], len(blocks))
+    if kind == "MXFP4":
+        blocks["exponent"] = 128 + round(np.log2(step))
+    elif kind != "Q4_K":
+        blocks["scale"] = rng.choice([-step, step], len(blocks)) / (16 if kind == "Q8_0" else 1)
     else:
         blocks["factors"] = 0x66  # each scale equals its minimum, and they average 30
         blocks["scale"] = step / 30
