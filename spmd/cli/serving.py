@@ -26,9 +26,9 @@ def serve_model(
         sampling.check()
         kwargs = template_variables(server.template_arg)
         if world.is_root:
+            from spmd.protocol.request_parser import RequestParser
             from spmd.server.api import Api  # imported here, to save the other ranks' memory
             from spmd.server.listener import Listener
-            from spmd.server.request_parser import RequestParser
 
             listener = Listener(server)
             world.shutdown.hooks.append(listener.close)

@@ -12,12 +12,13 @@ from aiohttp import web
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 
 from spmd.engine.engine import Engine
-from spmd.server.async_engine import AsyncEngine, RequestOutput, RequestState
-from spmd.server.bodies import DetokenizeBody, TokenizeBody, read_body
-from spmd.server.errors import ApiError
+from spmd.protocol.bodies import DetokenizeBody, TokenizeBody, read_body
+from spmd.protocol.errors import ApiError
+from spmd.protocol.outputs import RequestOutput
+from spmd.protocol.request_parser import ParsedRequest, RequestParser
+from spmd.protocol.responses import ResponseBuilder
+from spmd.server.async_engine import AsyncEngine, RequestState
 from spmd.server.metrics import Metrics
-from spmd.server.request_parser import ParsedRequest, RequestParser
-from spmd.server.responses import ResponseBuilder
 
 KEEP_ALIVE_SECONDS = 15  # a silent stream gets a comment this often, so that proxies keep it open
 LARGE_BODY_BYTES = 16 << 10

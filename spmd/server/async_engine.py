@@ -5,34 +5,17 @@ import threading
 import time
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass, field
 from functools import partial
 from queue import SimpleQueue
-from typing import NamedTuple
 
 from spmd.engine.engine import Engine
 from spmd.engine.request import Request, RequestOptions, TokenOutput
-from spmd.server.errors import ApiError
+from spmd.protocol.errors import ApiError
+from spmd.protocol.outputs import FinishInfo, RequestOutput
+from spmd.protocol.request_parser import ParsedRequest
 from spmd.server.metrics import Metrics
-from spmd.server.request_parser import ParsedRequest
 
 REPORT_SECONDS = 0.25  # the least time between the ranks' reports, and the longest wait for one
-
-
-class FinishInfo(NamedTuple):
-    reason: str
-    prompt_tokens: int
-    cached_tokens: int
-    completion_tokens: int
-
-
-@dataclass
-class RequestOutput:
-    """What one choice has generated since the handler last took its output."""
-
-    text: bytearray = field(default_factory=bytearray)  # UTF-8, which grows in place
-    tokens: list[TokenOutput] = field(default_factory=list)  # only if logprobs are wanted
-    finish: FinishInfo | None = None
 
 
 class RequestState:

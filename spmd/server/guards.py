@@ -9,7 +9,7 @@ from contextlib import suppress
 from aiohttp import web
 
 from spmd.errors import UserError
-from spmd.server.errors import ApiError
+from spmd.protocol.errors import ApiError
 from spmd.server.settings import ServerSettings
 
 PUBLIC_PATHS = {"/", "/page.js", "/page.css", "/health", "/v1/health"}

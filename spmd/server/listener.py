@@ -9,8 +9,8 @@ from importlib.resources import files
 from aiohttp import web
 
 from spmd.errors import TooLongError, UserError
+from spmd.protocol.errors import ApiError
 from spmd.server.api import Api, json_response
-from spmd.server.errors import ApiError
 from spmd.server.guards import Guard, listen
 from spmd.server.settings import MAX_BODY_BYTES, ServerSettings
 

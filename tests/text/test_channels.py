@@ -11,9 +11,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from spmd.engine.prompts import Prompts
+from spmd.protocol import bodies
+from spmd.protocol.messages import for_template, template_message, template_tool
 from spmd.sampling.grammar import GrammarCompiler, OutputFormat, Tool
-from spmd.server import bodies
-from spmd.server.messages import for_template, template_message, template_tool
 from spmd.text import dialects as d
 from spmd.text.stream import TextStream, without_reasoning
 from spmd.text.template import ChatTemplate

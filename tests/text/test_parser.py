@@ -6,8 +6,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from spmd.server import bodies
-from spmd.server.messages import render_leniently, template_message, template_tool
+from spmd.protocol import bodies
+from spmd.protocol.messages import render_leniently, template_message, template_tool
 from spmd.text import dialects as d
 from spmd.text.answer_parser import MAX_HELD, AnswerParser
 from spmd.text.template import ChatTemplate

@@ -5,8 +5,8 @@ import json
 import msgspec
 import pytest
 
-from spmd.server import bodies
-from spmd.server.messages import for_template, template_message
+from spmd.protocol import bodies
+from spmd.protocol.messages import for_template, template_message
 from spmd.text.template import ChatTemplate
 from spmd.text.tokenizer import Tokenizer
 from support import chats, jobs, tiny

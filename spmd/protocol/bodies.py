@@ -6,8 +6,8 @@ from typing import Annotated, Any, Literal
 import msgspec
 from msgspec import Meta, Struct
 
-from spmd.server.errors import ApiError
-from spmd.server.settings import MAX_CHOICES, MAX_MESSAGES, MAX_SCHEMA_BYTES, MAX_TOKENIZED
+from spmd.protocol.errors import ApiError
+from spmd.protocol.limits import MAX_CHOICES, MAX_MESSAGES, MAX_SCHEMA_BYTES, MAX_TOKENIZED
 
 # Fields that are accepted and ignored, since they do not affect the output.
 IGNORED = {

@@ -10,11 +10,11 @@ from typing import Any, NamedTuple
 
 from spmd.config import SamplingSettings, changed
 from spmd.engine.prompts import Prompts
+from spmd.protocol import bodies
+from spmd.protocol.errors import ApiError
+from spmd.protocol.limits import MAX_BIASES, MAX_CHOICES, MAX_ECHOED, MAX_LOGPROBS
+from spmd.protocol.messages import for_template, render_leniently, template_message, template_tool
 from spmd.sampling.grammar import Grammar, GrammarCompiler, OutputFormat, Tool
-from spmd.server import bodies
-from spmd.server.errors import ApiError
-from spmd.server.messages import for_template, render_leniently, template_message, template_tool
-from spmd.server.settings import MAX_BIASES, MAX_CHOICES, MAX_ECHOED, MAX_LOGPROBS
 from spmd.text.answer_parser import AnswerParser
 from spmd.text.dialects import find_dialect
 from spmd.text.schemas import Schema

@@ -4,10 +4,10 @@ import secrets
 import time
 from typing import Any
 
-from spmd.server.async_engine import FinishInfo, RequestOutput
-from spmd.server.errors import ApiError
-from spmd.server.logprobs import LogprobsWriter
-from spmd.server.request_parser import ParsedRequest
+from spmd.protocol.errors import ApiError
+from spmd.protocol.logprobs import LogprobsWriter
+from spmd.protocol.outputs import FinishInfo, RequestOutput
+from spmd.protocol.request_parser import ParsedRequest
 from spmd.text.answer_parser import AnswerParser, Part
 
 type Json = dict[str, Any]

@@ -10,8 +10,8 @@ from typing import Any
 import xxhash
 
 from spmd.errors import TooLongError, UserError
-from spmd.server import bodies
-from spmd.server.errors import ApiError
+from spmd.protocol import bodies
+from spmd.protocol.errors import ApiError
 from spmd.text import dialects
 from spmd.text.dialects import ToolCallFormat
 from spmd.text.tokenizer import Tokenizer, Verbatim

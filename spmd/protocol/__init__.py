@@ -1,0 +1,1 @@
+"""Requests and responses, as every interface has them: HTTP, batch files, Python and the CLI."""
