@@ -32,8 +32,15 @@ BLOCKS = {
 }
 
 
-def write(folder: Path, out: Path, *, layers: int | None = None, kind: Kind = "Q4_0") -> None:
-    family = read_family(folder, layers)
+def write(
+    folder: Path,
+    out: Path,
+    *,
+    layers: int | None = None,
+    vocabulary: int | None = None,
+    kind: Kind = "Q4_0",
+) -> None:
+    family = read_family(folder, layers, vocabulary)
     writer, names = gguf.GGUFWriter(out, family.gguf_architecture), family.gguf_names()
     _add_keys(writer, folder, family)
     _add_tokenizer(writer, family.vocab_size)

@@ -42,10 +42,11 @@ BASE, GRANITE = SMOLLM2.format("1.7B"), "ibm-granite/granite-3.1-1b-a400m-instru
 SHAPE = HERE.parent / "tests" / "shapes" / "qwen3-8b"
 FORMATS = "Q4_0", "Q4_K_M", "Q5_0", "Q5_K_M", "Q6_K", "Q8_0", "F16"
 LOW_BITS = "Q2_K", "Q3_K_M", "IQ4_XS", "IQ3_XXS", "IQ2_M"
-FAMILIES = (
-    ("gpt-oss-120b", 2, "MXFP4"),
-    ("gemma-4-26b-a4b", 6, "Q4_0"),
-    ("glm-4.7-flash", 4, "Q4_0"),
+FAMILIES = (  # shapes, with their layers, their type and their vocabulary
+    ("gpt-oss-120b", 2, "MXFP4", None),
+    ("gpt-oss-120b", 2, "MXFP4", 11264),
+    ("gemma-4-26b-a4b", 6, "Q4_0", None),
+    ("glm-4.7-flash", 4, "Q4_0", None),
 )
 TURNS = 3
 MIXES = {"Q4_K_M": "q4", "Q5_K_M": "q5", "Q6_K": "q6"}  # ours of about that size
@@ -79,14 +80,17 @@ def contest(source: str | Path, format: str, quant: str | None = None) -> Iterat
 
 
 @contextmanager
-def cut_down(name: str, layers: int, format: str = "Q4_K_M") -> Iterator[Contest]:
+def cut_down(
+    name: str, layers: int, format: str = "Q4_K_M", vocabulary: int | None = None
+) -> Iterator[Contest]:
     """Some layers of a real shape with random weights, in llama.cpp's types."""
-    shape, gguf = SHAPE.with_name(name), PEERS / "gguf" / f"{name}-{layers}-layers.{format}.gguf"
+    shape, sizes = SHAPE.with_name(name), {"layers": layers, "vocabulary": vocabulary}
+    gguf = PEERS / "gguf" / f"{name}-{layers}-layers-{vocabulary or 'all'}-tokens.{format}.gguf"
     if not gguf.exists():
         gguf.parent.mkdir(exist_ok=True)
         with tempfile.TemporaryDirectory(dir=gguf.parent) as folder:
             uniform, mixed = Path(folder, "uniform.gguf"), Path(folder, "mixed.gguf")
-            random_gguf.write(shape, uniform, layers=layers, kind=format.removesuffix("_M"))
+            random_gguf.write(shape, uniform, **sizes, kind=format.removesuffix("_M"))
             if is_mixed := format.endswith("_M"):
                 output(
                     PEERS / "bin" / "llama-quantize", "--allow-requantize", uniform, mixed, format
@@ -158,9 +162,10 @@ def recurrent(_: Contest) -> None:
 
 
 def families(_: Contest) -> None:
-    for name, layers, format in FAMILIES:
-        with cut_down(name, layers, format) as game:
-            race(label := f"{layers} layers of {name}, {format}", game)
+    for name, layers, format, vocabulary in FAMILIES:
+        with cut_down(name, layers, format, vocabulary) as game:
+            label = f"{layers} layers of {name}, {format}, {vocabulary or 'all'} tokens"
+            race(label, game)
             race(f"{label}, at depth 4096", game, 32, 4096)
 
 
