@@ -169,7 +169,7 @@ def changed[S](settings: S, changes: Mapping[str, Any]) -> S:
         if value is None:
             continue
         try:
-            plain = msgspec.to_builtins(value, str_keys=True, enc_hook=os.fspath)
+            plain = whole_numbers(msgspec.to_builtins(value, str_keys=True, enc_hook=_builtin))
             checked[name] = msgspec.convert(plain, types[name], str_keys=True, dec_hook=_path)
             for flag in getattr(types[name], "__metadata__", ()):
                 for validator in flag.validator:
@@ -177,6 +177,26 @@ def changed[S](settings: S, changes: Mapping[str, Any]) -> S:
         except (msgspec.ValidationError, ValueError, TypeError, RecursionError) as error:
             raise UserError(f"{name}: {error}") from None
     return replace(settings, **checked)  # type: ignore[type-var]
+
+
+def whole_numbers(value: Any) -> Any:
+    """Returns 3 for 3.0, alone or in a list, since tables often hold integers as floats."""
+
+    def whole(each: Any) -> Any:
+        return (
+            int(each) if type(each) is float and each.is_integer() and abs(each) <= 2**53 else each
+        )
+
+    return list(map(whole, value)) if isinstance(value, list | tuple) else whole(value)
+
+
+def _builtin(value: Any) -> Any:
+    """Returns the plain form of NumPy's scalars and arrays, of paths and of other collections."""
+    if hasattr(value, "tolist"):
+        return value.tolist()
+    if isinstance(value, str | os.PathLike):
+        return str(value)
+    return dict(value) if isinstance(value, Mapping) else list(value)
 
 
 @cache

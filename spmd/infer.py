@@ -35,7 +35,7 @@ def infer(
     """
     from spmd.cli.conversation import Conversation
     from spmd.cli.job import job, lead
-    from spmd.engine.inputs import GenerationRequest
+    from spmd.protocol.generation import GenerationRequest
 
     with job(model.rank.timeout) as world:
         with world.together():

@@ -13,12 +13,12 @@ from spmd.distributed.messages import decode
 from spmd.distributed.watchdog import Watchdog
 from spmd.distributed.world import World, printable
 from spmd.engine.engine import Engine
-from spmd.engine.inputs import GenerationRequest
 from spmd.engine.request import Completion, Request
 from spmd.errors import UserError
 from spmd.executor.agreement import check_agreement
 from spmd.executor.runner import Broadcast, Runner
 from spmd.planner.workload import Workload
+from spmd.protocol.generation import Generation, GenerationRequest, parser_for
 from spmd.text.tokenizer import Message
 
 
@@ -134,7 +134,8 @@ class LLM:
         try:
             with self._watchdog.attending():
                 for fields in inputs:
-                    requests.append(GenerationRequest().changed(fields).add_to(engine))
+                    parsed = GenerationRequest().changed(fields).parse(parser_for(engine))
+                    requests += Generation(engine, parsed).requests
                 yield requests
         except UserError as error:
             self._runner.broadcast(_Output(error=printable(str(error))))

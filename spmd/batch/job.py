@@ -16,12 +16,12 @@ from spmd.batch.results_file import ResultsFile
 from spmd.distributed.mailbox import Topic
 from spmd.distributed.mpi import wait_for
 from spmd.engine.engine import Engine
-from spmd.engine.inputs import GenerationRequest
 from spmd.engine.request import Request
 from spmd.errors import UserError
 from spmd.executor.runner import Runner
 from spmd.io.output_file import check_distinct
 from spmd.io.resolve import replaced_content_ids
+from spmd.protocol.generation import Generation, GenerationRequest, parser_for
 
 log = logging.getLogger(__name__)
 QUEUE_FACTOR = 2  # a replica holds this many batches, so it has work while rank 0 is in a step
@@ -98,6 +98,7 @@ class Replica:
 
     def __init__(self, runner: Runner, defaults: GenerationRequest) -> None:
         self._engine, self._defaults = Engine(runner), defaults
+        self._parser = parser_for(self._engine)
         self._lines: dict[Request, Line] = {}
         self._rejected: list[Result] = []
 
@@ -105,7 +106,8 @@ class Replica:
         try:
             if line.problem:
                 raise UserError(line.problem)
-            self._lines[self._defaults.changed(line.fields).add_to(self._engine)] = line
+            parsed = self._defaults.changed(line.fields).parse(self._parser)
+            self._lines[Generation(self._engine, parsed).requests[0]] = line
         except UserError as error:
             self._rejected.append(_failure(line, str(error)))
 

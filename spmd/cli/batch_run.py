@@ -8,10 +8,10 @@ from spmd.cli.display import say
 from spmd.cli.job import lead
 from spmd.config import ModelSettings
 from spmd.distributed.world import World
-from spmd.engine.inputs import GenerationRequest
 from spmd.errors import UserError
 from spmd.executor.runner import Runner
 from spmd.planner.workload import Workload
+from spmd.protocol.generation import GenerationRequest
 
 
 def run_batch(

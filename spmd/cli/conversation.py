@@ -9,10 +9,10 @@ from spmd.cli.display import describe_cost, say
 from spmd.cli.terminal import Terminal
 from spmd.distributed.shutdown import Shutdown
 from spmd.engine.engine import Engine
-from spmd.engine.inputs import GenerationRequest
 from spmd.engine.request import Completion, Request
 from spmd.errors import UserError
 from spmd.executor.runner import RankReport, Runner
+from spmd.protocol.generation import Generation, GenerationRequest, parser_for
 from spmd.text.limits import MAX_CHARACTERS
 
 
@@ -41,7 +41,8 @@ class Conversation:
                 request = replace(self.defaults, prompt=turn)
             else:
                 request = replace(self.defaults, messages=messages)
-            completion = self._answer(engine, request.add_to(engine))
+            generation = Generation(engine, request.parse(parser_for(engine)))
+            completion = self._answer(engine, generation.requests[0])
             messages.append({"role": "assistant", "content": completion.text})
             self._finish(runner, completion, runner.report())
 

@@ -6,6 +6,7 @@ from typing import Annotated, Any, Literal
 import msgspec
 from msgspec import Meta, Struct
 
+from spmd.config import whole_numbers
 from spmd.protocol.errors import ApiError
 from spmd.protocol.limits import MAX_CHOICES, MAX_MESSAGES, MAX_SCHEMA_BYTES, MAX_TOKENIZED
 
@@ -140,10 +141,20 @@ class DetokenizeBody(Struct):
 
 
 def read_body[B: Struct](data: bytes, kind: type[B]) -> B:
-    """Returns the validated body, or raises ApiError. A null field counts as left out."""
+    """Returns the validated body, or raises ApiError."""
     try:
         fields = msgspec.json.decode(data.decode("utf-8-sig"), type=dict[str, Any])
-        fields = {name: value for name, value in fields.items() if value is not None}
+    except msgspec.ValidationError as error:
+        raise ApiError(str(error)[:300]) from None
+    except (ValueError, RecursionError, msgspec.DecodeError) as error:
+        raise ApiError(f"the body is not valid JSON: {error}") from None
+    return from_fields(fields, kind)
+
+
+def from_fields[B: Struct](fields: dict[str, Any], kind: type[B]) -> B:
+    """Returns the validated body, or raises ApiError. A null field counts as left out."""
+    try:
+        fields = {name: whole_numbers(value) for name, value in fields.items() if value is not None}
         for name in fields.keys() - IGNORED - set(kind.__struct_fields__):
             if name not in NEUTRAL or fields[name] != NEUTRAL[name]:
                 name = name[:80]
@@ -155,5 +166,5 @@ def read_body[B: Struct](data: bytes, kind: type[B]) -> B:
     except msgspec.ValidationError as error:
         field = re.search(r"`\$\.(\w+)|field `(\w+)`$", str(error))
         raise ApiError(str(error)[:300], field and (field[1] or field[2])) from None
-    except (ValueError, RecursionError, msgspec.DecodeError) as error:
+    except (ValueError, RecursionError) as error:
         raise ApiError(f"the body is not valid JSON: {error}") from None

@@ -16,7 +16,7 @@ from spmd.protocol.limits import MAX_BIASES, MAX_CHOICES, MAX_ECHOED, MAX_LOGPRO
 from spmd.protocol.messages import for_template, render_leniently, template_message, template_tool
 from spmd.sampling.grammar import Grammar, GrammarCompiler, OutputFormat, Tool
 from spmd.text.answer_parser import AnswerParser
-from spmd.text.dialects import find_dialect
+from spmd.text.dialects import Thinking, find_dialect
 from spmd.text.schemas import Schema
 from spmd.text.spec import TextSpec
 
@@ -36,6 +36,7 @@ class ParsedRequest(NamedTuple):
     token_bytes: Callable[[int], bytes] | None  # if logprobs are wanted
     parser: Callable[[], AnswerParser] | None = None  # for a chat
     markers: tuple[str, ...] = ()  # special tokens that the parser needs to see
+    thinking: Thinking | None = None
 
 
 class RequestParser:
@@ -56,7 +57,17 @@ class RequestParser:
 
     def text(self, data: bytes) -> ParsedRequest:
         """Parses a body of /v1/completions."""
-        body, prompts = bodies.read_body(data, bodies.TextBody), self._prompts
+        return self.parse_text(bodies.read_body(data, bodies.TextBody))
+
+    def chat(self, data: bytes) -> ParsedRequest:
+        """Parses a body of /v1/chat/completions."""
+        return self.parse_chat(bodies.read_body(data, bodies.ChatBody))
+
+    def parse_text(
+        self, body: bodies.TextBody, settings: SamplingSettings | None = None
+    ) -> ParsedRequest:
+        """`settings`, if given, stand in for the body's sampling fields and the defaults."""
+        prompts = self._prompts
         given: list[Any] = [body.prompt] if isinstance(body.prompt, str) else body.prompt
         given = [given] if all(isinstance(each, int) for each in given) else given
         if any(isinstance(each, int) for each in given):
@@ -71,7 +82,7 @@ class RequestParser:
             self._sampling, max_tokens=self._sampling.max_tokens or DEFAULT_COMPLETION_TOKENS
         )
         sampling, choices = (
-            self._limited_sampling(body, default, body.logprobs, len(given) * body.n),
+            settings or self._limited_sampling(body, default, body.logprobs, len(given) * body.n),
             [],
         )
         for each in given:
@@ -81,16 +92,18 @@ class RequestParser:
             choices += [choice._replace(echo=echo if body.echo else "") for choice in variants]
         if sum(len(choice.echo) for choice in choices) > MAX_ECHOED:
             raise ApiError(f"a request may echo {MAX_ECHOED} characters in all choices", "echo")
-        return ParsedRequest(body, choices, self._token_bytes(sampling))
+        return ParsedRequest(body, choices, None if settings else self._token_bytes(sampling))
 
-    def chat(self, data: bytes) -> ParsedRequest:
-        """Parses a body of /v1/chat/completions."""
-        body, tokenizer = bodies.read_body(data, bodies.ChatBody), self._prompts.tokenizer
+    def parse_chat(
+        self, body: bodies.ChatBody, settings: SamplingSettings | None = None
+    ) -> ParsedRequest:
+        """`settings`, if given, stand in for the body's sampling fields and the defaults."""
+        tokenizer = self._prompts.tokenizer
         if body.top_logprobs and not body.logprobs:
             raise ApiError("top_logprobs needs logprobs to be true", "top_logprobs")
         top = (body.top_logprobs or 0) if body.logprobs else None
         sampling, functions = (
-            self._limited_sampling(body, self._sampling, top, body.n),
+            settings or self._limited_sampling(body, self._sampling, top, body.n),
             self._offered_functions(body),
         )
         messages = list(map(template_message, body.messages))
@@ -109,7 +122,8 @@ class RequestParser:
         output = OutputFormat(thinking, _schema(body), dialect, allowed, must_call, one_call)
         parser = partial(AnswerParser, thinking, dialect, {t.name: t.parameters for t in offered})
         choices = self._choices(body, ids, sampling, output)
-        return ParsedRequest(body, choices, self._token_bytes(sampling), parser, output.markers)
+        token_bytes = None if settings else self._token_bytes(sampling)
+        return ParsedRequest(body, choices, token_bytes, parser, output.markers, thinking)
 
     def _limited_sampling(
         self, body: bodies.Body, defaults: SamplingSettings, logprobs: int | None, choices: int

@@ -16,8 +16,8 @@ from spmd.batch.job_file import Job, JobFile
 from spmd.batch.recover_id import recover_id
 from spmd.batch.requests_file import RequestsFile
 from spmd.batch.results_file import ResultsFile
-from spmd.engine.inputs import GenerationRequest
 from spmd.errors import UserError
+from spmd.protocol.generation import GenerationRequest
 from support import batches
 
 JOB = Job(input="input", part=(0, 1), model="model", settings={})

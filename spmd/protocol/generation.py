@@ -1,0 +1,170 @@
+"""Our own form of a request and its answer, for batch lines, Python and the command line."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import Any, Literal
+
+from spmd.config import SamplingSettings, changed
+from spmd.engine.engine import Engine
+from spmd.engine.request import Completion, Request, RequestOptions, TokenOutput
+from spmd.errors import UserError
+from spmd.protocol import bodies
+from spmd.protocol.outputs import FinishInfo, RequestOutput
+from spmd.protocol.request_parser import ParsedRequest, RequestParser
+from spmd.protocol.responses import ResponseBuilder
+from spmd.text.answer_parser import AnswerParser
+from spmd.text.dialects import THINK
+
+type Json = dict[str, Any]
+
+# These go into OpenAI's bodies as they are.
+TEXT_FIELDS = ("n", "response_format")
+CHAT_FIELDS = ("tools", "tool_choice", "parallel_tool_calls", "reasoning_effort")
+
+
+@dataclass(frozen=True, kw_only=True)
+class GenerationRequest:
+    """A prompt is a user's message, unless it is raw or a list of tokens."""
+
+    prompt: str | list[int] | None = None
+    messages: list[dict[str, Any]] | None = None
+    system: str | None = None
+    raw: bool = False
+    template_args: dict[str, Any] = field(default_factory=dict)
+    sampling: SamplingSettings = SamplingSettings()
+    n: int | None = None
+    response_format: dict[str, Any] | None = None
+    tools: list[dict[str, Any]] | None = None
+    tool_choice: str | dict[str, Any] | None = None
+    parallel_tool_calls: bool | None = None
+    reasoning_effort: str | None = None
+
+    def changed(self, fields: Mapping[str, Any]) -> "GenerationRequest":
+        """Returns a checked copy with some of its fields, or of its sampling's, replaced."""
+        own = {k: v for k, v in fields.items() if k in vars(self) and k != "sampling"}
+        rest = {k: v for k, v in fields.items() if k not in own}
+        if isinstance(rest.get("stop"), str):
+            rest["stop"] = [rest["stop"]]
+        return replace(changed(self, own), sampling=changed(self.sampling, rest))
+
+    def parse(self, parser: RequestParser) -> ParsedRequest:
+        if (self.prompt is None) == (self.messages is None):
+            raise UserError("give either a prompt or messages")
+        if self.prompt is not None and not self.prompt:
+            raise UserError("the prompt is empty")
+        if isinstance(self.prompt, list) or (self.raw and self.prompt):
+            return self._parse_text(parser)
+        return self._parse_chat(parser)
+
+    def _parse_text(self, parser: RequestParser) -> ParsedRequest:
+        if self.system is not None or self.template_args:
+            raise UserError("a raw prompt has no chat template, so no system or template_args")
+        if unusable := self._given(*CHAT_FIELDS):
+            raise UserError(f"a raw prompt has no chat template, so no {' or '.join(unusable)}")
+        body = bodies.from_fields(self._given("prompt", *TEXT_FIELDS), bodies.TextBody)
+        return parser.parse_text(body, self.sampling)
+
+    def _parse_chat(self, parser: RequestParser) -> ParsedRequest:
+        messages = [{"role": "user", "content": self.prompt}] if self.prompt else self.messages
+        if not messages:
+            raise UserError("there are no messages")
+        if not all("role" in each and each.keys() & {"content", "tool_calls"} for each in messages):
+            raise UserError("each message needs a role and a content")
+        if self.system is not None and messages[0]["role"] not in ("system", "developer"):
+            messages = [{"role": "system", "content": self.system}, *messages]
+        fields = self._given(*TEXT_FIELDS, *CHAT_FIELDS)
+        fields |= {"messages": messages, "chat_template_kwargs": self.template_args}
+        parsed = parser.parse_chat(bodies.from_fields(fields, bodies.ChatBody), self.sampling)
+        if not self.tools and parsed.thinking and parsed.thinking.markers:
+            # With no markers asked for, the engine writes a model's channels as <think> tags.
+            return parsed._replace(markers=(), parser=partial(AnswerParser, THINK, None, {}))
+        return parsed
+
+    def _given(self, *names: str) -> Json:
+        return {name: value for name in names if (value := getattr(self, name)) is not None}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Answer(Completion):
+    """A completion, with its `text` also taken apart as in OpenAI's messages."""
+
+    finish_reason: Literal["stop", "length", "tool_calls"]  # type: ignore[assignment]
+    content: str
+    reasoning_content: str | None = None
+    tool_calls: list[dict[str, Any]] | None = None
+
+    @property
+    def message(self) -> Json:
+        """The assistant's turn, to append to a chat."""
+        parts = {"reasoning_content": self.reasoning_content, "tool_calls": self.tool_calls}
+        given = {name: value for name, value in parts.items() if value}
+        return {"role": "assistant", "content": self.content, **given}
+
+
+class Generation:
+    """A request's choices in the engine. It is the `group` of each of their `Request`s."""
+
+    def __init__(self, engine: Engine, parsed: ParsedRequest) -> None:
+        self._engine, self._parsed = engine, parsed
+        options = RequestOptions(
+            is_raw=not parsed.parser,
+            markers=parsed.markers,
+            group=self,
+            cache_salt=parsed.body.cache_namespace,
+        )
+        self.requests = [
+            engine.add(each.prompt, each.sampling, options._replace(grammar=each.grammar))
+            for each in parsed.choices
+        ]
+        self._tokens: dict[Request, list[TokenOutput]] = {each: [] for each in self.requests}
+
+    @property
+    def is_done(self) -> bool:
+        """Whether every choice is complete, or one has failed."""
+        requests = self.requests
+        return all(each.completion for each in requests) or any(each.error for each in requests)
+
+    def record(self, request: Request, tokens: list[TokenOutput]) -> None:
+        """Keeps a step's tokens, which `response` needs if it is to have logprobs."""
+        if self._parsed.token_bytes:
+            self._tokens[request] += tokens
+
+    def cancel(self) -> None:
+        for request in self.requests:
+            self._engine.cancel(request)
+
+    def response(self, model: str) -> Json:
+        """Returns OpenAI's response once it is done, or raises UserError if a choice failed."""
+        outputs = {}
+        for n, (request, done) in enumerate(zip(self.requests, self._completions(), strict=True)):
+            counts = len(done.prompt_token_ids), done.cached_tokens, len(done.token_ids)
+            finish = FinishInfo(done.finish_reason, *counts)
+            outputs[n] = RequestOutput(bytearray(done.text.encode()), self._tokens[request], finish)
+        return ResponseBuilder(self._parsed, model).response(outputs)
+
+    def answers(self) -> list[Answer]:
+        """Returns each choice's answer once it is done, or raises UserError if one failed."""
+        answers = []
+        for done, choice in zip(self._completions(), self.response("")["choices"], strict=True):
+            message = choice.get("message", {"content": done.text})
+            answers.append(
+                Answer(
+                    **vars(done) | {"finish_reason": choice["finish_reason"]},
+                    content=message["content"] or "",
+                    reasoning_content=message.get("reasoning_content"),
+                    tool_calls=message.get("tool_calls"),
+                )
+            )
+        return answers
+
+    def _completions(self) -> list[Completion]:
+        if error := next((each.error for each in self.requests if each.error), None):
+            self.cancel()
+            raise UserError(error)
+        return [each.completion for each in self.requests if each.completion]
+
+
+def parser_for(engine: Engine, sampling: SamplingSettings = SamplingSettings()) -> RequestParser:
+    """Returns a parser for the engine's model. `sampling` has the defaults of OpenAI's bodies."""
+    return RequestParser(engine.prompts, engine.runner.manifest.header.text, sampling, {})
