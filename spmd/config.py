@@ -79,6 +79,8 @@ class ModelSettings(RepackSettings):
     model: Annotated[str, Parameter(env_var="SPMD_MODEL")] = DEFAULT_MODEL
     """A .h5 file; or a Hub name (OWNER/REPO[:QUANT], or a URL), a checkpoint folder, a .gguf or a
     .m file, repacked once into $SPMD_CACHE."""
+    chat_template: Path | None = None
+    """A file with a Jinja chat template, to use in place of the model's."""
     context: Count = None
     """The context length in tokens. Default: the model's, reduced to fit in memory."""
     cache_tokens: Count = None

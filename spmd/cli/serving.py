@@ -36,6 +36,7 @@ def serve_model(
     def work(runner: Runner) -> None:
         engine, on_hub = Engine(runner), hub_name(model.model)
         name = on_hub.label if on_hub else Path(model.model).name.removesuffix(".h5")
+        name = server.served_model_name or name
         parser = RequestParser(engine.prompts, runner.manifest.header.text, sampling, kwargs)
         listener.api = api = Api(engine, parser, name, server.queue, listener.loop)
         world.shutdown.hooks.append(lambda _: api.async_engine.stop())

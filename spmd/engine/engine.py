@@ -37,7 +37,8 @@ class Engine:
     """Schedules requests, runs steps and returns their output, on the leader of a replica."""
 
     def __init__(self, runner: Runner) -> None:
-        self.runner, self.prompts = runner, Prompts(runner.manifest, runner.context)
+        self.runner = runner
+        self.prompts = Prompts(runner.manifest, runner.context, runner.chat_template)
         self._stages, self._unfinished = len(runner.plan.stages), set[Request]()
         self._budget = PrefillBudget()
         self._step_rows = min(runner.max_step_tokens or STEP_ROWS, STEP_ROWS)

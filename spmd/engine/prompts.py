@@ -19,9 +19,10 @@ CUT_TOKENS = 16  # more than cutting a text in two can add
 
 
 class Prompts:
-    def __init__(self, manifest: Manifest, context: int) -> None:
+    def __init__(self, manifest: Manifest, context: int, chat_template: str | None = None) -> None:
         self.tokenizer = Tokenizer(manifest.read_tokenizer())
         self._spec, self._text, self.context = manifest.spec, manifest.header.text, context
+        self.chat_template = chat_template or self._text.chat_template
 
     def encode(self, text: str) -> list[int]:
         self._check_text(text)
@@ -54,19 +55,22 @@ class Prompts:
     def thinking(self, prompt: list[int]) -> Thinking | None:
         """Returns how the answer to a chat prompt would mark its reasoning, if it can have any."""
         ending = self.tokenizer.decode(prompt[-32:], keeps_special=True)
-        return find_thinking(self._text.chat_template or "", ending)
+        return find_thinking(self.chat_template or "", ending)
 
     def reasoning_start(self, prompt: list[int]) -> int | None:
         """Returns the position of the first token that opens reasoning, if there is one."""
-        tags = find_thinking(self._text.chat_template or "", "")
+        tags = find_thinking(self.chat_template or "", "")
         opener = self.tokenizer.id_of(tags.opener) if tags else None
         return prompt.index(opener) if opener is not None and opener in prompt else None
 
     @cached_property
     def template(self) -> ChatTemplate:
-        if self._text.chat_template is None:
-            raise UserError("this model has no chat template; use --raw to continue plain text")
-        return ChatTemplate(self._text.chat_template, self._text.named_tokens)
+        if self.chat_template is None:
+            raise UserError(
+                "this model has no chat template; use --raw to continue plain text, "
+                "or give one with --chat-template"
+            )
+        return ChatTemplate(self.chat_template, self._text.named_tokens)
 
     def _check_text(self, text: str) -> None:
         """Refuses a text that is far too long, without the cost of tokenising all of it."""

@@ -11,9 +11,9 @@ from spmd.parallel.config import NAMED_PLANS
 PER_RANK = {"device", "threads", "kernels"}
 ROOT_ONLY = {
     *("model", "quant", "tokenizer", "rope_theta", "lora", "calibrate", "imatrix"),
-    *("timeout", "json", "stats"),
+    *("chat_template", "timeout", "json", "stats"),
     *("prompt", "prompt_file", "output", "part", "text", "windows"),
-    *("host", "port", "api_key", "no_api_key", "allow_origin", "queue"),
+    *("host", "port", "api_key", "no_api_key", "allow_origin", "queue", "served_model_name"),
     *("tensors", "chart", "save", "prefill", "decode", "depth", "baseline"),
 }
 # Rank 0 decides these for all, so another rank may leave them at this default.

@@ -3,6 +3,7 @@
 from collections import deque
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
 from msgspec import Raw, Struct
@@ -44,6 +45,7 @@ class Runner:
     ) -> None:
         """All ranks call this together."""
         self.world, self.mailbox = world, Mailbox(world.fatal_copy())
+        self.chat_template = _shared_template(world, settings.chat_template)
         loaded = load(world, settings, workload, replicas, self.mailbox)
         self.manifest, decision, self.ranks, self.worker = loaded[:4]
         self.pools, self.states, self.draft = loaded.pools, loaded.states, loaded.draft
@@ -185,3 +187,14 @@ class Runner:
         with self.world.together():
             if problem:
                 raise problem
+
+
+def _shared_template(world: World, path: Path | None) -> str | None:
+    """Returns the text of --chat-template, which only rank 0 needs to have."""
+    source = None
+    with world.together():
+        if world.is_root and path:
+            from spmd.text.template import read_template  # saves the other ranks' memory
+
+            source = read_template(path)
+    return world.share(source, str | None)

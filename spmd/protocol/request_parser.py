@@ -48,7 +48,7 @@ class RequestParser:
         kwargs: Mapping[str, Any],
     ) -> None:
         self._prompts, self._text, self._sampling, self._kwargs = prompts, text, sampling, kwargs
-        self._template = text.chat_template or ""
+        self._template = prompts.chat_template or ""
         self._dialect = find_dialect(self._template)
 
     @cached_property

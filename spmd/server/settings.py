@@ -26,6 +26,8 @@ class ServerSettings:
     """Let anyone who can reach the address use the model."""
     allow_origin: tuple[str, ...] = ()
     """A web origin whose pages may call the server, such as http://localhost:3000, or *."""
+    served_model_name: str | None = None
+    """The name in /v1/models and in responses. Default: that of the model's file or hub id."""
     batch: Annotated[int, Parameter(validator=Number(gte=1, lte=MAX_BATCH))] = DEFAULT_BATCH
     """The most sequences that are decoded at once."""
     queue: Annotated[int, Parameter(validator=Number(gte=0, lte=100_000))] = 256

@@ -4,18 +4,21 @@ import json
 import re
 from collections.abc import Mapping, Sequence
 from datetime import datetime
+from pathlib import Path
 from typing import Any, NoReturn
 
 import jinja2
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
-from spmd.errors import UserError
+from spmd.errors import UserError, about
 from spmd.text.builtin_templates import BUILTIN_TEMPLATES
+
+JINJA_TAG = re.compile(r"\{[{%]")
 
 
 class ChatTemplate:
     def __init__(self, source: str, variables: Mapping[str, Any]) -> None:
-        if not re.search(r"\{[{%]", source):
+        if not JINJA_TAG.search(source):
             source = _builtin(source)
         environment = ImmutableSandboxedEnvironment(
             trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
@@ -28,7 +31,7 @@ class ChatTemplate:
         try:
             self._template = environment.from_string(source)
         except jinja2.TemplateError as error:
-            raise UserError(f"the model's chat template is broken ({error}); try --raw") from error
+            raise UserError(f"the chat template is broken ({error}); try --raw") from error
         self._variables = {
             "add_generation_prompt": True,
             "tools": None,
@@ -41,6 +44,16 @@ class ChatTemplate:
             return self._template.render({**self._variables, **variables, "messages": messages})
         except Exception as error:  # a template is a program, and can raise anything
             raise UserError(f"the model's chat template refused these messages: {error}") from error
+
+
+def read_template(path: Path) -> str:
+    """Returns the template in a user's file, once it is known to compile."""
+    with about(path, "chat template"):
+        source = path.read_text("utf-8-sig")
+        if not JINJA_TAG.search(source):
+            raise ValueError("it has no Jinja tags")
+        ChatTemplate(source, {})
+    return source
 
 
 def join_templates(templates: Mapping[str, str]) -> str | None:
