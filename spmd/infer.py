@@ -1,9 +1,12 @@
 """`python -m spmd.infer`"""
 
+from json import dumps, loads
+
 from spmd.cli.batch_flags import BatchSettings
 from spmd.cli.command import command, execute
-from spmd.cli.prompt import PromptSettings, template_variables
+from spmd.cli.prompt import PromptSettings
 from spmd.config import ModelSettings, SamplingSettings
+from spmd.errors import UserError
 
 app = command("python -m spmd.infer")
 
@@ -42,10 +45,13 @@ def infer(
             prompt = prompts.read() if world.is_root else None
             batch.check(has_prompt=prompt is not None)
             sampling.check()
-            variables = template_variables(prompts.template_arg)
-        defaults = GenerationRequest(
-            system=prompts.system, raw=prompts.raw, template_args=variables, sampling=sampling
-        )
+            if prompt is None and not batch.input and world.is_root and (prompts.n or 1) > 1:
+                raise UserError("a chat has one answer for each turn; --n needs a prompt")
+            fields = prompts.fields() if world.is_root else {}
+        # Only rank 0 need have the files that the flags name.
+        fields = loads(world.share(dumps(fields), str))
+        with world.together():
+            defaults = GenerationRequest(sampling=sampling).changed(fields)
         if batch.input:
             from spmd.cli.batch_run import run_batch
 

@@ -1,33 +1,44 @@
 """`spmd.LLM`: the engine in a user's own script."""
 
 import atexit
+import math
 import sys
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+import time
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
+from functools import cached_property
 from types import TracebackType
-from typing import Any, NamedTuple, Self, overload
+from typing import Any, NamedTuple, Self
+
+from tqdm import tqdm
 
 from spmd.config import DEFAULT_BATCH, MAX_BATCH, ModelSettings, changed
 from spmd.distributed.messages import decode
 from spmd.distributed.watchdog import Watchdog
 from spmd.distributed.world import World, printable
 from spmd.engine.engine import Engine
-from spmd.engine.request import Completion, Request
 from spmd.errors import UserError
 from spmd.executor.agreement import check_agreement
 from spmd.executor.runner import Broadcast, Runner
 from spmd.planner.workload import Workload
-from spmd.protocol.generation import Generation, GenerationRequest, parser_for
-from spmd.text.tokenizer import Message
+from spmd.protocol.arguments import Fields, read_inputs
+from spmd.protocol.generation import Answer, Generation, GenerationRequest, parser_for
+from spmd.protocol.request_parser import RequestParser
+
+PROGRESS_DELAY_S = 2  # quicker calls show no progress bar
 
 
 class _Output(NamedTuple):
     """The result of a call, which rank 0 broadcasts to the other ranks."""
 
-    completions: Sequence[Completion] = ()
+    answers: Sequence[Answer | list[Answer]] = ()
+    is_single: bool = False
     text: str | None = None  # the next piece of a stream; None ends it
     error: str | None = None
+
+    def result(self) -> Any:
+        return self.answers[0] if self.is_single else list(self.answers)
 
 
 class LLM:
@@ -53,6 +64,7 @@ class LLM:
                     raise invalid
                 if batch not in range(1, MAX_BATCH + 1):
                     raise UserError(f"batch must be from 1 to {MAX_BATCH}")
+            batch = int(batch)
             check_agreement(self._world, "spmd.LLM", {"settings": settings, "batch": batch})
             self._runner = Runner(self._world, settings, Workload(sequences=batch))
             self._engine = Engine(self._runner) if self.rank == 0 else None
@@ -63,39 +75,46 @@ class LLM:
         self._is_open, self.context = True, self._runner.context
         atexit.register(self.close)
 
-    @overload
-    def generate(self, prompts: str, **options: Any) -> Completion: ...
-    @overload
-    def generate(self, prompts: Sequence[str], **options: Any) -> list[Completion]: ...
-    def generate(
-        self, prompts: str | Sequence[str], **options: Any
-    ) -> Completion | list[Completion]:
-        """Answers a prompt, or many at once. With `raw=True` it continues them as plain text."""
-        if isinstance(prompts, str):
-            return self._complete([{"prompt": prompts, **options}])[0]
-        return self._complete([{"prompt": prompt, **options} for prompt in prompts or ()])
+    def generate(self, prompts: Any, *, use_tqdm: bool = True, **options: Any) -> Any:
+        """Returns the `Answer` to a prompt, or a list of them for an iterable of prompts.
 
-    def chat(self, messages: Sequence[Message], **options: Any) -> Completion:
-        """Returns the assistant's next message. Earlier turns are reused from the prefix cache."""
-        return self._complete([{"messages": messages, **options}])[0]
+        A prompt is a user's message; text to continue, with `raw=True`; token ids; or a dict of
+        a `prompt` and its own options. With `n`, a list of that many stands in for each answer.
+        """
+        return self._complete(prompts, "prompt", options, use_tqdm)
 
-    def stream(self, prompt: str | Sequence[Message], **options: Any) -> Iterator[str]:
+    def chat(self, messages: Any, *, use_tqdm: bool = True, **options: Any) -> Any:
+        """Returns the `Answer` that follows a list of messages, or a list for several chats.
+
+        A chat may be a dict of `messages` and its own options. Earlier turns stay in the cache.
+        """
+        return self._complete(messages, "messages", options, use_tqdm)
+
+    def stream(self, prompt: Any, **options: Any) -> Iterator[str]:
         """Yields the answer's text as it is generated. Leaving the loop cancels the request."""
         if self._engine is None:
             while (text := self._receive().text) is not None:
                 yield text
             return
-        fields = {"prompt" if isinstance(prompt, str) else "messages": prompt, **options}
-        with self._submitted(self._engine, [fields]) as (request,):
+        with self._leading() as generations:
+            inputs = read_inputs(prompt, "prompt")
+            if not inputs.is_single or (asked := _request(inputs.each[0], options)).n not in (
+                None,
+                1,
+            ):
+                raise UserError("a stream has one prompt and one answer")
+            generations.append(Generation(self._engine, asked.parse(self._parser)))
+            (request,) = generations[0].requests
             yielded = 0  # other calls that step the engine also advance this request
-            while not request.completion or yielded < len(request.texts):
+            while not generations[0].is_done or yielded < len(request.texts):
                 if yielded == len(request.texts):
                     self._check_open()
-                    _step(self._engine, request)
+                    self._engine.step()
                 text, yielded = "".join(request.texts[yielded:]), len(request.texts)
                 if text:
                     self._runner.broadcast(_Output(text=text))
                     yield text
+            generations[0].answers()  # raises if it has failed
             self._runner.broadcast(_Output())
 
     def close(self) -> None:
@@ -115,34 +134,40 @@ class LLM:
         if not kind or self.size == 1:  # closing would hang if only this rank has raised
             self.close()
 
-    def _complete(self, inputs: list[dict[str, Any]]) -> list[Completion]:
+    def _complete(self, given: Any, name: str, options: Fields, use_tqdm: bool) -> Any:
         if self._engine is None:
-            return list(self._receive().completions)
-        with self._submitted(self._engine, inputs) as requests:
-            for request in requests:
-                while not request.completion:
-                    _step(self._engine, request)
-            completions = [each.completion for each in requests if each.completion]
-            self._runner.broadcast(_Output(completions))
-            return completions
+            return self._receive().result()
+        with self._leading() as generations:
+            inputs = read_inputs(given, name)
+            asked = [_request(fields, options) for fields in inputs.each]
+            for each in asked:
+                generations.append(Generation(self._engine, each.parse(self._parser)))
+            _run(self._engine, generations, use_tqdm)
+            choices = [generation.answers() for generation in generations]
+            answers = [c if each.n else c[0] for each, c in zip(asked, choices, strict=True)]
+            output = _Output(answers, is_single=inputs.is_single)
+            self._runner.broadcast(output)
+            return output.result()
+
+    @cached_property
+    def _parser(self) -> RequestParser:
+        assert self._engine
+        return parser_for(self._engine)
 
     @contextmanager
-    def _submitted(self, engine: Engine, inputs: list[dict[str, Any]]) -> Iterator[list[Request]]:
-        """Adds requests to the engine, cancels them on exit, and broadcasts any UserError."""
+    def _leading(self) -> Iterator[list[Generation]]:
+        """Yields a list for generations, which it cancels on exit. Broadcasts any UserError."""
         self._check_open()
-        requests = []
+        generations = list[Generation]()
         try:
             with self._watchdog.attending():
-                for fields in inputs:
-                    parsed = GenerationRequest().changed(fields).parse(parser_for(engine))
-                    requests += Generation(engine, parsed).requests
-                yield requests
+                yield generations
         except UserError as error:
             self._runner.broadcast(_Output(error=printable(str(error))))
             raise
         finally:
-            for request in requests:
-                engine.cancel(request)
+            for generation in generations:
+                generation.cancel()
 
     def _receive(self) -> _Output:
         """Runs rank 0's steps on this rank, and returns the result that it then broadcasts."""
@@ -162,15 +187,34 @@ class LLM:
             raise UserError("this LLM is closed")
 
 
-def _step(engine: Engine, awaited: Request) -> None:
-    if awaited.error:
-        raise UserError(awaited.error)
-    engine.step()
+def _request(fields: Fields, options: Fields) -> GenerationRequest:
+    """A prompt's own fields come before the call's options."""
+    return GenerationRequest().changed(options | {k: v for k, v in fields.items() if v is not None})
+
+
+def _run(engine: Engine, generations: list[Generation], use_tqdm: bool) -> None:
+    """Steps the engine until all are done, or one has failed."""
+    waiting = {request for generation in generations for request in generation.requests}
+    total, bar = len(waiting), None
+    show_at = time.monotonic() + PROGRESS_DELAY_S if use_tqdm and total > 1 else math.inf
+    with ExitStack() as stack:
+        while waiting:
+            # Not tqdm's own `delay`, since even a hidden bar starts a thread.
+            if bar is None and time.monotonic() >= show_at:
+                shown = tqdm(desc="Answering", total=total, initial=total - len(waiting))
+                bar = stack.enter_context(shown)
+            stepped = waiting.intersection(engine.step())
+            if errors := [request.error for request in stepped if request.error]:
+                raise UserError(errors[0])
+            done = {request for request in stepped if request.completion}
+            waiting -= done
+            if bar is not None:
+                bar.update(len(done))
 
 
 def _settings(options: dict[str, Any]) -> ModelSettings:
     settings, inner = ModelSettings(), {}
-    if isinstance(options.get("shares"), list | tuple):
+    if isinstance(options.get("shares"), Iterable) and not isinstance(options["shares"], str):
         options["shares"] = ",".join(map(str, options["shares"]))
     for name in ("rank", "cluster"):
         part = getattr(settings, name)

@@ -4,15 +4,17 @@ import json
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from typing import Any
 
 from spmd.cli.display import describe_cost, say
 from spmd.cli.terminal import Terminal
 from spmd.distributed.shutdown import Shutdown
 from spmd.engine.engine import Engine
-from spmd.engine.request import Completion, Request
+from spmd.engine.request import Request
 from spmd.errors import UserError
 from spmd.executor.runner import RankReport, Runner
-from spmd.protocol.generation import Generation, GenerationRequest, parser_for
+from spmd.protocol.generation import Answer, Generation, GenerationRequest, parser_for
+from spmd.protocol.request_parser import RequestParser
 from spmd.text.limits import MAX_CHARACTERS
 
 
@@ -22,31 +24,44 @@ class Conversation:
     as_json: bool
     stats: bool
 
-    def run(self, runner: Runner, prompt: str | None) -> None:
+    def run(self, runner: Runner, prompt: str | list[int] | None) -> None:
         """Answers `prompt`, or without one, chats on standard input."""
         engine = Engine(runner)
+        if prompt is not None:
+            self._answer(engine, parser_for(engine), replace(self.defaults, prompt=prompt))
+            return
         if not self.defaults.raw:
             _ = engine.prompts.template  # fails before anything is typed
-        if prompt is not None:
-            self._answer_all(engine, [prompt])
-            return
         with _line_reader(runner.world.shutdown) as readline:
-            self._answer_all(engine, _typed_lines(readline))
+            self._chat(engine, _typed_lines(readline))
 
-    def _answer_all(self, engine: Engine, turns: Iterable[str]) -> None:
-        runner, messages = engine.runner, list[dict[str, str]]()
+    def _chat(self, engine: Engine, turns: Iterable[str]) -> None:
+        parser, messages = parser_for(engine), list[dict[str, Any]]()
         for turn in turns:
             messages.append({"role": "user", "content": turn})
             if self.defaults.raw:
                 request = replace(self.defaults, prompt=turn)
             else:
                 request = replace(self.defaults, messages=messages)
-            generation = Generation(engine, request.parse(parser_for(engine)))
-            completion = self._answer(engine, generation.requests[0])
-            messages.append({"role": "assistant", "content": completion.text})
-            self._finish(runner, completion, runner.report())
+            answer = self._answer(engine, parser, request)
+            as_text = {"role": "assistant", "content": answer.text}
+            messages.append(answer.message if request.tools else as_text)
 
-    def _answer(self, engine: Engine, request: Request) -> Completion:
+    def _answer(self, engine: Engine, parser: RequestParser, asked: GenerationRequest) -> Answer:
+        """Prints the first choice as it comes and then any others, and returns the first."""
+        generation = Generation(engine, asked.parse(parser))
+        self._show_tokens(engine, generation.requests[0])
+        while not generation.is_done:
+            engine.step()
+        answers, reports = generation.answers(), engine.runner.report()
+        steps = max(len(answer.token_ids) for answer in answers) - 1
+        for n, answer in enumerate(answers):
+            if n and not (self.as_json or self.stats):
+                print(f"\n{answer.text}", end="")
+            self._finish(engine.runner, answer, reports, steps)
+        return answers[0]
+
+    def _show_tokens(self, engine: Engine, request: Request) -> None:
         worker, shown = engine.runner.worker, 0
         before = worker.total
         while not request.completion:
@@ -65,10 +80,9 @@ class Conversation:
                     say(f"token {shown:4}  {describe_cost(cost)}{via}  {token.text!r}")
                 elif not self.as_json:
                     print(token.text, end="", flush=True)
-        return request.completion
 
-    def _finish(self, runner: Runner, done: Completion, reports: list[RankReport]) -> None:
-        costs = [report.cost.per(len(done.token_ids) - 1) for report in reports]
+    def _finish(self, runner: Runner, done: Answer, reports: list[RankReport], steps: int) -> None:
+        costs = [report.cost.per(steps) for report in reports]
         if self.as_json:
             ranks = [
                 info._asdict() | {"peak_rss_bytes": report.peak_rss_bytes} | cost._asdict()

@@ -76,7 +76,8 @@ class GenerationRequest:
         fields = self._given(*TEXT_FIELDS, *CHAT_FIELDS)
         fields |= {"messages": messages, "chat_template_kwargs": self.template_args}
         parsed = parser.parse_chat(bodies.from_fields(fields, bodies.ChatBody), self.sampling)
-        if not self.tools and parsed.thinking and parsed.thinking.markers:
+        has_tools = self.tools and self.tool_choice != "none"
+        if not has_tools and parsed.thinking and parsed.thinking.markers:
             # With no markers asked for, the engine writes a model's channels as <think> tags.
             return parsed._replace(markers=(), parser=partial(AnswerParser, THINK, None, {}))
         return parsed
