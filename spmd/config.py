@@ -6,6 +6,7 @@ import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cache
+from numbers import Real
 from pathlib import Path
 from typing import Annotated, Any, Literal, cast, get_type_hints
 
@@ -150,6 +151,15 @@ class SamplingSettings:
     """Added to tokens' logits: a JSON object from token ids to numbers from -100 to 100."""
     logprobs: Annotated[int | None, Parameter(validator=Number(gte=0, lte=20))] = None
     """Report each token's log-probability, and those of this many top tokens."""
+    prompt_logprobs: Annotated[int | None, Parameter(validator=Number(gte=0, lte=20))] = None
+    """The same for each token of the prompt."""
+
+    def changed(self, changes: Mapping[str, Any]) -> "SamplingSettings":
+        """As the function `changed`, but a prompt that is scored may have a `max_tokens` of 0."""
+        is_scored = changes.get("prompt_logprobs", self.prompt_logprobs) is not None
+        if is_scored and isinstance(limit := changes.get("max_tokens"), Real) and limit == 0:
+            return replace(changed(self, {**changes, "max_tokens": None}), max_tokens=0)
+        return changed(self, changes)
 
     def check(self) -> None:
         if not all(-100 <= bias <= 100 for bias in self.logit_bias.values()):

@@ -9,6 +9,7 @@ from spmd.config import SamplingSettings
 from spmd.engine.draft_model import DraftModel
 from spmd.engine.kv_cache_manager import KVCacheManager
 from spmd.engine.mtp_drafter import MtpDrafter
+from spmd.engine.prompt_logprobs import LogprobsCache, PromptLogprobs
 from spmd.engine.prompts import Prompts
 from spmd.engine.request import Request, RequestOptions, TokenOutput
 from spmd.engine.scheduler import ScheduledSequence, Scheduler
@@ -17,7 +18,7 @@ from spmd.engine.speculation import Speculator
 from spmd.engine.step_budget import PrefillBudget
 from spmd.executor.runner import Runner
 from spmd.executor.worker import Step
-from spmd.kernels.backend import MAX_DRAFT, PAGE, Segment
+from spmd.kernels.backend import MAX_DRAFT, PAGE, Segment, pages_for
 from spmd.parallel.plan import STEP_ROWS, output_rows
 from spmd.sampling.logits_requests import NOT_FINITE
 from spmd.sampling.sampler import Sample
@@ -29,6 +30,7 @@ class _StepInFlight(NamedTuple):
 
     scheduled: list[ScheduledSequence[Request]]
     windows: dict[Request, Window]
+    scored: dict[Request, range]  # the rows that give prompt logprobs
     drafting_s: float
     started: float
 
@@ -42,6 +44,8 @@ class Engine:
         self._stages, self._unfinished = len(runner.plan.stages), set[Request]()
         self._budget = PrefillBudget()
         self._step_rows = min(runner.max_step_tokens or STEP_ROWS, STEP_ROWS)
+        pages = [pages_for(runner.context), *(pool.pages for pool in runner.pools)]
+        self._logprobs_cache = LogprobsCache(max(pages))
         self._reset()
 
     def _reset(self) -> None:
@@ -88,7 +92,7 @@ class Engine:
         self.prompts.check(prompt, settings)
         tokenizer, text = self.prompts.tokenizer, self.runner.manifest.header.text
         room = self.runner.context - len(prompt)
-        limit = min(settings.max_tokens or room, room)
+        limit = room if settings.max_tokens is None else min(settings.max_tokens, room)
         context = prompt if options.is_raw else ()
         thinking = None if options.is_raw else self.prompts.thinking(prompt)
         stream = TextStream(tokenizer, settings.stop, context, options.markers, thinking)
@@ -97,6 +101,11 @@ class Engine:
         first_turn = next((n for n, token in enumerate(prompt) if token in text.stop_ids), 0)
         request.branch_points.add(first_turn // PAGE)
         request.reasoning_start = self.prompts.reasoning_start(prompt)
+        if (top := settings.prompt_logprobs) is not None:
+            request.prompt_logprobs = logprobs = PromptLogprobs(
+                prompt, options.first_scored, top, request.page_hash, self._logprobs_cache
+            )
+            request.branch_points.add(logprobs.first_row // PAGE)  # other endings start there
         self._unfinished.add(request)
         self._scheduler.add(request)
         return request
@@ -129,11 +138,14 @@ class Engine:
         if not self._in_flight:
             return {}
         step, samples = self._in_flight.popleft(), deque(self.runner.collect())
-        seconds, outputs = time.perf_counter() - step.started, {}
-        for request, window in step.windows.items():
-            own = [samples.popleft() for _ in range(window.rows)]
-            if window in request.windows:
-                outputs[request] = self._accept(request, own)
+        seconds, outputs = time.perf_counter() - step.started, dict[Request, list[TokenOutput]]()
+        for request, scored in step.scored.items():
+            if scored and not self._score(request, scored, [samples.popleft() for _ in scored]):
+                outputs[request] = []
+            if window := step.windows.get(request):
+                own = [samples.popleft() for _ in range(window.rows)]
+                if window in request.windows:
+                    outputs[request] = self._accept(request, own)
         prefill_rows = sum(each.rows for each in step.scheduled if each.rows > 1)
         if prefill_rows or outputs:  # a dropped window may have lain there since the last answer
             self._budget.record(prefill_rows, seconds)
@@ -162,7 +174,8 @@ class Engine:
         if not self._speculator:
             return
         decoding = [each.sequence for each in scheduled if each.is_last and each.rows == 1]
-        spare_outputs = output_rows(self.runner.sequences) - sum(s.is_last for s in scheduled)
+        outputs = sum(s.is_last + len(s.sequence.scored_rows(s.start, s.stop)) for s in scheduled)
+        spare_outputs = output_rows(self.runner.sequences) - outputs
         rows = min(self._step_rows - sum(each.rows for each in scheduled), spare_outputs)
         if (windows := self._max_windows) > 1:
             for request in decoding:
@@ -194,35 +207,51 @@ class Engine:
 
     def _submit(self, scheduled: list[ScheduledSequence[Request]], began: float) -> None:
         windows = {each.sequence: each.sequence.windows[-1] for each in scheduled if each.is_last}
-        batch, logits_requests = [], []
+        batch, logits_requests, scored = [], [], {}
         for request, start, stop, page_tables, is_last, state in scheduled:
             sent = request.draft.tokens[: request.draft.sent]
             draft = sent[stop - len(request.tokens) :] if is_last else []
             tokens = request.tokens[start:stop] + draft
             outputs = windows[request].rows if is_last else 0
-            batch.append(Segment(tokens, start, page_tables, outputs, len(draft), state))
+            scored[request] = rows = request.scored_rows(start, stop)
+            batch.append(Segment(tokens, start, page_tables, len(rows) + outputs, len(draft), state))
+            logits_requests += request.prompt_requests(rows)
             lengths = range(len(sent) + 1 - outputs, len(sent) + 1)
             logits_requests += [request.sample_request(sent[:n]) for n in lengths]
         slots = self._mtp.slots(each.sequence for each in scheduled) if self._mtp else ()
         started = time.perf_counter()
         self.runner.submit(Step(batch, logits_requests, slots))
-        self._in_flight.append(_StepInFlight(scheduled, windows, started - began, started))
+        self._in_flight.append(_StepInFlight(scheduled, windows, scored, started - began, started))
+
+    def _score(self, request: Request, rows: range, results: list[Sample | None]) -> bool:
+        """Records prompt logprobs. Returns False if they have made the request fail."""
+        if request not in self._unfinished or not request.prompt_logprobs:
+            return True
+        if not all(results):
+            self._fail(request)
+            return False
+        request.prompt_logprobs.add(rows.start, [each for each in results if each])
+        return True
+
+    def _fail(self, request: Request) -> None:
+        request.error = NOT_FINITE
+        self.cancel(request)
 
     def _accept(self, request: Request, rows: list[Sample | None]) -> list[TokenOutput]:
         """Appends the draft tokens that the target model sampled too, and the token after them."""
         # Logits that are not finite fail the request only if no draft token comes before them.
         samples = [each for each in takewhile(bool, rows) if each]
         if not samples:
-            request.error = NOT_FINITE
-            self.cancel(request)
+            self._fail(request)
             return []
         draft, checked = request.draft, len(samples) - 1
         rejected = (n for n in range(checked) if samples[n].token != draft.tokens[n])
         outputs = request.accept(samples[: next(rejected, checked) + 1])
         tokens = [sample.token for sample in samples[: len(outputs)]]
-        self._scheduler.extend(request, tokens)
-        if self._speculator:
-            self._speculator.learn(draft, tokens)
+        if tokens:
+            self._scheduler.extend(request, tokens)
+            if self._speculator:
+                self._speculator.learn(draft, tokens)
         if request.completion:
             self.cancel(request)
         return outputs

@@ -12,7 +12,7 @@ from msgspec.structs import asdict
 from spmd.config import SamplingSettings
 from spmd.engine.sequence import Sequence
 from spmd.sampling.penalties import Penalties
-from spmd.sampling.sampler import Sample, SampleRequest, SamplingParams
+from spmd.sampling.sampler import PromptTokenRequest, Sample, SampleRequest, SamplingParams
 from spmd.text.spec import TextSpec
 from spmd.text.stream import TextStream
 
@@ -30,6 +30,7 @@ class RequestOptions(NamedTuple):
     group: Hashable = None  # requests of one group share one client's part of the batch
     cache_salt: bytes = b""
     collects_logprobs: bool = True  # into its completion; a TokenOutput always has its own
+    first_scored: int = 1  # with `prompt_logprobs`, the prompt's tokens before this one get none
 
 
 class TokenOutput(NamedTuple):
@@ -51,6 +52,7 @@ class Completion:
     prefill_tok_s: float
     decode_tok_s: float
     logprobs: list[dict[str, Any]] | None
+    prompt_logprobs: list[dict[str, Any] | None] | None = None  # None for a token that has none
 
 
 class Request(Sequence):
@@ -82,6 +84,7 @@ class Request(Sequence):
         self._stream, self._grammar = stream, options.grammar
         self._stop_ids = {*settings.stop_token_ids, *(() if settings.ignore_eos else text.stop_ids)}
         self.texts: list[str] = []  # of each token so far
+        self._collects_logprobs = options.collects_logprobs
         collects = options.collects_logprobs and settings.logprobs is not None
         self._logprobs: list[dict[str, Any]] | None = [] if collects else None
 
@@ -97,11 +100,24 @@ class Request(Sequence):
         adjustments = self._penalties.adjustments(draft, allowed)
         return SampleRequest(self._params, position, self._vocabulary, adjustments, logprobs)
 
+    def prompt_requests(self, rows: range) -> list[SampleRequest]:
+        """Returns the requests that score the prompt's token after each of these rows."""
+        top = self._settings.prompt_logprobs or 0
+        return [PromptTokenRequest.of(self.prompt[row + 1], self._vocabulary, top) for row in rows]
+
+    @property
+    def prompt_samples(self) -> list[Sample]:
+        """The prompt logprobs so far. They are complete before the answer's first token."""
+        return self.prompt_logprobs.samples if self.prompt_logprobs else []
+
     def accept(self, samples: list[Sample]) -> list[TokenOutput]:
         """Returns an output for each of a window's samples, up to the one that ends the answer."""
         now, outputs = time.perf_counter(), list[TokenOutput]()
         if not self.texts:
             self._first_at = now
+        if self.end == len(self.prompt):
+            self._complete([], False, now)
+            return []
         for each in samples:
             is_stop = each.token in self._stop_ids
             text = "" if is_stop else self._stream.push(each.token)
@@ -121,11 +137,13 @@ class Request(Sequence):
         if self._grammar:
             self._grammar.accept(sample.token)
         if self._logprobs is not None:
-            top = [{"id": id, "logprob": logprob} for id, logprob in sample.top_logprobs]
-            self._logprobs.append({"id": sample.token, "logprob": sample.logprob, "top": top})
+            self._logprobs.append(_entry(sample))
 
     def _complete(self, last: list[TokenOutput], has_stopped: bool, now: float) -> None:
-        cached = self.cached or 0
+        cached, prompt_logprobs = self.cached or 0, None
+        if self._collects_logprobs and self.prompt_logprobs:
+            unscored = [None] * (self.prompt_logprobs.first_row + 1)
+            prompt_logprobs = [*unscored, *map(_entry, self.prompt_samples)]
         self.completion = Completion(
             text="".join(self.texts),
             token_ids=self.tokens[len(self.prompt) :] + [output.sample.token for output in last],
@@ -134,6 +152,12 @@ class Request(Sequence):
             drafted_tokens=self._drafted,
             finish_reason="stop" if has_stopped else "length",
             prefill_tok_s=(len(self.prompt) - cached) / (self._first_at - self._added_at),
-            decode_tok_s=(len(self.texts) - 1) / max(now - self._first_at, 1e-9),
+            decode_tok_s=max(len(self.texts) - 1, 0) / max(now - self._first_at, 1e-9),
             logprobs=self._logprobs,
+            prompt_logprobs=prompt_logprobs,
         )
+
+
+def _entry(sample: Sample) -> dict[str, Any]:
+    top = [{"id": id, "logprob": logprob} for id, logprob in sample.top_logprobs]
+    return {"id": sample.token, "logprob": sample.logprob, "top": top}

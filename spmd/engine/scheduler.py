@@ -13,7 +13,7 @@ from typing import NamedTuple
 from spmd.engine.kv_cache_manager import KVCacheManager
 from spmd.engine.sequence import Sequence, Window
 from spmd.kernels.backend import PAGE, StateSlots
-from spmd.parallel.plan import STEP_ROWS, chunk_rows
+from spmd.parallel.plan import STEP_ROWS, chunk_rows, output_rows
 
 OLDEST_PROMPT_SHARE = 0.25  # of a step's prefill rows, so that short prompts cannot starve it
 
@@ -77,9 +77,16 @@ class Scheduler[S: Sequence]:
         longest = max((len(each.tokens) for each in prompts), default=0)
         rows = min(chunk_rows(longest, self._stages), max_rows - len(ready), max_prefill)
         counts = dict.fromkeys(ready, 1)
-        for prompt, count in _share_rows(prompts, rows).items():
+        shares = {each: count for each, count in _share_rows(prompts, rows).items() if count}
+        # A step has room for few rows of logits, and each sequence in it is sure of one.
+        spare_outputs = output_rows(self._max_running) - len(ready) - len(shares)
+        for prompt, count in shares.items():
+            stop = prompt.computed + count
+            if scored := prompt.scored_rows(prompt.computed, stop):
+                stop = min(stop, scored.start + 1 + spare_outputs)
+                spare_outputs -= stop - scored.start - 1
             # A windowed cache group may have pages for only some of these rows.
-            stop = self.cache.allocate_slots(prompt, prompt.computed + count)
+            stop = self.cache.allocate_slots(prompt, stop)
             counts[prompt] = stop - prompt.computed
         return [self._take(sequence, count) for sequence, count in counts.items() if count]
 
@@ -157,6 +164,8 @@ class Scheduler[S: Sequence]:
             sequence = self._queues[group := min(groups, key=self._group_sizes.__getitem__)][0]
             if len(self.running) >= self._max_running and not self._is_owed_a_place(group):
                 return
+            if sequence.prompt_logprobs:
+                sequence.prompt_logprobs.take_cached()
             if sequence.has_step_in_flight or self._awaits_prefix(sequence):
                 groups.remove(group)
                 continue
@@ -173,6 +182,10 @@ class Scheduler[S: Sequence]:
     def _awaits_prefix(self, sequence: S) -> bool:
         """Whether a running prompt is about to compute the next page that this one needs."""
         for other in self.running:
+            own, theirs = sequence.prompt_logprobs, other.prompt_logprobs
+            if own and theirs and own.awaits(theirs):
+                other.branch_points.add(own.common_pages(theirs))
+                return True
             page = other.computed // PAGE
             if (
                 other.uncomputed > 1

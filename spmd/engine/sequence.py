@@ -5,6 +5,7 @@ from array import array
 from collections.abc import Hashable, Iterable
 from dataclasses import dataclass, field
 
+from spmd.engine.prompt_logprobs import PromptLogprobs
 from spmd.kernels.backend import PAGE
 
 
@@ -73,6 +74,7 @@ class Sequence:
     last_scheduled: int = 0  # the higher, the more recently it was in a step
     draft: Draft = field(default_factory=Draft)  # of what follows `tokens`
     windows: list[Window] = field(default_factory=list)  # in flight and unspoiled, the oldest first
+    prompt_logprobs: PromptLogprobs | None = None  # if they are wanted
 
     @property
     def has_step_in_flight(self) -> bool:
@@ -95,7 +97,13 @@ class Sequence:
     @property
     def reusable_pages(self) -> int:
         """How many pages it could take from the prefix cache. Its last token must run."""
+        if (logprobs := self.prompt_logprobs) and not logprobs.is_done:
+            return logprobs.next_row // PAGE
         return (len(self.tokens) - 1) // PAGE
+
+    def scored_rows(self, start: int, stop: int) -> range:
+        """Returns those of a segment's rows that are to give prompt logprobs."""
+        return self.prompt_logprobs.rows_within(start, stop) if self.prompt_logprobs else range(0)
 
     def send_drafts(self, count: int) -> None:
         """Adds the next tokens of its draft to its newest window."""

@@ -17,7 +17,7 @@ from spmd.io.open_file import FileChangedError, OpenFile
 from spmd.kernels.backend import Executable, Segment, Timeline
 from spmd.sampling.distributed_sampler import DistributedSampler
 from spmd.sampling.logits_requests import AllLogits, NllRequest
-from spmd.sampling.sampler import Sample, SampleRequest
+from spmd.sampling.sampler import PromptTokenRequest, Sample, SampleRequest
 
 REPORT_DELAY_SECONDS = 1  # a failing rank lets a lower one go first, so the user gets one message
 StepResults = list[Sample | float | bytes | None]
@@ -25,7 +25,8 @@ StepResults = list[Sample | float | bytes | None]
 
 class Step(Struct, array_like=True, tag=True):
     batch: Sequence[Segment]
-    logits_requests: Sequence[SampleRequest | NllRequest | AllLogits]  # one for each output row
+    # One for each output row.
+    logits_requests: Sequence[SampleRequest | PromptTokenRequest | NllRequest | AllLogits]
     mtp_slots: Sequence[int] = ()  # one for each segment, if an MTP head is to follow the step
 
 

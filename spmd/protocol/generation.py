@@ -46,7 +46,7 @@ class GenerationRequest:
         rest = {k: v for k, v in fields.items() if k not in own}
         if isinstance(rest.get("stop"), str):
             rest["stop"] = [rest["stop"]]
-        return replace(changed(self, own), sampling=changed(self.sampling, rest))
+        return replace(changed(self, own), sampling=self.sampling.changed(rest))
 
     def parse(self, parser: RequestParser) -> ParsedRequest:
         if (self.prompt is None) == (self.messages is None):

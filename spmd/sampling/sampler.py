@@ -194,6 +194,25 @@ class SampleRequest(LogitsRequest, frozen=True):
         return candidates.keep(np.array(winners[::-1]))
 
 
+class PromptTokenRequest(SampleRequest, frozen=True):
+    """A request for the logprobs of a token that is given, as if it had been sampled."""
+
+    token: int = 0
+
+    @classmethod
+    def of(cls, token: int, vocab_size: int, top: int) -> "PromptTokenRequest":
+        return cls(SamplingParams(temperature=0), 0, max(vocab_size, token + 1), None, top, token)
+
+    def shortlist(self, logits: Floats, first_id: int) -> Candidates:
+        ids = super().shortlist(logits, first_id).ids
+        if 0 <= self.token - first_id < len(logits):
+            ids = np.union1d(ids, [self.token])
+        return Candidates(ids, logits[ids - first_id])
+
+    def _choose(self, candidates: Candidates, masses: NDArray[np.int64] | None) -> int:
+        return self.token
+
+
 def top_k_indices(logits: Floats, count: int) -> Ids:
     """Returns the indices of the `count` largest logits and any ties, without those of -inf."""
     kth = np.partition(logits, -count)[-count] if count < len(logits) else -np.inf
