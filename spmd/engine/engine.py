@@ -214,7 +214,9 @@ class Engine:
             tokens = request.tokens[start:stop] + draft
             outputs = windows[request].rows if is_last else 0
             scored[request] = rows = request.scored_rows(start, stop)
-            batch.append(Segment(tokens, start, page_tables, len(rows) + outputs, len(draft), state))
+            batch.append(
+                Segment(tokens, start, page_tables, len(rows) + outputs, len(draft), state)
+            )
             logits_requests += request.prompt_requests(rows)
             lengths = range(len(sent) + 1 - outputs, len(sent) + 1)
             logits_requests += [request.sample_request(sent[:n]) for n in lengths]

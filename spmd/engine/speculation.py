@@ -182,4 +182,4 @@ class Speculator:
 
 def _room(request: Request) -> int:
     """Returns how many more draft tokens its length limit and its pages allow."""
-    return min(request.end - 1, request.slots) - len(request.tokens) - request.draft.sent
+    return max(min(request.end - 1, request.slots) - len(request.tokens) - request.draft.sent, 0)

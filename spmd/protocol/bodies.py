@@ -71,6 +71,7 @@ class Body(Sampling, kw_only=True):
     user: Any = None
     safety_identifier: Any = None  # OpenAI's newer name for the user
     cache_salt: Any = None
+    prompt_logprobs: int | None = None
 
     @property
     def cache_namespace(self) -> bytes:

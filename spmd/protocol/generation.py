@@ -141,7 +141,8 @@ class Generation:
         for n, (request, done) in enumerate(zip(self.requests, self._completions(), strict=True)):
             counts = len(done.prompt_token_ids), done.cached_tokens, len(done.token_ids)
             finish = FinishInfo(done.finish_reason, *counts)
-            outputs[n] = RequestOutput(bytearray(done.text.encode()), self._tokens[request], finish)
+            text, tokens = bytearray(done.text.encode()), self._tokens[request]
+            outputs[n] = RequestOutput(text, tokens, finish, request.prompt_samples)
         return ResponseBuilder(self._parsed, model).response(outputs)
 
     def answers(self) -> list[Answer]:

@@ -8,7 +8,7 @@ from dataclasses import replace
 from functools import cached_property, partial
 from typing import Any, NamedTuple
 
-from spmd.config import SamplingSettings, changed
+from spmd.config import SamplingSettings
 from spmd.engine.prompts import Prompts
 from spmd.protocol import bodies
 from spmd.protocol.errors import ApiError
@@ -74,10 +74,6 @@ class RequestParser:
             raise ApiError("prompt mixes tokens with other things", "prompt")
         if len(given) * body.n > MAX_CHOICES:
             raise ApiError(f"a request may have {MAX_CHOICES} choices: prompts times n", "prompt")
-        if body.echo and body.logprobs is not None:
-            raise ApiError(
-                "echo with logprobs is not supported", "echo", code="unsupported_parameter"
-            )
         default = replace(
             self._sampling, max_tokens=self._sampling.max_tokens or DEFAULT_COMPLETION_TOKENS
         )
@@ -92,7 +88,7 @@ class RequestParser:
             choices += [choice._replace(echo=echo if body.echo else "") for choice in variants]
         if sum(len(choice.echo) for choice in choices) > MAX_ECHOED:
             raise ApiError(f"a request may echo {MAX_ECHOED} characters in all choices", "echo")
-        return ParsedRequest(body, choices, None if settings else self._token_bytes(sampling))
+        return ParsedRequest(body, choices, None if settings else self._token_bytes(choices))
 
     def parse_chat(
         self, body: bodies.ChatBody, settings: SamplingSettings | None = None
@@ -122,7 +118,7 @@ class RequestParser:
         output = OutputFormat(thinking, _schema(body), dialect, allowed, must_call, one_call)
         parser = partial(AnswerParser, thinking, dialect, {t.name: t.parameters for t in offered})
         choices = self._choices(body, ids, sampling, output)
-        token_bytes = None if settings else self._token_bytes(sampling)
+        token_bytes = None if settings else self._token_bytes(choices)
         return ParsedRequest(body, choices, token_bytes, parser, output.markers, thinking)
 
     def _limited_sampling(
@@ -181,8 +177,14 @@ class RequestParser:
             for seed in seeds
         ]
 
-    def _token_bytes(self, sampling: SamplingSettings) -> Callable[[int], bytes] | None:
-        return None if sampling.logprobs is None else self._grammars.token_bytes
+    def _token_bytes(self, choices: list[ChoiceRequest]) -> Callable[[int], bytes] | None:
+        """Returns how to name tokens if logprobs are wanted. It refuses too many for prompts."""
+        sampling = choices[0].sampling
+        if (top := sampling.prompt_logprobs) is None:
+            return None if sampling.logprobs is None else self._grammars.token_bytes
+        if (1 + top) * sum(len(each.prompt) for each in choices) > MAX_LOGPROBS:
+            raise ApiError(f"a request may have {MAX_LOGPROBS} logprobs for its prompts", "prompt")
+        return self._grammars.token_bytes
 
 
 def _sampling(
@@ -197,7 +199,12 @@ def _sampling(
     for name, given, meant in (("max_tokens", -1, None), ("seed", -1, None), ("top_k", -1, 0)):
         fields[name] = meant if fields[name] == given else fields[name]
     fields["top_p"] = 1e-9 if body.top_p == 0 else body.top_p
-    return changed(replace(defaults, logprobs=None), fields | {"logprobs": logprobs})
+    echoes = isinstance(body, bodies.TextBody) and body.echo and logprobs is not None
+    if echoes and body.prompt_logprobs not in (None, logprobs):
+        raise ApiError("with echo, prompt_logprobs must equal logprobs", "prompt_logprobs")
+    fields["prompt_logprobs"] = logprobs if echoes else body.prompt_logprobs
+    defaults = replace(defaults, logprobs=None, prompt_logprobs=None)
+    return defaults.changed(fields | {"logprobs": logprobs})
 
 
 def _schema(body: bodies.Body) -> Schema | None:

@@ -4,10 +4,12 @@ import secrets
 import time
 from typing import Any
 
+from spmd.protocol.bodies import TextBody
 from spmd.protocol.errors import ApiError
-from spmd.protocol.logprobs import LogprobsWriter
+from spmd.protocol.logprobs import LogprobsWriter, text_offsets
 from spmd.protocol.outputs import FinishInfo, RequestOutput
-from spmd.protocol.request_parser import ParsedRequest
+from spmd.protocol.request_parser import ChoiceRequest, ParsedRequest
+from spmd.sampling.sampler import Sample
 from spmd.text.answer_parser import AnswerParser, Part
 
 type Json = dict[str, Any]
@@ -44,7 +46,11 @@ class ResponseBuilder:
             if "tool_calls" not in message:
                 message["content"] = message["content"] or ""
         kind = "chat.completion" if self._is_chat else "text_completion"
-        return self._object(choices) | {"object": kind, "usage": self._usage()}
+        response = self._object(choices) | {"object": kind, "usage": self._usage()}
+        for choice in choices if self._is_chat else ():  # vLLM has a chat's beside its choices
+            if "prompt_logprobs" in choice:
+                response["prompt_logprobs"] = choice.pop("prompt_logprobs")
+        return response
 
     def _object(self, choices: list[Json]) -> Json:
         kind = "chat.completion.chunk" if self._is_chat else "text_completion"
@@ -63,20 +69,35 @@ class ResponseBuilder:
         finish = done.reason if done else None
         if done:
             self._done[n] = done
-        tokens, logprobs = [token for token in output.tokens if not token.is_stop], None
-        if self._logprobs and self._is_chat:
-            logprobs = self._logprobs.for_chat(tokens)
-        elif self._logprobs:
-            logprobs = self._logprobs.for_completion(tokens, offset)
-        choice = {"index": n, "logprobs": logprobs, "finish_reason": finish}
+        logprobs = self._logprobs_of(requested, output, offset, is_first)
+        choice: Json = {"index": n, "logprobs": logprobs, "finish_reason": finish}
+        if self._logprobs and is_first and self._parsed.body.prompt_logprobs is not None:
+            choice["prompt_logprobs"] = self._logprobs.for_prompt(output.prompt_logprobs)
         if not self._is_chat:
             choice["text"] = content = requested.echo * is_first + text
-            return choice if content or done or logprobs else None
+            return choice if content or done or logprobs or "prompt_logprobs" in choice else None
         parser = self._parsers[n]
         delta = ({"role": "assistant"} if is_first else {}) | _delta(parser, text, bool(done))
         if finish == "stop" and parser.calls and not parser.is_in_call:
             choice["finish_reason"] = "tool_calls"
         return choice | {"delta": delta} if delta or done or logprobs else None
+
+    def _logprobs_of(
+        self, requested: ChoiceRequest, output: RequestOutput, offset: int, is_first: bool
+    ) -> Json | None:
+        if not self._logprobs or requested.sampling.logprobs is None:
+            return None
+        body = self._parsed.body
+        echoes = isinstance(body, TextBody) and body.echo
+        # lm-evaluation-harness drops the last entry after an echo, so a stop token must have one.
+        tokens = [token for token in output.tokens if echoes or not token.is_stop]
+        if self._is_chat:
+            return self._logprobs.for_chat(tokens)
+        samples, offsets = [each.sample for each in tokens], text_offsets(tokens, offset)
+        if echoes and is_first:
+            samples = [Sample(requested.prompt[0]), *output.prompt_logprobs, *samples]
+            offsets = self._logprobs.offsets_in(requested.echo, requested.prompt) + offsets
+        return self._logprobs.for_completion(samples, offsets)
 
     def _usage(self) -> Json:
         """Returns the token counts. A prompt counts once, however many choices it has."""

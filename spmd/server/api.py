@@ -149,7 +149,10 @@ async def _render[T](
     write: Callable[[dict[int, RequestOutput]], T], outputs: dict[int, RequestOutput]
 ) -> T:
     """Returns `write(outputs)`. Large ones run in a thread, so as not to block the event loop."""
-    size = sum(len(each.text) + 1000 * len(each.tokens) for each in outputs.values())
+    size = sum(
+        len(each.text) + 1000 * (len(each.tokens) + len(each.prompt_logprobs))
+        for each in outputs.values()
+    )
     return (
         await asyncio.to_thread(write, outputs) if size > LARGE_RESPONSE_BYTES else write(outputs)
     )

@@ -29,12 +29,16 @@ class RequestState:
         self._outputs: dict[int, RequestOutput] = {}  # by choice
         self._lock = threading.Lock()
 
-    def add(self, choice: int, tokens: list[TokenOutput], finish: FinishInfo | None) -> None:
+    def add(
+        self, choice: int, request: Request, tokens: list[TokenOutput], finish: FinishInfo | None
+    ) -> None:
         with self._lock:
             output = self._outputs.setdefault(choice, RequestOutput())
             output.text += "".join(token.text for token in tokens).encode()
             if self.parsed.token_bytes:
                 output.tokens += tokens
+            if len(request.texts) == len(tokens):  # they are its first
+                output.prompt_logprobs = request.prompt_samples
             output.finish = finish
             self.unfinished -= finish is not None
 
@@ -128,7 +132,7 @@ class AsyncEngine:
                 finish = FinishInfo(done.finish_reason, *counts)
                 del self._requests[state][request]
                 self._ended += 1
-            state.add(choice, tokens, finish)
+            state.add(choice, request, tokens, finish)
             if state.parsed.body.stream or not state.unfinished:
                 to_wake.add(state)
         if to_wake:

@@ -62,7 +62,7 @@ class Metrics:
         """Counts the tokens that one step gave a request. All but one were accepted drafts."""
         now, self._tokens = time.perf_counter(), self._tokens + tokens
         self._generated.inc(tokens)
-        self._accepted_drafts.inc(tokens - 1)
+        self._accepted_drafts.inc(max(tokens - 1, 0))
         self._recent.append((now, self._tokens - tokens))
         if len(request.texts) == tokens:
             self._time_to_first_token.observe(now - arrived)

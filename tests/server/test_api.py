@@ -133,6 +133,36 @@ def test_completions_and_tokens(real):
     assert client.models.retrieve(model.id).id == done.model == "model"
 
 
+def test_an_echoed_prompt_has_logprobs(real):
+    create, text = real.client.completions.create, "<|im_start|>One, twö 🦉,"
+    options = {"model": "any", "temperature": 0, "logprobs": 1}
+    (answer,) = create(prompt=text, max_tokens=3, **options).choices
+    options["echo"] = True
+    done = create(prompt=text + answer.text, max_tokens=0, **options)
+    (scored,) = done.choices
+    found = scored.logprobs
+    assert (scored.text, scored.finish_reason) == (text + answer.text, "length")
+    assert (len(found.tokens), done.usage.completion_tokens) == (done.usage.prompt_tokens, 0)
+    assert found.token_logprobs[0] is None and found.top_logprobs[0] is None
+    assert found.token_logprobs[-3:] == answer.logprobs.token_logprobs
+    assert found.top_logprobs[-3:] == answer.logprobs.top_logprobs
+    assert found.text_offset[-3] == len(text)
+    assert create(prompt=text, max_tokens=3, **options).choices[0].logprobs == found
+    chunks = create(prompt=text, max_tokens=3, stream=True, **options)
+    streamed = [each for chunk in chunks for each in chunk.choices[0].logprobs.token_logprobs]
+    assert streamed == found.token_logprobs
+    (stopped,) = create(prompt=text, max_tokens=1, logit_bias={"2": 100}, **options).choices
+    assert stopped.logprobs.tokens == [*found.tokens[:-3], "<|im_end|>"]
+
+    vllm = {"model": "any", "max_tokens": 0, "extra_body": {"prompt_logprobs": 1}}
+    first, *rest = create(prompt=scored.text, **vllm).choices[0].prompt_logprobs
+    own = [next(iter(each.values())) for each in rest]
+    assert [first, *(each["logprob"] for each in own)] == found.token_logprobs
+    assert own[-1]["rank"] == 1 and own[-1]["decoded_token"] == found.tokens[-1]
+    done = real.client.chat.completions.create(messages=SKY, **vllm)
+    assert len(done.prompt_logprobs) == done.usage.prompt_tokens
+
+
 def test_a_real_model_follows_a_schema(real):
     class Colour(pydantic.BaseModel):
         is_blue: bool
