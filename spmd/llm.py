@@ -25,6 +25,7 @@ from spmd.planner.workload import Workload
 from spmd.protocol.arguments import Fields, read_inputs
 from spmd.protocol.generation import Answer, Generation, GenerationRequest, parser_for
 from spmd.protocol.request_parser import RequestParser
+from spmd.protocol.scoring import paired, start_scoring, total_logprob
 
 PROGRESS_DELAY_S = 2  # quicker calls show no progress bar
 
@@ -32,13 +33,13 @@ PROGRESS_DELAY_S = 2  # quicker calls show no progress bar
 class _Output(NamedTuple):
     """The result of a call, which rank 0 broadcasts to the other ranks."""
 
-    answers: Sequence[Answer | list[Answer]] = ()
+    results: Sequence[Answer | list[Answer] | float] = ()
     is_single: bool = False
     text: str | None = None  # the next piece of a stream; None ends it
     error: str | None = None
 
     def result(self) -> Any:
-        return self.answers[0] if self.is_single else list(self.answers)
+        return self.results[0] if self.is_single else list(self.results)
 
 
 class LLM:
@@ -89,6 +90,25 @@ class LLM:
         A chat may be a dict of `messages` and its own options. Earlier turns stay in the cache.
         """
         return self._complete(messages, "messages", options, use_tqdm)
+
+    def score(
+        self, prompts: Any, continuations: Any, *, use_tqdm: bool = True, **options: Any
+    ) -> Any:
+        """Returns the log-probability of each continuation after its prompt, as a list of floats.
+
+        A single prompt or continuation goes with each of the others, and one of each gives a float.
+        A prompt is plain text, token ids or a chat; with `raw=False`, text is a user's message.
+        """
+        if self._engine is None:
+            return self._receive().result()
+        with self._leading() as generations:
+            inputs = read_inputs(prompts, "prompt"), read_inputs(continuations, "prompt")
+            for prompt, continuation in paired(*inputs):
+                asked = _request(prompt, {"raw": True, **options})
+                generations.append(start_scoring(self._engine, self._parser, asked, continuation))
+            _run(self._engine, generations, use_tqdm)
+            is_single = all(each.is_single for each in inputs)
+            return self._shared(_Output(list(map(total_logprob, generations)), is_single))
 
     def stream(self, prompt: Any, **options: Any) -> Iterator[str]:
         """Yields the answer's text as it is generated. Leaving the loop cancels the request."""
@@ -145,9 +165,11 @@ class LLM:
             _run(self._engine, generations, use_tqdm)
             choices = [generation.answers() for generation in generations]
             answers = [c if each.n else c[0] for each, c in zip(asked, choices, strict=True)]
-            output = _Output(answers, is_single=inputs.is_single)
-            self._runner.broadcast(output)
-            return output.result()
+            return self._shared(_Output(answers, inputs.is_single))
+
+    def _shared(self, output: _Output) -> Any:
+        self._runner.broadcast(output)
+        return output.result()
 
     @cached_property
     def _parser(self) -> RequestParser:
@@ -201,7 +223,7 @@ def _run(engine: Engine, generations: list[Generation], use_tqdm: bool) -> None:
         while waiting:
             # Not tqdm's own `delay`, since even a hidden bar starts a thread.
             if bar is None and time.monotonic() >= show_at:
-                shown = tqdm(desc="Answering", total=total, initial=total - len(waiting))
+                shown = tqdm(unit=" requests", total=total, initial=total - len(waiting))
                 bar = stack.enter_context(shown)
             stepped = waiting.intersection(engine.step())
             if errors := [request.error for request in stepped if request.error]:

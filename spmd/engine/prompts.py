@@ -24,9 +24,9 @@ class Prompts:
         self._spec, self._text, self.context = manifest.spec, manifest.header.text, context
         self.chat_template = chat_template or self._text.chat_template
 
-    def encode(self, text: str) -> list[int]:
+    def encode(self, text: str, add_bos: bool = True) -> list[int]:
         self._check_text(text)
-        return self.tokenizer.encode(text)
+        return self.tokenizer.encode(text, add_bos)
 
     def encode_chat(
         self, messages: Sequence[Mapping[str, Any]], variables: Mapping[str, Any]

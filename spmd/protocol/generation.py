@@ -106,12 +106,13 @@ class Answer(Completion):
 class Generation:
     """A request's choices in the engine. It is the `group` of each of their `Request`s."""
 
-    def __init__(self, engine: Engine, parsed: ParsedRequest) -> None:
+    def __init__(self, engine: Engine, parsed: ParsedRequest, first_scored: int = 1) -> None:
         self._engine, self._parsed = engine, parsed
         options = RequestOptions(
             is_raw=not parsed.parser,
             markers=parsed.markers,
             group=self,
+            first_scored=first_scored,
             cache_salt=parsed.body.cache_namespace,
         )
         self.requests = [

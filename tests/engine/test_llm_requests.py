@@ -113,6 +113,29 @@ def test_a_mistake_is_named(llm, prompts, options, said):
     assert not llm._engine.is_busy
 
 
+def test_a_score_is_the_sum_of_what_generation_reports(llm):
+    """The reference takes each token's logprob from a step that samples it."""
+    prompt = "a long shared context " * 4
+    found = llm.generate(prompt, raw=True, n=3, seed=1, max_tokens=5, logprobs=0, ignore_eos=True)
+    wanted = [sum(token["logprob"] for token in each.logprobs) for each in found]
+    endings = np.array([each.token_ids for each in found])
+    assert llm.score(prompt, endings) == pytest.approx(wanted, abs=1e-3)
+    assert llm.score([prompt] * 3, iter(endings)) == llm.score(prompt, endings)
+
+
+def test_text_chats_and_tokens_score_alike(llm):
+    encode = partial(llm._engine.prompts.encode, add_bos=False)
+    plain, chat = (
+        llm.generate("ab", raw=raw, max_tokens=1).prompt_token_ids for raw in (True, False)
+    )
+    wanted = llm.score([plain, chat], encode("cd"))
+    assert llm.score(["ab", user("ab")], "cd") == wanted and wanted[0] != wanted[1]
+    assert llm.score("ab", "cd", raw=False) == wanted[1]
+    assert llm.score("ab", ["", "cd"]) == [0, wanted[0]]
+    with pytest.raises(UserError, match="2 prompts and 3 continuations"):
+        llm.score(["a", "b"], ["c", "d", "e"])
+
+
 def test_long_work_shows_its_progress(llm, monkeypatch, capsys):
     monkeypatch.setattr("spmd.llm.PROGRESS_DELAY_S", 0)
     monkeypatch.setattr("spmd.llm.tqdm", partial(tqdm, disable=False))  # whatever TQDM_DISABLE is
