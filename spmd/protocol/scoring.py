@@ -1,6 +1,5 @@
 """Scores continuations, by asking for the prompt logprobs of each after its prompt."""
 
-
 from spmd.config import SamplingSettings
 from spmd.engine.engine import Engine
 from spmd.errors import UserError

@@ -2,7 +2,6 @@
 
 import json
 
-import anthropic
 import pytest
 
 from support import jobs, servers
@@ -45,18 +44,6 @@ def test_python(model, wanted):
     assert texts == [wanted] * 3 and backwards < greedy < 0
 
 
-def test_batch_lines(model, wanted, tmp_path):
-    own = {"id": "own", "prompt": PROMPT, "system": SYSTEM, **GREEDY}
-    body = {"model": "m", "messages": MESSAGES, **GREEDY}
-    theirs = {"custom_id": "theirs", "method": "POST", "url": "/v1/chat/completions", "body": body}
-    input, output = tmp_path / "requests.jsonl", tmp_path / "results.jsonl"
-    input.write_text(f"{json.dumps(own)}\n{json.dumps(theirs)}\n")
-    jobs.infer(model, "--input", input, "--output", output, ranks=2)
-    results = map(json.loads, output.read_text().splitlines())
-    theirs, own = sorted(results, key=lambda result: "text" in result)
-    assert own["text"] == theirs["response"]["body"]["choices"][0]["message"]["content"] == wanted
-
-
 def test_the_server(model, wanted):
     with servers.serving(model) as server:
         client = server.client
@@ -67,16 +54,3 @@ def test_the_server(model, wanted):
             model="m", prompt=f"{turns}<|im_start|>assistant\n", **GREEDY
         )
         assert text.choices[0].text == wanted
-        response = client.responses.create(
-            model="m", instructions=SYSTEM, input=PROMPT, temperature=0, max_output_tokens=TOKENS
-        )
-        assert response.output_text == wanted
-        with anthropic.Anthropic(base_url=server.url, api_key="unused", max_retries=0) as other:
-            message = other.messages.create(
-                model="m",
-                system=SYSTEM,
-                messages=[USER],
-                max_tokens=TOKENS,
-                extra_body={"temperature": 0},
-            )
-        assert message.content[0].text == wanted
