@@ -85,9 +85,10 @@ class Prompts:
     def _too_long(self, length: str) -> UserError:
         context, limit = self.context, self._spec.context
         fix = f"raise --context (up to {limit})" if context < limit else "split it"
+        # LiteLLM knows an overflow by these words, which are OpenAI's.
         return TooLongError(
-            f"the prompt has {length}, and the context of {context} tokens must hold it "
-            f"and the answer; shorten it or {fix}"
+            f"the prompt has {length}, and this model's maximum context length is {context} "
+            f"tokens, with the answer; shorten it or {fix}"
         )
 
 

@@ -15,16 +15,28 @@ IGNORED = {
     *("model", "metadata", "store", "service_tier", "prediction"),
     *("prompt_cache_key", "prompt_cache_retention", "cache_prompt", "id_slot", "keep_alive"),
     *("timings_per_token", "return_progress", "mirostat_tau", "mirostat_eta", "repeat_last_n"),
+    *("dry_base", "dry_allowed_length", "dry_penalty_last_n", "dry_sequence_breakers"),
+    *("xtc_threshold", "dynatemp_exponent", "request_id"),
 }
 # Unsupported fields, which are accepted only at the value that turns them off.
 NEUTRAL = {
-    **dict.fromkeys(["best_of", "typical_p", "tfs_z", "repeat_penalty", "length_penalty"], 1),
+    **dict.fromkeys(["best_of", "typical_p", "tfs_z", "length_penalty"], 1),
     **dict.fromkeys(["mirostat", "top_a", "dry_multiplier", "xtc_probability", "min_tokens"], 0),
-    "suffix": "",
-    "grammar": "",
+    **dict.fromkeys(["dynatemp_range", "min_keep", "n_keep", "n_probs", "priority"], 0),
+    **dict.fromkeys(["top_n_sigma", "n_predict"], -1),
+    **dict.fromkeys(["echo", "use_beam_search", "early_stopping", "return_token_ids"], False),
+    **dict.fromkeys(["include_stop_str_in_output", "post_sampling_probs"], False),
+    **dict.fromkeys(["skip_special_tokens", "spaces_between_special_tokens"], True),
+    **dict.fromkeys(["include_reasoning", "parse_tool_calls"], True),
+    **dict.fromkeys(["functions", "bad_words", "documents", "lora", "tools"], list[Any]()),
+    **dict.fromkeys(["suffix", "grammar"], ""),
+    "function_call": "none",
+    "reasoning_format": "auto",
     "modalities": ["text"],
     "verbosity": "medium",
 }
+# Other servers' ways to leave out a field of ours.
+UNSET = {"logit_bias": [], "response_format": {}, "reasoning_effort": "", "tool_choice": ""}
 Name = Annotated[str, Meta(pattern=r"\A[A-Za-z0-9_.-]{1,128}\Z")]
 Token = Annotated[int, Meta(ge=0)]
 Schema = dict[str, Any]
@@ -54,6 +66,7 @@ class Sampling(Struct, kw_only=True):
 
 class JsonSchema(Struct):
     schema: Schema
+    strict: bool | None = None
 
 
 class ResponseFormat(Struct):
@@ -64,6 +77,7 @@ class ResponseFormat(Struct):
 
 class Body(Sampling, kw_only=True):
     max_completion_tokens: int | None = None
+    repeat_penalty: float | None = None  # llama-server's name for repetition_penalty
     n: Annotated[int, Meta(ge=1, le=MAX_CHOICES)] = 1
     stream: bool = False
     stream_options: StreamOptions | None = None
@@ -83,6 +97,7 @@ class TextBody(Body, kw_only=True):
     prompt: str | list[Token | str | list[Token]]
     logprobs: int | None = None
     echo: bool = False
+    suffix: str = ""
 
 
 class ContentPart(Struct):
@@ -130,6 +145,8 @@ class ChatBody(Body, kw_only=True):
     parallel_tool_calls: bool = True
     chat_template_kwargs: dict[str, Any] = {}
     reasoning_effort: Name | None = None
+    continue_final_message: bool = False
+    add_generation_prompt: bool | None = None
 
 
 class TokenizeBody(Struct):
@@ -155,7 +172,11 @@ def read_body[B: Struct](data: bytes, kind: type[B]) -> B:
 def from_fields[B: Struct](fields: dict[str, Any], kind: type[B]) -> B:
     """Returns the validated body, or raises ApiError. A null field counts as left out."""
     try:
-        fields = {name: whole_numbers(value) for name, value in fields.items() if value is not None}
+        fields = {
+            name: whole_numbers(value)
+            for name, value in fields.items()
+            if value is not None and value != UNSET.get(name)
+        }
         for name in fields.keys() - IGNORED - set(kind.__struct_fields__):
             if name not in NEUTRAL or fields[name] != NEUTRAL[name]:
                 name = name[:80]

@@ -4,7 +4,7 @@ import json
 import re
 from collections.abc import Callable, Iterator
 from contextlib import suppress
-from itertools import count
+from itertools import count, groupby
 from typing import Any
 
 import xxhash
@@ -14,6 +14,7 @@ from spmd.protocol import bodies
 from spmd.protocol.errors import ApiError
 from spmd.text import dialects
 from spmd.text.dialects import ToolCallFormat
+from spmd.text.template import shows_system
 from spmd.text.tokenizer import Tokenizer, Verbatim
 
 type Json = dict[str, Any]
@@ -27,6 +28,12 @@ Where:
 - `tool_call_arguments` must be valid JSON that strictly follows the tool's Parameters Schema
 - For multiple tool calls, chain them {chained}"""
 DEEPSEEK_CHAINED = "directly without separators or spaces"
+GENERIC_RULES = """You can call these functions:
+{functions}
+
+To call a function, write:
+{example}
+Its result will come in <tool_response> tags. If no function is needed, just answer."""
 
 
 def template_message(message: bodies.Message) -> Json:
@@ -48,6 +55,8 @@ def for_template(
 ) -> list[Json]:
     """Returns the messages with their calls in the form that this template takes."""
     dialect = dialects.find_dialect(template)
+    if not dialect and (tools or "tool_calls" not in template):
+        return _with_generic_tools(messages, tools, template, tokenizer)
     if dialect == dialects.KIMI:
         return list(_numbered(messages, is_by_turn="loop.index0|string" in template))
     if dialect == dialects.GEMMA:
@@ -61,6 +70,30 @@ def for_template(
         if is_deepseek and tools and not re.search(r"\btools\b", template):
             return _with_tools_as_text(messages, tokenizer.hide(tools), dialect, tokenizer)
     return messages
+
+
+def _with_generic_tools(
+    messages: list[Json], tools: list[Json], template: str, tokenizer: Tokenizer
+) -> list[Json]:
+    """Writes tools, calls and results as plain turns, for a template that knows none of them."""
+    turns = list[Json]()
+    for is_result, run in groupby(messages, lambda each: each["role"] == "tool"):
+        if is_result:
+            results = (f"<tool_response>\n{each['content']}\n</tool_response>" for each in run)
+            turns.append({"role": "user", "content": "\n".join(results)})
+        else:
+            turns += (_with_calls_as_text(each, dialects.GENERIC, tokenizer) for each in run)
+    if not tools:
+        return turns
+    listed = (json.dumps(tokenizer.hide(each["function"]), ensure_ascii=False) for each in tools)
+    example = dialects.GENERIC.write([("function_name", '{"parameter_name": "value"}')])
+    rules = GENERIC_RULES.format(functions="\n".join(listed), example=example)
+    first, text = turns[0], tokenizer.hide(turns[0]["content"])
+    if first["role"] == "system":
+        return [first | {"content": Verbatim(f"{text}\n\n{rules}")}, *turns[1:]]
+    if shows_system(template):
+        return [{"role": "system", "content": Verbatim(rules)}, *turns]
+    return [first | {"content": Verbatim(f"{rules}\n\n{text}")}, *turns[1:]]
 
 
 def _numbered(messages: list[Json], is_by_turn: bool) -> Iterator[Json]:
@@ -169,9 +202,9 @@ def _text(content: str | list[bodies.ContentPart] | None) -> str:
         return content or ""
     for part in content:
         if part.type != "text" or part.text is None:
-            raise ApiError(
-                f"a part of type {part.type:.40} is not supported; send text", "messages"
-            )
+            problem = f"a part of type {part.type:.40} is not supported"
+            served = "only text is served, not images, audio or files"
+            raise ApiError(f"{problem}: {served}; send parts of type text", "messages")
     return "\n".join(part.text or "" for part in content)
 
 

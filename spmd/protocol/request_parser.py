@@ -3,24 +3,26 @@
 This can be slow, so it runs in worker threads. It makes no MPI calls.
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property, partial
 from typing import Any, NamedTuple
 
 from spmd.config import SamplingSettings
 from spmd.engine.prompts import Prompts
+from spmd.errors import TooLongError, UserError
 from spmd.protocol import bodies
 from spmd.protocol.errors import ApiError
 from spmd.protocol.limits import MAX_BIASES, MAX_CHOICES, MAX_ECHOED, MAX_LOGPROBS
 from spmd.protocol.messages import for_template, render_leniently, template_message, template_tool
 from spmd.sampling.grammar import Grammar, GrammarCompiler, OutputFormat, Tool
 from spmd.text.answer_parser import AnswerParser
-from spmd.text.dialects import Thinking, find_dialect
-from spmd.text.schemas import Schema
+from spmd.text.dialects import GENERIC, Thinking, find_dialect
+from spmd.text.infill import find_infill
 from spmd.text.spec import TextSpec
 
 DEFAULT_COMPLETION_TOKENS = 16  # OpenAI's default for /v1/completions
+EFFORTS = "none", "minimal", "low", "medium", "high", "xhigh", "max"
 
 
 class ChoiceRequest(NamedTuple):
@@ -82,8 +84,8 @@ class RequestParser:
             [],
         )
         for each in given:
-            ids = prompts.encode(each) if isinstance(each, str) else each
-            variants = self._choices(body, ids, sampling, OutputFormat(schema=_schema(body)))
+            ids, own_sampling = self._encode_text(body, each, sampling)
+            variants = self._choices(body, ids, own_sampling, _output_format(body))
             echo = each if isinstance(each, str) else prompts.tokenizer.decode(ids)
             choices += [choice._replace(echo=echo if body.echo else "") for choice in variants]
         if sum(len(choice.echo) for choice in choices) > MAX_ECHOED:
@@ -94,7 +96,6 @@ class RequestParser:
         self, body: bodies.ChatBody, settings: SamplingSettings | None = None
     ) -> ParsedRequest:
         """`settings`, if given, stand in for the body's sampling fields and the defaults."""
-        tokenizer = self._prompts.tokenizer
         if body.top_logprobs and not body.logprobs:
             raise ApiError("top_logprobs needs logprobs to be true", "top_logprobs")
         top = (body.top_logprobs or 0) if body.logprobs else None
@@ -102,24 +103,66 @@ class RequestParser:
             settings or self._limited_sampling(body, self._sampling, top, body.n),
             self._offered_functions(body),
         )
-        messages = list(map(template_message, body.messages))
-        tools = {"tools": list(map(template_tool, functions))} if functions else {}
-        messages = for_template(self._template, messages, tools.get("tools", []), tokenizer)
-        variables = {**self._kwargs, **self._effort(body), **body.chat_template_kwargs, **tools}
-        ids = render_leniently(lambda each: self._prompts.encode_chat(each, variables), messages)
-
+        ids = self._encode_chat(body, functions)
         thinking = self._prompts.thinking(ids)
-        dialect, choice = self._dialect if functions else None, body.tool_choice
+        dialect, choice = (self._dialect or GENERIC) if functions else None, body.tool_choice
         named = choice.function.name if isinstance(choice, bodies.Tool) else None
         offered = list(map(_tool, functions))
         allowed = [each for each in offered if named in (None, each.name)]
         must_call = choice not in ("auto", "none")
         one_call = bool(named) or not body.parallel_tool_calls
-        output = OutputFormat(thinking, _schema(body), dialect, allowed, must_call, one_call)
+        output = _output_format(body)._replace(
+            thinking=thinking,
+            dialect=dialect,
+            tools=allowed,
+            must_call=must_call,
+            one_call=one_call,
+        )
+        if body.continue_final_message and (must_call or output.schema is not None):
+            message = "a message that is continued cannot follow a schema, or be made a call"
+            raise ApiError(message, "continue_final_message")
         parser = partial(AnswerParser, thinking, dialect, {t.name: t.parameters for t in offered})
         choices = self._choices(body, ids, sampling, output)
         token_bytes = None if settings else self._token_bytes(choices)
         return ParsedRequest(body, choices, token_bytes, parser, output.markers, thinking)
+
+    def _encode_text(
+        self, body: bodies.TextBody, prompt: str | list[int], sampling: SamplingSettings
+    ) -> tuple[list[int], SamplingSettings]:
+        """Returns the tokens, and settings that stop where the text before a `suffix` ends."""
+        if not body.suffix:
+            return self._prompts.encode(prompt) if isinstance(prompt, str) else prompt, sampling
+        if not (infill := find_infill(self._prompts.tokenizer)):
+            message = "suffix is not supported: this model has no fill-in-the-middle tokens"
+            raise ApiError(message, "suffix", code="unsupported_parameter")
+        if body.echo or not isinstance(prompt, str):
+            raise ApiError("suffix needs a prompt of text, and no echo", "suffix")
+        ends = () if sampling.ignore_eos else infill.stop_ids
+        sampling = replace(sampling, stop_token_ids=(*sampling.stop_token_ids, *ends))
+        return self._prompts.encode(infill.prompt(prompt, body.suffix)), sampling
+
+    def _encode_chat(self, body: bodies.ChatBody, functions: list[bodies.Function]) -> list[int]:
+        tools = list(map(template_tool, functions))
+        messages = list(map(template_message, body.messages))
+        messages = for_template(self._template, messages, tools, self._prompts.tokenizer)
+        given = body.chat_template_kwargs | _ending(body)
+        given |= {"tools": tools} if tools and self._dialect else {}
+
+        def encode(effort: str | None) -> list[int]:
+            variables = {**self._kwargs, **self._effort(effort), **given}
+            return render_leniently(
+                partial(self._prompts.encode_chat, variables=variables), messages
+            )
+
+        refusals = []
+        for effort in _nearest_efforts(body.reasoning_effort):
+            try:
+                return encode(effort)
+            except TooLongError:
+                raise
+            except UserError as error:  # a template may refuse the levels that its model lacks
+                refusals.append(error)
+        raise refusals[0]
 
     def _limited_sampling(
         self, body: bodies.Body, defaults: SamplingSettings, logprobs: int | None, choices: int
@@ -137,13 +180,13 @@ class RequestParser:
             raise ApiError(f"{message} {longest} or less, or lower n", "max_tokens")
         return sampling
 
-    def _effort(self, body: bodies.ChatBody) -> dict[str, str]:
-        """Only a template can act on it, and the template says which values there are."""
-        name = "reasoning_effort"
-        if body.reasoning_effort and name not in self._template:
-            message = f"{name} is not supported by this model's chat template"
-            raise ApiError(message, name, code="unsupported_parameter")
-        return {name: body.reasoning_effort} if body.reasoning_effort else {}
+    def _effort(self, effort: str | None) -> dict[str, Any]:
+        """Returns the template's variables for it. Many templates have only a switch."""
+        if effort is None:
+            return {}
+        if effort == "none" and "enable_thinking" in self._template:
+            return {"enable_thinking": False}
+        return {"enable_thinking": effort != "none", "reasoning_effort": effort}
 
     def _offered_functions(self, body: bodies.ChatBody) -> list[bodies.Function]:
         """Returns the tools that the model is told of."""
@@ -153,8 +196,6 @@ class RequestParser:
             raise ApiError(f"tool_choice names {name}, which is not in tools", "tool_choice")
         if choice == "required" and not functions:
             raise ApiError("tool_choice is required, and there are no tools", "tool_choice")
-        if functions and choice != "none" and not self._dialect:
-            raise ApiError("tools are not supported by this model's chat template", "tools")
         return [] if choice == "none" else functions
 
     def _choices(
@@ -170,6 +211,8 @@ class RequestParser:
             raise ApiError(
                 "an answer with a schema must end, so it cannot ignore_eos", "ignore_eos"
             )
+        # A model that was not trained to call tools cannot be trusted with the format.
+        is_constrained |= bool(output.tools) and not (self._dialect or sampling.ignore_eos)
         grammar = self._grammars.start(output) if is_constrained else None
         seeds = [None if sampling.seed is None else sampling.seed + n for n in range(body.n)]
         return [
@@ -193,6 +236,8 @@ def _sampling(
     fields = {name: getattr(body, name) for name in bodies.Sampling.__struct_fields__}
     if body.max_completion_tokens is not None:
         fields["max_tokens"] = body.max_completion_tokens
+    if body.repetition_penalty is None:
+        fields["repetition_penalty"] = body.repeat_penalty
     if isinstance(body.stop, str):
         fields["stop"] = [body.stop]
     # Clients of llama-server and vLLM send -1 for none. OpenAI allows a top_p of 0.
@@ -207,13 +252,34 @@ def _sampling(
     return defaults.changed(fields | {"logprobs": logprobs})
 
 
-def _schema(body: bodies.Body) -> Schema | None:
+def _ending(body: bodies.ChatBody) -> dict[str, bool]:
+    """Returns the template's variables that say how the prompt ends."""
+    if body.continue_final_message:
+        if body.add_generation_prompt or body.messages[-1].tool_calls:
+            message = "continue_final_message needs a last message without tool_calls"
+            raise ApiError(f"{message}, and no add_generation_prompt", "continue_final_message")
+        return {"continue_final_message": True}
+    return {"add_generation_prompt": False} if body.add_generation_prompt is False else {}
+
+
+def _nearest_efforts(effort: str | None) -> Sequence[str | None]:
+    """Returns this level and then the others, the nearest first, and of two the higher."""
+    if effort not in EFFORTS:
+        return [effort]
+    own = EFFORTS.index(effort)
+    return sorted(reversed(EFFORTS), key=lambda each: abs(EFFORTS.index(each) - own))
+
+
+def _output_format(body: bodies.Body) -> OutputFormat:
     if not (wanted := body.response_format) or wanted.type == "text":
-        return None
+        return OutputFormat()
     schema = wanted.json_schema.schema if wanted.json_schema else wanted.schema
     if schema is None and wanted.type == "json_schema":
         raise ApiError("response_format needs a json_schema", "response_format")
-    return {"type": "object"} if schema is None else schema
+    is_strict = not wanted.json_schema or wanted.json_schema.strict is not False
+    return OutputFormat(
+        schema={"type": "object"} if schema is None else schema, is_strict=is_strict
+    )
 
 
 def _tool(function: bodies.Function) -> Tool:

@@ -12,6 +12,7 @@ import numpy as np
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 
 from spmd.errors import UserError
+from spmd.sampling.enforceable import enforceable
 from spmd.sampling.gemma_grammar import GemmaArguments
 from spmd.sampling.lark import Lark, check_size, not_starting, one_of, without
 from spmd.sampling.xml_grammar import XmlArguments
@@ -30,6 +31,7 @@ from spmd.text.tokenizer import Tokenizer
 
 STACK_BYTES = 256 << 20  # llguidance recurses through a schema; untouched pages cost no memory
 JSON_OPENERS = "<tool_call>", "<|tool_call|>", "[TOOL_CALLS]"
+BARE_CALL = r'/\s*\{\s*"name"\s*:\s*"/'  # up to the function's name
 
 
 class Tool(NamedTuple):
@@ -47,6 +49,7 @@ class OutputFormat(NamedTuple):
     tools: Sequence[Tool] = ()
     must_call: bool = False
     one_call: bool = False
+    is_strict: bool = True  # for `schema`, as a tool's is for its parameters
 
     @property
     def markers(self) -> tuple[str, ...]:
@@ -110,6 +113,7 @@ class GrammarCompiler:
         if not self._stop_ids:
             raise UserError("this model has no stop token, so it cannot follow a schema")
         check_size([output.schema, *(tool.parameters for tool in output.tools)])
+        output = _enforceable(output)
         if output.tools and output.dialect and (output.dialect.tags or output.dialect.quote):
             # As JSON first, so that llguidance refuses a bad schema before rules are made of it.
             lark = Lark((), self._special)
@@ -136,10 +140,12 @@ class GrammarCompiler:
         calls = _calls(lark, output, dialect) if dialect and output.tools else {}
         answers = [f"{lark.literal(opener)} {rest}" for opener, rest in calls.items()]
         if output.schema is not None and not output.must_call:
-            answers.append(lark.json(output.schema, is_strict=True))
+            answers.append(lark.json(output.schema, output.is_strict))
         elif dialect and not output.must_call:
-            text = lark.terminal(_text(thinking, dialect))
+            text = lark.terminal(_text(thinking, dialect, output.tools))
             answers.append(text)
+            if dialect.opener and not dialect.has_bare_name:
+                answers += [_bare_call(lark, tool) for tool in output.tools]
             answers += [f"{lark.ended_by(text, each)} {calls[each]}" for each in calls if each]
         answer = lark.rule(" | ".join(answers))
         if not thinking:
@@ -156,6 +162,19 @@ class GrammarCompiler:
     def _special(self, marker: str) -> int | None:
         token = self._tokenizer.id_of(marker)
         return token if token is not None and self._ll_tokenizer.is_special_token(token) else None
+
+
+def _enforceable(output: OutputFormat) -> OutputFormat:
+    schema = output.schema and enforceable(output.schema, output.is_strict)
+    tools = [t._replace(parameters=enforceable(t.parameters, t.is_strict)) for t in output.tools]
+    return output._replace(schema=schema, tools=tools)
+
+
+def _bare_call(lark: Lark, tool: Tool) -> str:
+    """Returns the rule for a call in JSON that starts the answer without an opener."""
+    name = json.dumps(f'{tool.name}"')
+    start = lark.terminal(rf'{BARE_CALL} {name} /,\s{{0,16}}"arguments": ?/')
+    return rf"{start} {_json(lark, tool)} /\s{{0,16}}\}}/"
 
 
 def _calls(lark: Lark, output: OutputFormat, dialect: ToolCallFormat) -> dict[str, str]:
@@ -198,16 +217,19 @@ def _harmony(lark: Lark, output: OutputFormat) -> str:
     if not output.must_call:
         answer = f"{lark.literal(MESSAGE)} {lark.terminal(text)}"
         if output.schema is not None:
-            answer = f"{json_follows} {lark.json(output.schema, is_strict=True)}"
+            answer = f"{json_follows} {lark.json(output.schema, output.is_strict)}"
         answers.append(f"{lark.literal(f'{CHANNEL}final')} {answer}")
     return f"{message('analysis')} ({' | '.join(answers)})"
 
 
-def _text(thinking: Thinking | None, dialect: ToolCallFormat) -> str:
+def _text(thinking: Thinking | None, dialect: ToolCallFormat, tools: Sequence[Tool]) -> str:
     """Returns a terminal for text that `AnswerParser` takes for neither a call nor reasoning."""
     openers = [dialect.opener, dialect.head.split()[0]] if dialect.has_bare_name else JSON_OPENERS
     terms = ["/(?s:.+)/", without(one_of(openers))] if dialect.opener else ["/(?s:.+)/"]
     starts = ["{"] * (not dialect.opener) + ([thinking.opener] if thinking else [])
+    if dialect.opener and tools:
+        names = one_of([f'{tool.name}"' for tool in tools])
+        terms.append(not_starting(f"{BARE_CALL} {names}"))
     return " & ".join(terms + [not_starting(rf"/\s*/ {json.dumps(each)}") for each in starts])
 
 

@@ -100,9 +100,9 @@ class AnswerParser:
                 reader.at = 0
         while character := (yield from reader.peek()):
             start = reader.at
-            # Without an opener, only a brace that starts the answer can begin the calls.
+            # Without its opener, a call is known only by a brace that starts the answer.
             is_first = not (self._has_content or self.calls)
-            may_be_bare = is_first and not self._openers and character == "{"
+            may_be_bare = is_first and character == "{"
             if self._late_closer and (yield from reader.take(self._late_closer)):
                 self._late_closer = ""
             elif not (yield from self._markup(may_be_bare)):
@@ -118,11 +118,21 @@ class AnswerParser:
         elif thinking and thinking.markers and (yield from reader.take(thinking.opener)):
             yield from self._reasoning(thinking)
             return True
+        elif may_be_bare and (not self._openers or (yield from self._names_a_tool())):
+            is_taken = yield from self._json_call(may_be_bare=True)
         elif self._tagged:
             is_taken = yield from self._tagged_call()
         else:
-            is_taken = yield from self._json_call(may_be_bare)
+            is_taken = yield from self._json_call(may_be_bare=False)
         return is_taken or (yield from reader.take_any(self._markers))
+
+    def _names_a_tool(self) -> Waiting[bool]:
+        """Returns whether an object starts here with the name of a tool, and takes nothing."""
+        reader, start = self._reader, self._reader.at
+        is_named = self._dialect and (yield from reader.take_words('{ "name" : "'))
+        is_tool = is_named and (yield from reader.take_any([f'{each}"' for each in self._tools]))
+        reader.at = start
+        return bool(is_tool)
 
     def _header(self) -> Waiting[bool]:
         """Takes the header of a message in Harmony, whose recipient may be on either side of its

@@ -55,6 +55,7 @@ _NAME, _ARGUMENTS = '{"name": "', '", "arguments": '
 TAGGED = ToolCallFormat(
     "<tool_call>", "", f"<tool_call>\n{_NAME}", _ARGUMENTS, "}\n</tool_call>", "\n"
 )
+GENERIC = TAGGED  # is taught in the prompt to a model whose template has no format
 GRANITE = ToolCallFormat("<|tool_call|>", "<|tool_call|>[", _NAME, _ARGUMENTS, "}", ", ", "]")
 MISTRAL = ToolCallFormat("[TOOL_CALLS]", "[TOOL_CALLS][", _NAME, _ARGUMENTS, "}", ", ", "]")
 MISTRAL_BARE = ToolCallFormat("[TOOL_CALLS]", "", "[TOOL_CALLS]", "[ARGS]", "", "")

@@ -2,8 +2,10 @@
 
 import json
 import re
+import secrets
 from collections.abc import Mapping, Sequence
 from datetime import datetime
+from functools import lru_cache
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -13,6 +15,7 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 from spmd.errors import UserError, about
 from spmd.text.builtin_templates import BUILTIN_TEMPLATES
 
+NO_TOKENS = {"bos_token": "", "eos_token": ""}
 JINJA_TAG = re.compile(r"\{[{%]")
 
 
@@ -40,10 +43,32 @@ class ChatTemplate:
         }
 
     def render(self, messages: Sequence[Mapping[str, Any]], variables: Mapping[str, Any]) -> str:
+        """With `continue_final_message`, the text ends where the last message's content does."""
+        if not variables.get("continue_final_message"):
+            return self._render(messages, variables)
+        *earlier, last = messages
+        end = secrets.token_hex(16)
+        marked = [*earlier, {**last, "content": last["content"] + end}]
+        text = self._render(marked, {**variables, "add_generation_prompt": False})
+        if end not in text:
+            raise UserError("the chat template drops the last message, so it cannot be continued")
+        return text[: text.rindex(end)]
+
+    def _render(self, messages: Sequence[Mapping[str, Any]], variables: Mapping[str, Any]) -> str:
         try:
             return self._template.render({**self._variables, **variables, "messages": messages})
         except Exception as error:  # a template is a program, and can raise anything
             raise UserError(f"the model's chat template refused these messages: {error}") from error
+
+
+@lru_cache(4)
+def shows_system(source: str) -> bool:
+    """Returns whether a template has a place for a system prompt."""
+    probe = [{"role": "system", "content": "<system>"}, {"role": "user", "content": "Hi"}]
+    try:
+        return "<system>" in ChatTemplate(source, {}).render(probe, NO_TOKENS)
+    except UserError:
+        return False
 
 
 def read_template(path: Path) -> str:

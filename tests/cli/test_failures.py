@@ -34,7 +34,7 @@ def test_bad_model_files(model_file, tmp_path):
 @pytest.mark.parametrize(
     ("flags", "cause"),
     [
-        (("--prompt", "x" * 600), "the prompt has 619 tokens, and the context of 512"),
+        (("--prompt", "x" * 600), "the prompt has 619 tokens, and this model's maximum context"),
         (("--prompt", "x" * 100_000), "the prompt has more than 512 tokens"),
         (("--prompt-file", "/dev/null"), "the prompt is empty"),
         (("--prompt", "\udcff"), "not UTF-8"),

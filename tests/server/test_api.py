@@ -177,16 +177,14 @@ def test_a_real_model_follows_a_schema(real):
 @pytest.mark.parametrize(
     ("options", "param", "cause"),
     [
-        ({"reasoning_effort": "high"}, "reasoning_effort", "not supported"),
         ({"extra_body": {"mirostat": 2}}, "mirostat", "not supported"),
-        ({"tools": TOOLS}, "tools", "chat template"),
         ({"n": 0}, "n", ">= 1"),
         ({"temperature": -1}, None, "temperature"),
         ({"logit_bias": {"99999": 1}}, None, "token 99999"),
         (
             {"messages": [{"role": "user", "content": [{"type": "image_url"}]}]},
             "messages",
-            "image_url",
+            "image_url.*only text is served",
         ),
         ({"messages": [{"role": "user", "content": "a " * 600}]}, None, "has 631 tokens"),
         (
