@@ -28,7 +28,7 @@ NEUTRAL = {
     **dict.fromkeys(["include_stop_str_in_output", "post_sampling_probs"], False),
     **dict.fromkeys(["skip_special_tokens", "spaces_between_special_tokens"], True),
     **dict.fromkeys(["include_reasoning", "parse_tool_calls"], True),
-    **dict.fromkeys(["functions", "bad_words", "documents", "lora", "tools"], list[Any]()),
+    **{name: [] for name in ("functions", "bad_words", "documents", "lora", "tools")},
     **dict.fromkeys(["suffix", "grammar"], ""),
     "function_call": "none",
     "reasoning_format": "auto",

@@ -267,7 +267,7 @@ def _nearest_efforts(effort: str | None) -> Sequence[str | None]:
     if effort not in EFFORTS:
         return [effort]
     own = EFFORTS.index(effort)
-    return sorted(reversed(EFFORTS), key=lambda each: abs(EFFORTS.index(each) - own))
+    return sorted(EFFORTS, key=lambda each: abs(EFFORTS.index(each) - own - 0.25))
 
 
 def _output_format(body: bodies.Body) -> OutputFormat:
