@@ -181,7 +181,11 @@ def changed[S](settings: S, changes: Mapping[str, Any]) -> S:
         if value is None:
             continue
         try:
-            plain = whole_numbers(msgspec.to_builtins(value, str_keys=True, enc_hook=_builtin))
+            # Bytes stay as they are, or they would pass for text, in base64.
+            plain = msgspec.to_builtins(
+                value, builtin_types=(bytes,), str_keys=True, enc_hook=_builtin
+            )
+            plain = whole_numbers(plain)
             checked[name] = msgspec.convert(plain, types[name], str_keys=True, dec_hook=_path)
             for flag in getattr(types[name], "__metadata__", ()):
                 for validator in flag.validator:

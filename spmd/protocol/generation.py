@@ -20,7 +20,8 @@ type Json = dict[str, Any]
 
 # These go into OpenAI's bodies as they are.
 TEXT_FIELDS = ("n", "response_format")
-CHAT_FIELDS = ("tools", "tool_choice", "parallel_tool_calls", "reasoning_effort")
+CHAT_FIELDS: tuple[str, ...] = ("tools", "tool_choice", "parallel_tool_calls", "reasoning_effort")
+CHAT_FIELDS += ("continue_final_message",)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -39,6 +40,8 @@ class GenerationRequest:
     tool_choice: str | dict[str, Any] | None = None
     parallel_tool_calls: bool | None = None
     reasoning_effort: str | None = None
+    continue_final_message: bool | None = None
+    suffix: str | None = None
 
     def changed(self, fields: Mapping[str, Any]) -> "GenerationRequest":
         """Returns a checked copy with some of its fields, or of its sampling's, replaced."""
@@ -62,20 +65,29 @@ class GenerationRequest:
             raise UserError("a raw prompt has no chat template, so no system or template_args")
         if unusable := self._given(*CHAT_FIELDS):
             raise UserError(f"a raw prompt has no chat template, so no {' or '.join(unusable)}")
-        body = bodies.from_fields(self._given("prompt", *TEXT_FIELDS), bodies.TextBody)
+        body = bodies.from_fields(self._given("prompt", "suffix", *TEXT_FIELDS), bodies.TextBody)
         return parser.parse_text(body, self.sampling)
 
     def _parse_chat(self, parser: RequestParser) -> ParsedRequest:
-        messages = [{"role": "user", "content": self.prompt}] if self.prompt else self.messages
+        turn: Json = {"role": "user", "content": self.prompt}
+        messages = [turn] if self.prompt else self.messages
         if not messages:
             raise UserError("there are no messages")
-        if not all("role" in each and each.keys() & {"content", "tool_calls"} for each in messages):
-            raise UserError("each message needs a role and a content")
+        for each in messages:
+            if not (isinstance(each.get("role"), str) and each.keys() & {"content", "tool_calls"}):
+                raise UserError("each message needs a role and a content")
+        if self.suffix:
+            raise UserError("a suffix needs a raw prompt")
         if self.system is not None and messages[0]["role"] not in ("system", "developer"):
             messages = [{"role": "system", "content": self.system}, *messages]
         fields = self._given(*TEXT_FIELDS, *CHAT_FIELDS)
-        fields |= {"messages": messages, "chat_template_kwargs": self.template_args}
-        parsed = parser.parse_chat(bodies.from_fields(fields, bodies.ChatBody), self.sampling)
+        # A template may have roles that OpenAI's API lacks, such as Llama's ipython.
+        fields["messages"] = [each | {"role": "user"} for each in messages]
+        fields["chat_template_kwargs"] = self.template_args
+        body = bodies.from_fields(fields, bodies.ChatBody)
+        for message, given in zip(body.messages, messages, strict=True):
+            message.role = given["role"]
+        parsed = parser.parse_chat(body, self.sampling)
         has_tools = self.tools and self.tool_choice != "none"
         if not has_tools and parsed.thinking and parsed.thinking.markers:
             # With no markers asked for, the engine writes a model's channels as <think> tags.
@@ -108,17 +120,8 @@ class Generation:
 
     def __init__(self, engine: Engine, parsed: ParsedRequest, first_scored: int = 1) -> None:
         self._engine, self._parsed = engine, parsed
-        options = RequestOptions(
-            is_raw=not parsed.parser,
-            markers=parsed.markers,
-            group=self,
-            first_scored=first_scored,
-            cache_salt=parsed.body.cache_namespace,
-        )
-        self.requests = [
-            engine.add(each.prompt, each.sampling, options._replace(grammar=each.grammar))
-            for each in parsed.choices
-        ]
+        options = RequestOptions(group=self, first_scored=first_scored)
+        self.requests = add_choices(engine, parsed, options)
         self._tokens: dict[Request, list[TokenOutput]] = {each: [] for each in self.requests}
 
     @property
@@ -166,6 +169,16 @@ class Generation:
             self.cancel()
             raise UserError(error)
         return [each.completion for each in self.requests if each.completion]
+
+
+def add_choices(engine: Engine, parsed: ParsedRequest, options: RequestOptions) -> list[Request]:
+    """Adds a request's choices to the engine, with those options that the request does not set."""
+    salt = parsed.body.cache_namespace
+    options = options._replace(is_raw=not parsed.parser, markers=parsed.markers, cache_salt=salt)
+    return [
+        engine.add(each.prompt, each.sampling, options._replace(grammar=each.grammar))
+        for each in parsed.choices
+    ]
 
 
 def parser_for(engine: Engine, sampling: SamplingSettings = SamplingSettings()) -> RequestParser:

@@ -6,7 +6,7 @@ This can be slow, so it runs in worker threads. It makes no MPI calls.
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property, partial
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from spmd.config import SamplingSettings
 from spmd.engine.prompts import Prompts
@@ -15,11 +15,14 @@ from spmd.protocol import bodies
 from spmd.protocol.errors import ApiError
 from spmd.protocol.limits import MAX_BIASES, MAX_CHOICES, MAX_ECHOED, MAX_LOGPROBS
 from spmd.protocol.messages import for_template, render_leniently, template_message, template_tool
-from spmd.sampling.grammar import Grammar, GrammarCompiler, OutputFormat, Tool
 from spmd.text.answer_parser import AnswerParser
 from spmd.text.dialects import GENERIC, Thinking, find_dialect
 from spmd.text.infill import find_infill
+from spmd.text.output_format import OutputFormat, Tool
 from spmd.text.spec import TextSpec
+
+if TYPE_CHECKING:
+    from spmd.sampling.grammar import Grammar, GrammarCompiler
 
 DEFAULT_COMPLETION_TOKENS = 16  # OpenAI's default for /v1/completions
 EFFORTS = "none", "minimal", "low", "medium", "high", "xhigh", "max"
@@ -28,7 +31,7 @@ EFFORTS = "none", "minimal", "low", "medium", "high", "xhigh", "max"
 class ChoiceRequest(NamedTuple):
     prompt: list[int]
     sampling: SamplingSettings
-    grammar: Grammar | None
+    grammar: "Grammar | None"
     echo: str = ""
 
 
@@ -54,7 +57,9 @@ class RequestParser:
         self._dialect = find_dialect(self._template)
 
     @cached_property
-    def _grammars(self) -> GrammarCompiler:
+    def _grammars(self) -> "GrammarCompiler":
+        from spmd.sampling.grammar import GrammarCompiler  # slow to import
+
         return GrammarCompiler(self._prompts.tokenizer, self._text.stop_ids)
 
     def text(self, data: bytes) -> ParsedRequest:

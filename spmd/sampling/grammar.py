@@ -6,7 +6,6 @@ import zlib
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import cached_property, lru_cache
-from typing import NamedTuple
 
 import numpy as np
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer
@@ -26,35 +25,12 @@ from spmd.text.dialects import (
     Thinking,
     ToolCallFormat,
 )
-from spmd.text.schemas import Schema
+from spmd.text.output_format import OutputFormat, Tool
 from spmd.text.tokenizer import Tokenizer
 
 STACK_BYTES = 256 << 20  # llguidance recurses through a schema; untouched pages cost no memory
 JSON_OPENERS = "<tool_call>", "<|tool_call|>", "[TOOL_CALLS]"
 BARE_CALL = r'/\s*\{\s*"name"\s*:\s*"/'  # up to the function's name
-
-
-class Tool(NamedTuple):
-    name: str
-    parameters: Schema
-    is_strict: bool  # if not, keywords that cannot be enforced are ignored
-
-
-class OutputFormat(NamedTuple):
-    """What the model may write: optional reasoning, and then text or tool calls."""
-
-    thinking: Thinking | None = None
-    schema: Schema | None = None  # of the text
-    dialect: ToolCallFormat | None = None
-    tools: Sequence[Tool] = ()
-    must_call: bool = False
-    one_call: bool = False
-    is_strict: bool = True  # for `schema`, as a tool's is for its parameters
-
-    @property
-    def markers(self) -> tuple[str, ...]:
-        """The special tokens that the answer may have."""
-        return tuple(x for each in (self.thinking, self.dialect) if each for x in each.tokens)
 
 
 class Grammar:

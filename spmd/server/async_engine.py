@@ -11,6 +11,7 @@ from queue import SimpleQueue
 from spmd.engine.engine import Engine
 from spmd.engine.request import Request, RequestOptions, TokenOutput
 from spmd.protocol.errors import ApiError
+from spmd.protocol.generation import add_choices
 from spmd.protocol.outputs import FinishInfo, RequestOutput
 from spmd.protocol.request_parser import ParsedRequest
 from spmd.server.metrics import Metrics
@@ -96,19 +97,10 @@ class AsyncEngine:
             self._publish(engine.step())
 
     def _add(self, state: RequestState) -> None:
-        parsed = state.parsed
-        options = RequestOptions(
-            is_raw=not parsed.parser,
-            markers=parsed.markers,
-            is_streamed=parsed.body.stream,
-            group=state,
-            cache_salt=parsed.body.cache_namespace,
-            collects_logprobs=False,
-        )
-        self._requests[state] = {
-            self._engine.add(prompt, sampling, options._replace(grammar=grammar)): n
-            for n, (prompt, sampling, grammar, _) in enumerate(parsed.choices)
-        }
+        is_streamed = state.parsed.body.stream
+        options = RequestOptions(is_streamed=is_streamed, group=state, collects_logprobs=False)
+        requests = add_choices(self._engine, state.parsed, options)
+        self._requests[state] = {request: n for n, request in enumerate(requests)}
 
     def _cancel(self, state: RequestState) -> None:
         for request in self._requests.pop(state):

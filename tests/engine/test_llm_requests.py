@@ -66,6 +66,13 @@ def test_several_chats_text_parts_and_own_options(llm):
     assert ids(llm.generate(["a", {"prompt": "b", "max_tokens": 2}], **GREEDY)) == ids(alone)
 
 
+def test_a_role_of_the_templates_own_and_a_continued_message(llm):
+    messages = [{"role": "ipython", "content": "3"}, {"role": "assistant", "content": "It is"}]
+    found = llm.chat(messages, continue_final_message=True, **GREEDY)
+    text = "<|im_start|>ipython\n3<|im_end|>\n<|im_start|>assistant\nIt is"
+    assert ids([found]) == ids(llm.generate([text], raw=True, **GREEDY))
+
+
 def test_n_gives_the_answers_of_successive_seeds(llm):
     wanted = ids(llm.generate("a", seed=seed, max_tokens=9) for seed in (5, 6))
     assert wanted[0] != wanted[1]
@@ -98,6 +105,7 @@ def test_reasoning_is_set_apart_and_stays_in_the_text(llm):
     [
         (None, {}, "NoneType"),
         (b"ab", {}, "bytes"),
+        ([b"ab"], {}, "bytes"),
         (["a", None], {}, "either a prompt"),
         (["a", float("nan")], {}, "prompt"),
         ([1, 99999], {}, "99999"),

@@ -12,8 +12,9 @@ import pytest
 
 from spmd.errors import UserError
 from spmd.sampling.enforceable import WITHOUT_LOOKAHEAD
-from spmd.sampling.grammar import GrammarCompiler, OutputFormat, Tool
+from spmd.sampling.grammar import GrammarCompiler
 from spmd.text import dialects as d
+from spmd.text.output_format import OutputFormat, Tool
 from spmd.text.tokenizer import Tokenizer
 from support import tiny
 

@@ -6,8 +6,9 @@ import numpy as np
 import pytest
 
 from spmd.errors import UserError
-from spmd.sampling.grammar import GrammarCompiler, OutputFormat, Tool
+from spmd.sampling.grammar import GrammarCompiler
 from spmd.text import dialects as d
+from spmd.text.output_format import OutputFormat, Tool
 from spmd.text.tokenizer import Tokenizer
 from support import tiny
 

@@ -9,8 +9,9 @@ import pytest
 from tokenizers import AddedToken
 
 from spmd.errors import UserError
-from spmd.sampling.grammar import GrammarCompiler, OutputFormat, Tool
+from spmd.sampling.grammar import GrammarCompiler
 from spmd.text import dialects as d
+from spmd.text.output_format import OutputFormat, Tool
 from spmd.text.tokenizer import Tokenizer
 from support import tiny
 from support.answers import XML_DIALECTS, parse, xml

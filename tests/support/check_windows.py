@@ -12,7 +12,8 @@ from spmd.config import SamplingSettings
 from spmd.engine import speculation
 from spmd.engine.request import RequestOptions
 from spmd.executor.runner import Runner
-from spmd.sampling.grammar import GrammarCompiler, OutputFormat
+from spmd.sampling.grammar import GrammarCompiler
+from spmd.text.output_format import OutputFormat
 
 # Draft whether it pays or not, and however soon a tiny model's results come back.
 speculation.MARGIN, speculation.RETRY_STEPS = 0.3, -1

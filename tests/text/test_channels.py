@@ -13,8 +13,9 @@ from hypothesis import strategies as st
 from spmd.engine.prompts import Prompts
 from spmd.protocol import bodies
 from spmd.protocol.messages import for_template, template_message, template_tool
-from spmd.sampling.grammar import GrammarCompiler, OutputFormat, Tool
+from spmd.sampling.grammar import GrammarCompiler
 from spmd.text import dialects as d
+from spmd.text.output_format import OutputFormat, Tool
 from spmd.text.stream import TextStream, without_reasoning
 from spmd.text.template import ChatTemplate
 from spmd.text.tokenizer import Tokenizer
