@@ -188,3 +188,13 @@ def test_the_vocabulary_is_reduced_only_while_the_text_keeps_to_it(with_head, mo
             llm.generate("x" * 9, raw=True, max_tokens=90, logit_bias={token: 100})
             choices = [step.is_reduced for step in steps if isinstance(step, DraftStep)]
             assert not choices[0] and choices[-1] == is_reduced
+
+
+def test_the_head_changes_no_prompt_logprob(with_head):
+    model, found = with_head(next(iter(mtp_forward.CONFIGS))), []
+    for draft in ("none", "mtp"):
+        with spmd.LLM(model, draft=draft, batch=2, device="cpu") as llm:
+            prompts = [list(range(3, 80)), list(range(3, 75))]
+            answers = llm.generate(prompts, prompt_logprobs=1, max_tokens=20, temperature=0)
+        found.append([(each.prompt_logprobs, each.token_ids) for each in answers])
+    assert found[0] == found[1]

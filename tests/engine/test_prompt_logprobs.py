@@ -23,6 +23,7 @@ SCORE = {"prompt_logprobs": 1, "max_tokens": 0}
         ("llama3", 2, {"plan": "tensor"}),
         ("qwen3.5", 2, {"plan": "pipeline"}),
         jobs.thorough("qwen2-window", 3, {"stages": 2, "plan": "pipeline"}),
+        jobs.thorough("qwen3.5-moe", 2, {"plan": "tensor", "device": "opencl"}),
     ],
     ids=str,
 )

@@ -159,7 +159,8 @@ def test_logits_that_are_not_finite_fail_only_their_request(tmp_path, quant):
     with serving(model) as server:
         expected = complete(server, **good).choices[0].text
         with complete(server, stream=True, **good) as beside:
-            for options in ({}, {"logprobs": 2, "top_p": 0.9}, {"stream": True}):
+            echo = {"echo": True, "logprobs": 1}
+            for options in ({}, {"logprobs": 2, "top_p": 0.9}, {"stream": True}, echo):
                 with pytest.raises(openai.InternalServerError, match="not finite"):
                     complete(server, [1, fatal, 2], **options)
             assert "".join(chunk.choices[0].text for chunk in beside) == expected

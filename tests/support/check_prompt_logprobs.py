@@ -21,7 +21,7 @@ def forget(llm):
         llm._engine._logprobs_cache._pages.clear()
 
 
-with spmd.LLM(model, batch=4, context=256, cache_tokens=256, device="cpu", **options) as llm:
+with spmd.LLM(model, batch=4, context=256, cache_tokens=256, **{"device": "cpu"} | options) as llm:
     alone = []
     for prompt in prompts:
         forget(llm)
