@@ -22,6 +22,7 @@ settings.load_profile("seeded")
 # `make test` runs the tests whose names start so. They need no root, and compile few kernels.
 QUICK = (
     "batch/test_batch_files.py",
+    "batch/test_input_changes.py",
     "cli/test_outputs.py",
     "cli/test_perplexity.py",
     "cli/test_repack_command.py",

@@ -5,18 +5,19 @@ import time
 from collections.abc import Iterator
 from dataclasses import asdict
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import msgspec
 from tqdm import tqdm
 
+from spmd.batch.formats import Result, count_tokens, failure_of, parse_line, result_of
+from spmd.batch.input_changes import InputChanges, replaced_path
 from spmd.batch.job_file import Job, JobFile
 from spmd.batch.requests_file import Line, RequestsFile
 from spmd.batch.results_file import ResultsFile
 from spmd.distributed.mailbox import Topic
 from spmd.distributed.mpi import wait_for
 from spmd.engine.engine import Engine
-from spmd.engine.request import Request
 from spmd.errors import UserError
 from spmd.executor.runner import Runner
 from spmd.io.output_file import check_distinct
@@ -25,8 +26,6 @@ from spmd.protocol.generation import Generation, GenerationRequest, parser_for
 
 log = logging.getLogger(__name__)
 QUEUE_FACTOR = 2  # a replica holds this many batches, so it has work while rank 0 is in a step
-
-Result = dict[str, Any]
 
 
 class BatchJob:
@@ -41,25 +40,28 @@ class BatchJob:
         """Checks and locks the files. It runs on rank 0, before the model loads."""
         self._requests, self._defaults = RequestsFile(input, part), defaults
         self._job_file = JobFile(output)
-        beside = f"{self._job_file.path}, which goes with --output,"
+        beside = self._job_file.path, replaced_path(output)
         check_distinct(
-            {"--input": input, "--output": output, beside: self._job_file.path, "--trace": trace}
+            {"--input": input, "--output": output, "--trace": trace}
+            | {f"{path}, which goes with --output,": path for path in beside}
         )
-        self._results = ResultsFile(output, self._requests.former_ids)
-        self._job_file.check(self._job(model=""))
+        self._results = ResultsFile(output)
+        if earlier := self._job_file.check(self._job(model="")):
+            InputChanges(output, earlier, self._requests)
 
     def __len__(self) -> int:
-        return len(self._requests.ids)
+        return len(self._requests.keys)
 
     def run(self, runner: Runner) -> dict[str, float]:
         """Answers the requests that have no result yet, and returns the summary for --json."""
         results, started = self._results, time.perf_counter()
         try:
             job = self._job(runner.manifest.content_id)
-            self._job_file.check(job, replaced_content_ids(runner.manifest.path))
+            if earlier := self._job_file.check(job, replaced_content_ids(runner.manifest.path)):
+                job = InputChanges(results.path, earlier, self._requests).apply(job)
             results.begin(job)
             runner.world.shutdown.hooks.append(self._save)
-            resumed = results.done & self._requests.ids
+            resumed = results.done & self._requests.keys.keys()
             resumed_count, tokens = len(resumed), 0
             lines = (line for line in self._requests if line.id not in resumed)
             with tqdm(
@@ -67,21 +69,21 @@ class BatchJob:
             ) as bar:
                 for result in _distribute(lines, runner, Replica(runner, self._defaults)):
                     results.write(result)
-                    tokens += len(result.get("token_ids", ()))
+                    tokens += count_tokens(result)
                     bar.update()
             results.save()
             results.close()
             results.check_undamaged()
         finally:
             runner.mailbox.post(runner.leaders[1:], Topic.WORK, None)
-        errors = len(results.failed & self._requests.ids)
+        errors = len(results.failed & self._requests.keys.keys())
         counts = {"requests": len(self), "resumed": resumed_count, "errors": errors}
         seconds = time.perf_counter() - started
         return counts | {"tokens": tokens, "seconds": seconds, "replicas": len(runner.leaders)}
 
     def _save(self, _: str) -> None:
         self._results.save()
-        done = len(self._requests.ids & self._results.done.copy())
+        done = len(self._requests.keys.keys() & self._results.done.copy())
         log.info("\nSaved %d of %d results; the same command goes on from there.", done, len(self))
 
     def _job(self, model: str) -> Job:
@@ -90,7 +92,10 @@ class BatchJob:
         )
         settings = {name: value for name, value in given.items() if value != builtin[name]}
         requests = self._requests
-        return Job(input=requests.digest, part=requests.part, model=model, settings=settings)
+        lines = list(requests.keys.items())
+        return Job(
+            input=requests.digest, part=requests.part, model=model, settings=settings, lines=lines
+        )
 
 
 class Replica:
@@ -98,29 +103,31 @@ class Replica:
 
     def __init__(self, runner: Runner, defaults: GenerationRequest) -> None:
         self._engine, self._defaults = Engine(runner), defaults
-        self._parser = parser_for(self._engine)
-        self._lines: dict[Request, Line] = {}
+        self._parser = parser_for(self._engine, defaults.sampling)
+        self._lines: dict[Generation, Line] = {}
         self._rejected: list[Result] = []
 
     def add(self, line: Line) -> None:
         try:
-            if line.problem:
-                raise UserError(line.problem)
-            parsed = self._defaults.changed(line.fields).parse(self._parser)
-            self._lines[Generation(self._engine, parsed).requests[0]] = line
+            parsed = parse_line(line, self._defaults, self._parser)
+            self._lines[Generation(self._engine, parsed)] = line
         except UserError as error:
-            self._rejected.append(_failure(line, str(error)))
+            self._rejected.append(failure_of(line, error))
 
     def step(self) -> list[Result]:
         results, self._rejected = self._rejected, []
-        for request in self._engine.step():
-            if request.error:
-                results.append(_failure(self._lines.pop(request), request.error))
-            elif done := request.completion:
-                result: Result = {"id": self._lines.pop(request).id, "text": done.text}
-                result |= {"finish_reason": done.finish_reason, "token_ids": done.token_ids}
-                result |= {"prompt_tokens": len(done.prompt_token_ids)}
-                results.append(result | ({"logprobs": done.logprobs} if done.logprobs else {}))
+        stepped = dict[Generation, None]()
+        for request, tokens in self._engine.step().items():
+            generation = cast(Generation, request.group)
+            generation.record(request, tokens)
+            stepped[generation] = None
+        for generation in stepped:
+            if generation.is_done:
+                line = self._lines.pop(generation)
+                try:
+                    results.append(result_of(line, generation))
+                except UserError as error:
+                    results.append(failure_of(line, error))
         return results
 
     def serve(self) -> None:
@@ -133,10 +140,6 @@ class Replica:
                 self.add(msgspec.json.decode(line, type=Line))
             for result in self.step():
                 mailbox.post([0], Topic.WORK, msgspec.json.encode(result))
-
-
-def _failure(line: Line, problem: str) -> Result:
-    return {"id": line.id, "error": f"line {line.number}: {problem}", "line": line.number}
 
 
 def _distribute(lines: Iterator[Line], runner: Runner, own: Replica) -> Iterator[Result]:

@@ -7,10 +7,11 @@ from typing import Any, Literal
 
 import msgspec
 
+from spmd.batch.requests_file import Id
 from spmd.errors import UserError, reading
 from spmd.io.output_file import check_replaceable, json_mark, writing_to
 
-VERSION = 2
+VERSION = 3
 
 
 class Job(msgspec.Struct, kw_only=True):
@@ -20,23 +21,26 @@ class Job(msgspec.Struct, kw_only=True):
     part: tuple[int, int]
     model: str
     settings: dict[str, Any]  # those that are not the defaults
+    lines: list[tuple[Id, str]] | None = None  # each line's id and key, from version 3
 
 
 class JobFile:
     def __init__(self, results: Path) -> None:
         self._results, self.path = results, Path(f"{results}.job")
 
-    def check(self, job: Job, former_models: Collection[str] = ()) -> None:
-        """Refuses results of another job. An empty field of `job` is not known yet."""
+    def check(self, job: Job, former_models: Collection[str] = ()) -> Job | None:
+        """Returns the job behind the results, if any. It may differ from `job` only in its input.
+
+        An empty field of `job` is not known yet.
+        """
         if not (self._results.exists() and self._results.stat().st_size):
             self._check_replaceable()
-            return
+            return None
         earlier = self._read()
         if earlier.version == 1 and job.settings.get("repetition_penalty") == 1:
             earlier.settings.setdefault("repetition_penalty", 1)  # it was the default then
         names = earlier.settings.keys() | job.settings.keys()
         changes = {
-            "another input": earlier.input != job.input,
             "another --part": earlier.part != job.part,
             "another model": job.model and earlier.model not in (job.model, *former_models),
             **{
@@ -49,13 +53,17 @@ class JobFile:
                 f"{self._results} was begun with {differences}; "
                 "repeat that command, or give another --output"
             )
+        return earlier
 
     def write(self, job: Job) -> None:
         self._check_replaceable()
-        with writing_to(self.path), self.path.open("wb") as file:
-            file.write(msgspec.json.encode(job) + b"\n")
-            file.flush()
-            os.fsync(file.fileno())
+        partial = self.path.with_name(f".{self.path.name}.partial")
+        with writing_to(self.path):
+            with partial.open("wb") as file:
+                file.write(msgspec.json.encode(job) + b"\n")
+                file.flush()
+                os.fsync(file.fileno())
+            partial.replace(self.path)
 
     def _read(self) -> Job:
         if not self.path.is_file():

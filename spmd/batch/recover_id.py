@@ -6,14 +6,14 @@ import msgspec
 
 STRING = rb""""(?:[^"\\]|\\.)*+"|'[^'\\]*+'"""  # single quotes come from printing a Python dict
 # A number counts only if something follows it, since the line may be cut within its digits.
-ID = rb"""(?:"id"|'id'|\bid)\s*+:\s*+(?P<id>%s|-?\d++(?=[\s,}]))""" % STRING
+ID = rb"""(?:"(?:custom_)?id"|'(?:custom_)?id'|\bid)\s*+:\s*+(?P<id>%s|-?\d++(?=[\s,}]))""" % STRING
 TOKEN = re.compile(rb'%s|%s|(?P<open>[\[{])|(?P<close>[\]}])|(?P<unclosed>".*)' % (ID, STRING))
 LAST_ID = re.compile(rb",\s*+%s\s*+\}\Z" % ID)
 MAX_TAIL_BYTES = 1024  # how far back to search for an id that ends the line
 
 
 def recover_id(line: bytes) -> str | int | None:
-    """Returns the "id" of the line's outermost object, or None if it has none that can be read."""
+    """Returns the id or custom_id of the line's outermost object, if one can be read."""
     depth = 0
     for token in TOKEN.finditer(line):
         depth += bool(token["open"]) - bool(token["close"])

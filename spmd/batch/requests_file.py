@@ -2,6 +2,7 @@
 
 import codecs
 import re
+from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -10,9 +11,11 @@ import msgspec
 import xxhash
 
 from spmd.batch.recover_id import recover_id
+from spmd.config import whole_numbers
 from spmd.errors import UserError, reading
 
 MAX_LINE_BYTES = 1 << 26
+PROMPT_FIELDS = ("prompt", "messages", "system")
 Id = str | int
 
 
@@ -21,6 +24,10 @@ class Line(NamedTuple):
     number: int  # in the file
     fields: dict[str, Any]
     problem: str | None = None
+    is_openai: bool = False
+    metadata: Any = None
+    key: str = ""  # a hash of its content, which no other line has
+    is_repeat: bool = False  # whether an earlier line has its prompt
 
 
 class RequestsFile:
@@ -29,10 +36,9 @@ class RequestsFile:
     def __init__(self, path: Path, part: str | None) -> None:
         self.path, self.part = path, _parse_part(part)
         self._digest = xxhash.xxh3_128()
-        self.ids = set[Id]()
-        # Version 1 of a job gave every unreadable line its default id, so results may bear that.
-        self.former_ids = dict[Id, Id]()
-        self._line_numbers, unreadable = dict[Id, int](), list[tuple[bool, Line, Id]]()
+        self.keys = dict[Id, str]()  # of this --part's lines
+        self.line_numbers = dict[Id, int]()  # of every part's lines
+        unreadable = list[tuple[bool, Line, Id]]()
         with reading(path, "file of requests"):
             self._size_and_mtime = _size_and_mtime(path)
             if not path.is_file():
@@ -47,20 +53,17 @@ class RequestsFile:
         defaults = {line.id for _, line, _ in unreadable}
         self._recovered = dict[int, Id]()
         for in_part, line, own_id in unreadable:
-            if own_id not in self._line_numbers and own_id not in defaults:
-                if line.id not in self._line_numbers:
-                    self.former_ids[line.id] = own_id
+            if own_id not in self.line_numbers and own_id not in defaults:
                 self._recovered[line.number] = own_id
             self._claim(self._with_own_id(line), in_part)
-        self._line_numbers.clear()
 
     def _claim(self, line: Line, in_part: bool) -> None:
         """Records a line's id, and refuses one that another line has."""
-        if (other := self._line_numbers.setdefault(line.id, line.number)) != line.number:
+        if (other := self.line_numbers.setdefault(line.id, line.number)) != line.number:
             first, second = sorted((other, line.number))
             raise UserError(f"{self.path}: lines {first} and {second} have the id {line.id!r:.80}")
         if in_part:
-            self.ids.add(line.id)
+            self.keys[line.id] = line.key
 
     def _with_own_id(self, line: Line) -> Line:
         return line._replace(id=self._recovered.get(line.number, line.id))
@@ -69,6 +72,18 @@ class RequestsFile:
     def digest(self) -> str:
         """A hash of the requests, which ignores blank lines, line endings and a BOM."""
         return self._digest.hexdigest()
+
+    def keys_up_to(self, digest: str) -> dict[Id, str] | None:
+        """Returns the keys of the first lines, if some number of them have this digest."""
+        so_far, keys = xxhash.xxh3_128(), dict[Id, str]()
+        for in_part, text, line in self._lines():
+            so_far.update(text + b"\n")
+            if in_part:
+                keys[self._with_own_id(line).id] = line.key
+                keys.setdefault(line.id, line.key)  # version 1 recovered no ids
+            if so_far.hexdigest() == digest:
+                return keys
+        return None
 
     def __iter__(self) -> Iterator[Line]:
         for in_part, _, line in self._lines():
@@ -80,6 +95,7 @@ class RequestsFile:
     def _lines(self) -> Iterator[tuple[bool, bytes, Line]]:
         """Yields for each request: whether it belongs to this --part, its text, and its fields."""
         index, parts = self.part
+        copies, prompts = Counter[bytes](), set[int]()
         with self.path.open("rb") as file:
             if file.peek(2).startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
                 raise UserError(f"{self.path} is UTF-16; save it as UTF-8")
@@ -92,17 +108,35 @@ class RequestsFile:
                     if text == b"[" and not count:
                         raise UserError(f"{self.path} is one JSON array; give one object a line")
                     count += 1
-                    yield count % parts == index, text, _parse(text, number, f"request-{count}")
+                    line, content, prompt = _parse(text, number, f"request-{count}")
+                    copies[digest := xxhash.xxh3_128_digest(content)] += 1
+                    key = xxhash.xxh3_64_hexdigest(digest, seed=copies[digest])
+                    line = line._replace(key=key, is_repeat=prompt in prompts)
+                    prompts.add(prompt)
+                    yield count % parts == index, text, line
 
 
-def _parse(text: bytes, number: int, default_id: str) -> Line:
+def _parse(text: bytes, number: int, default_id: str) -> tuple[Line, bytes, int]:
+    """Returns the line, its content without regard to spacing, and a hash of its prompt."""
     try:
         fields = msgspec.json.decode(text, type=dict[str, Any])
+        content = msgspec.json.encode(fields)
     except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
-        return Line(default_id, number, {}, f"it is not a JSON object in UTF-8: {error}")
-    if (id := fields.pop("id", None)) is not None and type(id) not in (str, int):
-        return Line(default_id, number, {}, "its id must be a string or an integer")
-    return Line(default_id if id is None else id, number, fields)
+        problem = f"it is not a JSON object in UTF-8: {error}"
+        return Line(default_id, number, {}, problem, b'"custom_id"' in text), text, 0
+    is_openai = "custom_id" in fields or {"url", "body"} <= fields.keys()
+    request = body if is_openai and isinstance(body := fields.get("body"), dict) else fields
+    metadata = fields.pop("metadata", request.get("metadata"))
+    prompt = msgspec.json.encode([request.get(name) for name in PROMPT_FIELDS])
+    line = Line(default_id, number, fields, None, is_openai, metadata)
+    name = "custom_id" if is_openai else "id"
+    if type(id := fields.pop(name, None)) is float:
+        id = whole_numbers(id)
+    if type(id) in (str, int):
+        line = line._replace(id=id)
+    elif id is not None:
+        line = line._replace(problem=f"its {name} must be a string or an integer")
+    return line, content, xxhash.xxh3_64_intdigest(prompt)
 
 
 def _parse_part(text: str | None) -> tuple[int, int]:

@@ -5,7 +5,6 @@ import os
 import tempfile
 import threading
 import time
-from collections.abc import Mapping
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -24,9 +23,18 @@ MAX_SETTLE_WAITS = 5
 RESULT_START = b'{"id":'
 
 
-class _Written(msgspec.Struct):
+class Written(msgspec.Struct):
     id: Id
-    error: str | None = None
+    custom_id: Id | None = None
+    error: str | dict[str, Any] | None = None
+
+    @property
+    def line_id(self) -> Id:
+        return self.id if self.custom_id is None else self.custom_id
+
+
+def decode_result(line: bytes) -> Written:
+    return msgspec.json.decode(str(line, "utf-8-sig"), type=Written)
 
 
 class ResultsFile:
@@ -36,9 +44,9 @@ class ResultsFile:
     backup. Edits are kept.
     """
 
-    def __init__(self, path: Path, former_ids: Mapping[Id, Id]) -> None:
+    def __init__(self, path: Path) -> None:
         """Opens and locks the file, and changes nothing in it yet."""
-        self.path, self._former_ids = path, former_ids
+        self.path = path
         self.done, self.failed = set[Id](), set[Id]()  # the ids in the file, and those of errors
         self._synced, self._size = time.monotonic(), 0
         self._damaged_line: int | None = None
@@ -63,7 +71,7 @@ class ResultsFile:
         with self._mutex, writing_to(self.path):
             self._backup.write(line)
             if self._is_unchanged():
-                self._append(line, _Written(result["id"], result.get("error")))
+                self._append(line, msgspec.convert(result, Written))
                 self._file.flush()
             else:
                 self._wait_for_other_writer()
@@ -151,7 +159,7 @@ class ResultsFile:
         self._scan(backs_up=False)
         self._backup.seek(0)
         for line in self._backup:
-            if (written := self._decode(line)).id not in self.done:
+            if (written := decode_result(line)).line_id not in self.done:
                 self._append(line, written)
         self._file.flush()
 
@@ -164,7 +172,7 @@ class ResultsFile:
         for number, line in enumerate(self._file, start=1):
             try:
                 if str(line, "utf-8-sig").strip():
-                    self._count(self._decode(line))
+                    self._count(decode_result(line))
                     if backs_up:
                         self._backup.write(line.removesuffix(b"\n") + b"\n")
             except (msgspec.DecodeError, UnicodeError):
@@ -178,18 +186,14 @@ class ResultsFile:
             self._size += self._file.write(b"\n")
             self._file.flush()
 
-    def _decode(self, line: bytes) -> _Written:
-        written = msgspec.json.decode(str(line, "utf-8-sig"), type=_Written)
-        return _Written(self._former_ids.get(written.id, written.id), written.error)
-
-    def _append(self, line: bytes, written: _Written) -> None:
+    def _append(self, line: bytes, written: Written) -> None:
         self._size += self._file.write(line)
         self._count(written)
 
-    def _count(self, written: _Written) -> None:
-        self.done.add(written.id)
+    def _count(self, written: Written) -> None:
+        self.done.add(written.line_id)
         if written.error is not None:
-            self.failed.add(written.id)
+            self.failed.add(written.line_id)
 
     def _sync(self) -> None:
         if self._is_at_path():

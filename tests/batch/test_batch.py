@@ -37,7 +37,7 @@ def test_good_lines_are_answered_and_bad_ones_named(model_file, files):
         '\ufeff{"prompt": "hi"}',
         "",
         '{"id": "chat", "messages": [{"role": "user", "content": "hi"}], "logprobs": 1}',
-        '{"id": 7, "prompt": "hi", "max_tokens": 2, "stop": "zzz", "temperature": null}',
+        '{"id": 7, "prompt": "hi", "max_tokens": 2, "stop": "zzz", "seed": 1, "top_p": null}',
         '{"prompt": "hi"',
         '{"prompt": "hi", "max_token": 2}',
         '{"prompt": "hi", "temperature": -1}',
@@ -95,7 +95,7 @@ def test_another_job_never_touches_the_results(model_file, files):
     assert "another top_k" in jobs.refusal(command(model_file(), files, *SHORT, "--top-k", 3))
     assert "same file" in jobs.refusal(command(model_file(), [files[1]] * 2))
     assert "cannot be resumed" in jobs.refusal(command(model_file(), files[::-1]))
-    write(files[0], 4)
+    files[0].write_text('{"id": 0, "prompt": "another"}')
     assert "another input" in jobs.refusal(command(model_file(), files, *SHORT))
     assert files[1].read_bytes() == before
 

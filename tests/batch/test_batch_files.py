@@ -35,8 +35,8 @@ CHANGES = {
 }
 
 
-def begun(path, ids, former_ids=None):
-    results = ResultsFile(path, former_ids or {})
+def begun(path, ids):
+    results = ResultsFile(path)
     results.begin(JOB)
     for id in ids:
         results.write({"id": id, "text": "a"})
@@ -62,7 +62,7 @@ def test_a_changed_file_gets_every_result_back(tmp_path, monkeypatch, change, la
     assert ids_in(path) == sorted(results.done) == [0, 1, 2, 3, *later]
     JobFile(path).check(JOB)
     with pytest.raises(UserError, match="another job is writing"):
-        ResultsFile(path, {})
+        ResultsFile(path)
 
 
 def test_an_editor_may_finish_saving(tmp_path, monkeypatch):
@@ -104,7 +104,7 @@ def test_a_file_system_without_locks(tmp_path, monkeypatch, number):
     path.unlink()
     results.save()
     with pytest.raises(UserError, match="another job is writing"):
-        ResultsFile(path, {})
+        ResultsFile(path)
     results.close()
     assert ids_in(path) == [0, 1] and len(list(tmp_path.iterdir())) == 2  # no lock is left
 
@@ -155,15 +155,7 @@ def test_a_recovered_id_yields_to_other_lines(tmp_path):
     (path := tmp_path / "in").write_text("\n".join(lines))
     ids = [line.id for line in RequestsFile(path, None)]
     assert ids == ["request-1", "a", "b", "request-4", "request-5"]
-    assert RequestsFile(path, "1/2").ids == set(ids[::2])
-
-
-def test_an_error_under_a_default_id_still_counts_as_done(tmp_path):
-    (tmp_path / "in").write_text('{"id": "a", "prompt": "cut\n')
-    (tmp_path / "out").write_text('{"id":"request-1","error":"line 1: ...","line":1}\n')
-    requests = RequestsFile(tmp_path / "in", None)
-    results = begun(tmp_path / "out", [], requests.former_ids)
-    assert results.done == results.failed == requests.ids == {"a"}
+    assert RequestsFile(path, "1/2").keys.keys() == set(ids[::2])
 
 
 def test_version_1_left_out_a_repetition_penalty_of_1(tmp_path):
