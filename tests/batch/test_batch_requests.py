@@ -99,7 +99,9 @@ def test_extraction_is_killed_and_resumed_on_other_ranks(model, tmp_path):
         jobs.until(lambda: batches.count_results(tmp_path / "out") >= 60)
         job.kill()
         job.communicate()
-    (tmp_path / "out").write_bytes((tmp_path / "out").read_bytes()[:-25])
+    # Some repeats are removed, to see that other ranks give them the same samples.
+    written = (tmp_path / "out").read_bytes().splitlines(keepends=True)
+    (tmp_path / "out").write_bytes(b"".join(written[:20] + written[40:])[:-25])
     resume = command(model, tmp_path, lines, "--plan", "tensor", ranks=2)
     assert 0 < json.loads(jobs.run(resume).stdout)["resumed"] < 200
     found = results(tmp_path)
@@ -108,9 +110,4 @@ def test_extraction_is_killed_and_resumed_on_other_ranks(model, tmp_path):
         jsonschema.validate(json.loads(result.get("content", result["text"])), SCHEMA)
         assert result["metadata"] == {"row": id}
     assert len({found[n]["text"] for n in range(0, 200, 20)}) > 5
-
-    # Repeats that are answered again, on other ranks, get the samples that they got before.
-    kept = (json.dumps(each) + "\n" for id, each in found.items() if id not in range(20, 40))
-    (tmp_path / "out").write_text("".join(kept))
-    assert json.loads(jobs.run(resume).stdout)["resumed"] == 180
-    assert results(tmp_path) == found
+    assert all(found[each["id"]] == each for each in map(json.loads, written[20:40]))
