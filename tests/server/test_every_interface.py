@@ -44,6 +44,18 @@ def test_python(model, wanted):
     assert texts == [wanted] * 3 and backwards < greedy < 0
 
 
+def test_batch_lines(model, wanted, tmp_path):
+    own = {"id": "own", "prompt": PROMPT, "system": SYSTEM, **GREEDY}
+    body = {"model": "m", "messages": MESSAGES, **GREEDY}
+    theirs = {"custom_id": "theirs", "method": "POST", "url": "/v1/chat/completions", "body": body}
+    input, output = tmp_path / "requests.jsonl", tmp_path / "results.jsonl"
+    input.write_text(f"{json.dumps(own)}\n{json.dumps(theirs)}\n")
+    jobs.infer(model, "--input", input, "--output", output, ranks=2)
+    results = map(json.loads, output.read_text().splitlines())
+    theirs, own = sorted(results, key=lambda result: "text" in result)
+    assert own["text"] == theirs["response"]["body"]["choices"][0]["message"]["content"] == wanted
+
+
 def test_the_server(model, wanted):
     with servers.serving(model) as server:
         client = server.client
