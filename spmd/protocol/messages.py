@@ -28,12 +28,14 @@ Where:
 - `tool_call_arguments` must be valid JSON that strictly follows the tool's Parameters Schema
 - For multiple tool calls, chain them {chained}"""
 DEEPSEEK_CHAINED = "directly without separators or spaces"
+# Results have no tags, since a small model would copy them into its answers.
+GENERIC_RESULT = "The function returned: {content}"
 GENERIC_RULES = """You can call these functions:
 {functions}
 
-To call a function, write:
+To call a function, reply with:
 {example}
-Its result will come in <tool_response> tags. If no function is needed, just answer."""
+If no function is needed, reply to the user in plain words."""
 
 
 def template_message(message: bodies.Message) -> Json:
@@ -79,7 +81,7 @@ def _with_generic_tools(
     turns = list[Json]()
     for is_result, run in groupby(messages, lambda each: each["role"] == "tool"):
         if is_result:
-            results = (f"<tool_response>\n{each['content']}\n</tool_response>" for each in run)
+            results = map(GENERIC_RESULT.format_map, run)
             turns.append({"role": "user", "content": "\n".join(results)})
         else:
             turns += (_with_calls_as_text(each, dialects.GENERIC, tokenizer) for each in run)

@@ -55,7 +55,8 @@ _NAME, _ARGUMENTS = '{"name": "', '", "arguments": '
 TAGGED = ToolCallFormat(
     "<tool_call>", "", f"<tool_call>\n{_NAME}", _ARGUMENTS, "}\n</tool_call>", "\n"
 )
-GENERIC = TAGGED  # is taught in the prompt to a model whose template has no format
+# For a template with no format. One call at a time, since an untrained model may never stop.
+GENERIC = TAGGED._replace(between=None)
 GRANITE = ToolCallFormat("<|tool_call|>", "<|tool_call|>[", _NAME, _ARGUMENTS, "}", ", ", "]")
 MISTRAL = ToolCallFormat("[TOOL_CALLS]", "[TOOL_CALLS][", _NAME, _ARGUMENTS, "}", ", ", "]")
 MISTRAL_BARE = ToolCallFormat("[TOOL_CALLS]", "", "[TOOL_CALLS]", "[ARGS]", "", "")

@@ -128,7 +128,7 @@ def test_generic_tools_are_plain_turns(has_system):
     ]
     assert json.dumps(SCHEMA) in turns[0]["content"]
     assert parse(turns[-2]["content"], None, d.GENERIC, 5)[2] == [["lamp", '{"on": true}']] * 2
-    assert turns[-1]["content"].count("<tool_response>") == 2
+    assert turns[-1]["content"] == "The function returned: a\nThe function returned: b"
 
 
 @pytest.mark.parametrize("dialect", [d.TAGGED, d.MISTRAL_BARE, d.QWEN_XML, d.KIMI])
