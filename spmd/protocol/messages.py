@@ -29,7 +29,7 @@ Where:
 - For multiple tool calls, chain them {chained}"""
 DEEPSEEK_CHAINED = "directly without separators or spaces"
 # Results have no tags, since a small model would copy them into its answers.
-GENERIC_RESULT = "The function returned: {content}"
+GENERIC_RESULT = "The function returned: {content}\nUse this to answer."
 GENERIC_RULES = """You can call these functions:
 {functions}
 
