@@ -85,10 +85,10 @@ class Prompts:
     def _too_long(self, length: str) -> UserError:
         context, limit = self.context, self._spec.context
         fix = f"raise --context (up to {limit})" if context < limit else "split it"
-        # LiteLLM knows an overflow by these words, which are OpenAI's.
+        # LiteLLM and LangChain know an overflow by these words, OpenAI's and Anthropic's.
         return TooLongError(
             f"the prompt has {length}, and this model's maximum context length is {context} "
-            f"tokens, with the answer; shorten it or {fix}"
+            f"tokens, with the answer. The prompt is too long; shorten it or {fix}"
         )
 
 

@@ -256,6 +256,6 @@ def test_the_default_context_stays_within_a_window_that_may_be_lost(tmp_path, ch
 def test_a_job_holds_to_that_context_unless_asked_for_more(tmp_path):
     path, flags = write_gguf(tmp_path / "m.gguf", LONG), ("--raw", "--prompt", "a" * 4100)
     command = jobs.python("-m", "spmd.infer", "--model", path, "--device", "cpu", *flags)
-    assert "context of 4096 tokens" in jobs.run(command, check=False).stderr
+    assert "context length is 4096 tokens" in jobs.run(command, check=False).stderr
     (answer,) = jobs.infer(path, *flags, "--context", "4200", "--max-tokens", "1")
     assert len(answer["prompt_token_ids"]) == 4100

@@ -7,7 +7,7 @@ import openai
 import pytest
 
 from spmd.errors import UserError
-from spmd.protocol.messages import for_template
+from spmd.protocol.messages import GENERIC_RESULT, for_template
 from spmd.text import dialects as d
 from spmd.text.template import read_template
 from spmd.text.tokenizer import Tokenizer
@@ -128,7 +128,7 @@ def test_generic_tools_are_plain_turns(has_system):
     ]
     assert json.dumps(SCHEMA) in turns[0]["content"]
     assert parse(turns[-2]["content"], None, d.GENERIC, 5)[2] == [["lamp", '{"on": true}']] * 2
-    assert turns[-1]["content"] == "The function returned: a\nThe function returned: b"
+    assert turns[-1]["content"] == "\n".join(GENERIC_RESULT.format(content=each) for each in "ab")
 
 
 @pytest.mark.parametrize("dialect", [d.TAGGED, d.MISTRAL_BARE, d.QWEN_XML, d.KIMI])
@@ -150,8 +150,10 @@ def test_strict_false_passes_over_what_cannot_be_enforced(server):
         asked()
 
 
-def test_an_overflow_has_the_words_that_litellm_looks_for(server):
-    with pytest.raises(openai.BadRequestError, match="maximum context length is 4096"):
+def test_an_overflow_has_the_words_that_clients_look_for(server):
+    with pytest.raises(
+        openai.BadRequestError, match=r"maximum context length is 4096.*prompt is too long"
+    ):
         complete(server, "a" * 5000)
 
 
