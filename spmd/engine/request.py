@@ -88,6 +88,10 @@ class Request(Sequence):
         collects = options.collects_logprobs and settings.logprobs is not None
         self._logprobs: list[dict[str, Any]] | None = [] if collects else None
 
+    @property
+    def stop_string(self) -> str | None:
+        return self._stream.stop_string
+
     @cached_property
     def _penalties(self) -> Penalties:
         """Built only when the request first runs, since many may be waiting."""

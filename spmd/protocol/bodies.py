@@ -63,6 +63,9 @@ class Sampling(Struct, kw_only=True):
     repetition_penalty: float | None = None
     logit_bias: dict[str, float] | None = None
 
+    def given(self) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in Sampling.__struct_fields__}
+
 
 class JsonSchema(Struct):
     schema: Schema

@@ -143,8 +143,7 @@ class Generation:
         """Returns OpenAI's response once it is done, or raises UserError if a choice failed."""
         outputs = {}
         for n, (request, done) in enumerate(zip(self.requests, self._completions(), strict=True)):
-            counts = len(done.prompt_token_ids), done.cached_tokens, len(done.token_ids)
-            finish = FinishInfo(done.finish_reason, *counts)
+            finish = FinishInfo.of(request)
             text, tokens = bytearray(done.text.encode()), self._tokens[request]
             outputs[n] = RequestOutput(text, tokens, finish, request.prompt_samples)
         return ResponseBuilder(self._parsed, model).response(outputs)

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from spmd.engine.request import TokenOutput
+from spmd.engine.request import Request, TokenOutput
 from spmd.sampling.sampler import Sample
 
 
@@ -12,6 +12,14 @@ class FinishInfo(NamedTuple):
     prompt_tokens: int
     cached_tokens: int
     completion_tokens: int
+    stop_string: str | None
+
+    @classmethod
+    def of(cls, request: Request) -> "FinishInfo | None":
+        if not (done := request.completion):
+            return None
+        counts = len(done.prompt_token_ids), done.cached_tokens, len(done.token_ids)
+        return cls(done.finish_reason, *counts, request.stop_string)
 
 
 @dataclass

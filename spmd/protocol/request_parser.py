@@ -34,6 +34,11 @@ class ChoiceRequest(NamedTuple):
     grammar: "Grammar | None"
     echo: str = ""
 
+    def check_grammar(self) -> None:
+        """Raises if its grammar could not be followed to the end."""
+        if self.grammar and self.grammar.problem:
+            raise ApiError(self.grammar.problem)
+
 
 class ParsedRequest(NamedTuple):
     body: bodies.Body
@@ -130,6 +135,9 @@ class RequestParser:
         choices = self._choices(body, ids, sampling, output)
         token_bytes = None if settings else self._token_bytes(choices)
         return ParsedRequest(body, choices, token_bytes, parser, output.markers, thinking)
+
+    def count_tokens(self, body: bodies.ChatBody) -> int:
+        return len(self._encode_chat(body, self._offered_functions(body)))
 
     def _encode_text(
         self, body: bodies.TextBody, prompt: str | list[int], sampling: SamplingSettings
@@ -238,7 +246,7 @@ class RequestParser:
 def _sampling(
     body: bodies.Body, defaults: SamplingSettings, logprobs: int | None
 ) -> SamplingSettings:
-    fields = {name: getattr(body, name) for name in bodies.Sampling.__struct_fields__}
+    fields = body.given()
     if body.max_completion_tokens is not None:
         fields["max_tokens"] = body.max_completion_tokens
     if body.repetition_penalty is None:

@@ -4,6 +4,8 @@ import secrets
 import time
 from typing import Any
 
+import msgspec
+
 from spmd.protocol.bodies import TextBody
 from spmd.protocol.errors import ApiError
 from spmd.protocol.logprobs import LogprobsWriter, text_offsets
@@ -29,12 +31,15 @@ class ResponseBuilder:
     def is_done(self) -> bool:
         return len(self._done) == len(self._parsed.choices)
 
-    def chunks(self, outputs: dict[int, RequestOutput]) -> list[Json]:
+    def events(self, outputs: dict[int, RequestOutput]) -> bytes:
         chunks = [self._object([choice]) for choice in self._choices(outputs)]
         options = self._parsed.body.stream_options
         if self.is_done and options and options.include_usage:
             chunks.append(self._object([]) | {"usage": self._usage()})
-        return chunks
+        return b"".join(map(server_sent_event, chunks)) + b"data: [DONE]\n\n" * self.is_done
+
+    def error_event(self, error: ApiError) -> bytes:
+        return server_sent_event(error.body)
 
     def response(self, outputs: dict[int, RequestOutput]) -> Json:
         """Returns the response to a request that is not streamed."""
@@ -62,8 +67,7 @@ class ResponseBuilder:
     def _choice(self, n: int, output: RequestOutput) -> Json | None:
         """Returns choice `n`'s part of a chunk, or None if it has nothing new to send."""
         requested, is_first, done = self._parsed.choices[n], n not in self._offsets, output.finish
-        if requested.grammar and requested.grammar.problem:
-            raise ApiError(requested.grammar.problem)
+        requested.check_grammar()
         text, offset = output.text.decode(), self._offsets.get(n, len(requested.echo))
         self._offsets[n] = offset + len(text)
         finish = done.reason if done else None
@@ -110,6 +114,10 @@ class ResponseBuilder:
             "total_tokens": prompt + completion,
             "prompt_tokens_details": {"cached_tokens": sum(done.cached_tokens for done in firsts)},
         }
+
+
+def server_sent_event(value: Json) -> bytes:
+    return b"data: %b\n\n" % msgspec.json.encode(value)
 
 
 def _delta(parser: AnswerParser, text: str, is_final: bool) -> Json:

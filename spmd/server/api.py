@@ -5,21 +5,27 @@ import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from typing import Any
 
 import msgspec
 from aiohttp import web
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 
 from spmd.engine.engine import Engine
+from spmd.protocol.anthropic.request import MessagesBody
+from spmd.protocol.anthropic.response import MessagesBuilder
+from spmd.protocol.blocks import BlockBuilder
 from spmd.protocol.bodies import DetokenizeBody, TokenizeBody, read_body
 from spmd.protocol.errors import ApiError
+from spmd.protocol.openai_responses.request import ResponsesBody
+from spmd.protocol.openai_responses.response import ResponsesBuilder
 from spmd.protocol.outputs import RequestOutput
 from spmd.protocol.request_parser import ParsedRequest, RequestParser
 from spmd.protocol.responses import ResponseBuilder
 from spmd.server.async_engine import AsyncEngine, RequestState
 from spmd.server.metrics import Metrics
 
+type Builder = ResponseBuilder | BlockBuilder
+STATE = web.RequestKey("state", RequestState)
 KEEP_ALIVE_SECONDS = 15  # a silent stream gets a comment this often, so that proxies keep it open
 LARGE_BODY_BYTES = 16 << 10
 LARGE_RESPONSE_BYTES = 16 << 10
@@ -94,10 +100,40 @@ class Api:
         return json_response({"content": await self._parse_in_thread(text, request)})
 
     async def chat(self, request: web.Request) -> web.StreamResponse:
-        return await self._generate(self._parser.chat, request)
+        parsed = await self._parse_in_thread(self._parser.chat, request)
+        return await self._generate(parsed, ResponseBuilder(parsed, self._name), request)
 
     async def complete(self, request: web.Request) -> web.StreamResponse:
-        return await self._generate(self._parser.text, request)
+        parsed = await self._parse_in_thread(self._parser.text, request)
+        return await self._generate(parsed, ResponseBuilder(parsed, self._name), request)
+
+    async def responses(self, request: web.Request) -> web.StreamResponse:
+        def parse(data: bytes) -> tuple[ResponsesBody, ParsedRequest]:
+            body = read_body(data, ResponsesBody)
+            return body, self._parser.parse_chat(body.as_chat())
+
+        body, parsed = await self._parse_in_thread(parse, request)
+        return await self._generate(parsed, ResponsesBuilder(body, parsed, self._name), request)
+
+    async def messages(self, request: web.Request) -> web.StreamResponse:
+        def parse(data: bytes) -> ParsedRequest:
+            return self._parser.parse_chat(read_body(data, MessagesBody).as_chat())
+
+        parsed = await self._parse_in_thread(parse, request)
+        return await self._generate(parsed, MessagesBuilder(parsed, self._name), request)
+
+    async def count_tokens(self, request: web.Request) -> web.StreamResponse:
+        def count(data: bytes) -> int:
+            return self._parser.count_tokens(read_body(data, MessagesBody).as_chat())
+
+        return json_response({"input_tokens": await self._parse_in_thread(count, request)})
+
+    async def input_tokens(self, request: web.Request) -> web.StreamResponse:
+        def count(data: bytes) -> int:
+            return self._parser.count_tokens(read_body(data, ResponsesBody).as_chat())
+
+        tokens = await self._parse_in_thread(count, request)
+        return json_response({"object": "response.input_tokens", "input_tokens": tokens})
 
     async def _parse_in_thread[T](self, parse: Callable[[bytes], T], request: web.Request) -> T:
         data = await request.read()
@@ -117,13 +153,12 @@ class Api:
             raise ApiError(message, None, 429, "queue_full")
 
     async def _generate(
-        self, read: Callable[[bytes], ParsedRequest], request: web.Request
+        self, parsed: ParsedRequest, builder: Builder, request: web.Request
     ) -> web.StreamResponse:
-        parsed = await self._parse_in_thread(read, request)
         if len(parsed.choices) > self._capacity:
             raise ApiError(f"this server takes {self._capacity} choices at once", "n")
         self._check_capacity(self.async_engine.load + len(parsed.choices))
-        state, builder = RequestState(parsed), ResponseBuilder(parsed, self._name)
+        request[STATE] = state = RequestState(parsed)
         self._states.add(state)
         self.async_engine.submit(state)
         try:  # if the client leaves, this task is cancelled
@@ -159,13 +194,9 @@ async def _render[T](
 
 
 async def _stream(
-    state: RequestState, builder: ResponseBuilder, request: web.Request
+    state: RequestState, builder: Builder, request: web.Request
 ) -> web.StreamResponse:
     """Sends server-sent events. Headers wait for a token, so early errors get an HTTP status."""
-
-    def events(outputs: dict[int, RequestOutput]) -> bytes:
-        return b"".join(map(_event, builder.chunks(outputs)))
-
     response = web.StreamResponse(headers=STREAM_HEADERS)
     with suppress(ConnectionError):
         try:
@@ -175,17 +206,13 @@ async def _stream(
                     try:
                         async with asyncio.timeout(deadline - time.monotonic()):
                             outputs = await _next_outputs(state)
-                        data = await _render(events, outputs)
+                        data = await _render(builder.events, outputs)
                     except TimeoutError:
                         data = b": waiting\n\n"
                 await response.prepare(request)
-                await response.write(data + b"data: [DONE]\n\n" * builder.is_done)
+                await response.write(data)
         except ApiError as error:
             if not response.prepared:
                 raise
-            await response.write(_event(error.body))
+            await response.write(builder.error_event(error))
     return response
-
-
-def _event(value: Any) -> bytes:
-    return b"data: %b\n\n" % msgspec.json.encode(value)

@@ -26,7 +26,8 @@ class RequestState:
         self.parsed, self.arrived = parsed, time.perf_counter()
         self.changed = asyncio.Event()
         self.error: ApiError | None = None
-        self.unfinished = len(parsed.choices)
+        self.unfinished, self.generated, self.cached = len(parsed.choices), 0, 0
+        self.first_token_at: float | None = None
         self._outputs: dict[int, RequestOutput] = {}  # by choice
         self._lock = threading.Lock()
 
@@ -42,6 +43,17 @@ class RequestState:
                 output.prompt_logprobs = request.prompt_samples
             output.finish = finish
             self.unfinished -= finish is not None
+            self.generated += len(tokens)
+            self.cached += finish.cached_tokens if finish else 0
+            self.first_token_at = self.first_token_at or time.perf_counter()
+
+    def describe(self) -> str:
+        """Its sizes for the log, over all choices."""
+        prompts = sum(len(choice.prompt) for choice in self.parsed.choices)
+        sizes = f"{prompts} prompt tokens ({self.cached} cached), {self.generated} generated"
+        if not self.first_token_at:
+            return sizes
+        return f"{sizes}, the first after {self.first_token_at - self.arrived:.2f} s"
 
     def take(self) -> dict[int, RequestOutput]:
         with self._lock:
@@ -111,7 +123,7 @@ class AsyncEngine:
         """Hands one step's tokens to their requests, and wakes the handlers that have work."""
         to_wake = set()
         for request, tokens in progress.items():
-            state, finish = request.group, None
+            state = request.group
             assert isinstance(state, RequestState)
             if request.error:  # the handler then aborts the other choices
                 state.error = ApiError(request.error, status=500, code="model_error")
@@ -119,9 +131,7 @@ class AsyncEngine:
                 continue
             self._metrics.record_tokens(request, len(tokens), state.arrived)
             choice = self._requests[state][request]
-            if done := request.completion:
-                counts = len(done.prompt_token_ids), done.cached_tokens, len(done.token_ids)
-                finish = FinishInfo(done.finish_reason, *counts)
+            if finish := FinishInfo.of(request):
                 del self._requests[state][request]
                 self._ended += 1
             state.add(choice, request, tokens, finish)

@@ -51,8 +51,10 @@ class Guard:
         if self._checks_host and not self._is_own_host(host):
             raise ApiError("to be called by that host name, the server needs a key", status=403)
         if self._key and request.path not in PUBLIC_PATHS and request.method != "OPTIONS":
-            given = request.headers.get("Authorization", "").partition(" ")[2].strip()
-            if not hmac.compare_digest(given.encode(errors="replace"), self._key):
+            bearer = request.headers.get("Authorization", "").partition(" ")[2]
+            given = bearer, request.headers.get("X-Api-Key", "")  # as OpenAI's, and as Anthropic's
+            keys = (each.strip().encode(errors="replace") for each in given)
+            if not any(hmac.compare_digest(key, self._key) for key in keys):
                 raise ApiError("the API key is wrong or missing", None, 401, "invalid_api_key")
 
     def headers(self, request: web.Request) -> Mapping[str, str]:

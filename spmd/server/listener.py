@@ -9,9 +9,11 @@ from importlib.resources import files
 from aiohttp import web
 
 from spmd.errors import TooLongError, UserError
+from spmd.protocol.anthropic.response import anthropic_error
 from spmd.protocol.errors import ApiError
 from spmd.server.api import Api, json_response
 from spmd.server.guards import Guard, listen
+from spmd.server.request_log import log_request
 from spmd.server.settings import MAX_BODY_BYTES, ServerSettings
 
 type Handler = Callable[[web.Request], Awaitable[web.StreamResponse]]
@@ -19,6 +21,10 @@ type Method = Callable[[Api, web.Request], Awaitable[web.StreamResponse]]
 ROUTES: list[tuple[str, str, Method]] = [
     ("POST", "/chat/completions", Api.chat),
     ("POST", "/completions", Api.complete),
+    ("POST", "/responses", Api.responses),
+    ("POST", "/responses/input_tokens", Api.input_tokens),
+    ("POST", "/messages", Api.messages),
+    ("POST", "/messages/count_tokens", Api.count_tokens),
     ("POST", "/tokenize", Api.tokenize),
     ("POST", "/detokenize", Api.detokenize),
     ("GET", "/models", Api.models),
@@ -89,12 +95,14 @@ class Listener:
                     return web.Response(status=204)
                 return await handler(request)
             except (UserError, web.HTTPException, web.RequestPayloadError, RecursionError) as error:
-                return _error_response(error)
+                return _error_response(error, request)
 
         async def add_headers(request: web.Request, response: web.StreamResponse) -> None:
             response.headers.update(self._guard.headers(request))
 
-        application = web.Application(middlewares=[guarded], client_max_size=MAX_BODY_BYTES)
+        application = web.Application(
+            middlewares=[log_request, guarded], client_max_size=MAX_BODY_BYTES
+        )
         application.on_response_prepare.append(add_headers)
         for verb, path, method in ROUTES:
             for prefix in ("/v1", ""):
@@ -118,9 +126,12 @@ async def _page(request: web.Request) -> web.StreamResponse:
     return web.Response(text=text, content_type=f"text/{kind}")
 
 
-def _error_response(error: Exception) -> web.Response:
+def _error_response(error: Exception, request: web.Request) -> web.Response:
     if isinstance(error, web.HTTPRequestEntityTooLarge):
         error = ApiError(f"a body may have {MAX_BODY_BYTES} bytes", status=413)
+    elif isinstance(error, web.HTTPNotFound | web.HTTPMethodNotAllowed):
+        served = ", ".join(f"{verb} /v1{path}" for verb, path, _ in ROUTES if "{" not in path)
+        error = ApiError(f"{error.reason}; this server has {served}", status=error.status)
     elif isinstance(error, web.HTTPException):
         error = ApiError(error.reason, status=error.status)
     elif isinstance(error, TooLongError):
@@ -128,7 +139,9 @@ def _error_response(error: Exception) -> web.Response:
     elif isinstance(error, RecursionError):
         error = ApiError("the request is nested too deeply")
     api_error = error if isinstance(error, ApiError) else ApiError(str(error))
-    response = json_response(api_error.body, api_error.status)
+    is_anthropic = request.path.removeprefix("/v1").startswith("/messages")
+    body = anthropic_error(api_error) if is_anthropic else api_error.body
+    response = json_response(body, api_error.status)
     if api_error.status in (429, 503):
         response.headers["Retry-After"] = "1" if api_error.status == 429 else "5"
     return response

@@ -58,7 +58,12 @@ class TextStream:
 
     @property
     def stopped(self) -> bool:
-        return self._stops.stopped
+        return self.stop_string is not None
+
+    @property
+    def stop_string(self) -> str | None:
+        """The one that has ended the text."""
+        return self._stops.found
 
     def push(self, token: int) -> str:
         """Returns the new text that this token completes, which may be none."""
@@ -118,7 +123,7 @@ class StopMatcher:
     """Passes text on up to the first stop string in the answer, which follows any reasoning."""
 
     def __init__(self, stops: Sequence[str], thinking: Thinking | None) -> None:
-        self.stopped = False
+        self.found: str | None = None
         self._stops, self._held = stops, ""
         self._opener, closer, is_open, _ = thinking or Thinking("", "")
         self._closers = [closer]  # the answer follows the last of these
@@ -143,16 +148,16 @@ class StopMatcher:
                 return passed + text
             reasoning, closer, text = text.partition(self._closers.pop(0))
             if closer in self._stops:  # the caller wants the reasoning alone
-                self.stopped = True
+                self.found = closer
                 return passed + reasoning
             passed += reasoning + closer
             self._phase = "reasoning" if self._closers else "gap"
         if self._phase == "gap":  # the white space after the reasoning is no part of the answer
             passed, text = passed + text[: len(text) - len(text.lstrip())], text.lstrip()
             self._phase = "answer" if text else "gap"
-        if ends := [text.index(stop) for stop in self._stops if stop in text]:
-            self.stopped = True
-            return passed + text[: min(ends)]
+        if ends := [(text.index(stop), stop) for stop in self._stops if stop in text]:
+            end, self.found = min(ends)
+            return passed + text[:end]
         text, self._held = (text, "") if is_final else split_unfinished(text, self._stops)
         return passed + text
 
