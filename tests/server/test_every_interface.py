@@ -2,6 +2,7 @@
 
 import json
 
+import anthropic
 import pytest
 
 from support import jobs, servers
@@ -66,3 +67,16 @@ def test_the_server(model, wanted):
             model="m", prompt=f"{turns}<|im_start|>assistant\n", **GREEDY
         )
         assert text.choices[0].text == wanted
+        response = client.responses.create(
+            model="m", instructions=SYSTEM, input=PROMPT, temperature=0, max_output_tokens=TOKENS
+        )
+        assert response.output_text == wanted
+        with anthropic.Anthropic(base_url=server.url, api_key="unused", max_retries=0) as other:
+            message = other.messages.create(
+                model="m",
+                system=SYSTEM,
+                messages=[USER],
+                max_tokens=TOKENS,
+                extra_body={"temperature": 0},
+            )
+        assert message.content[0].text == wanted
