@@ -57,6 +57,7 @@ class BatchJob:
         results, started = self._results, time.perf_counter()
         try:
             job = self._job(runner.manifest.content_id)
+            job.chat_template = runner.chat_template
             if earlier := self._job_file.check(job, replaced_content_ids(runner.manifest.path)):
                 job = InputChanges(results.path, earlier, self._requests).apply(job)
             results.begin(job)

@@ -21,6 +21,7 @@ class Job(msgspec.Struct, kw_only=True):
     part: tuple[int, int]
     model: str
     settings: dict[str, Any]  # those that are not the defaults
+    chat_template: str | None = None  # the text of --chat-template
     lines: list[tuple[Id, str]] | None = None  # each line's id and key, from version 3
 
 
@@ -43,6 +44,7 @@ class JobFile:
         changes = {
             "another --part": earlier.part != job.part,
             "another model": job.model and earlier.model not in (job.model, *former_models),
+            "another --chat-template": job.model and earlier.chat_template != job.chat_template,
             **{
                 f"another {n}": earlier.settings.get(n) != job.settings.get(n)
                 for n in sorted(names)

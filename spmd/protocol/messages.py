@@ -33,9 +33,9 @@ GENERIC_RESULT = "The function returned: {content}\nUse this to answer."
 GENERIC_RULES = """You can call these functions:
 {functions}
 
-To call a function, reply with:
+If the user asks for what a function gives, reply with:
 {example}
-If no function is needed, reply to the user in plain words."""
+For anything else, answer in plain words, without a function."""
 
 
 def template_message(message: bodies.Message) -> Json:
