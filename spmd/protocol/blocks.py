@@ -5,10 +5,10 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Literal
 
+from spmd.protocol.completions import Json, server_sent_event
 from spmd.protocol.errors import ApiError
 from spmd.protocol.outputs import FinishInfo, RequestOutput
 from spmd.protocol.request_parser import ParsedRequest
-from spmd.protocol.responses import Json, server_sent_event
 
 
 @dataclass

@@ -10,9 +10,9 @@ from spmd.engine.engine import Engine
 from spmd.engine.request import Completion, Request, RequestOptions, TokenOutput
 from spmd.errors import UserError
 from spmd.protocol import bodies
+from spmd.protocol.completions import ResponseBuilder
 from spmd.protocol.outputs import FinishInfo, RequestOutput
 from spmd.protocol.request_parser import ParsedRequest, RequestParser
-from spmd.protocol.responses import ResponseBuilder
 from spmd.text.answer_parser import AnswerParser
 from spmd.text.dialects import THINK
 

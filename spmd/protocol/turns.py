@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from itertools import groupby
 
-from spmd.protocol.responses import Json
+from spmd.protocol.completions import Json
 
 
 def as_turns(pieces: Iterable[Json]) -> list[Json]:

@@ -15,12 +15,12 @@ from spmd.protocol.anthropic.request import MessagesBody
 from spmd.protocol.anthropic.response import MessagesBuilder
 from spmd.protocol.blocks import BlockBuilder
 from spmd.protocol.bodies import DetokenizeBody, TokenizeBody, read_body
+from spmd.protocol.completions import ResponseBuilder
 from spmd.protocol.errors import ApiError
 from spmd.protocol.openai_responses.request import ResponsesBody
 from spmd.protocol.openai_responses.response import ResponsesBuilder
 from spmd.protocol.outputs import RequestOutput
 from spmd.protocol.request_parser import ParsedRequest, RequestParser
-from spmd.protocol.responses import ResponseBuilder
 from spmd.server.async_engine import AsyncEngine, RequestState
 from spmd.server.metrics import Metrics
 

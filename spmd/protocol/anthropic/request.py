@@ -7,8 +7,8 @@ from typing import Any, Literal
 from msgspec import Struct
 
 from spmd.protocol import bodies
+from spmd.protocol.completions import Json
 from spmd.protocol.errors import ApiError
-from spmd.protocol.responses import Json
 from spmd.protocol.turns import as_turns, call_piece, text_part
 
 # Claude Code begins its system prompt with this. It changes with each request, so no prefix would

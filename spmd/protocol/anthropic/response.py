@@ -5,8 +5,8 @@ from contextlib import suppress
 import msgspec
 
 from spmd.protocol.blocks import Block, BlockBuilder
+from spmd.protocol.completions import Json
 from spmd.protocol.errors import ApiError
-from spmd.protocol.responses import Json
 
 DELTAS = {  # the type of a block's deltas, and their field
     "content": ("text_delta", "text"),

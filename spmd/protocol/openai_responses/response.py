@@ -4,10 +4,10 @@ import time
 from itertools import count
 
 from spmd.protocol.blocks import Block, BlockBuilder
+from spmd.protocol.completions import Json
 from spmd.protocol.errors import ApiError
 from spmd.protocol.openai_responses.request import ResponsesBody
 from spmd.protocol.request_parser import ParsedRequest
-from spmd.protocol.responses import Json
 
 # The prefix of an item's id, and the name of its text's events.
 KINDS = {

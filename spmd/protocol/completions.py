@@ -1,4 +1,4 @@
-"""Builds OpenAI's response objects from the engine's output, streamed or not."""
+"""Builds the responses of OpenAI's completions and chat completions, streamed or not."""
 
 import secrets
 import time
