@@ -22,13 +22,15 @@ def parse_line(line: Line, defaults: GenerationRequest, parser: RequestParser) -
     seed = defaults.sampling.seed
     if line.is_repeat and seed is not None:
         seed = xxhash.xxh3_64_intdigest(f"{seed} {line.key}".encode())
-    if line.is_openai:
-        return _parse_openai(line.fields, seed, parser)
     seeded = replace(defaults, sampling=replace(defaults.sampling, seed=seed))
+    if line.is_openai:
+        return _parse_openai(line.fields, seeded, parser)
     return seeded.changed(line.fields).parse(parser)
 
 
-def _parse_openai(fields: dict[str, Any], seed: int | None, parser: RequestParser) -> ParsedRequest:
+def _parse_openai(
+    fields: dict[str, Any], defaults: GenerationRequest, parser: RequestParser
+) -> ParsedRequest:
     if unknown := fields.keys() - {"method", "url", "body"}:
         raise UserError(f"a line of OpenAI's has no field {min(unknown)!r:.60}")
     if fields.get("method", "POST") != "POST":
@@ -38,8 +40,10 @@ def _parse_openai(fields: dict[str, Any], seed: int | None, parser: RequestParse
     if not isinstance(body := fields.get("body"), dict):
         raise UserError("its body must be an object")
     if body.get("seed") is None:
-        body = body | {"seed": seed}
+        body = body | {"seed": defaults.sampling.seed}
     if url == CHAT_URL:
+        body = {"reasoning_effort": defaults.reasoning_effort} | body
+        body = {"chat_template_kwargs": defaults.template_args} | body
         return parser.parse_chat(bodies.from_fields(body, bodies.ChatBody))
     return parser.parse_text(bodies.from_fields(body, bodies.TextBody))
 

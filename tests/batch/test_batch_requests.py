@@ -111,3 +111,17 @@ def test_extraction_is_killed_and_resumed_on_other_ranks(model, tmp_path):
         assert result["metadata"] == {"row": id}
     assert len({found[n]["text"] for n in range(0, 200, 20)}) > 5
     assert all(found[each["id"]] == each for each in map(json.loads, written[20:40]))
+
+
+def test_the_templates_flags_and_prompt_logprobs_serve_both_forms(model, tmp_path):
+    asked = HI | {"prompt_logprobs": 0, "max_tokens": 0}
+    lines = [asked | {"id": "own"}, openai_line("theirs", asked)]
+    flags = "--reasoning-effort", "low", "--template-arg", "nudge=Well"
+    jobs.run(command(model, tmp_path, lines, *flags))
+    found = results(tmp_path)
+    own, theirs = found["own"], found["theirs"]["response"]["body"]
+    tokens = [
+        each[str(n["id"])]
+        for n, each in zip(own["prompt_logprobs"][1:], theirs["prompt_logprobs"][1:], strict=True)
+    ]
+    assert "".join(each["decoded_token"] for each in tokens).endswith("Welllow")
