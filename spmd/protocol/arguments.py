@@ -38,4 +38,4 @@ def _fields(item: Any, name: str) -> Fields:
 
 def _is_chat(items: list[Any] | tuple[Any, ...]) -> bool:
     is_mapping = bool(items) and isinstance(items[0], Mapping)
-    return is_mapping and not items[0].keys() & {"prompt", "messages"}
+    return is_mapping and ("role" in items[0] or not items[0].keys() & {"prompt", "messages"})

@@ -16,7 +16,7 @@ IGNORED = {
     *("prompt_cache_key", "prompt_cache_retention", "cache_prompt", "id_slot", "keep_alive"),
     *("timings_per_token", "return_progress", "mirostat_tau", "mirostat_eta", "repeat_last_n"),
     *("dry_base", "dry_allowed_length", "dry_penalty_last_n", "dry_sequence_breakers"),
-    *("xtc_threshold", "dynatemp_exponent", "request_id"),
+    *("xtc_threshold", "dynatemp_exponent", "request_id", "prompt_cache_options"),
 }
 # Unsupported fields, which are accepted only at the value that turns them off.
 NEUTRAL = {
@@ -125,6 +125,12 @@ class Message(Struct):
     reasoning_content: str | None = None
     tool_calls: list[ToolCall] | None = None
     tool_call_id: str | None = None
+
+
+class OwnMessage(Message):
+    """One from Python or a batch line, which may have keys that only its template knows."""
+
+    extra: dict[str, Any] = {}
 
 
 class Function(Struct):

@@ -5,6 +5,8 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, Literal
 
+from msgspec.structs import asdict
+
 from spmd.config import SamplingSettings, changed
 from spmd.engine.engine import Engine
 from spmd.engine.request import Completion, Request, RequestOptions, TokenOutput
@@ -54,9 +56,9 @@ class GenerationRequest:
     def parse(self, parser: RequestParser) -> ParsedRequest:
         if (self.prompt is None) == (self.messages is None):
             raise UserError("give either a prompt or messages")
-        if self.prompt is not None and not self.prompt:
+        if self.prompt is not None and not (self.prompt or self.suffix):
             raise UserError("the prompt is empty")
-        if isinstance(self.prompt, list) or (self.raw and self.prompt):
+        if isinstance(self.prompt, list) or (self.raw and self.prompt is not None):
             return self._parse_text(parser)
         return self._parse_chat(parser)
 
@@ -70,7 +72,7 @@ class GenerationRequest:
 
     def _parse_chat(self, parser: RequestParser) -> ParsedRequest:
         turn: Json = {"role": "user", "content": self.prompt}
-        messages = [turn] if self.prompt else self.messages
+        messages = [turn] if self.messages is None else self.messages
         if not messages:
             raise UserError("there are no messages")
         for each in messages:
@@ -85,8 +87,7 @@ class GenerationRequest:
         fields["messages"] = [each | {"role": "user"} for each in messages]
         fields["chat_template_kwargs"] = self.template_args
         body = bodies.from_fields(fields, bodies.ChatBody)
-        for message, given in zip(body.messages, messages, strict=True):
-            message.role = given["role"]
+        body.messages = list(map(_own_message, body.messages, messages))
         parsed = parser.parse_chat(body, self.sampling)
         has_tools = self.tools and self.tool_choice != "none"
         if not has_tools and parsed.thinking and parsed.thinking.markers:
@@ -96,6 +97,12 @@ class GenerationRequest:
 
     def _given(self, *names: str) -> Json:
         return {name: value for name in names if (value := getattr(self, name)) is not None}
+
+
+def _own_message(checked: bodies.Message, given: Json) -> bodies.OwnMessage:
+    known = asdict(checked) | {"role": given["role"]}
+    extra = {key: value for key, value in given.items() if key not in known}
+    return bodies.OwnMessage(**known, extra=extra)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -49,7 +49,8 @@ def template_message(message: bodies.Message) -> Json:
         "tool_call_id": role == "tool" and _short_id(message.tool_call_id or ""),
     }
     given = {name: value for name, value in optional.items() if value}
-    return {"role": role, "content": _text(message.content), **given}
+    extra = message.extra if isinstance(message, bodies.OwnMessage) else {}
+    return {"role": role, "content": _text(message.content), **given, **extra}
 
 
 def for_template(
@@ -118,7 +119,7 @@ def _with_preamble_as(key: str, message: Json) -> Json:
     """Joins the text before calls to the reasoning, for a template that has no place for it."""
     if "tool_calls" not in message:
         return message
-    texts = filter(None, (message.get("reasoning_content"), message["content"]))
+    texts = filter(None, (message.get(key) or message.get("reasoning_content"), message["content"]))
     return message | {"content": "", key: "\n\n".join(texts)}
 
 

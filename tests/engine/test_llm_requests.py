@@ -73,6 +73,18 @@ def test_a_role_of_the_templates_own_and_a_continued_message(llm):
     assert ids([found]) == ids(llm.generate([text], raw=True, **GREEDY))
 
 
+def test_a_messages_own_keys_reach_the_template_and_a_suffix_needs_no_prefix(tmp_path):
+    template = "{% for m in messages %}{{ m.content }}{{ m.tools }}{{ m.prompt }}{% endfor %}"
+    markers = "<|fim_prefix|>", "<|fim_suffix|>", "<|fim_middle|>"
+    model = servers.family_model(tmp_path / "model", "qwen", template, markers)
+    with spmd.LLM(model, device="cpu", batch=1) as llm:
+        found = [llm.chat([user("a")[0] | {"tools": "b", "prompt": "c"}], **GREEDY)]
+        found.append(llm.generate("", raw=True, suffix="d", **GREEDY))
+        assert ids(found) == ids(
+            llm.generate(["abc", "{}{}d{}".format(*markers)], raw=True, **GREEDY)
+        )
+
+
 def test_n_gives_the_answers_of_successive_seeds(llm):
     wanted = ids(llm.generate("a", seed=seed, max_tokens=9) for seed in (5, 6))
     assert wanted[0] != wanted[1]
