@@ -53,8 +53,11 @@ def respond(server, input=QUESTION, **options):
     options = {"model": "m", "input": input, "max_output_tokens": 24} | options
     options.setdefault("extra_body", GREEDY)
     whole = server.client.responses.create(**options)
+    type(whole).model_validate(whole.to_dict())  # the client itself checks no types
     with server.client.responses.stream(**options) as stream:
         events = list(stream)
+    for event in events:
+        type(event).model_validate(event.to_dict(warnings=False))
     assert [each.sequence_number for each in events] == list(range(len(events)))
     assert events[-1].type == f"response.{whole.status}"
     streamed = [""] * len(whole.output)
@@ -71,6 +74,7 @@ def message(server, messages=ASK, **options):
     options = {"model": "m", "messages": messages, "max_tokens": 24} | options
     options.setdefault("extra_body", GREEDY)
     whole = server.messages.create(**options)
+    type(whole).model_validate(whole.to_dict())
     with server.messages.stream(**options) as stream:
         streamed = stream.get_final_message()
     keys = "type", "text", "thinking", "name", "input"
@@ -129,6 +133,47 @@ def test_a_call_names_its_namespace(server):
     options = {"tool_choice": "required", "parallel_tool_calls": False, "max_output_tokens": 200}
     (call,) = respond(server, tools=tools, **options).output
     assert (call.namespace, call.name) == ("clock", "now")
+
+
+def test_only_allowed_tools_are_called(server):
+    tools = [{"type": "function", "name": name} for name in "abc"]
+    for tool in tools[:2]:
+        choice = {"type": "allowed_tools", "mode": "required", "tools": [tool]}
+        options = {"tool_choice": choice, "parallel_tool_calls": False, "max_output_tokens": 200}
+        (call,) = respond(server, tools=tools, max_tool_calls=1, **options).output
+        assert call.name == tool["name"]
+
+
+def test_rarer_forms_of_text_are_text(server):
+    def answer(*turns):
+        return (
+            chat(server, [{"role": r, "content": c} for r, c in turns]).choices[0].message.content
+        )
+
+    alone = server.client.responses.create(instructions="Hi", max_output_tokens=24, **GREEDY)
+    assert alone.output_text == answer(("system", "Hi"))
+    items = [{"role": "assistant", "content": [{"type": "refusal", "refusal": "No"}]}]
+    items.append({"type": "function_call_output", "output": "a", "call_id": None, "name": None})
+    assert respond(server, items).output_text == answer(("assistant", "No"), ("tool", "a"))
+    texts = [{"type": "text", "text": "c"}]
+    blocks = [
+        {"type": "document", "title": "a", "source": {"type": "text", "data": "b"}},
+        {"type": "document", "source": {"type": "content", "content": texts}},
+        {"type": "search_result", "title": "d", "source": "e", "content": texts},
+    ]
+    reply = message(server, [{"role": "user", "content": blocks}])
+    assert reply.content[0].text == answer(("user", "a\nb\nc\nd\ne\nc"))
+
+
+def test_a_salt_keeps_the_cache_apart(server):
+    text, cached = "Be careful. " * 10, []
+    for salt in "aab":
+        options = {"model": "m", "extra_body": {"cache_salt": salt, "max_tokens": 1}}
+        response = server.client.responses.create(input=text, **options)
+        reply = server.messages.create(messages=ASK, system=text, max_tokens=1, **options)
+        cached.append(response.usage.input_tokens_details.cached_tokens > 0)
+        cached.append(reply.usage.cache_read_input_tokens > 0)
+    assert cached == [False, False, True, True, False, False]
 
 
 def test_a_tool_loop_of_messages(server):

@@ -17,6 +17,12 @@ BILLING_HEADER = re.compile(r"\Ax-anthropic-billing-header:(?: *[\w-]+=[^;\n]*;)
 TOOL_CHOICES = {"auto": "auto", "any": "required", "none": "none"}
 
 
+class Source(Struct):
+    type: str
+    data: str | None = None
+    content: "str | list[ContentBlock] | None" = None
+
+
 class ContentBlock(Struct):
     type: str
     text: str | None = None
@@ -25,7 +31,10 @@ class ContentBlock(Struct):
     name: str = ""
     input: dict[str, Any] = {}
     tool_use_id: str = ""
-    content: "str | list[ContentBlock] | None" = None  # of a tool's result
+    content: "str | list[ContentBlock] | None" = None  # of a tool's or a search's result
+    source: str | Source | None = None  # of a search's result, or of a document
+    title: str | None = None
+    context: str | None = None
 
 
 class Message(Struct):
@@ -71,7 +80,10 @@ class MessagesBody(bodies.Sampling, kw_only=True):
     output_config: OutputConfig | None = None
     output_format: OutputFormat | None = None  # the older place for it
     metadata: dict[str, Any] | None = None
+    cache_salt: Any = None
     # These change nothing here.
+    speed: Any = None
+    inference_geo: Any = None
     cache_control: Any = None
     context_management: Any = None
 
@@ -86,6 +98,7 @@ class MessagesBody(bodies.Sampling, kw_only=True):
             "stop": self.stop_sequences or self.stop,
             "stream": self.stream,
             "user": (self.metadata or {}).get("user_id"),
+            "cache_salt": self.cache_salt,
             "tools": list(map(_function, self.tools)),
             "tool_choice": TOOL_CHOICES.get(choice.type, named),
             "parallel_tool_calls": not choice.disable_parallel_tool_use,
@@ -101,15 +114,26 @@ def _blocks(content: str | list[ContentBlock] | None) -> list[ContentBlock]:
     return [ContentBlock("text", content)] if isinstance(content, str) else content or []
 
 
-def _part(block: ContentBlock) -> Json:
-    """A chat refuses parts that are not text, by their type."""
-    return {"type": block.type, "text": block.text}
+def _parts(*blocks: ContentBlock) -> Iterator[Json]:
+    """Documents of text are written out. A chat refuses other parts, by their type."""
+    headings: tuple[str | None, ...]
+    for block in blocks:
+        match block.type, block.source:
+            case "search_result", str(address):
+                headings, content = (block.title, address), block.content
+            case "document", Source("text" | "content") as source:
+                headings, content = (block.title, block.context), source.data or source.content
+            case _:
+                yield {"type": block.type, "text": block.text}
+                continue
+        yield from map(text_part, filter(None, headings))
+        yield from _parts(*_blocks(content))
 
 
 def _system(content: str | list[ContentBlock]) -> Iterator[Json]:
     for block in _blocks(content):
         if block.text is None:
-            yield {"role": "system", "content": [_part(block)]}
+            yield {"role": "system", "content": list(_parts(block))}
         elif text := BILLING_HEADER.sub("", block.text):
             yield {"role": "system", "content": [text_part(text)]}
 
@@ -122,10 +146,10 @@ def _pieces(message: Message) -> Iterator[Json]:
             case "tool_use":
                 yield call_piece(block.id, block.name, block.input)
             case "tool_result":
-                parts = list(map(_part, _blocks(block.content)))
+                parts = list(_parts(*_blocks(block.content)))
                 yield {"role": "tool", "tool_call_id": block.tool_use_id, "content": parts}
             case _:
-                yield {"role": message.role, "content": [_part(block)]}
+                yield {"role": message.role, "content": list(_parts(block))}
 
 
 def _function(tool: Tool) -> Json:

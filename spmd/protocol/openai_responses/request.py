@@ -18,6 +18,7 @@ HOSTED_TOOLS = "web_search", "file_search", "code_interpreter", "image_generatio
 class Part(Struct):
     type: str
     text: str | None = None
+    refusal: str | None = None
 
 
 class Item(Struct):
@@ -25,8 +26,8 @@ class Item(Struct):
     role: Literal["system", "developer", "user", "assistant"] = "user"
     content: str | list[Part] | None = None
     summary: list[Part] = []
-    call_id: str = ""
-    name: str = ""
+    call_id: str | None = None
+    name: str | None = None
     namespace: str | None = None
     arguments: str = "{}"
     output: str | list[Part] | None = None
@@ -39,6 +40,13 @@ class Tool(Struct, omit_defaults=True):
     parameters: bodies.Schema | None = None
     strict: bool | None = None
     tools: "list[Tool]" = []  # of a namespace
+
+
+class ToolChoice(Struct, omit_defaults=True):
+    type: Literal["function", "allowed_tools"]
+    name: str = ""
+    mode: Literal["auto", "required"] | None = None
+    tools: list[Tool] | None = None
 
 
 class Format(Struct):
@@ -56,17 +64,18 @@ class Reasoning(Struct):
 
 
 class ResponsesBody(bodies.Sampling, kw_only=True):
-    input: str | list[Item]
+    input: str | tuple[Item, ...] = ()
     instructions: str | None = None
     max_output_tokens: int | None = None
     stream: bool = False
     tools: tuple[Tool, ...] = ()
-    tool_choice: str | Tool = "auto"
+    tool_choice: str | ToolChoice = "auto"
     parallel_tool_calls: bool = True
     text: Text | None = None
     reasoning: Reasoning | None = None
     user: Any = None
     safety_identifier: Any = None
+    cache_salt: Any = None
     metadata: Any = None
     previous_response_id: str | None = None
     conversation: Any = None
@@ -75,6 +84,7 @@ class ResponsesBody(bodies.Sampling, kw_only=True):
     top_logprobs: Literal[0] = 0
     # These change nothing here.
     include: Any = None
+    max_tool_calls: Any = None  # of hosted tools
     stream_options: Any = None
     client_metadata: Any = None
 
@@ -97,20 +107,40 @@ class ResponsesBody(bodies.Sampling, kw_only=True):
                 raise ApiError(f"{name} is not supported: {STATELESS}", name)
         items = [Item(content=self.input)] if isinstance(self.input, str) else self.input
         system = [Item(role="system", content=self.instructions)] if self.instructions else []
-        choice, output = self.tool_choice, self.text and self.text.format
-        fields = self.given() | {
-            "messages": as_turns(map(_piece, [*system, *items])),
-            "max_completion_tokens": self.max_output_tokens,
-            "stream": self.stream,
-            "user": self.user,
-            "safety_identifier": self.safety_identifier,
-            "tools": [_function(name, tool) for name, (tool, _) in self.functions().items()],
-            "tool_choice": choice if isinstance(choice, str) else _function(choice.name, choice),
-            "parallel_tool_calls": self.parallel_tool_calls,
-            "response_format": output and _response_format(output),
-            "reasoning_effort": self.reasoning and self.reasoning.effort,
-        }
+        output = self.text and self.text.format
+        fields = (
+            self.given()
+            | self._tool_fields()
+            | {
+                "messages": as_turns(map(_piece, [*system, *items])),
+                "max_completion_tokens": self.max_output_tokens,
+                "stream": self.stream,
+                "user": self.user,
+                "safety_identifier": self.safety_identifier,
+                "cache_salt": self.cache_salt,
+                "parallel_tool_calls": self.parallel_tool_calls,
+                "response_format": output and _response_format(output),
+                "reasoning_effort": self.reasoning and self.reasoning.effort,
+            }
+        )
         return bodies.from_fields(fields, bodies.ChatBody)
+
+    def _tool_fields(self) -> Json:
+        functions, choice = self.functions(), self.tool_choice
+        if isinstance(choice, ToolChoice) and choice.type == "allowed_tools":
+            names = {each.name for each in choice.tools or ()}
+            functions = {
+                name: (tool, namespace)
+                for name, (tool, namespace) in functions.items()
+                if names & {tool.name, namespace}
+            }
+            choice = choice.mode or "auto"
+        return {
+            "tools": [_function(name, tool) for name, (tool, _) in functions.items()],
+            "tool_choice": choice
+            if isinstance(choice, str)
+            else _function(choice.name, Tool("function")),
+        }
 
 
 def _qualified(name: str, namespace: str | None) -> str:
@@ -135,7 +165,8 @@ def _piece(item: Item) -> Json:
             parts = _parts(item.content or item.summary)
             return {"role": "assistant", "reasoning": [each["text"] or "" for each in parts]}
         case "function_call":
-            return call_piece(item.call_id, _qualified(item.name, item.namespace), item.arguments)
+            name = _qualified(item.name or "", item.namespace)
+            return call_piece(item.call_id or "", name, item.arguments)
         case "function_call_output":
             content = list(_parts(item.output))
             return {"role": "tool", "tool_call_id": item.call_id, "content": content}
@@ -148,4 +179,5 @@ def _piece(item: Item) -> Json:
 def _parts(content: str | list[Part] | None) -> Iterator[Json]:
     """A chat refuses parts that are not text, by their type."""
     for part in [Part("text", content)] if isinstance(content, str) else content or ():
-        yield {"type": part.type, "text": None} if part.text is None else text_part(part.text)
+        text = part.refusal if part.text is None else part.text
+        yield {"type": part.type, "text": None} if text is None else text_part(text)

@@ -103,7 +103,7 @@ class ResponsesBuilder(BlockBuilder):
             return None
         return {
             "input_tokens": done.prompt_tokens,
-            "input_tokens_details": {"cached_tokens": done.cached_tokens},
+            "input_tokens_details": {"cached_tokens": done.cached_tokens, "cache_write_tokens": 0},
             "output_tokens": done.completion_tokens,
             "output_tokens_details": {"reasoning_tokens": 0},  # they are not counted apart
             "total_tokens": done.prompt_tokens + done.completion_tokens,
