@@ -18,7 +18,7 @@ EXAMPLES = """examples:
 
 
 class _Parser(argparse.ArgumentParser):
-    """Unlike the other commands' parser, it takes `-np` and leaves all after COMMAND alone."""
+    """Unlike the other commands' parser, it takes `-np` and leaves COMMAND's own flags alone."""
 
     def error(self, message: str) -> NoReturn:
         print_error(f"{message}. See --help.")
@@ -50,12 +50,25 @@ def _parser() -> _Parser:
     )
     add("--ssh", metavar="COMMAND", help="how to reach a host, such as 'ssh -p 8022'")
     add("--dry-run", action="store_true", help="print the mpirun line, and contact no host")
-    add(
-        "command",
-        nargs=argparse.REMAINDER,
-        help="infer, serve, plan, ... or a script, followed by its own flags",
-    )
     return parser
+
+
+def _parse(words: list[str]) -> argparse.Namespace:
+    """Flags may be on either side of one of spmd's commands. All after a script are its own."""
+    from spmd.launch.program import COMMANDS, attach_values
+
+    parser = _parser()
+    help = "infer, serve, plan, ... or a script, followed by its own flags"
+    parser.add_argument("command", nargs=argparse.REMAINDER, help=help)
+    flags, unknown = parser.parse_known_args(joined := attach_values(words))
+    given = [*unknown, *flags.command]
+    name = next((each for each in (given if unknown else given[:1]) if each in COMMANDS), None)
+    if not name or {"--help", "-h"} & {*given}:
+        return parser.parse_args(words)
+    flags, own = _parser().parse_known_args(joined)
+    start = own.index(name)
+    flags.command = [*own[start:], *own[:start]]
+    return flags
 
 
 def launch(flags: argparse.Namespace) -> int:
@@ -83,7 +96,7 @@ def launch(flags: argparse.Namespace) -> int:
 
 def main() -> None:
     try:
-        sys.exit(launch(_parser().parse_args()))
+        sys.exit(launch(_parse(sys.argv[1:])))
     except (UserError, OSError) as error:
         print_error(str(error))
         sys.exit(1)

@@ -38,7 +38,7 @@ def read_program(given: Sequence[str]) -> Program:
     else:
         raise UserError(f"{first} is not {', '.join(COMMANDS)}, a script or a program")
     is_spmd_command = argv[1:2] == ["-m"] and argv[2:3] in ([f"spmd.{name}"] for name in COMMANDS)
-    argv = _attach_values(argv) if is_spmd_command else argv
+    argv = attach_values(argv) if is_spmd_command else argv
     if taken := next(filter(MPIRUN_ARGUMENT.fullmatch, argv), None):
         raise UserError(f"mpirun would take {taken!r:.40} for its own; put that text in a file")
     if not is_spmd_command:
@@ -53,10 +53,11 @@ def read_program(given: Sequence[str]) -> Program:
     return Program([w for w in argv if not w.startswith("--api-key=")], variables, True, timeout)
 
 
-def _attach_values(argv: list[str]) -> list[str]:
+def attach_values(argv: list[str]) -> list[str]:
     """Joins flags to their values with `=`: those that we read, and text that may be a colon."""
     joined, rest = [], iter(argv)
     for word in rest:
+        word = "--prompt" if word == "-p" else word
         is_wanted = word in ("--api-key", "--timeout", "--prompt", "--system", "--stop")
         joined.append(
             f"{word}={value}" if is_wanted and (value := next(rest, None)) is not None else word

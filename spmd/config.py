@@ -77,7 +77,7 @@ class RankSettings:
 @Parameter(name="*", group="Model")
 @dataclass(frozen=True, kw_only=True)
 class ModelSettings(RepackSettings):
-    model: Annotated[str, Parameter(env_var="SPMD_MODEL")] = DEFAULT_MODEL
+    model: Annotated[str, Parameter(alias="-m", env_var="SPMD_MODEL")] = DEFAULT_MODEL
     """A .h5 file; or a Hub name (OWNER/REPO[:QUANT], or a URL), a checkpoint folder, a .gguf or a
     .m file, repacked once into $SPMD_CACHE."""
     chat_template: Path | None = None

@@ -1,12 +1,10 @@
 """`spmd-repack`"""
 
-import signal
 import sys
 from pathlib import Path
 
-from spmd.cli.command import command, execute, print_error
+from spmd.cli.command import command, execute_alone
 from spmd.config import RepackSettings
-from spmd.distributed.environment import launch_rank
 from spmd.errors import UserError
 from spmd.io.output_file import check_replaceable
 
@@ -79,13 +77,7 @@ def _convert(source: str, out: Path, settings: RepackSettings) -> None:
 
 
 def main() -> None:
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
-    try:
-        if not launch_rank():
-            execute(app)
-    except (UserError, OSError) as error:
-        print_error(str(error))
-        sys.exit(1)
+    execute_alone(app)
 
 
 if __name__ == "__main__":

@@ -12,6 +12,13 @@ def parse_size(text: str) -> int:
     return int(float(match[1]) * 1024 ** "_kmgt".index(match[2] or "_"))
 
 
+def parse_memory(text: str) -> int:
+    """As `parse_size`, but a small number with no unit cannot have been meant as bytes."""
+    if (size := parse_size(text)) < 1 << 20 and not text.strip()[-1].isalpha():
+        raise ValueError(f"the memory {text!r} needs a unit, as in {text.strip()}G.")
+    return size
+
+
 def parse_link(text: str) -> float:
     """Returns bits per second."""
     match = re.fullmatch(NUMBER + "([kmg])(?:bit(?:/s)?|bps|be)?", text.strip().lower())

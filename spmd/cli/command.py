@@ -3,15 +3,19 @@
 import gc
 import logging
 import os
+import signal
 import sys
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import partial
+from inspect import BoundArguments, signature
 from typing import NoReturn
 
 import cyclopts
 
 from spmd.distributed.environment import launch_rank, launch_size
+from spmd.errors import UserError
 
 INTERRUPTED = "\nspmd: interrupted\n"
 
@@ -47,7 +51,7 @@ def execute(app: cyclopts.App) -> None:
     # The other ranks exit silently with status 0, or mpirun might kill rank 0 before it prints.
     is_root = not launch_rank()
     try:
-        function, arguments, _ = app.parse_args(exit_on_error=False, print_error=False)
+        function, arguments = _parse(app, sys.argv[1:])
     except cyclopts.CycloptsError as error:
         _exit_with_usage_error(f"{error} See --help.", is_root)
     if not _is_help_or_version(app, function):
@@ -61,6 +65,38 @@ def execute(app: cyclopts.App) -> None:
         except KeyboardInterrupt:
             sys.stderr.write(INTERRUPTED)
             sys.exit(130)
+
+
+def execute_alone(app: cyclopts.App) -> None:
+    """Executes a command that starts no job. Under mpirun, only the first rank does."""
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        if not launch_rank():
+            execute(app)
+    except (UserError, OSError) as error:
+        print_error(str(error))
+        sys.exit(1)
+
+
+def _parse(app: cyclopts.App, tokens: list[str]) -> tuple[Callable[..., object], BoundArguments]:
+    parse = partial(app.parse_args, exit_on_error=False, print_error=False)
+    try:
+        return parse(tokens)[:2]
+    except cyclopts.CycloptsError:
+        return parse(_with_model_flag(app, tokens))[:2]
+
+
+def _with_model_flag(app: cyclopts.App, tokens: list[str]) -> list[str]:
+    """Takes a word that belongs to no flag for the model, if there is just one."""
+    function = None
+    with suppress(cyclopts.CycloptsError):
+        function, _, unused, _ = app.parse_known_args(tokens)
+    if not function or "model" not in signature(function).parameters or len(unused) != 1:
+        return tokens
+    (word,) = unused
+    if word.startswith("-") or tokens.count(word) > 1 or {"--model", "-m"} & {*tokens}:
+        return tokens
+    return [f"--model={word}" if each == word else each for each in tokens]
 
 
 def _exit_with_usage_error(usage_error: str, is_root: bool) -> NoReturn:

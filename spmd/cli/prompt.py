@@ -18,7 +18,7 @@ FreeText = Annotated[str | None, Parameter(allow_leading_hyphen=True)]
 @Parameter(name="*", group="Prompt")
 @dataclass(frozen=True, kw_only=True)
 class PromptSettings:
-    prompt: FreeText = None
+    prompt: Annotated[str | None, Parameter(alias="-p", allow_leading_hyphen=True)] = None
     """Answer this and exit. With no prompt, each line of standard input is a turn of a chat."""
     prompt_file: Path | None = None
     """Read the prompt from a UTF-8 file."""

@@ -11,7 +11,7 @@ from spmd.errors import reading
 from spmd.record import Record
 from spmd.topology.cluster import Cluster, Gpu, Host, Rank, Speeds, through_a_switch
 from spmd.topology.links import LATENCY_US, Link
-from spmd.units import parse_link, parse_size
+from spmd.units import parse_link, parse_memory
 
 MAX_RANKS = 1024
 Rate = Annotated[float, Meta(ge=1e-3, le=1e9)]
@@ -46,10 +46,10 @@ def build_cluster(kinds: list[Machines]) -> Cluster:
         raise ValueError(f"it has more than {MAX_RANKS} hosts")
     hosts, ranks, ports = list[Host](), [], []
     for kind in kinds:
-        memory = math.inf if kind.memory is None else parse_size(kind.memory)
+        memory = math.inf if kind.memory is None else parse_memory(kind.memory)
         speeds = Speeds(kind.read_gb_s * 1e9, kind.int8_gop_s * 1e9, kind.int8_gop_s * 0.4e9)
         ports += [Link.rated(parse_link(kind.link), kind.latency_us, kind.message_us)] * kind.count
-        gpu = Gpu("GPU", parse_size(kind.gpu_memory), False) if kind.gpu_memory else None
+        gpu = Gpu("GPU", parse_memory(kind.gpu_memory), False) if kind.gpu_memory else None
         for n in range(kind.count):
             ranks.append(Rank(len(hosts), 1, speeds, gpu, kind.name if gpu else ""))
             hosts.append(Host(f"{kind.name}{n}" if kind.count > 1 else kind.name, memory, 1))
