@@ -113,7 +113,8 @@ class Api:
             return body, self._parser.parse_chat(body.as_chat())
 
         body, parsed = await self._parse_in_thread(parse, request)
-        return await self._generate(parsed, ResponsesBuilder(body, parsed, self._name), request)
+        builder = ResponsesBuilder(body, parsed, self._name, self._tokenizer)
+        return await self._generate(parsed, builder, request)
 
     async def messages(self, request: web.Request) -> web.StreamResponse:
         def parse(data: bytes) -> ParsedRequest:

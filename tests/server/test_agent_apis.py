@@ -198,6 +198,8 @@ def test_reasoning_is_set_apart_and_can_be_given_back(server):
     reply = message(server, thinking={"type": "adaptive"}, max_tokens=150, extra_body=CLOSES)
     assert [each.type for each in response.output] == ["reasoning", "message"]
     thought, text = response.output[0].content[0].text, response.output_text
+    counted = response.usage.output_tokens_details.reasoning_tokens
+    assert counted == min(len(thought.encode()), response.usage.output_tokens)  # a byte each
     assert (reply.content[0].thinking, reply.content[1].text) == (thought, text)
     said = {"role": "assistant", "content": text, "reasoning_content": thought}
     expected = chat(server, [*ASK, said, *ASK]).usage.prompt_tokens

@@ -8,6 +8,7 @@ from spmd.protocol.completions import Json
 from spmd.protocol.errors import ApiError
 from spmd.protocol.openai_responses.request import ResponsesBody
 from spmd.protocol.request_parser import ParsedRequest
+from spmd.text.tokenizer import Tokenizer
 
 # The prefix of an item's id, and the name of its text's events.
 KINDS = {
@@ -28,9 +29,11 @@ ECHOED = (
 
 
 class ResponsesBuilder(BlockBuilder):
-    def __init__(self, body: ResponsesBody, parsed: ParsedRequest, model: str) -> None:
+    def __init__(
+        self, body: ResponsesBody, parsed: ParsedRequest, model: str, tokenizer: Tokenizer
+    ) -> None:
         super().__init__(parsed, model)
-        self._body, self._functions = body, body.functions()
+        self._body, self._functions, self._tokenizer = body, body.functions(), tokenizer
         self._created, self._numbers = int(time.time()), count()
 
     def _encode(self, event: Json) -> bytes:
@@ -101,11 +104,13 @@ class ResponsesBuilder(BlockBuilder):
     def _usage(self) -> Json | None:
         if not (done := self._done):
             return None
+        thoughts = (block.text for block in self._blocks if block.kind == "reasoning")
+        reasoning = sum(len(self._tokenizer.encode(text, False)) for text in thoughts)
         return {
             "input_tokens": done.prompt_tokens,
             "input_tokens_details": {"cached_tokens": done.cached_tokens, "cache_write_tokens": 0},
             "output_tokens": done.completion_tokens,
-            "output_tokens_details": {"reasoning_tokens": 0},  # they are not counted apart
+            "output_tokens_details": {"reasoning_tokens": min(reasoning, done.completion_tokens)},
             "total_tokens": done.prompt_tokens + done.completion_tokens,
         }
 
