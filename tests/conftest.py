@@ -42,6 +42,24 @@ QUICK = (
     "server/test_api.py",
     "text/",
 )
+# CI has no time for these, and other cases cover most of what they do.
+THOROUGH = (
+    "comm/test_collectives.py::test_every_algorithm_agrees_with_numpy_and_on_all_ranks[2]",
+    "comm/test_network.py::test_a_token_of_qwen3_8b_costs",
+    "distributed/test_stalls.py::test_a_link_breaks_while_the_model_loads[spmd.comm.stopwatch",
+    "engine/test_mtp.py::test_the_head_agrees_with_numpy_on_three_ranks",
+    "kernels/test_arm.py::test_the_ops",
+    "kernels/test_compiler.py::test_each_instruction_set_gets_its_own_dot_product[neon",
+    "kernels/test_compiler.py::test_each_instruction_set_gets_its_own_dot_product[portable",
+    "kernels/test_opencl.py::test_opencl_kernels_have_no_race",
+    "kernels/test_opencl.py::test_opencl_shapes_change_no_bit[qwen3-moe]",
+    "kernels/test_ops.py::test_matmul[opencl-iq",
+    "kernels/test_recurrent_ops.py::test_a_row_keeps_its_bits_however_its_sequence_is_cut[opencl-g",
+    "kernels/test_recurrent_ops.py::test_a_row_keeps_its_bits_however_its_sequence_is_cut[wide",
+    "models/test_logits.py::test_every_way_to_split_agrees_with_transformers[3-",
+    "models/test_logits.py::test_tiny_models_agree_across_hosts[[1, 1]]",
+    "models/test_logits.py::test_tiny_models_agree_on_opencl[None",
+)
 # Between them, the first have every kind of table, factor and grid that the second have.
 LOW_BIT_FORMATS = "q2_k", "nvfp4", "mxfp4", "iq3_xxs", "iq2_xs", "iq1_m", "q3_t"
 RARER_FORMATS = "q3_k", "iq4_nl", "iq4_xs", "iq3_s", "iq2_s", "iq2_xxs", "iq1_s"
@@ -56,6 +74,8 @@ def pytest_collection_modifyitems(items):
     # The slowest files come first, so that both workers end together.
     items.sort(key=lambda item: item.path.parent.name not in ("models", "parallel", "kernels"))
     for item in items:
+        if item.nodeid.removeprefix("tests/").startswith(THOROUGH):
+            item.add_marker(pytest.mark.thorough)
         is_slow = any(map(item.get_closest_marker, SLOW_MARKERS))
         if item.nodeid.removeprefix("tests/").startswith(QUICK) and not is_slow:
             item.add_marker(pytest.mark.quick)

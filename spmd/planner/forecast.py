@@ -28,7 +28,7 @@ PROMPT = 512  # tokens in the prefill that is forecast
 DEPTH = 32  # tokens in the cache at the decode that is forecast
 MAX_PAGES = 1 << 20  # where the search for the longest context ends
 # `benchmarks/forecasts.py` checks these against real runs.
-BASE_BYTES = 136e6  # Python, MPI and the libraries
+BASE_BYTES = 139e6  # Python, MPI and the libraries
 DRIVER_BYTES = 85e6  # of OpenCL, as PoCL takes
 TUNING_BYTES = 10e6  # that trying out collectives leaves behind
 STEP_SECONDS = 450e-6  # Python's part of a step

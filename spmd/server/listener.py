@@ -13,7 +13,7 @@ from spmd.protocol.anthropic.response import anthropic_error
 from spmd.protocol.errors import ApiError
 from spmd.server.api import Api, json_response
 from spmd.server.guards import Guard, listen
-from spmd.server.request_log import log_request
+from spmd.server.request_log import request_log
 from spmd.server.settings import MAX_BODY_BYTES, ServerSettings
 
 type Handler = Callable[[web.Request], Awaitable[web.StreamResponse]]
@@ -101,7 +101,7 @@ class Listener:
             response.headers.update(self._guard.headers(request))
 
         application = web.Application(
-            middlewares=[log_request, guarded], client_max_size=MAX_BODY_BYTES
+            middlewares=[request_log(), guarded], client_max_size=MAX_BODY_BYTES
         )
         application.on_response_prepare.append(add_headers)
         for verb, path, method in ROUTES:

@@ -60,7 +60,7 @@ def batch(model_file, tmp_path_factory):
 
 
 @pytest.mark.alone
-@pytest.mark.parametrize("seed", [n if 4 <= n < 8 else thorough(n) for n in range(20)])
+@pytest.mark.parametrize("seed", [n if n in (4, 7) else thorough(n) for n in range(20)])
 def test_a_batch_job_survives(batch, tmp_path, seed):
     (flags, expected), rng, out = batch, random.Random(seed), tmp_path / "out"
     fault, results = FAULTS[seed % len(FAULTS)], rng.randrange(-60, 170)

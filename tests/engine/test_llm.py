@@ -87,7 +87,7 @@ def test_penalties_streams_and_mistakes(model_file):
         for mistake in mistakes:
             with pytest.raises(UserError, match=next(iter(mistake))):
                 llm.generate(["fine", "also"], **mistake)
-        with pytest.raises(UserError, match="the context of"):
+        with pytest.raises(UserError, match="maximum context length is"):
             llm.generate(["fine", "x" * 600])
         assert not llm._engine.is_busy
     with pytest.raises(UserError, match="closed"):
