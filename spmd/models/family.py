@@ -28,6 +28,7 @@ from spmd.models.tensor_names import CHECKPOINT_NAMES, GGUF_NAMES, ROPE_ROLES, N
 from spmd.models.tensors import Tensor
 
 Count = Annotated[int, Meta(ge=1, le=1024)]
+CountOrZero = Annotated[int, Meta(ge=0, le=1024)]
 Width = Annotated[int, Meta(ge=1, le=1 << 21)]
 Length = Annotated[int, Meta(ge=1, le=1 << 30)]
 

@@ -1,19 +1,16 @@
 """What GLM and others take from DeepSeek V3: its experts, its router and its multi-token head."""
 
 from collections.abc import Mapping
-from typing import Annotated, Any, ClassVar, Literal
+from typing import Any, ClassVar, Literal
 
-from msgspec import Meta
 from msgspec.structs import replace
 
-from spmd.models.family import Count, Family, Width
+from spmd.models.family import Count, CountOrZero, Family, Width
 from spmd.models.gguf_keys import EXPERT_KEYS, Keys, MtpLayers
 from spmd.models.layers.sublayer import AnyLayer
 from spmd.models.rope import Positive
 from spmd.models.spec import MtpHead
 from spmd.models.tensor_names import EXPERTS_APART, Names, in_checkpoint, is_spare_mtp, with_names
-
-CountOrZero = Annotated[int, Meta(ge=0, le=1024)]
 
 
 class DeepseekMoe(Family, kw_only=True):

@@ -2,15 +2,15 @@
 
 import re
 from collections.abc import Mapping
-from typing import Annotated, Any, ClassVar, Literal
+from typing import Any, ClassVar, Literal
 
 import msgspec
-from msgspec import Meta, Struct
+from msgspec import Struct
 from msgspec.structs import replace
 
 from spmd.errors import UserError
 from spmd.models.families.gemma import GGUF_KEYS, Gemma, LayerType
-from spmd.models.family import Count, Length, Width
+from spmd.models.family import Count, CountOrZero, Length, Width
 from spmd.models.gguf_keys import Keys
 from spmd.models.layers.attention import Attention
 from spmd.models.layers.mlp_and_moe import MlpAndMoe
@@ -21,8 +21,6 @@ from spmd.models.rope import RopeScaling
 from spmd.models.selections import section
 from spmd.models.spec import DecoderLayer, ModelSpec
 from spmd.models.tensor_names import Name, Names, in_checkpoint, in_gguf, with_names
-
-Size = Annotated[int, Meta(ge=0, le=1024)]
 
 DEFAULT_ROPES: dict[LayerType, RopeScaling] = {
     "sliding_attention": RopeScaling(),
@@ -82,13 +80,13 @@ class Gemma4(Gemma, kw_only=True):
     # Before `per_layer_config`, these gave the sizes of the layers without a window.
     global_head_dim: Count = 512
     num_global_key_value_heads: Count | None = None
-    num_kv_shared_layers: Size = 0
+    num_kv_shared_layers: CountOrZero = 0
     use_double_wide_mlp: bool = False
-    hidden_size_per_layer_input: Size | None = 256
+    hidden_size_per_layer_input: CountOrZero | None = 256
     vocab_size_per_layer_input: int | None = 262144
     enable_moe_block: bool = False
-    num_experts: Size | None = None
-    top_k_experts: Size | None = None
+    num_experts: CountOrZero | None = None
+    top_k_experts: CountOrZero | None = None
     moe_intermediate_size: int | None = None
 
     @classmethod
@@ -244,7 +242,7 @@ class Gemma4Unified(Gemma4, kw_only=True):
 
     max_position_embeddings: Length = 262144
     sliding_window: Length | None = 1024
-    hidden_size_per_layer_input: Size | None = 0
+    hidden_size_per_layer_input: CountOrZero | None = 0
 
 
 class Gemma4UnifiedText(Gemma4Unified, kw_only=True):

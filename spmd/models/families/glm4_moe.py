@@ -3,8 +3,8 @@
 from collections.abc import Mapping
 from typing import Any, ClassVar
 
-from spmd.models.families.deepseek_moe import CountOrZero, DeepseekMoe
-from spmd.models.family import Count, Length, Width
+from spmd.models.families.deepseek_moe import DeepseekMoe
+from spmd.models.family import Count, CountOrZero, Length, Width
 from spmd.models.layers.attention import Attention
 from spmd.models.rope import Positive
 from spmd.models.tensor_names import Names, in_gguf, with_names

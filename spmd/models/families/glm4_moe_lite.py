@@ -2,9 +2,8 @@
 
 from typing import Any, Literal
 
-from spmd.models.families.deepseek_moe import CountOrZero
 from spmd.models.families.deepseek_v3 import DeepseekV3
-from spmd.models.family import Count, Length, Width
+from spmd.models.family import Count, CountOrZero, Length, Width
 from spmd.models.gguf_keys import Keys
 from spmd.models.rope import Positive
 
